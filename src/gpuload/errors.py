@@ -1,0 +1,23 @@
+"""The library's one exception, and the way text from a file enters a message."""
+
+from collections.abc import Iterable
+
+
+class CheckpointError(ValueError):
+    """Something is wrong in a checkpoint's content."""
+
+
+def printable(text: object) -> str:
+    """Escape whatever a terminal would act on rather than show."""
+    plain = str(text)
+    return plain if plain.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in plain)
+
+
+def fault(file: object, cause: str, tensor: str | None = None) -> CheckpointError:
+    where = f"{file}" if tensor is None else f"{file}: tensor '{tensor}'"
+    return CheckpointError(printable(f"{where}: {cause}"))
+
+
+def listing(items: Iterable[object], most: int = 12) -> str:
+    names = [printable(item) for item in items]
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

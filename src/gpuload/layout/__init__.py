@@ -1,0 +1,1 @@
+"""Names, architectures, experts and quantized groups: functions between lazy tensors."""

@@ -1,0 +1,1 @@
+"""Packed weights and their decoders."""

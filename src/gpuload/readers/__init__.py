@@ -1,0 +1,1 @@
+"""Find a checkpoint's files, and parse and validate their headers."""

@@ -1,0 +1,1 @@
+"""From files to tensors. The only user of CUDA streams."""

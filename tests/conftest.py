@@ -1,0 +1,48 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+# Triton reads this on import. `make test` runs once more with 0, for the tests marked `compiled`.
+INTERPRETED = os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1") == "1"
+
+UNMET = {
+    "cuda": (not torch.cuda.is_available(), "no CUDA device"),
+    "compiled": (INTERPRETED, "runs in the second pass, with TRITON_INTERPRET=0"),
+    "hub": (not os.environ.get("GPULOAD_HUB"), "GPULOAD_HUB is not set"),
+}
+
+
+def pytest_runtest_setup(item):
+    for marker, (unmet, reason) in UNMET.items():
+        if unmet and item.get_closest_marker(marker):
+            pytest.skip(reason)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def triton_device(device):
+    """A device on which Triton launches run: CUDA, or the CPU under the interpreter."""
+    if (device.type == "cpu") != INTERPRETED:
+        pytest.skip("Triton runs on the CPU when interpreted, and on CUDA when not")
+    return device
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request, device):
+    if request.param == "triton":
+        request.getfixturevalue("triton_device")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of conformance files and tools that other programs made."""
+    if not os.environ.get("GPULOAD_SHARED"):
+        pytest.skip("GPULOAD_SHARED is not set")
+    return Path(os.environ["GPULOAD_SHARED"]).resolve(strict=True)
