@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
-
 
 class Scheme(NamedTuple):
     """A weight stored as several tensors: W[n, k] = (code - zero) * scale, in float32, rounded once."""
@@ -53,10 +51,45 @@ _DTYPES_BY_SIZE = {
 }
 DENSE = {name: Format(name, 1, size, dtype) for size, names in _DTYPES_BY_SIZE.items() for name, dtype in names.items()}
 
-GGUF_TYPES = {kind.value: DENSE.get(kind.name) or Format(kind.name, *size) for kind, size in GGML_QUANT_SIZES.items()}
-# Where gguf 0.19 lags ggml: it gives Q8_1 40 bytes, and lacks Q2_0.
-GGUF_TYPES |= {GGMLQuantizationType.Q8_1.value: Format("Q8_1", 32, 36), 42: Format("Q2_0", 64, 18)}
-
+# By ggml's type id. Importing these from `gguf` would pull in NumPy and triple the time of `gpuload inspect`,
+# so a test holds them to that package instead.
+GGUF_TYPES = {
+    0: DENSE["F32"],
+    1: DENSE["F16"],
+    2: Format("Q4_0", 32, 18),
+    3: Format("Q4_1", 32, 20),
+    6: Format("Q5_0", 32, 22),
+    7: Format("Q5_1", 32, 24),
+    8: Format("Q8_0", 32, 34),
+    9: Format("Q8_1", 32, 36),  # as in ggml; gguf 0.19 says 40
+    10: Format("Q2_K", 256, 84),
+    11: Format("Q3_K", 256, 110),
+    12: Format("Q4_K", 256, 144),
+    13: Format("Q5_K", 256, 176),
+    14: Format("Q6_K", 256, 210),
+    15: Format("Q8_K", 256, 292),
+    16: Format("IQ2_XXS", 256, 66),
+    17: Format("IQ2_XS", 256, 74),
+    18: Format("IQ3_XXS", 256, 98),
+    19: Format("IQ1_S", 256, 50),
+    20: Format("IQ4_NL", 32, 18),
+    21: Format("IQ3_S", 256, 110),
+    22: Format("IQ2_S", 256, 82),
+    23: Format("IQ4_XS", 256, 136),
+    24: DENSE["I8"],
+    25: DENSE["I16"],
+    26: DENSE["I32"],
+    27: DENSE["I64"],
+    28: DENSE["F64"],
+    29: Format("IQ1_M", 256, 56),
+    30: DENSE["BF16"],
+    34: Format("TQ1_0", 256, 54),
+    35: Format("TQ2_0", 256, 66),
+    39: Format("MXFP4", 32, 17),
+    40: Format("NVFP4", 64, 36),
+    41: Format("Q1_0", 128, 18),
+    42: Format("Q2_0", 64, 18),
+}
 BLOCKS = {str(format): format for format in GGUF_TYPES.values() if format.dtype is None}
 # `gguf.quants` has no decoder for the others, so there is nothing to be exact against.
 DECODABLE = {name: format for name, format in BLOCKS.items() if name not in ("Q8_1", "Q8_K", "Q1_0", "Q2_0")}
