@@ -15,6 +15,7 @@ class Scheme(NamedTuple):
     roles: tuple[tuple[str, str], ...]  # (role, stored name); roles are codes, scales, zeros, groups, global_scale
     zeros_minus_one: bool = False  # GPTQ v1
     global_divides: bool = False
+    zeros_check: str = ""  # what GPTQ zero points are screened for: "mislabelled" or "wrapped"
 
 
 class Format(str):
@@ -24,6 +25,8 @@ class Format(str):
     block_bytes: int
     dtype: str | None  # torch's name, for a dense format
     scheme: Scheme | None
+    castable = True  # False for the raw parts of a scaled weight, which mean nothing in another dtype
+    known = True  # False for a type that can be listed but not read
 
     def __new__(
         cls, name: str, block: int = 1, block_bytes: int = 0, dtype: str | None = None, scheme: Scheme | None = None
@@ -31,6 +34,12 @@ class Format(str):
         self = super().__new__(cls, name)
         self.block, self.block_bytes, self.dtype, self.scheme = block, block_bytes, dtype, scheme
         return self
+
+
+def unknown_format(name: str, elements: int, nbytes: int) -> Format:
+    format = Format(name, max(elements, 1), nbytes)
+    format.known = False
+    return format
 
 
 _DTYPES_BY_SIZE = {
@@ -50,6 +59,7 @@ _DTYPES_BY_SIZE = {
     8: {"U64": "uint64", "I64": "int64", "F64": "float64", "C64": "complex64"},
 }
 DENSE = {name: Format(name, 1, size, dtype) for size, names in _DTYPES_BY_SIZE.items() for name, dtype in names.items()}
+WIDE_FLOATS = ("F16", "BF16", "F32", "F64")
 
 # By ggml's type id. Importing these from `gguf` would pull in NumPy and triple the time of `gpuload inspect`,
 # so a test holds them to that package instead.
