@@ -1,0 +1,14 @@
+"""The exact conversion from a stored float to float32."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def widened(values: tl.tensor) -> tl.tensor:
+    if values.dtype == tl.bfloat16:
+        # The interpreter's own cast gets subnormals wrong.
+        result = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        result = values.to(tl.float32)
+    return result
