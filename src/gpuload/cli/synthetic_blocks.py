@@ -1,0 +1,39 @@
+"""Random GGUF blocks, for the benchmark, the demo and the tests."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..formats import DECODABLE
+
+# Where a block keeps its float16 scales, if not at byte 0 alone.
+_SCALE_OFFSETS = {
+    "Q4_1": (0, 2),
+    "Q5_1": (0, 2),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
+    "Q4_K": (0, 2),
+    "Q5_K": (0, 2),
+    "Q6_K": (208,),
+    "TQ1_0": (52,),
+    "TQ2_0": (64,),
+}
+# The other scales, as (bytes, bits to keep, bits to set).
+_ODD_SCALES = {
+    "MXFP4": (slice(0, 1), 0x07, 0x70),
+    "NVFP4": (slice(0, 4), 0x0F, 0x00),
+    "IQ1_M": (slice(55, 56), 0x9F, 0x00),  # the top nibble of a float16
+}
+
+
+def random_blocks(format: str, count: int, seed: int = 0) -> NDArray[np.uint8]:
+    """Random bytes, [count, block_bytes], except that the scales are finite and small: float16 ones under 2^-7."""
+    size = DECODABLE[format].block_bytes
+    words = np.random.default_rng(seed).bit_generator.random_raw(-(-count * size // 8))
+    blocks = words.view(np.uint8)[: count * size].reshape(count, size)
+    if format in _ODD_SCALES:
+        where, keep, add = _ODD_SCALES[format]
+        blocks[:, where] = blocks[:, where] & keep | add
+    else:
+        for offset in _SCALE_OFFSETS.get(format, (0,)):
+            blocks[:, offset + 1] &= 0x9F
+    return blocks

@@ -1,0 +1,305 @@
+"""GGUF blocks decode to the bits that gguf.quants gives, rounded once, whichever way they run."""
+
+import math
+import mmap
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+import gpuload_kernels
+from gpuload.cli.synthetic_blocks import random_blocks
+from gpuload.formats import DECODABLE
+from gpuload.quant import blocks as twin
+from gpuload_kernels import blocks as kernels
+
+pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered:RuntimeWarning")
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+POISON, GUARD = 0x5A, 256
+every_type = pytest.mark.parametrize("name", DECODABLE)
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+def hard_blocks(name, values=4096 + 3 * 256):
+    """Any bytes at all, so huge, subnormal and NaN scales too. The default fills a tile and part of the next."""
+    format = DECODABLE[name]
+    blocks = np.random.default_rng(0).integers(0, 256, (values // format.block, format.block_bytes), np.uint8)
+    # Scales sit at one end or the other. Zero ones show the sign of zero, and 0x7F is NVFP4's NaN.
+    for row, pair in zip(blocks, [(0, 0), (0, 0x80), (1, 0), (0x7F, 0xFF), (0xFF, 0x7B)], strict=False):
+        row[:4] = row[-4:] = pair * 2
+    return blocks
+
+
+def reference(name, blocks, dtype):
+    return torch.from_numpy(gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[name])).to(dtype)
+
+
+def assert_same_bits(got, expected):
+    got, expected = (
+        x.cpu().masked_fill(x.cpu().isnan(), math.nan).view(torch.int32 if x.itemsize == 4 else torch.int16)
+        for x in (got, expected)
+    )
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def check(decode, name, blocks, dtype, device="cpu", source_offset=0, out_offset=0):
+    """Decode between poisoned guards, and compare."""
+    expected = reference(name, blocks, dtype)
+    source = torch.zeros(source_offset + blocks.size, dtype=torch.uint8, device=device)[source_offset:]
+    source.copy_(torch.from_numpy(blocks).view(-1))
+    start = GUARD + out_offset * dtype.itemsize
+    memory = torch.full((start + expected.nbytes + GUARD,), POISON, dtype=torch.uint8, device=device)
+    out = memory[start:-GUARD].view(dtype).view(expected.shape)
+    decode(DECODABLE[name], source, out)
+    assert_same_bits(out, expected)
+    assert (memory[:start] == POISON).all() and (memory[-GUARD:] == POISON).all()
+    assert np.array_equal(source.cpu().numpy(), blocks.ravel())
+
+
+def real_blocks(path):
+    """All the blocks of each quantized type in a file."""
+    by_type = defaultdict(list)
+    for tensor in gguf.GGUFReader(path).tensors:
+        if (name := tensor.tensor_type.name) in DECODABLE:
+            by_type[name].append(tensor.data.reshape(-1, DECODABLE[name].block_bytes))
+    assert by_type
+    return {name: np.concatenate(parts) for name, parts in by_type.items()}
+
+
+@pytest.fixture(params=["IQ1_M", "IQ2_M", "IQ3_XXS", "Q2_K", "Q4_K_M"])
+def real(request, shared):
+    return real_blocks(shared / "data/models/llama" / f"{request.param}.gguf")
+
+
+@pytest.fixture
+def decode(backend):
+    return gpuload_kernels.dequantize if backend == "triton" else twin.decode_blocks
+
+
+def test_the_kernels_cover_the_decodable_types():
+    assert {name: (format.block, format.block_bytes) for name, format in DECODABLE.items()} == kernels.SIZES
+
+
+@every_type
+@every_dtype
+def test_exact(decode, device, name, dtype):
+    check(decode, name, hard_blocks(name), dtype, device)
+
+
+@every_type
+def test_source_at_an_odd_address(decode, device, name):
+    check(decode, name, random_blocks(name, 3), torch.bfloat16, device, source_offset=1)
+
+
+@every_dtype
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_K", "IQ3_S"])
+def test_unaligned_out(decode, device, name, dtype):
+    check(decode, name, random_blocks(name, 3), dtype, device, out_offset=1)
+
+
+@pytest.mark.parametrize("count", [1, 127, 128, 129, 256])
+def test_counts_around_a_tile(decode, device, count):
+    check(decode, "Q4_0", random_blocks("Q4_0", count), torch.bfloat16, device)
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "IQ2_S"])
+@pytest.mark.parametrize("shape", [(0,), (0, 256), (4, 0)])
+def test_empty(decode, device, name, shape):
+    blocks = torch.empty(0, dtype=torch.uint8, device=device)
+    assert decode(DECODABLE[name], blocks, torch.empty(shape, device=device)) is None
+
+
+def test_out_may_have_any_shape(decode, device):
+    blocks = random_blocks("Q6_K", 3)
+    out = torch.zeros(2, 128, 3, device=device)
+    decode(DECODABLE["Q6_K"], torch.from_numpy(blocks).view(-1).to(device), out)
+    assert_same_bits(out, reference("Q6_K", blocks, torch.float32).view(out.shape))
+
+
+def test_many_threads(decode, device, monkeypatch):
+    monkeypatch.setattr(kernels, "_codebooks", {})
+    monkeypatch.setattr(kernels, "_launched", set())
+
+    def work(seed):
+        name = ("IQ2_XS", "Q4_K")[seed % 2]
+        with torch.cuda.stream(torch.cuda.Stream(device) if device.type == "cuda" else None):
+            check(decode, name, random_blocks(name, 9, seed), torch.bfloat16, device)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(8)))
+
+
+@every_dtype
+@pytest.mark.parametrize("name", ["Q5_0", "Q4_K", "IQ4_NL"])
+def test_torch_in_several_chunks(device, name, dtype, monkeypatch):
+    monkeypatch.setattr(twin, "CPU_CHUNK", 1024)
+    monkeypatch.setattr(twin, "DEVICE_CHUNK", 1024)
+    check(twin.decode_blocks, name, hard_blocks(name), dtype, device)
+
+
+def test_torch_does_not_import_triton():
+    code = "import sys; sys.modules['triton'] = None; import gpuload.quant.blocks"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_real_files(decode, backend, device, real):
+    if backend == "triton" and device.type == "cpu":
+        # The interpreter's time goes by programs, not values.
+        def decode(name, blocks, out):
+            kernels.launch(name, blocks, out, rows=1 << 15)
+
+    for name, blocks in real.items():
+        check(decode, name, blocks, torch.bfloat16, device)
+
+
+@every_type
+def test_random_blocks_are_tame_and_seeded(name):
+    blocks = random_blocks(name, 300, seed=1)
+    values = reference(name, blocks, torch.float32)
+    assert values.abs().max() < 64 and values.count_nonzero() > values.numel() / 2
+    assert np.array_equal(blocks, random_blocks(name, 300, seed=1))
+    assert not np.array_equal(blocks, random_blocks(name, 300, seed=2))
+
+
+BLOCKS, OUT = torch.zeros(36, dtype=torch.uint8), torch.zeros(2, 32)
+
+
+@pytest.mark.parametrize(
+    ("name", "blocks", "out", "message"),
+    [
+        ("Q8_1", BLOCKS, OUT, "cannot decode Q8_1: .* Q4_0"),
+        ("Q4_0", BLOCKS.numpy(), OUT, "must be tensors, not ndarray"),
+        ("Q4_0", BLOCKS, None, "must be tensors, not Tensor and NoneType"),
+        ("Q4_0", BLOCKS.char(), OUT, "must be uint8, not torch.int8"),
+        ("Q4_0", BLOCKS.view(2, 18), OUT, r"flat and contiguous, not of shape \(2, 18\)"),
+        ("Q4_0", BLOCKS[::2], OUT[0], r"flat and contiguous, .* strides \(2,\)"),
+        ("Q4_0", BLOCKS[1:], OUT, "35 bytes are not a whole number of 18-byte Q4_0 blocks"),
+        ("Q4_0", BLOCKS, OUT[0], r"hold 64 values, but out has shape \(32,\)"),
+        ("Q4_0", BLOCKS[:0], OUT, "hold 0 values"),
+        ("Q4_0", BLOCKS, OUT.double(), "not torch.float64"),
+        ("Q4_0", BLOCKS, OUT.T, "out must be contiguous"),
+        ("Q4_0", BLOCKS, OUT.to("meta"), "blocks are on cpu, but out is on meta"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_launch(name, blocks, out, message, monkeypatch):
+    monkeypatch.delattr(kernels, "launch")
+    with pytest.raises(ValueError, match=message):
+        gpuload_kernels.dequantize(name, blocks, out)
+
+
+# Past 2^32 values, and past 2^31 bytes of source.
+FAR_BLOCKS = (1 << 32) // 32
+
+
+def check_far_end(allocate):
+    tail = random_blocks("Q4_0", 5)
+    blocks, out = allocate((FAR_BLOCKS + 5) * 18, torch.uint8), allocate((FAR_BLOCKS + 5) * 32, torch.bfloat16)
+    blocks[-tail.size :] = torch.from_numpy(tail).view(-1)
+    out[-160:] = math.nan
+    gpuload_kernels.dequantize("Q4_0", blocks, out)
+    assert_same_bits(out[-160:], reference("Q4_0", tail, torch.bfloat16).view(-1))
+
+
+@pytest.fixture
+def sparse():
+    """Allocate in sparse files, so that only the pages touched exist."""
+
+    def allocate(size, dtype):
+        with tempfile.TemporaryFile() as file:
+            file.truncate(size * dtype.itemsize)
+            return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=dtype)
+
+    return allocate
+
+
+def test_far_end(triton_device, sparse, monkeypatch):
+    if triton_device.type == "cuda":
+        if torch.cuda.mem_get_info(triton_device)[0] < 11 << 30:
+            pytest.skip("needs 11 GiB of device memory")
+        return check_far_end(lambda size, dtype: torch.empty(size, dtype=dtype, device=triton_device))
+
+    from triton.runtime.interpreter import interpreter_builder
+
+    run = kernels.dequantize_kernel.run
+
+    def last_program_only(*args, grid, **kwargs):
+        last = (grid[0] - 1, 0, 0)
+        monkeypatch.setattr(
+            interpreter_builder, "set_grid_idx", lambda *_: vars(interpreter_builder).update(grid_idx=last)
+        )
+        run(*args, grid=(1,), **kwargs)
+
+    monkeypatch.setattr(kernels.dequantize_kernel, "run", last_program_only)
+    check_far_end(sparse)
+
+
+@pytest.mark.compiled
+class TestCompiled:
+    @every_type
+    @pytest.mark.parametrize("arch", [80, 90])
+    def test_compiles(self, compile_only, name, arch):
+        format = DECODABLE[name]
+        blocks = torch.zeros(format.block_bytes, dtype=torch.uint8)
+        with compile_only(arch) as compiled:
+            for dtype in DTYPES:
+                gpuload_kernels.dequantize(name, blocks, torch.empty(format.block, dtype=dtype))
+        assert [f".target sm_{arch}" in kernel.asm["ptx"] for kernel in compiled] == [True] * 3
+
+    def test_one_variant_whatever_the_count_or_source(self, compile_only, sparse):
+        blocks, out = sparse((1 << 31) * 18, torch.uint8), sparse((1 << 31) * 32, torch.bfloat16)
+        with compile_only(90) as compiled:
+            for offset, count in [(0, 1), (0, 16), (18, 77), (1, 3), (0, 1 << 31)]:
+                gpuload_kernels.dequantize("Q4_0", blocks[offset : offset + 18 * count], out[: 32 * count])
+        assert len(compiled) == 5 and len(set(map(id, compiled))) == 1
+
+    @every_type
+    @every_dtype
+    def test_exact(self, ptx_run, name, dtype):
+        with ptx_run.emulated():
+            check(gpuload_kernels.dequantize, name, hard_blocks(name, 4096 * 4 + 3 * 256), dtype)
+
+    @every_type
+    @pytest.mark.parametrize("offset", [1, 2, 4])
+    def test_misaligned_source(self, ptx_run, name, offset):
+        with ptx_run.emulated():
+            check(gpuload_kernels.dequantize, name, random_blocks(name, 3), torch.bfloat16, source_offset=offset)
+
+    @pytest.mark.parametrize(
+        ("name", "dtype"), [("Q4_0", torch.float16), ("Q4_K", torch.bfloat16), ("IQ3_S", torch.float32)]
+    )
+    def test_unaligned_out(self, ptx_run, name, dtype):
+        with ptx_run.emulated():
+            check(gpuload_kernels.dequantize, name, hard_blocks(name), dtype, out_offset=1)
+
+    def test_real_files(self, ptx_run, real):
+        with ptx_run.emulated():
+            for name, blocks in real.items():
+                check(gpuload_kernels.dequantize, name, blocks, torch.bfloat16)
+
+    def test_far_end(self, ptx_run, sparse, monkeypatch):
+        class LastProgramOnly(ptx_run._Machine):
+            def __init__(self, kernel, grid, *rest):
+                super().__init__(kernel, (1,), *rest)
+                self.registers["%ctaid.x"] += np.uint64(grid[0] - 1)
+
+        monkeypatch.setattr(ptx_run, "_Machine", LastProgramOnly)
+        with ptx_run.emulated():
+            check_far_end(sparse)
+
+    @every_type
+    def test_machine_code(self, ptx_run, name):
+        format = DECODABLE[name]
+        blocks, out = torch.zeros(format.block_bytes, dtype=torch.uint8), torch.empty(format.block).bfloat16()
+        with ptx_run.emulated(execute=False) as launches:
+            gpuload_kernels.dequantize(name, blocks, out)
+        cost = launches[0].cost(elements_per_program=kernels.ROWS * 8)
+        print(name, cost)
+        assert (cost.spills, cost.shared_bytes, cost.store_bits) == (0, 0, {128})
+        assert cost.instructions <= (16 if name in ("Q4_0", "Q4_K") else 22)
