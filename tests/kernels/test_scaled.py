@@ -192,8 +192,8 @@ def test_every_scale_byte(name, backend, device):
 @pytest.mark.parametrize("name", SPECS)
 @pytest.mark.parametrize("shape", [(2, 168, 300), (2, 136, 384), (11, 8, 32)])
 def test_torch_across_chunks(name, shape, device, monkeypatch):
-    monkeypatch.setattr(twin, "_CHUNK", 32 * 128)
-    monkeypatch.setattr(twin, "_WIDEST", 128)
+    monkeypatch.setattr(twin, "_CPU_CHUNK", 32 * 128)
+    monkeypatch.setattr(twin, "_DEVICE_CHUNK", 32 * 128)
     check(twin.decode_scaled, make(SPECS[name], shape), F32, device)
 
 

@@ -1,5 +1,6 @@
 """The torch twin of `gpuload_kernels.scaled`: W[n, k] = (code - zero) * scale, in float32, rounded once."""
 
+from collections.abc import Iterator
 from itertools import product
 
 import torch
@@ -7,8 +8,8 @@ from torch import Tensor
 
 from gpuload.formats import Scheme
 
-_CHUNK = 2**19  # values decoded at once, so that temporaries stay in a CPU's cache
-_WIDEST = 2**14  # leaves a chunk 32 rows; cuts fall on multiples of 32, where fields of any width start a word
+# Values decoded at once: few enough for a CPU's cache, or enough to repay a GPU's launches.
+_CPU_CHUNK, _DEVICE_CHUNK = 2**19, 2**21
 _AWQ_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
@@ -31,34 +32,53 @@ def decode_scaled(
         return
     if scheme.packing != "rows":  # from here on, every part has the outputs on axis 1
         codes, scales, zeros = codes.mT, scales.mT, None if zeros is None else zeros.mT
-    _, N, K = out.shape
-    width = min(K, _WIDEST)
-    height = min(N, _CHUNK // max(width, 32, 0 if groups is None else scales.shape[2]) // 32 * 32 or 32)
-    steps = (max(1, _CHUNK // (max(height, 32) * max(width, 32))), height, width)
-    cuts = ([slice(i, min(i + step, n)) for i in range(0, n, step)] for n, step in zip(out.shape, steps, strict=True))
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)
     block_n, block_k = scheme.block
-    for b, n, k in product(*cuts):
+    middle = 2 ** (scheme.bits - 1) if scheme.code == "uint" else 0
+    boxes = list(_boxes(out, 0 if groups is None else scales.shape[2]))
+    # Reused, because on a CPU the page faults of fresh memory cost more than the arithmetic.
+    scratch = out.new_empty((2, out[boxes[0]].numel()), dtype=torch.float32)
+    for b, n, k in boxes:
+        box = out[b, n, k]
+        values, spare = (buffer[: box.numel()].view(box.shape) for buffer in scratch)
+        _decode_codes(scheme, codes[b], n, k, values, spare.view(torch.int32))
+
         rows, row_of = _blocks(n, block_n, out.device)
         columns, column_of = _blocks(k, block_k, out.device)
         if groups is not None:
-            columns, column_of = slice(0, scales.shape[2]), groups[b, :, k].long()
-        scale = _scales(scales[b, rows, columns])
+            columns, column_of = slice(None), groups[b.start, 0, k]
+        scale = scales[b, rows, columns].float()
         if global_scale is not None:
             scale = scale / global_scale[b] if scheme.global_divides else scale * global_scale[b]
-
-        values = _codes(scheme, codes[b], n, k)
-        # Where blocks are whole, broadcasting does the work of a gather many times faster.
-        whole = groups is None and (scale.shape[2] == 1 or k.start % block_k == k.stop % block_k == 0)
-        target, gathered = (
-            (values.unflatten(2, (scale.shape[2], -1)), None) if whole else (values[..., None], column_of)
-        )
-        middle = 2 ** (scheme.bits - 1) if scheme.code == "uint" else 0
+        steps = [(Tensor.mul_, scale)]
         if zeros is not None:
-            target -= _spread(_zeros(scheme, zeros[b, :, columns], rows) + middle, row_of, gathered)
+            steps.insert(0, (Tensor.sub_, _signed_zeros(scheme, zeros[b, :, columns], rows) + middle))
         elif middle:
-            target -= middle
-        target *= _spread(scale, row_of, gathered)
-        out[b, n, k] = values
+            values -= middle
+        # Where blocks are whole, broadcasting does the work of a gather, and faster.
+        whole = groups is None and (scale.shape[2] == 1 or k.start % block_k == k.stop % block_k == 0)
+        for apply, cells in steps:
+            cells = cells.index_select(1, row_of).flatten(0, 1)
+            if whole:
+                apply(values.view(*cells.shape, -1), cells[..., None])
+            else:
+                apply(values.flatten(0, 1), torch.index_select(cells, 1, column_of, out=spare.flatten(0, 1)))
+        box.copy_(values)
+
+
+def _boxes(out: Tensor, indexed_groups: int) -> Iterator[tuple[slice, ...]]:
+    """Cuts fall on multiples of 32, where fields of any width start a word. The first box is the largest.
+
+    With a group index, a box needs all the groups of its rows, and holds one matrix since each has its own index.
+    """
+    _, N, K = out.shape
+    chunk = _CPU_CHUNK if out.is_cpu else _DEVICE_CHUNK
+    width = min(K, chunk // 32)
+    height = min(N, 32 * max(1, chunk // 32 // max(width, indexed_groups, 32)))
+    depth = 1 if indexed_groups else chunk // (max(height, 32) * max(width, 32))
+    axes = zip(out.shape, (depth, height, width), strict=True)
+    return product(*([slice(i, min(i + step, size)) for i in range(0, size, step)] for size, step in axes))
 
 
 def _blocks(span: slice, block: int, device: torch.device) -> tuple[slice, Tensor]:
@@ -68,42 +88,27 @@ def _blocks(span: slice, block: int, device: torch.device) -> tuple[slice, Tenso
     return slice(first, -(-span.stop // block)), torch.arange(span.start, span.stop, device=device) // block - first
 
 
-def _spread(cells: Tensor, row_of: Tensor, column_of: Tensor | None) -> Tensor:
-    cells = cells.index_select(1, row_of)
-    if column_of is not None:
-        cells = cells.gather(2, column_of.expand(len(cells), len(row_of), -1))
-    return cells[..., None]
-
-
-def _scales(stored: Tensor) -> Tensor:
-    return (stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored).float()
-
-
-def _codes(scheme: Scheme, codes: Tensor, n: slice, k: slice) -> Tensor:
-    """A box of codes, as a new contiguous float32 tensor."""
+def _decode_codes(scheme: Scheme, codes: Tensor, n: slice, k: slice, values: Tensor, spare: Tensor) -> None:
     if scheme.packing == "awq":
-        return _awq_fields(codes[:, :, k], n).float()
-    if scheme.code == "e4m3":
-        return _look_up(torch.arange(256, dtype=torch.uint8, device=codes.device).view(codes.dtype), codes[:, n, k])
-    if scheme.code == "int8":
-        return codes[:, n, k].float()
-    fields = _fields(codes[:, n], k, scheme.bits)
-    if scheme.code == "e2m1":
-        return _look_up(torch.tensor(_E2M1, dtype=torch.float32, device=codes.device), fields)
-    return fields.float()
+        fields = _awq_fields(codes[:, :, k], n, spare)
+    else:
+        fields = _fields(codes[:, n], k, scheme.bits) if scheme.code in ("uint", "e2m1") else codes[:, n, k]
+    if scheme.code == "e4m3":  # a table is faster than torch's own cast
+        table = torch.arange(256, dtype=torch.uint8, device=codes.device).view(torch.float8_e4m3fn).float()
+    elif scheme.code == "e2m1":
+        table = values.new_tensor(_E2M1)
+    else:
+        values.copy_(fields)
+        return
+    torch.index_select(table, 0, spare.copy_(fields.view(torch.uint8)).view(-1), out=values.view(-1))
 
 
-def _look_up(table: Tensor, codes: Tensor) -> Tensor:
-    return table.float().index_select(0, codes.view(torch.uint8).int().flatten()).view(codes.shape)
-
-
-def _zeros(scheme: Scheme, zeros: Tensor, rows: slice) -> Tensor:
-    """Some rows of zero points, signed, in float32."""
+def _signed_zeros(scheme: Scheme, zeros: Tensor, rows: slice) -> Tensor:
     if zeros.dtype == torch.int8:
         return zeros[:, rows].float()
     bits, mask = scheme.bits, 2**scheme.bits - 1
     if scheme.packing == "awq":
-        fields = _awq_fields(zeros, rows)
+        fields = _awq_fields(zeros, rows, zeros.new_empty(len(zeros), rows.stop - rows.start, zeros.shape[2]))
     elif not scheme.zeros_minus_one:
         fields = _fields(zeros.mT, rows, bits).mT
     elif bits == 3:
@@ -113,29 +118,32 @@ def _zeros(scheme: Scheme, zeros: Tensor, rows: slice) -> Tensor:
     return fields.float().sub_(2 ** (bits - 1))
 
 
-def _awq_fields(words: Tensor, span: slice) -> Tensor:
-    """A span of the nibbles packed along axis 1; it starts a word."""
-    shifts = torch.tensor(_AWQ_SHIFTS, dtype=torch.int32, device=words.device)
-    nibbles = words[:, span.start // 8 : -(-span.stop // 8), None].contiguous() >> shifts[:, None]
-    return nibbles.bitwise_and_(15).flatten(1, 2)[:, : span.stop - span.start]
+def _awq_fields(words: Tensor, span: slice, out: Tensor) -> Tensor:
+    """A span of the nibbles packed along axis 1. A last word may be part padding."""
+    words = words[:, span.start // 8 : -(-span.stop // 8)].contiguous()
+    for i, shift in enumerate(_AWQ_SHIFTS):
+        torch.bitwise_right_shift(words[:, : out[:, i::8].shape[1]], shift, out=out[:, i::8])
+    return out.bitwise_and_(15)
 
 
 def _fields(words: Tensor, span: slice, bits: int, add: int = 0) -> Tensor:
     """A span of the bit fields packed along axis 2, as uint8. Each word gains `add` first."""
     start, word_bits = span.start // 32 * 32, 8 * words.itemsize
     words = words[:, :, start * bits // word_bits : -(-span.stop * bits // word_bits)]
-    data = _recast(words + add if add else words, torch.uint8)
-    if bits == 3:
-        bit = torch.arange(span.start - start, span.stop - start, device=words.device) * 3
-        pairs = data.short() | data.roll(-1, 2).short() << 8
-        return (pairs[:, :, bit // 8] >> (bit % 8).short() & 7).byte()
+    data = _bytes(words + add if add else words)
+    if bits == 3:  # move each run of eight fields from three bytes into four nibble pairs
+        runs = torch.nn.functional.pad(data, (0, -data.shape[2] % 3)).unflatten(2, (-1, 3))
+        run = runs[..., 0].int() | runs[..., 1].int() << 8 | runs[..., 2].int() << 16
+        run = (run & 0xFFF000) << 4 | run & 0xFFF
+        run = (run & 0x0FC00FC0) << 2 | run & 0x003F003F
+        data, bits = _bytes((run & 0x38383838) << 1 | run & 0x07070707), 4
     for width in (4, 2):
         if width >= bits:  # split every byte's value in two, one half to a byte
             wide = data.short()
-            data = _recast((wide << (8 - width)).bitwise_or_(wide).bitwise_and_((2**width - 1) * 0x0101), torch.uint8)
+            data = _bytes((wide << (8 - width)).bitwise_or_(wide).bitwise_and_((2**width - 1) * 0x0101))
     return data[:, :, span.start - start : span.stop - start]
 
 
-def _recast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    # `contiguous` would not do: it leaves any stride on an axis of length 1, and `view` then refuses.
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor).view(dtype)
+def _bytes(words: Tensor) -> Tensor:
+    # By way of one axis: `contiguous` leaves any stride on an axis of length 1, and `view` then refuses.
+    return words.contiguous().as_strided((words.numel(),), (1,)).view(torch.uint8).view(*words.shape[:2], -1)
