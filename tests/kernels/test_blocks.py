@@ -136,12 +136,22 @@ def test_many_threads(decode, device, monkeypatch):
         list(pool.map(work, range(8)))
 
 
-@every_dtype
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("name", ["Q5_0", "Q4_K", "IQ4_NL"])
-def test_torch_in_several_chunks(device, name, dtype, monkeypatch):
-    monkeypatch.setattr(twin, "CPU_CHUNK", 1024)
-    monkeypatch.setattr(twin, "DEVICE_CHUNK", 1024)
-    check(twin.decode_blocks, name, hard_blocks(name), dtype, device)
+def test_torch_in_several_chunks(device, name, mode, threads, monkeypatch):
+    monkeypatch.setattr(twin, "CPU_STEPS", (1280, 512))
+    monkeypatch.setattr(twin, "DEVICE_STEPS", (1280, 512))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    with mode():
+        check(twin.decode_blocks, name, hard_blocks(name), torch.bfloat16, device)
+
+
+def test_torch_leaves_the_thread_count_alone():
+    before = torch.get_num_threads()
+    check(twin.decode_blocks, "Q4_K", random_blocks("Q4_K", 5000), torch.float32)
+    with ThreadPoolExecutor(1) as fresh:
+        assert torch.get_num_threads() == fresh.submit(torch.get_num_threads).result() == before
 
 
 def test_torch_does_not_import_triton():

@@ -6,7 +6,9 @@ offsets like the scales or None. A value is code * scale + offset.
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import gguf
 import numpy as np
@@ -17,32 +19,51 @@ from ..formats import Format
 
 Fields = tuple[Tensor, Tensor, Tensor | None]
 
-# Values decoded at a time. On a CPU the temporaries should stay in cache; elsewhere, launches should be few.
-CPU_CHUNK, DEVICE_CHUNK = 1 << 19, 1 << 23
+# Values unpacked at a time, and values scaled at a time. On a CPU the float32 scratch should stay in cache (these
+# were fastest with 1 MiB of L2); elsewhere, launches should be few.
+CPU_STEPS, DEVICE_STEPS = (1 << 21, 1 << 18), (1 << 23, 1 << 23)
+_MOST_THREADS = 8  # they share the GIL between operations
 _EACH_BYTE = 0x0101010101010101
+_set_omp_threads = getattr(ctypes.pythonapi, "omp_set_num_threads", None)
 
 
 def decode_blocks(format: Format, blocks: Tensor, out: Tensor) -> None:
     """Decode flat uint8 `blocks` into contiguous `out`, as `gguf.quants` does, rounding once. Checks nothing."""
     blocks, out = blocks.view(-1, format.block_bytes), out.view(-1, format.block)
-    step = (CPU_CHUNK if out.is_cpu else DEVICE_CHUNK) // format.block
-    decoder = DECODERS.get(format)
-    # float32 output is its own scratch space.
-    scratch = out.new_empty(out[:step].shape, dtype=torch.float32) if out.dtype != torch.float32 else None
-    for start in range(0, len(blocks), step):
-        source, target = blocks[start : start + step], out[start : start + step]
-        if decoder is None:
+    threads = min(torch.get_num_threads(), out.numel() // (2 * CPU_STEPS[1]), _MOST_THREADS)
+    if not out.is_cpu or threads < 2 or _set_omp_threads is None:
+        return _decode_chunks(format, blocks, out)
+
+    # Torch's own threads meet after each of these small operations, which on a busy machine takes ten times
+    # longer than the work. So each thread here takes a share, and runs its operations alone.
+    def decode_share(source: Tensor, target: Tensor) -> None:
+        torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
+        _set_omp_threads(1)  # unlike torch.set_num_threads, for this thread only
+        with torch.inference_mode():  # may write to any tensor
+            _decode_chunks(format, source, target)
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(decode_share, blocks.chunk(threads), out.chunk(threads)))
+
+
+def _decode_chunks(format: Format, blocks: Tensor, out: Tensor) -> None:
+    chunk, step = (values // format.block for values in (CPU_STEPS if out.is_cpu else DEVICE_STEPS))
+    scratch = out.new_empty(out[:step].shape, dtype=torch.float32)
+    for start in range(0, len(blocks), chunk):
+        source, target = blocks[start : start + chunk], out[start : start + chunk]
+        if format not in DECODERS:
             target.copy_(_reference(format, source))
             continue
         if source.data_ptr() % 2 or source.storage_offset() % 2:
             source = source.clone()
-        codes, scales, offsets = decoder(source)
-        values = (target if scratch is None else scratch[: len(target)]).copy_(codes)
-        groups = values.view(*scales.shape, -1).mul_(scales.unsqueeze(2))
-        if offsets is not None:
-            groups.add_(offsets.unsqueeze(2))
-        if scratch is not None:
-            target.copy_(values)
+        codes, scales, offsets = DECODERS[format](source)
+        for first in range(0, len(source), step):
+            rows = slice(first, first + step)
+            values = scratch[: len(source) - first].copy_(codes[rows])
+            groups = values.view(len(values), scales.shape[1], -1).mul_(scales[rows, :, None])
+            if offsets is not None:
+                groups.add_(offsets[rows, :, None])
+            target[rows] = values
 
 
 def _reference(format: Format, blocks: Tensor) -> Tensor:
@@ -56,18 +77,26 @@ def _half(blocks: Tensor, offset: int) -> Tensor:
     return blocks[:, offset : offset + 2].view(torch.float16).float()
 
 
+def _gathered(field: Tensor) -> Tensor:
+    """A field of every block, contiguous and aligned for any view."""
+    return field.view(torch.int16).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
 def _planes(packed: Tensor, bits: int, size: int) -> Tensor:
     """Unpack codes stored in planes of `size` to a byte each, and return those as int64 words of eight."""
-    words = packed.view(torch.int16).clone(memory_format=torch.contiguous_format).view(-1).view(torch.int64)
-    planes = torch.stack([(words >> shift).view(-1, size // 8) for shift in range(0, 8, bits)], dim=1)
-    return planes.bitwise_and_(_EACH_BYTE * ((1 << bits) - 1)).view(len(packed), -1)
+    words = _gathered(packed).view(-1).view(torch.int64)
+    planes = [(words >> shift if shift else words).view(-1, size // 8) for shift in range(0, 8, bits)]
+    if size == 16:
+        planes = [plane.view(torch.complex128) for plane in planes]  # rows of one element stack three times faster
+    codes = torch.stack(planes, dim=1).view(len(packed), -1).view(torch.int64)
+    return codes.bitwise_and_(_EACH_BYTE * ((1 << bits) - 1))
 
 
-def _fifth_bits(packed: Tensor) -> Tensor:
-    """Move one bit for each value, in order, to bit 4 of that value's byte."""
-    bits = packed.long()
-    # The product puts a copy of bit k at bit 8k. With an eighth bit, copies would collide.
-    return ((bits & 127).mul_(0x0002040810204081).bitwise_and_(_EACH_BYTE) | (bits & 128) << 49) << 4
+def _bits(packed: Tensor) -> Tensor:
+    """Unpack single bits, stored in order, as `_planes` does."""
+    # Copy a byte to all eight, keep bit k in byte k, and carry that to the top of its byte.
+    words = _gathered(packed).long().mul_(_EACH_BYTE).bitwise_and_(0x8040201008040201 - (1 << 64))
+    return words.add_(_EACH_BYTE * 0x7F).bitwise_right_shift_(7).bitwise_and_(_EACH_BYTE)
 
 
 def _codes(words: Tensor, zero: int = 0) -> Tensor:
@@ -75,11 +104,11 @@ def _codes(words: Tensor, zero: int = 0) -> Tensor:
 
 
 def _scales_and_offsets(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    scales, mins, nibbles = blocks[:, 4:16].clone(memory_format=torch.contiguous_format).view(torch.int32).unbind(1)
+    scales, mins, nibbles = _gathered(blocks[:, 4:16]).view(torch.int32).unbind(1)
     low, top = 0x0F0F0F0F, 0x30303030
-    scales = torch.stack([scales & (low | top), nibbles & low | scales >> 2 & top], dim=1).view(torch.uint8)
-    mins = torch.stack([mins & (low | top), nibbles >> 4 & low | mins >> 2 & top], dim=1).view(torch.uint8)
-    return _half(blocks, 0) * scales, -_half(blocks, 2) * mins
+    fields = [scales, nibbles & low | scales >> 2 & top, mins, nibbles >> 4 & low | mins >> 2 & top]
+    both = torch.stack(fields).T.contiguous().bitwise_and_(low | top).view(torch.uint8).float()
+    return both[:, :8] * _half(blocks, 0), both[:, 8:] * -_half(blocks, 2)
 
 
 def _q4_0(blocks: Tensor) -> Fields:
@@ -91,11 +120,13 @@ def _q4_1(blocks: Tensor) -> Fields:
 
 
 def _q5_0(blocks: Tensor) -> Fields:
-    return _codes(_planes(blocks[:, 6:], 4, 16) | _fifth_bits(blocks[:, 2:6]), 16), _half(blocks, 0), None
+    codes = _planes(blocks[:, 6:], 4, 16).add_(_bits(blocks[:, 2:6]), alpha=16)
+    return _codes(codes, 16), _half(blocks, 0), None
 
 
 def _q5_1(blocks: Tensor) -> Fields:
-    return _codes(_planes(blocks[:, 8:], 4, 16) | _fifth_bits(blocks[:, 4:8])), _half(blocks, 0), _half(blocks, 2)
+    codes = _planes(blocks[:, 8:], 4, 16).add_(_bits(blocks[:, 4:8]), alpha=16)
+    return _codes(codes), _half(blocks, 0), _half(blocks, 2)
 
 
 def _q8_0(blocks: Tensor) -> Fields:
@@ -108,7 +139,7 @@ def _q2_k(blocks: Tensor) -> Fields:
 
 
 def _q3_k(blocks: Tensor) -> Fields:
-    codes = _planes(blocks[:, 32:96], 2, 32) | _planes(blocks[:, :32], 1, 32) << 2
+    codes = _planes(blocks[:, 32:96], 2, 32).add_(_planes(blocks[:, :32], 1, 32), alpha=4)
     top = torch.cat([blocks[:, 104:108] >> shift & 3 for shift in range(0, 8, 2)], dim=1)
     scales = _codes(_planes(blocks[:, 96:104], 4, 8) | top.view(torch.int64) << 4, 32)
     return _codes(codes, 4), _half(blocks, 108) * scales, None
@@ -119,11 +150,12 @@ def _q4_k(blocks: Tensor) -> Fields:
 
 
 def _q5_k(blocks: Tensor) -> Fields:
-    return _codes(_planes(blocks[:, 48:], 4, 32) | _planes(blocks[:, 16:48], 1, 32) << 4), *_scales_and_offsets(blocks)
+    codes = _planes(blocks[:, 48:], 4, 32).add_(_planes(blocks[:, 16:48], 1, 32), alpha=16)
+    return _codes(codes), *_scales_and_offsets(blocks)
 
 
 def _q6_k(blocks: Tensor) -> Fields:
-    codes = _planes(blocks[:, :128], 4, 64) | _planes(blocks[:, 128:192], 2, 32) << 4
+    codes = _planes(blocks[:, :128], 4, 64).add_(_planes(blocks[:, 128:192], 2, 32), alpha=16)
     return _codes(codes, 32), _half(blocks, 208) * blocks[:, 192:208].view(torch.int8), None
 
 
