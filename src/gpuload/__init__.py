@@ -1,0 +1,53 @@
+"""Stream safetensors and GGUF checkpoints into GPU memory."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gpuload.checkpoint import Checkpoint, open
+from gpuload.errors import CheckpointError
+from gpuload.layout.roles import parse_name
+from gpuload.lazy import LazyTensor
+
+if TYPE_CHECKING:
+    from gpuload.modules.fill import load_into
+    from gpuload.modules.pretrained import from_pretrained
+    from gpuload.quant.tensor import QuantTensor, dequantize
+    from gpuload.weights import WeightMap, load, stream
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "LazyTensor",
+    "QuantTensor",
+    "WeightMap",
+    "dequantize",
+    "from_pretrained",
+    "load",
+    "load_into",
+    "open",
+    "parse_name",
+    "stream",
+]
+
+# These import torch, which reading headers does not need.
+_ON_FIRST_USE = {
+    "load_into": "modules.fill",
+    "from_pretrained": "modules.pretrained",
+    "QuantTensor": "quant.tensor",
+    "dequantize": "quant.tensor",
+    "WeightMap": "weights",
+    "load": "weights",
+    "stream": "weights",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "onnx":
+        return importlib.import_module("gpuload.onnx")
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'gpuload' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"gpuload.{_ON_FIRST_USE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "onnx"]

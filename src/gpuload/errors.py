@@ -1,5 +1,8 @@
 """The library's one exception, and the way text from a file enters a message."""
 
+import os
+import sys
+import warnings
 from collections.abc import Iterable
 
 
@@ -21,3 +24,11 @@ def fault(file: object, cause: str, tensor: str | None = None) -> CheckpointErro
 def listing(items: Iterable[object], most: int = 12) -> str:
     names = [printable(item) for item in items]
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called into the library."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(os.path.dirname(__file__)):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(printable(message), stacklevel=level)

@@ -2,9 +2,11 @@
 
 import ctypes
 import mmap
+import re
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 
-import psutil
 import torch
 
 Device = torch.device | str | int
@@ -39,6 +41,8 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) 
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
-        return int(psutil.virtual_memory().available + psutil.swap_memory().free)
+        info = Path("/proc/meminfo")  # where there is none, assume that they fit
+        found = re.findall(r"(?:MemAvailable|SwapFree): +(\d+)", info.read_text()) if info.exists() else []
+        return 1024 * sum(map(int, found)) or sys.maxsize
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached

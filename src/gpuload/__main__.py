@@ -1,0 +1,3 @@
+from gpuload.cli.main import main
+
+raise SystemExit(main())

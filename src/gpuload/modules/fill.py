@@ -1,0 +1,195 @@
+"""`load_into`: check every name and shape, then fill a module's own tensors."""
+
+from collections.abc import Iterator
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from gpuload import checkpoint as checkpoints
+from gpuload import lazy
+from gpuload.checkpoint import Checkpoint, Source
+from gpuload.errors import CheckpointError, printable
+from gpuload.layout import experts
+from gpuload.lazy import LazyTensor
+from gpuload.modules import placement
+from gpuload.modules.slots import Slot, matched, slots_of, unexpected, with_declared_ties
+from gpuload.quant.memory import Device, resolve_device
+from gpuload.quant.tensor import QuantTensor
+from gpuload.transfer.plan import DTYPES
+from gpuload.transfer.targets import Target, check_dtype, target
+from gpuload.weights import load_targets
+
+_COMPARED_ROWS = 2048
+
+
+class LoadResult(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Fitting(NamedTuple):
+    """A checkpoint held against a module. Nothing has been written."""
+
+    module: nn.Module
+    checkpoint: Checkpoint
+    slots: list[Slot]
+    sources: dict[Slot, str]
+    result: LoadResult
+    conflicts: list[str]
+
+    def require(self, missing: list[str], extra: list[str]) -> None:
+        unsaved = {path for slot in self.slots if not slot.keys for path in slot.paths}
+        meta = (
+            "is on meta and is never saved; build the module under accelerate.init_empty_weights(), which keeps buffers"
+        )
+        problems = self.conflicts + [f"{key} {meta}" if key in unsaved else f"missing: {key}" for key in missing]
+        if problems := problems + [f"unexpected: {name}" for name in extra]:
+            remedy = "check the configuration" + ("" if self.conflicts else ", or pass strict=False to load_into")
+            head = f"{self.checkpoint._origin.path} does not fit {type(self.module).__name__}, which is untouched; {remedy}"
+            raise CheckpointError("\n  ".join(map(printable, [head, *problems])))
+
+
+def load_into(
+    module: nn.Module,
+    source: Source,
+    *,
+    device: Device | None = None,
+    device_map: placement.DeviceMap | None = None,
+    dtype: torch.dtype | None = None,
+    dequantize: bool = True,
+    strict: bool = True,
+) -> LoadResult:
+    """Fill parameters in place, and create those that are on meta or must change device, dtype or packing."""
+    fitting = fit(module, source)
+    fitting.require(*(fitting.result if strict else ([], [])))
+    fill(fitting, device, device_map, dtype, dequantize)
+    return fitting.result
+
+
+def fit(module: nn.Module, source: Source) -> Fitting:
+    slots, unfillable = slots_of(module)
+    slots = with_declared_ties(module, slots)
+    keys = {key: slot for slot in slots for key in slot.keys}
+    layout = experts.layout_of(keys)
+    if not isinstance(source, Checkpoint):
+        source = checkpoints.open(source, experts=layout)
+    elif source._origin.options["names"] != "stored" and experts.layout_of(source) != layout:
+        configured = experts.configured_count(source._origin.config)
+        source = Checkpoint(experts.arranged(dict(source), layout, configured), source._origin)
+
+    names = matched(source, keys)
+    stored = {slot: found for slot in slots if (found := [names[key] for key in slot.keys if key in names])}
+    absent = [slot for slot in slots if slot not in stored and (slot.keys or slot.tensor.is_meta)]
+    missing = [key for slot in absent for key in slot.keys or slot.paths] + unfillable
+    result = LoadResult(missing, unexpected(module, source, set(names.values()), slots))
+    conflicts = [conflict for slot, found in stored.items() for conflict in _conflicts(slot, found, source)]
+    return Fitting(module, source, slots, {slot: found[0] for slot, found in stored.items()}, result, conflicts)
+
+
+def _kind(dtype: torch.dtype) -> str:
+    if dtype == torch.float4_e2m1fn_x2:
+        return "pairs of 4-bit floats"
+    return "complex" if dtype.is_complex else "floating" if dtype.is_floating_point else "integer"
+
+
+def _conflicts(slot: Slot, names: list[str], checkpoint: Checkpoint) -> Iterator[str]:
+    held = slot.tensor
+    for name in names:
+        stored = checkpoint[name]
+        own = DTYPES.get(stored.format, torch.float32)
+        if stored.shape != held.shape:
+            yield f"shape: {name} is {list(stored.shape)} in the checkpoint and {list(held.shape)} in the module"
+        elif _kind(own) != _kind(held.dtype) or (own != held.dtype and not stored.format.castable):
+            yield f"dtype: {name} is {stored.format} in the checkpoint and {held.dtype} in the module"
+    for first, second in combinations(names, 2):
+        if checkpoint[first].shape == checkpoint[second].shape and not same_values(
+            checkpoint[first], checkpoint[second]
+        ):
+            yield f"tie: {first} and {second} differ in the checkpoint but are one tensor in the module"
+
+
+def same_values(first: LazyTensor, second: LazyTensor) -> bool:
+    """Whether two stored tensors are one weight. Quantized copies of it may differ by their rounding."""
+    slack = 0.0 if first.format.dtype and first.format == second.format else 0.5
+    pair = [tensor if tensor.shape else lazy.stack([tensor]) for tensor in (first, second)]
+    for start in range(0, pair[0].shape[0], _COMPARED_ROWS):
+        rows = [lazy.narrow(tensor, 0, start, min(start + _COMPARED_ROWS, tensor.shape[0])) for tensor in pair]
+        targets = [target(str(i), tensor, torch.device("cpu"), torch.float64) for i, tensor in enumerate(rows)]
+        a, b = load_targets(targets, "torch", progress=False).values()
+        if (a - b).nan_to_num().norm() > slack * a.nan_to_num(0, 0, 0).norm():
+            return False
+    return True
+
+
+def fill(
+    fitting: Fitting,
+    device: Device | None,
+    device_map: placement.DeviceMap | None,
+    dtype: torch.dtype | None,
+    dequantize: bool,
+) -> None:
+    if device is not None and device_map is not None:
+        raise ValueError("pass device or device_map, not both")
+    check_dtype(dtype)
+    module, checkpoint, slots, sources = fitting[:4]
+    dtypes = {slot: dtype if dtype and slot.tensor.is_floating_point() else slot.tensor.dtype for slot in sources}
+    devices = None
+    if device_map is not None:
+        # A byte a weight is about the most that a packed one takes.
+        stay_packed = [slot for slot, name in sources.items() if not dequantize and not checkpoint[name].format.dtype]
+        devices = placement.resolve_map(module, device_map, dtypes | dict.fromkeys(stay_packed, torch.uint8))
+    # The buffers of a module that has no weights yet follow them to their device.
+    is_empty = {parameter.is_meta for parameter in module.parameters()} == {True}
+    everywhere = resolve_device(device) if device is not None or (is_empty and devices is None) else None
+
+    def home(slot: Slot) -> torch.device:
+        held: Any = slot.tensor
+        if placement.is_dtensor(held) and held.is_meta and device is None:
+            return resolve_device(held.device_mesh.device_type)
+        chosen = everywhere if devices is None else placement.mapped_device(devices, slot)
+        return chosen or resolve_device(None if held.is_meta else held.device)
+
+    homes = {slot: home(slot) for slot in slots}
+    targets = {
+        slot: _target(name, checkpoint[name], slot.tensor, homes[slot], dtypes[slot], dequantize)
+        for slot, name in sources.items()
+    }
+    loaded = load_targets(list(targets.values()), "auto", progress=None)
+    for slot in slots:
+        if slot in targets and targets[slot].into is not None:
+            if not slot.tensor.is_inference():  # so that autograd refuses graphs that saved the old values
+                torch.autograd.graph.increment_version(slot.tensor)
+            slot.replace(slot.tensor)
+        elif slot in targets:
+            _install(slot, loaded.pop(sources[slot]))
+        elif not slot.tensor.is_meta and slot.tensor.device != homes[slot] and not placement.is_dtensor(slot.tensor):
+            _install(slot, slot.tensor.detach().to(homes[slot]))
+    if devices is not None and not any(slot.tensor.is_meta for slot in slots):
+        placement.dispatch(module, devices)
+
+
+def _target(
+    name: str, stored: LazyTensor, held: Any, device: torch.device, dtype: torch.dtype, dequantize: bool
+) -> Target:
+    local = held.detach()
+    if placement.is_dtensor(held):
+        stored, local, dequantize = placement.local_part(stored, held), local.to_local(), True
+        if stored.shape != local.shape:
+            raise lazy.blame(
+                stored, f"this rank's part is {list(stored.shape)}, but its DTensor holds {list(local.shape)}"
+            )
+    in_place = type(local) is torch.Tensor and (local.device, local.dtype) == (device, dtype)
+    return target(name, stored, device, dtype, dequantize, local if in_place else None)
+
+
+def _install(slot: Slot, tensor: torch.Tensor) -> None:
+    old = slot.tensor
+    if placement.is_dtensor(old):
+        tensor = placement.like_dtensor(tensor, old)
+    if isinstance(old, nn.Parameter):
+        tensor = nn.Parameter(tensor, requires_grad=old.requires_grad and not isinstance(tensor, QuantTensor))
+        if type(old) is nn.Parameter:
+            tensor.__dict__.update(old.__dict__)
+    slot.replace(tensor)

@@ -1,0 +1,148 @@
+"""`from_pretrained`: a transformers model built empty, and filled by the loader."""
+
+import copy
+import math
+import os
+import re
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from gpuload import checkpoint as checkpoints
+from gpuload.checkpoint import Checkpoint, Source
+from gpuload.errors import fault, listing, warn
+from gpuload.layout.roles import parse_name
+from gpuload.modules import gguf_config
+from gpuload.modules.fill import fill, fit, same_values
+from gpuload.modules.placement import DeviceMap
+from gpuload.quant.decode import KERNEL_DTYPES
+from gpuload.quant.memory import Device
+from gpuload.readers.header import sidecar
+from gpuload.transfer.targets import check_dtype, decoded_dtype, result_dtype
+
+# Building a model swaps torch's default dtype and `register_parameter` for the whole process.
+_building = threading.Lock()
+_SIZE_KEYS = {"hidden_size", "n_embd", "d_model", "text_config"}
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise ImportError("this needs transformers: pip install 'transformers>=5.17'") from error
+    return transformers
+
+
+def open_converted(source: Source) -> Checkpoint:
+    return source if isinstance(source, Checkpoint) else checkpoints.open(source, names="hf")
+
+
+def model_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """That of most of the weights."""
+    decoded, elements = decoded_dtype(checkpoint), Counter[torch.dtype]()
+    for tensor in checkpoint.values():
+        elements[result_dtype(tensor, None, decoded)] += math.prod(tensor.shape)
+    return next((dtype for dtype, _ in elements.most_common() if dtype in (*KERNEL_DTYPES, torch.float64)), decoded)
+
+
+def model_config(checkpoint: Checkpoint, given: Any) -> Any:
+    """A configuration of the weights as they load: not quantized, and untied if they are stored apart."""
+    auto, origin = _transformers().AutoConfig, checkpoint._origin
+    if given is None:
+        given = sidecar(origin.path.parent, "config.json")
+        # Many GGUF repositories hold a config.json that names the model type and nothing else.
+        if origin.kind == "gguf" and not _SIZE_KEYS & set(given or ()):
+            given = gguf_config.config_fields(checkpoint)
+        elif given is None:
+            raise fault(origin.path, "there is no config.json beside it; pass config=")
+    if isinstance(given, Mapping):
+        if given.get("model_type") not in list(_transformers().CONFIG_MAPPING):
+            cause = f"transformers does not know the model_type {given.get('model_type')!r}"
+            raise fault(origin.path, f"{cause}; upgrade it, or build the module yourself and use load_into")
+        config = _transformers().CONFIG_MAPPING[given["model_type"]].from_dict(copy.deepcopy(dict(given)))
+    elif isinstance(given, str | os.PathLike):
+        config = auto.from_pretrained(os.path.expanduser(given), trust_remote_code=False)
+    else:
+        config = copy.deepcopy(given)
+    if origin.kind == "gguf":  # it holds the language model alone
+        config = config.get_text_config()
+    for part in config, config.get_text_config():
+        part.__dict__.pop("quantization_config", None)
+
+    heads = [t for name, t in checkpoint.items() if name in ("lm_head.weight", "embed_out.weight")]
+    if heads and getattr(config, "tie_word_embeddings", False):
+        tables = [
+            t for name, t in checkpoint.items() if parse_name(name).role == "embedding" and t.shape == heads[0].shape
+        ]
+        config.tie_word_embeddings = origin.kind != "gguf" and any(same_values(heads[0], table) for table in tables)
+    return config
+
+
+def model_class(config: Any) -> Any:
+    transformers = _transformers()
+    named = getattr(transformers, str((config.architectures or [""])[0]), None)
+    if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+        return named
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return causal[type(config)] if type(config) in causal else transformers.MODEL_MAPPING[type(config)]
+
+
+def generation_config(checkpoint: Checkpoint, config: Any, given: Any) -> Any:
+    settings = _transformers().GenerationConfig
+    saved = sidecar(checkpoint._origin.path.parent, "generation_config.json")
+    if saved is not None:
+        return settings.from_dict(saved)
+    if isinstance(given, str | os.PathLike):
+        with suppress(OSError):  # many models have none
+            return settings.from_pretrained(os.path.expanduser(given))
+    generation = settings.from_model_config(config)
+    if checkpoint._origin.kind == "gguf":
+        known = generation.eos_token_id
+        stops = [*(known if isinstance(known, list) else [known]), *gguf_config.stop_tokens(checkpoint.metadata)]
+        stops = [token for token in dict.fromkeys(stops) if token is not None]
+        generation.eos_token_id = stops if len(stops) > 1 else next(iter(stops), None)
+    return generation
+
+
+def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
+    """The few tensors that transformers itself holds wider than the model."""
+    patterns = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    patterns += list(getattr(model, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else []
+    for name, tensor in model.state_dict(keep_vars=True).items() if dtype.itemsize < 4 else ():
+        if tensor.is_floating_point() and any(re.search(rf"(^|\.){pattern}($|\.)", name) for pattern in patterns):
+            tensor.data = tensor.data.float()
+
+
+def from_pretrained(
+    source: Source,
+    *,
+    config: Any = None,
+    device: Device | None = None,
+    device_map: DeviceMap | None = None,
+    dtype: torch.dtype | None = None,
+    dequantize: bool = True,
+) -> Any:
+    """A transformers model in eval mode. `config` is a configuration, a dict, a folder or a Hub id."""
+    from accelerate import init_empty_weights
+
+    check_dtype(dtype)
+    checkpoint = open_converted(source)
+    settings, dtype = model_config(checkpoint, config), dtype or model_dtype(checkpoint)
+    with _building, init_empty_weights(include_buffers=False):
+        model = model_class(settings)._from_config(settings, dtype=dtype)
+    _keep_in_float32(model, dtype)
+
+    fitting = fit(model, checkpoint)
+    missing, extra = fitting.result
+    # A spare head is harmless. A spare tensor within a layer means that the configuration is wrong.
+    fitting.require(missing, [name for name in extra if parse_name(name).layer is not None])
+    if extra:
+        warn(f"{checkpoint._origin.path}: {type(model).__name__} has no use for {listing(extra)}")
+    if model.can_generate():
+        model.generation_config = generation_config(checkpoint, settings, config)
+    fill(fitting, device, device_map, None, dequantize)
+    return model.eval()

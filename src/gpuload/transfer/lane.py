@@ -1,0 +1,104 @@
+"""A worker thread's buffers and stream, and the path of one chunk through them."""
+
+import ctypes
+import threading
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from gpuload.quant import memory
+from gpuload.transfer import reads
+from gpuload.transfer.place import SMALL_BYTES, place
+from gpuload.transfer.plan import Chunk, Item
+from gpuload.transfer.settings import PAGE
+
+
+def streams(device: torch.device) -> Any:
+    """The stream API of a device that runs asynchronously, else None."""
+    return torch.cuda if device.type == "cuda" else None
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+def _goes_by_dma(item: Item) -> bool:
+    return item.verbatim and item.nbytes >= SMALL_BYTES
+
+
+class Lane(threading.local):
+    """Each thread sees its own. One chunk at a time: the overlap comes from having several lanes."""
+
+    def __init__(self, capacity: int, backend: str) -> None:
+        self.capacity, self.backend = capacity, backend
+        self.hosts: dict[bool, torch.Tensor] = {}  # by whether it is pinned
+        self.links: dict[torch.device, tuple[Any, torch.Tensor]] = {}  # a stream and a staging buffer
+
+    @torch.inference_mode()
+    def run(self, chunk: Chunk, direct: bool, allocated: Any) -> None:
+        """`allocated` is an event on the caller's stream, after which the destinations' memory is free to write."""
+        device = chunk.items[0].out.device
+        api = streams(device)
+        if api is None:
+            self._run_on_host(chunk, direct)
+            return
+        api.set_device(device)  # or this thread would open a context on GPU 0
+        host = self._read(chunk, direct, self._host(pinned=device.type == "cuda"))
+        if device not in self.links:
+            with api.stream(stream := api.Stream(device)):
+                self.links[device] = stream, torch.empty(self.capacity, dtype=torch.uint8, device=device)
+        stream, staging = self.links[device]
+        try:
+            with api.stream(stream):
+                stream.wait_event(allocated)
+                self._send(chunk.items, host, staging)
+        finally:
+            stream.synchronize()  # on errors too, since the buffers are about to be reused or freed
+
+    def _send(self, items: list[Item], host: torch.Tensor, staging: torch.Tensor) -> None:
+        staged: list[Item] = []
+        for by_dma, group in groupby(items, lambda item: _goes_by_dma(item) or (item.verbatim and len(items) == 1)):
+            run = list(group)
+            if by_dma:
+                for item in run:
+                    item.out.view(-1).view(torch.uint8).copy_(host[item.at : item.at + item.nbytes], non_blocking=True)
+            else:
+                span = slice(run[0].at, run[-1].at + run[-1].nbytes)
+                staging[span].copy_(host[span], non_blocking=True)
+                staged += run
+        place(staged, staging, self.backend)
+
+    def _run_on_host(self, chunk: Chunk, direct: bool) -> None:
+        host, items = self._host(pinned=False), chunk.items
+        if direct or len(chunk.offsets) > 1 or self.backend == "triton":
+            staged = self._read(chunk, direct, host)
+            place(items, staged.clone() if staged.storage_offset() % 8 else staged, self.backend)
+            return
+        # What needs no change is read straight into its tensor.
+        buffers, at, spare = list[memoryview](), 0, _bytes_of(host)
+        for item in items:
+            if item.verbatim:
+                buffers += spare[at : item.at], _bytes_of(item.out)
+                at = item.at + item.nbytes
+        reads.read_scattered(items[0].piece, chunk.offsets[0], [*buffers, spare[at : chunk.run]])
+        place([item for item in items if not item.verbatim], host, self.backend)
+
+    def _read(self, chunk: Chunk, direct: bool, host: torch.Tensor) -> torch.Tensor:
+        piece, skew = chunk.items[0].piece, None
+        if direct and len(chunk.offsets) == 1:
+            skew = reads.read_direct(piece, chunk.offsets[0], chunk.run, _bytes_of(host))
+        if skew is None:
+            reads.read_runs(piece, chunk.offsets, chunk.run, _bytes_of(host))
+        return host[skew:]
+
+    def _host(self, pinned: bool) -> torch.Tensor:
+        if pinned not in self.hosts:
+            size = self.capacity + 3 * PAGE
+            buffer = (
+                torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+                if pinned
+                else memory.empty([size], torch.uint8, "cpu")
+            )
+            self.hosts[pinned] = buffer[-buffer.data_ptr() % PAGE :]
+        return self.hosts[pinned]
