@@ -249,6 +249,7 @@ def dequantize_scaled(
             N, K, len(codes) // (B * N), *scales.shape[1:], 0 if zeros is None else zeros.shape[1],
             scheme.code, scheme.bits, block_n, block_k, scheme.global_divides,
             tile_n, tile_k, enable_fp_fusion=False,
+            num_warps=4 if groups is None else 8,  # an address for every value would overflow four warps' registers
         )  # fmt: skip
     else:
         _columns_kernel[grid](

@@ -234,6 +234,7 @@ def test_compiled_code_is_exact_and_lean(name, dtype, ptx_run):
         check(dequantize_scaled, make(SPECS[name], shape), dtype, shift=0 if aligned else 1)
     [launch] = launches
     cost = launch.cost(16 * 256 if SPECS[name].packing == "rows" else 64 * 128)
+    print(name, cost)  # shown by `pytest -s`
     assert cost.spills == 0
     assert cost.instructions <= BENCHMARKED.get(name, math.inf)
     assert cost.store_bits == ({128} if aligned else {16})
