@@ -140,8 +140,8 @@ def test_many_threads(decode, device, monkeypatch):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("name", ["Q5_0", "Q4_K", "IQ4_NL"])
 def test_torch_in_several_chunks(device, name, mode, threads, monkeypatch):
-    monkeypatch.setattr(twin, "CPU_STEPS", (1280, 512))
-    monkeypatch.setattr(twin, "DEVICE_STEPS", (1280, 512))
+    monkeypatch.setattr(twin, "CPU_CHUNK", 768)
+    monkeypatch.setattr(twin, "DEVICE_CHUNK", 768)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     with mode():
         check(twin.decode_blocks, name, hard_blocks(name), torch.bfloat16, device)

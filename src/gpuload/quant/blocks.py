@@ -19,9 +19,8 @@ from ..formats import Format
 
 Fields = tuple[Tensor, Tensor, Tensor | None]
 
-# Values unpacked at a time, and values scaled at a time. On a CPU the float32 scratch should stay in cache (these
-# were fastest with 1 MiB of L2); elsewhere, launches should be few.
-CPU_STEPS, DEVICE_STEPS = (1 << 21, 1 << 18), (1 << 23, 1 << 23)
+# Values decoded at a time. On a CPU the temporaries should stay in cache; elsewhere, launches should be few.
+CPU_CHUNK, DEVICE_CHUNK = 1 << 19, 1 << 23
 _MOST_THREADS = 8  # they share the GIL between operations
 _EACH_BYTE = 0x0101010101010101
 _set_omp_threads = getattr(ctypes.pythonapi, "omp_set_num_threads", None)
@@ -30,7 +29,7 @@ _set_omp_threads = getattr(ctypes.pythonapi, "omp_set_num_threads", None)
 def decode_blocks(format: Format, blocks: Tensor, out: Tensor) -> None:
     """Decode flat uint8 `blocks` into contiguous `out`, as `gguf.quants` does, rounding once. Checks nothing."""
     blocks, out = blocks.view(-1, format.block_bytes), out.view(-1, format.block)
-    threads = min(torch.get_num_threads(), out.numel() // (2 * CPU_STEPS[1]), _MOST_THREADS)
+    threads = min(torch.get_num_threads(), out.numel() // CPU_CHUNK, _MOST_THREADS)
     if not out.is_cpu or threads < 2 or _set_omp_threads is None:
         return _decode_chunks(format, blocks, out)
 
@@ -47,8 +46,8 @@ def decode_blocks(format: Format, blocks: Tensor, out: Tensor) -> None:
 
 
 def _decode_chunks(format: Format, blocks: Tensor, out: Tensor) -> None:
-    chunk, step = (values // format.block for values in (CPU_STEPS if out.is_cpu else DEVICE_STEPS))
-    scratch = out.new_empty(out[:step].shape, dtype=torch.float32)
+    chunk = (CPU_CHUNK if out.is_cpu else DEVICE_CHUNK) // format.block
+    scratch = out.new_empty(out[:chunk].shape, dtype=torch.float32)
     for start in range(0, len(blocks), chunk):
         source, target = blocks[start : start + chunk], out[start : start + chunk]
         if format not in DECODERS:
@@ -57,13 +56,11 @@ def _decode_chunks(format: Format, blocks: Tensor, out: Tensor) -> None:
         if source.data_ptr() % 2 or source.storage_offset() % 2:
             source = source.clone()
         codes, scales, offsets = DECODERS[format](source)
-        for first in range(0, len(source), step):
-            rows = slice(first, first + step)
-            values = scratch[: len(source) - first].copy_(codes[rows])
-            groups = values.view(len(values), scales.shape[1], -1).mul_(scales[rows, :, None])
-            if offsets is not None:
-                groups.add_(offsets[rows, :, None])
-            target[rows] = values
+        values = scratch[: len(target)].copy_(codes)
+        groups = values.view(*scales.shape, -1).mul_(scales.unsqueeze(2))
+        if offsets is not None:
+            groups.add_(offsets.unsqueeze(2))
+        target.copy_(values)
 
 
 def _reference(format: Format, blocks: Tensor) -> Tensor:
