@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib.util
+import itertools
 import json
 import math
 import re
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 import gguf
 import torch
+from tqdm import tqdm
 
 from gpuload.cli import timing
 from gpuload.cli.synthetic_blocks import random_blocks
@@ -72,12 +74,12 @@ def run(args: argparse.Namespace) -> int:
     sizes = [(4096, 4096), (8192, 8192)] if device.type == "cuda" else [(256, 256) if interpreted else (4096, 4096)]
 
     report = new_report(device, "triton, interpreted" if interpreted else backend, args.json)
-    for name in TYPES if "all" in types else types:
-        for shape in args.sizes or sizes:
-            case = make_case(name, shape, device)
-            for dtype in args.dtypes:
-                figures = check_and_time(case, DTYPES[dtype], functools.partial(decode, backend=backend))
-                record(report, {"type": name, "shape": shape, "dtype": dtype, **figures}, args.json)
+    work = list(itertools.product(TYPES if "all" in types else types, args.sizes or sizes))
+    for name, shape in tqdm(work, unit="case", leave=False, disable=None):
+        case = make_case(name, shape, device)
+        for dtype in args.dtypes:
+            figures = check_and_time(case, DTYPES[dtype], functools.partial(decode, backend=backend))
+            record(report, {"type": name, "shape": shape, "dtype": dtype, **figures}, args.json)
     _print_table(report)
     if args.plot:
         _plot(report, args.plot)
