@@ -1,4 +1,7 @@
+import functools
+import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -46,3 +49,25 @@ def shared():
     if not os.environ.get("GPULOAD_SHARED"):
         pytest.skip("GPULOAD_SHARED is not set")
     return Path(os.environ["GPULOAD_SHARED"]).resolve(strict=True)
+
+
+@pytest.fixture(scope="session")
+def converted(tmp_path_factory):
+    """A tiny model of `llama_cpp.CASES` by name, built once."""
+    import llama_cpp
+
+    return functools.cache(lambda case: llama_cpp.Converted(case, tmp_path_factory.mktemp(case)))
+
+
+@pytest.fixture
+def tiny_chunks(monkeypatch):
+    monkeypatch.setenv("GPULOAD_STAGING_BYTES", "1000")
+
+
+@pytest.fixture(scope="session")
+def ptx_run(shared):
+    """The PTX emulator: inside `with ptx_run.emulated() as launches`, kernels run on CPU tensors."""
+    spec = importlib.util.spec_from_file_location("ptx_run", shared / "tools" / "ptx_run.py")
+    module = sys.modules["ptx_run"] = importlib.util.module_from_spec(spec)  # dataclasses look it up there
+    spec.loader.exec_module(module)
+    return module

@@ -114,7 +114,8 @@ def blame(tensor: LazyTensor, cause: str) -> CheckpointError:
 def require_whole_rows(tensor: LazyTensor) -> None:
     """Refuse a tensor whose blocks cross rows: it can only be decoded whole, into contiguous memory."""
     for piece in tensor.pieces:
-        if piece.format.block > 1 and piece.format.known and tensor.shape[piece.axes[-1].dim] % piece.format.block:
+        blocks = piece.axes[-2] if piece.format.block > 1 and piece.format.known else None
+        if blocks and blocks.size * piece.format.block > tensor.shape[blocks.dim]:
             raise piece.fault(f"its {piece.format} blocks cross rows, so it cannot be cut or reordered; load it whole")
 
 

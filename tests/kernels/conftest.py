@@ -1,23 +1,12 @@
 """Ways to check a kernel without a GPU. Tests that use them are marked `compiled`."""
 
 import contextlib
-import importlib.util
-import sys
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 triton = pytest.importorskip("triton")
-
-
-@pytest.fixture(scope="session")
-def ptx_run(shared):
-    """The PTX emulator: inside `with ptx_run.emulated() as launches`, kernels run on CPU tensors."""
-    spec = importlib.util.spec_from_file_location("ptx_run", shared / "tools" / "ptx_run.py")
-    module = sys.modules["ptx_run"] = importlib.util.module_from_spec(spec)  # dataclasses look it up there
-    spec.loader.exec_module(module)
-    return module
 
 
 @pytest.fixture(scope="session")

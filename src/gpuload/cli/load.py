@@ -30,8 +30,7 @@ def run(args: argparse.Namespace) -> int:
     start = time.perf_counter()
     weights = load(checkpoint, device, dtype, dequantize=not args.packed, backend=args.backend)
     seconds, stored = time.perf_counter() - start, checkpoint.stats.nbytes
-    print(
-        f"{len(weights)} tensors, {size_text(stored)} read, {size_text(weights.nbytes)} on {device} in {seconds:.3f} s: "
-        f"{stored / seconds / 1e9:.2f} GB/s ({choose_backend(args.backend, device)} backend)"
-    )
+    sizes = f"{len(weights)} tensors, {size_text(stored)} read, {size_text(weights.nbytes)} on {device}"
+    speed = f"{seconds:.3f} s: {stored / seconds / 1e9:.2f} GB/s"
+    print(f"{sizes} in {speed} ({choose_backend(args.backend, device)} backend)")
     return 0

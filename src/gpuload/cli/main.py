@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: _say("warning", message)  # type: ignore[misc, assignment]
+            warnings.showwarning = lambda message, *_: _say("warning", message)
             args = _parser(argv).parse_args(argv)
             status: int = args.run(args)
             sys.stdout.flush()

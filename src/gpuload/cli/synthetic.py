@@ -65,7 +65,7 @@ def write_safetensors(model: Model, folder: Path, shard_bytes: int, seed: int = 
                 shards, held = [*shards, {}], 0
             shards[-1][key] = size
             held += 2 * int(np.prod(size))
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         # Clearing an exponent bit keeps every value finite, at a fraction of the cost of sampling normals.

@@ -88,7 +88,7 @@ def from_llama_cpp(tensors: Tensors, metadata: Mapping[str, Any]) -> Tensors:
         if rest not in ROPE_TENSORS:
             blocks[layer][rest] = tensor
 
-    converted = {}
+    converted: Tensors = {}
     marker, marked_names = architecture.marked
     for layer, block in blocks.items():
         for step in architecture.steps:

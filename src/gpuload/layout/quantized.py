@@ -14,32 +14,12 @@ from gpuload.lazy import Axis, LazyTensor, Part, Piece, Span
 Tensors = dict[str, LazyTensor]
 
 # Last segments that mark a part of a quantized weight, in any library's scheme.
-_PART_NAMES = frozenset(
-    [
-        "qweight",
-        "qzeros",
-        "g_idx",
-        "weight_packed",
-        "weight_scale",
-        "weight_scale_inv",
-        "weight_scale_2",
-        "weight_global_scale",
-        "weight_shape",
-        "weight_zero_point",
-        "weight_g_idx",
-        "scale_weight",
-        "qscale_weight",
-        "absmax",
-        "SCB",
-        "W_q",
-        "gate_up_proj_blocks",
-        "gate_up_proj_scales",
-        "gate_up_proj_scale_inv",
-        "down_proj_blocks",
-        "down_proj_scales",
-        "down_proj_scale_inv",
-    ]
-)
+_PART_NAMES = {
+    *("qweight", "qzeros", "g_idx", "scale_weight", "qscale_weight", "absmax", "SCB", "W_q"),
+    *(f"weight_{end}" for end in ("packed", "shape", "zero_point", "g_idx")),
+    *(f"weight_{end}" for end in ("scale", "scale_inv", "scale_2", "global_scale")),
+    *(f"{stem}_proj_{end}" for stem in ("gate_up", "down") for end in ("blocks", "scales", "scale_inv")),
+}
 _ACTIVATION_PARTS = ("input_scale", "input_zero_point", "input_global_scale", "k_scale", "v_scale", "q_scale")
 _CODE_FORMATS = {"uint": ("I32",), "int8": ("I8",), "e4m3": ("F8_E4M3",), "e2m1": ("U8",)}
 _SCALE_FORMATS = ("F32", "F16", "BF16", "F8_E4M3", "F8_E8M0", "U8")
@@ -76,12 +56,15 @@ def uncast(tensors: Tensors) -> Tensors:
 
 def grouped(tensors: Tensors, config: Mapping[str, Any] | None, where: object) -> Tensors:
     """Whether a layer is quantized follows from its tensors; how, from the configuration."""
-    method = METHODS.get(str(config.get("quant_method")).lower()) if config else None
-    if config and not method:
+    if not config:
+        _refuse_leftovers(tensors, {}, None)
+        return tensors
+    method = METHODS.get(str(config.get("quant_method")).lower())
+    if method is None:
         name = config.get("quant_method", "of this configuration")
         raise fault(where, f"the quantization method {name} is not supported; {AS_STORED}")
     rest, weights = dict(tensors), {}
-    for name, tensor in tensors.items() if config and method else ():
+    for name, tensor in tensors.items():
         try:
             if name in rest and (recipe := method(config, Layer(name, rest))):
                 weights[recipe.weight] = _weight(recipe, tensor)
@@ -159,12 +142,12 @@ def _weight(recipe: Recipe, anchor: LazyTensor) -> LazyTensor:
         raise UnsupportedError("a quantized weight cannot be empty")
     batch = anchor.shape[: recipe.batched]
     for role, part in recipe.parts.items():
-        spans, formats = layouts[role]
+        follows, formats = layouts[role]
         if part.format not in formats:
             raise lazy.blame(part, f"it is {part.format}, where {recipe.name} has {' or '.join(formats)}; {AS_STORED}")
         if part.shape[: recipe.batched] != batch:
             raise lazy.blame(part, f"its shape {list(part.shape)} does not cover {batch[0]} experts; {AS_STORED}")
-        if error := _shape_fault(role, part, part.shape[recipe.batched :], spans, recipe):
+        if error := _shape_fault(role, part, part.shape[recipe.batched :], follows, recipe):
             raise error
 
     names = {role: part.pieces[0].name.rpartition(".")[2] for role, part in recipe.parts.items()}

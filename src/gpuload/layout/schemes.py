@@ -114,6 +114,8 @@ def _awq(config: Config, layer: Layer) -> Recipe | None:
     _setting(config, "zero_point", True, default=True)
     scheme = Scheme("uint", 4, "awq", (1, _size(config.get("group_size", 128), "group_size")), ())
     shape = (8 * layer.codes.shape[1], layer.codes.shape[0])
+    if shape[1] % (scheme.block[1] or 1):
+        raise UnsupportedError(f"its {shape[1]} inputs are not whole groups of the configured {scheme.block[1]}")
     return layer.recipe("AWQ4", scheme, shape, layer.take(scales="scales", zeros="qzeros"))
 
 
@@ -165,6 +167,15 @@ def _config_group(config: Config, layer: Layer) -> Config:
     return best
 
 
+def _scale_block(weights: Config) -> tuple[int, int]:
+    group = weights.get("group_size")
+    implied = "tensor" if group is None else "channel" if group == -1 else "group"
+    strategy = _setting(weights, "strategy", "tensor", "channel", "group", "block", default=implied)
+    if strategy == "block":
+        return _block(weights, "block_structure")
+    return int(strategy != "tensor"), _size(group, "group_size") if strategy == "group" else 0
+
+
 def _compressed_tensors(config: Config, layer: Layer) -> Recipe | None:
     if config.get("transform_config"):
         raise UnsupportedError("rotations (transform_config) are not supported")
@@ -181,13 +192,7 @@ def _compressed_tensors(config: Config, layer: Layer) -> Recipe | None:
     if format == "nvfp4-pack-quantized":
         return _fp4(layer, "NVFP4", _setting(weights, "group_size", 16), "weight_global_scale", divides=True)
 
-    guess = "group" if (weights.get("group_size") or 0) > 0 else "channel" if weights.get("group_size") else "tensor"
-    block = {
-        "tensor": lambda: (0, 0),
-        "channel": lambda: (1, 0),
-        "group": lambda: (1, _size(weights.get("group_size"), "group_size")),
-        "block": lambda: _block(weights, "block_structure"),
-    }[_setting(weights, "strategy", "tensor", "channel", "group", "block", default=guess)]()
+    block = _scale_block(weights)
     is_packed = format == "pack-quantized"
     is_int = _setting(weights, "type", *(("int",) if is_packed else ("int", "float")), default="int") == "int"
     bits = _setting(weights, "num_bits", *((4, 8) if is_int else (8,)), default=8)
@@ -203,11 +208,8 @@ def _compressed_tensors(config: Config, layer: Layer) -> Recipe | None:
     if indexed and peek(lazy.narrow(parts["groups"], 0, 0, 1)) == struct.pack("<i", -1):  # never filled in
         del parts["groups"]
     shape = _stored_shape(parts.pop("shape")) if is_packed else layer.codes.shape
-    scheme = (
-        Scheme("uint", bits, "rows", block, ())
-        if is_packed
-        else Scheme("int8" if is_int else "e4m3", 8, "rows", block, ())
-    )
+    code = "uint" if is_packed else "int8" if is_int else "e4m3"
+    scheme = Scheme(code, bits if is_packed else 8, "rows", block, ())
     return layer.recipe(f"INT{scheme.bits}" if is_int else "FP8", scheme, shape, parts)
 
 

@@ -15,8 +15,17 @@ from gpuload.saving import write_weights
 from gpuload.transfer.targets import decoded_dtype, result_dtype
 from gpuload.weights import WeightMap, load
 
-_COMPANIONS = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "spiece.model")
-_COMPANIONS += ("chat_template.*", "*processor_config.json", "generation_config.json")
+_COMPANIONS = (
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "spiece.model",
+    "chat_template.*",
+    "*processor_config.json",
+    "generation_config.json",
+)
 
 
 def _json_files(checkpoint: Checkpoint, given: str | None, dtype: torch.dtype) -> dict[str, bytes]:

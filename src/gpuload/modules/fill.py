@@ -41,9 +41,7 @@ class Fitting(NamedTuple):
 
     def require(self, missing: list[str], extra: list[str]) -> None:
         unsaved = {path for slot in self.slots if not slot.keys for path in slot.paths}
-        meta = (
-            "is on meta and is never saved; build the module under accelerate.init_empty_weights(), which keeps buffers"
-        )
+        meta = "is on meta and never saved; build the module under accelerate.init_empty_weights()"
         problems = self.conflicts + [f"{key} {meta}" if key in unsaved else f"missing: {key}" for key in missing]
         if problems := problems + [f"unexpected: {name}" for name in extra]:
             remedy = "check the configuration" + ("" if self.conflicts else ", or pass strict=False to load_into")

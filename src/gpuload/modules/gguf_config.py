@@ -42,7 +42,7 @@ class _Model:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         # 1e-05 was stored as the nearest float32.
-        self.settings = {
+        self.settings: Fields = {
             key: float(str(np.float32(value))) if type(value) is float else value
             for key, value in gguf_settings(checkpoint.metadata).items()
         }
@@ -53,7 +53,10 @@ class _Model:
         return any(name.endswith(suffix) for name in self.checkpoint)
 
     def rows(self, suffix: str) -> int:
-        return {suffix: t for name, t in self.checkpoint.items() if name.endswith(suffix)}[suffix].shape[-2]
+        for name, tensor in self.checkpoint.items():
+            if name.endswith(suffix):
+                return tensor.shape[-2]
+        raise KeyError(suffix)
 
     def rope_tensor(self, name: str) -> list[float] | None:
         origin = self.checkpoint._origin

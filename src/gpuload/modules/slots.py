@@ -49,7 +49,7 @@ def slots_of(module: nn.Module) -> tuple[list[Slot], list[str]]:
                 slot = slots.setdefault(id(tensor), Slot(tensor))
                 slot.paths.append(f"{prefix}.{attribute}" if prefix else attribute)
                 slot.owners.append((owner, attribute))
-    unfillable = []
+    unfillable: list[str] = []
     for key, value in module.state_dict(keep_vars=True).items():
         (slots[id(value)].keys if id(value) in slots else unfillable).append(key)
     return list(slots.values()), unfillable

@@ -116,7 +116,7 @@ class QuantTensor(torch.Tensor):
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         return dequantize(self, dtype)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"QuantTensor({self.format}, {list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def tolist(self) -> Any:
@@ -250,7 +250,8 @@ def _view(func: Any, args: Any, kwargs: Any) -> Any:
     def packed_view(view: torch.Tensor) -> QuantTensor:
         if view.dtype != source.dtype:
             raise RuntimeError("a QuantTensor's bits cannot be viewed as another dtype; use .parts or .dequantize()")
-        layout = source._layout._replace(size=tuple(view.shape), stride=view.stride(), offset=view.storage_offset())
+        offset = int(view.storage_offset())
+        layout = source._layout._replace(size=tuple(view.shape), stride=view.stride(), offset=offset)
         return QuantTensor(*_trimmed(source.parts, layout))
 
     # A view and its base must agree on being inference tensors.

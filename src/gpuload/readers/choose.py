@@ -55,7 +55,7 @@ def components(names: Iterable[str]) -> list[str]:
 
 
 def choose(where: object, names: list[str], variant: str | None) -> Candidate | None:
-    """Pick from `names`, which are relative to `where` and reach one folder down. None if no name looks like weights."""
+    """Pick from `names`, which reach one folder down from `where`. None if no name looks like weights."""
     if "model_index.json" in names and components(names):
         raise fault(where, f"this is a pipeline; load one of its components: {listing(components(names), 50)}")
     found = _models(names)

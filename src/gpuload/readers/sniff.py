@@ -2,9 +2,11 @@
 
 HEAD_BYTES = 64
 
-_PICKLE = "which gpuload never unpickles; download the safetensors or GGUF version, or convert it"
+_PICKLE = "which gpuload never unpickles; download the model in a supported format, or convert it"
 _IMPOSTORS = {
-    (b"version https://git-lfs",): "this is a Git LFS pointer, not the weights; run `git lfs pull`, or use `hf download`",
+    (
+        b"version https://git-lfs",
+    ): "this is a Git LFS pointer, not the weights; run `git lfs pull`, or use `hf download`",
     (b"<!doctype", b"<html", b"<?xml", b"<head"): (
         "this is an HTML page, not the weights; download the file again from its direct link, logged in if it is gated"
     ),

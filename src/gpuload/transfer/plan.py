@@ -58,7 +58,10 @@ def _runs(piece: Piece) -> tuple[list[int], int]:
 def _bounded(piece: Piece, tensor: torch.Tensor, capacity: int) -> Iterable[tuple[Piece, torch.Tensor]]:
     out, format = destination(piece, tensor), piece.format
     most = capacity // format.block_bytes * format.block
-    if not format.dtype and not decodes_in_place(piece, out):
+    slot = out
+    if not out.is_contiguous() and tensor.dim() > 2 and piece.axes[0].dim == 0 and out[0].is_contiguous():
+        slot, most = out[0], min(most, out[0].numel())  # fused experts: each is contiguous, though they are not
+    if not format.dtype and not decodes_in_place(piece, slot):
         most = min(most, capacity // 4)  # it passes through a scratch tensor, float32 at the widest
     if out.numel() <= most:
         return [(piece, out)] if out.numel() else []
