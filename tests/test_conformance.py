@@ -37,7 +37,8 @@ CAUSES = {
 
 
 def found(paths):
-    assert (paths := sorted(paths))
+    paths = sorted(paths)
+    assert paths
     return paths
 
 

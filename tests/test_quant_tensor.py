@@ -104,7 +104,7 @@ def test_views_stay_packed_and_refuse_writes(made_in_inference, used_in_inferenc
             assert_same(view(packed), view(dense))
             assert_same(view(packed) * 2, view(dense) * 2)
             assert_same(view(packed).to(torch.float16).clone(), view(dense).half())
-            with pytest.raises(RuntimeError, match="read-only|nference"):
+            with pytest.raises(RuntimeError, match="read-only"):
                 view(packed).zero_()
     assert_same(packed, dense)
 

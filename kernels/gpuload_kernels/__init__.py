@@ -1,5 +1,5 @@
 """Triton kernels and their launchers. Nothing here imports gpuload."""
 
-from .blocks import dequantize
+from gpuload_kernels.blocks import dequantize
 
 __all__ = ["dequantize"]

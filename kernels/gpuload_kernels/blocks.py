@@ -1,7 +1,6 @@
 """GGUF blocks to floats: the table of types, the kernel that frames their decoders, and its launcher."""
 
 import math
-import threading
 
 import gguf
 import numpy as np
@@ -9,8 +8,9 @@ import torch
 import triton
 import triton.language as tl
 
-from . import linear, lookup
-from .rounding import INTERPRETED, rounded
+from gpuload_kernels import linear, lookup
+from gpuload_kernels.launching import launching
+from gpuload_kernels.rounding import rounded
 
 # Four rows a thread. Chosen from the machine code, not from timings: bench/dequant_sweep.py ranks the alternatives.
 ROWS, WARPS = 512, 4
@@ -44,8 +44,6 @@ DECODERS = {
 SIZES = {name: gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]] for name in DECODERS}
 
 _codebooks: dict[tuple[str, torch.device], torch.Tensor | None] = {}
-_launched: set[tuple[object, ...]] = set()
-_first_launch = threading.Lock()
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["blocks"])
@@ -91,26 +89,14 @@ def launch(format: str, blocks: torch.Tensor, out: torch.Tensor, rows: int = ROW
         blocks = blocks.clone()  # decoders load whole words, and a copy costs less than compiling a bytewise variant
     count = blocks.numel() // block_bytes
     grid = (-(-out.nbytes // (16 * rows)),)
-    device = out.device
-
-    def run() -> None:
-        with torch.cuda.device_of(out):
-            dequantize_kernel[grid](
-                *(blocks, out, _codebooks[format, device], count, DECODERS[format], block, block_bytes, rows),
-                num_warps=warps,
-                enable_fp_fusion=True,
-            )
-
-    variant = (format, device, out.dtype, out.data_ptr() % 16 == 0)
-    if variant in _launched:
-        return run()
-    # One thread compiles and uploads for all. The interpreter is not thread-safe, so it always comes this way.
-    with _first_launch:
-        if (format, device) not in _codebooks:
-            _codebooks[format, device] = _codebook(format, device)
-        run()
-        if not INTERPRETED:
-            _launched.add(variant)
+    with launching((format, out.dtype), out):
+        if (format, out.device) not in _codebooks:
+            _codebooks.setdefault((format, out.device), _codebook(format, out.device))
+        dequantize_kernel[grid](
+            *(blocks, out, _codebooks[format, out.device], count, DECODERS[format], block, block_bytes, rows),
+            num_warps=warps,
+            enable_fp_fusion=True,
+        )
 
 
 def _codebook(format: str, device: torch.device) -> torch.Tensor | None:

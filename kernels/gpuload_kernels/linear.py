@@ -10,7 +10,7 @@ Every product that feeds a sum is exact in float32, so fusing the two changes no
 import triton
 import triton.language as tl
 
-from .words import centred, f16, own_byte, u8, words
+from gpuload_kernels.words import centred, f16, own_byte, u8, words
 
 
 @triton.jit

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from .linear import plane
-from .words import f16, own_byte, u8, u16, word
+from gpuload_kernels.linear import plane
+from gpuload_kernels.words import f16, own_byte, u8, u16, word
 
 
 @triton.jit

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from gpuload_kernels.launching import launching
 from gpuload_kernels.rounding import rounded
 from gpuload_kernels.widening import widened
 
@@ -242,19 +243,20 @@ def dequantize_scaled(
     block_n, block_k = scheme.block
     tile_n, tile_k = _ROWS_TILE if scheme.packing == "rows" else _COLUMNS_TILE
     grid = (B * -(-N // tile_n) * -(-K // tile_k),)
-    if scheme.packing == "rows":
-        codes = codes.view(-1).view(torch.uint8)
-        _rows_kernel[grid](
-            out, codes, scales, zeros, groups, global_scale,
-            N, K, len(codes) // (B * N), *scales.shape[1:], 0 if zeros is None else zeros.shape[1],
-            scheme.code, scheme.bits, block_n, block_k, scheme.global_divides,
-            tile_n, tile_k, enable_fp_fusion=False,
-            num_warps=4 if groups is None else 8,  # an address for every value would overflow four warps' registers
-        )  # fmt: skip
-    else:
-        _columns_kernel[grid](
-            out, codes, scales, zeros, groups, global_scale,
-            N, K, scales.shape[1],
-            scheme.packing == "awq", scheme.bits, block_k, scheme.zeros_minus_one, scheme.global_divides,
-            tile_n, tile_k, enable_fp_fusion=False,
-        )  # fmt: skip
+    with launching((scheme, out.dtype), out):
+        if scheme.packing == "rows":
+            codes = codes.view(-1).view(torch.uint8)
+            _rows_kernel[grid](
+                out, codes, scales, zeros, groups, global_scale,
+                N, K, len(codes) // (B * N), *scales.shape[1:], 0 if zeros is None else zeros.shape[1],
+                scheme.code, scheme.bits, block_n, block_k, scheme.global_divides,
+                tile_n, tile_k, enable_fp_fusion=False,
+                num_warps=4 if groups is None else 8,  # an address for every value would overflow four warps' registers
+            )  # fmt: skip
+        else:
+            _columns_kernel[grid](
+                out, codes, scales, zeros, groups, global_scale,
+                N, K, scales.shape[1],
+                scheme.packing == "awq", scheme.bits, block_k, scheme.zeros_minus_one, scheme.global_divides,
+                tile_n, tile_k, enable_fp_fusion=False,
+            )  # fmt: skip

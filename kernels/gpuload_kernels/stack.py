@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from gpuload_kernels.launching import launching
 from gpuload_kernels.rounding import rounded
 from gpuload_kernels.widening import widened
 
@@ -92,4 +93,5 @@ def stack(staged: torch.Tensor, pieces: Sequence[tuple[int, torch.dtype, torch.T
     # from it ends, and gives device memory only to later work on the stream that allocated it, which is this one.
     table = torch.empty((len(piece), 4), dtype=torch.int64, device="cpu", pin_memory=staged.is_cuda)
     np.stack(columns, axis=1, out=table.numpy())
-    _stack_kernel[(len(piece),)](staged, table.to(staged.device, non_blocking=True), enable_fp_fusion=False)
+    with launching("stack", staged):
+        _stack_kernel[(len(piece),)](staged, table.to(staged.device, non_blocking=True), enable_fp_fusion=False)

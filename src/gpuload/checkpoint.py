@@ -19,7 +19,7 @@ from gpuload.layout.roles import parse_name
 from gpuload.layout.undo import UnknownConversionError
 from gpuload.lazy import LazyTensor
 from gpuload.readers import source as sources
-from gpuload.readers.header import sidecar
+from gpuload.readers.header import collector_paused, sidecar
 
 NAMES = ("auto", "hf", "stored", "llama")
 EXPERTS = ("stacked", "fused", "separate")
@@ -142,6 +142,7 @@ def opened(source: Source, **options: Any) -> Checkpoint:
     return source
 
 
+@collector_paused()
 def laid_out(stored: sources.Stored, options: dict[str, Any]) -> Checkpoint:
     names, tensors, folder = options["names"], stored.tensors, stored.path.parent
     rope = {name: tensors[name] for name in naming.ROPE_TENSORS if name in tensors}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -90,21 +91,23 @@ class LazyTensor:
         return f"LazyTensor({self.format}, {list(self.shape)})"
 
 
-def stored(file: File, offset: int, name: str, format: Format, shape: Sequence[int]) -> LazyTensor:
-    """A row-major tensor as it lies in a file."""
-    block = format.block if format.known else 1
+@functools.lru_cache(maxsize=1024)  # most tensors have the shape of many others
+def _row_major(shape: tuple[int, ...], block: int, pitch: int) -> tuple[tuple[Axis, ...], tuple[int, ...]]:
+    axes, sizes = [Axis(block, 0, len(shape) - 1)] if block > 1 else [], list(enumerate(shape))
     if block > 1 and shape[-1] % block:
         # ComfyUI's blocks may cross rows. The result is contiguous, so one long row overruns into the rest.
-        (run,) = stored(file, offset, name, format, [math.prod(shape)]).pieces
-        axes = [axis._replace(dim=len(shape) - 1) for axis in run.axes]
-        return LazyTensor(tuple(shape), format, (run.moved(axes, (0,) * len(shape)),))
-    axes = [Axis(block, 0, len(shape) - 1)] if block > 1 else []
-    pitch = format.block_bytes or 1
-    for dim in range(len(shape) - 1, -1, -1):
-        axes.append(Axis(shape[dim] // block, pitch, dim, block))
-        pitch, block = pitch * (shape[dim] // block), 1
-    piece = Piece(file, offset, name, format, tuple(axes[::-1]), (0,) * len(shape))
-    return LazyTensor(tuple(shape), format, (piece,))
+        sizes = [(len(shape) - 1, math.prod(shape))]
+    for dim, size in reversed(sizes):
+        axes.append(Axis(size // block, pitch, dim, block))
+        pitch, block = pitch * (size // block), 1
+    return tuple(reversed(axes)), (0,) * len(shape)
+
+
+def stored(file: File, offset: int, name: str, format: Format, shape: Sequence[int]) -> LazyTensor:
+    """A row-major tensor as it lies in a file."""
+    shape = tuple(shape)
+    axes, corner = _row_major(shape, format.block if format.known else 1, format.block_bytes or 1)
+    return LazyTensor(shape, format, (Piece(file, offset, name, format, axes, corner),))
 
 
 def blame(tensor: LazyTensor, cause: str) -> CheckpointError:

@@ -125,7 +125,7 @@ def test_out_may_have_any_shape(decode, device):
 
 def test_many_threads(decode, device, monkeypatch):
     monkeypatch.setattr(kernels, "_codebooks", {})
-    monkeypatch.setattr(kernels, "_launched", set())
+    monkeypatch.setattr("gpuload_kernels.launching._compiled", set())
 
     def work(seed):
         name = ("IQ2_XS", "Q4_K")[seed % 2]

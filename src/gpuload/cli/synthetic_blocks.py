@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ..formats import DECODABLE
+from gpuload.formats import DECODABLE
 
 # Where a block keeps its float16 scales, if not at byte 0 alone.
 _SCALE_OFFSETS = {

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from gpuload import checkpoint as checkpoints
+from gpuload.quant import memory
 from gpuload.quant.tensor import QuantTensor
 from gpuload.transfer import reads, settings
 from gpuload.weights import load
@@ -98,12 +99,15 @@ def set_cache(files: list[str], warm: bool) -> bool:
     return warm or reads.is_cold(largest, os.path.getsize(largest))
 
 
-def _timed(call: Callable[[], Tensors], device: torch.device) -> tuple[float, Tensors]:
+def _timed(call: Callable[[], Tensors], device: torch.device, nbytes: int = 0) -> tuple[float, Tensors]:
     # Every call starts without memory that an earlier one faulted in or cached.
     gc.collect()
     torch.cuda.empty_cache()
     with suppress(AttributeError):
         ctypes.pythonapi.malloc_trim(0)
+    if nbytes and device.type == "cpu":
+        # A hypervisor takes back idle pages, and getting them again would be most of the time, and of the noise.
+        memory.empty([nbytes], torch.uint8, device)[:: mmap.PAGESIZE].zero_()
     start = time.perf_counter()
     tensors = call()
     if device.type == "cuda":
@@ -129,10 +133,11 @@ def trial(loader: Loader, device: torch.device, path: str) -> dict[str, Any]:
     # Only torch's allocator is seen, which leaves out what a native loader takes for itself.
     result["extra_device_bytes"] = torch.cuda.max_memory_reserved(device) - held if on_gpu else None
     result["checksum"] = checksum(tensors.values()) if tensors else None
+    touched = held + max(result["extra_host_bytes"], 0)
     del tensors
-    result["warm_seconds"] = _timed(call, device)[0]
+    result["warm_seconds"] = _timed(call, device, touched)[0]
     gc.collect()  # a file that is still mapped stays cached
-    result["cold_seconds"] = _timed(call, device)[0] if set_cache(files, warm=False) else None
+    result["cold_seconds"] = _timed(call, device, touched)[0] if set_cache(files, warm=False) else None
     return result
 
 

@@ -81,6 +81,8 @@ def _refuse_leftovers(rest: Tensors, weights: Tensors, config: Mapping[str, Any]
     """Codes without their scales would load as plausible garbage."""
     plain_fp8 = config and config["quant_method"] == "fp8" and not config.get("weight_block_size") and not weights
     for name, tensor in rest.items():
+        if not config and name.endswith(".weight"):  # nearly all of an ordinary checkpoint
+            continue
         if name in weights:
             raise lazy.blame(tensor, f"it is stored both dense and quantized; {AS_STORED}")
         last = name.rpartition(".")[2]

@@ -6,7 +6,6 @@ offsets like the scales or None. A value is code * scale + offset.
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..formats import Format
+from gpuload.formats import Format
+from gpuload.quant.threads import CAN_RUN_ALONE, run_alone
 
 Fields = tuple[Tensor, Tensor, Tensor | None]
 
@@ -23,21 +23,17 @@ Fields = tuple[Tensor, Tensor, Tensor | None]
 CPU_CHUNK, DEVICE_CHUNK = 1 << 19, 1 << 23
 _MOST_THREADS = 8  # they share the GIL between operations
 _EACH_BYTE = 0x0101010101010101
-_set_omp_threads = getattr(ctypes.pythonapi, "omp_set_num_threads", None)
 
 
 def decode_blocks(format: Format, blocks: Tensor, out: Tensor) -> None:
     """Decode flat uint8 `blocks` into contiguous `out`, as `gguf.quants` does, rounding once. Checks nothing."""
     blocks, out = blocks.view(-1, format.block_bytes), out.view(-1, format.block)
     threads = min(torch.get_num_threads(), out.numel() // CPU_CHUNK, _MOST_THREADS)
-    if not out.is_cpu or threads < 2 or _set_omp_threads is None:
+    if not out.is_cpu or threads < 2 or not CAN_RUN_ALONE:
         return _decode_chunks(format, blocks, out)
 
-    # Torch's own threads meet after each of these small operations, which on a busy machine takes ten times
-    # longer than the work. So each thread here takes a share, and runs its operations alone.
     def decode_share(source: Tensor, target: Tensor) -> None:
-        torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
-        _set_omp_threads(1)  # unlike torch.set_num_threads, for this thread only
+        run_alone()
         with torch.inference_mode():  # may write to any tensor
             _decode_chunks(format, source, target)
 

@@ -5,7 +5,6 @@ import importlib
 import math
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -19,9 +18,6 @@ BACKENDS = ("auto", "triton", "torch")
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 _probing = threading.Lock()
-# Triton's interpreter is not thread-safe, and threads that miss its cache together would each compile the kernel.
-_launching: dict[object, threading.Lock] = {}
-_compiled: set[object] = set()
 
 
 def check_backend(backend: str, device: torch.device) -> None:
@@ -58,17 +54,6 @@ def _kernels(module: str = "") -> Any:
     return importlib.import_module(f"gpuload_kernels.{module}".rstrip("."))
 
 
-def _launch(variant: object, device: torch.device, kernel: Any, *args: Any, **kwargs: Any) -> None:
-    key = None if _kernels("rounding").INTERPRETED else (variant, device)
-    with ExitStack() as held:
-        if key is None or key not in _compiled:
-            held.enter_context(_launching.setdefault(key, threading.Lock()))
-        if device.type == "cuda":  # Triton launches on the thread's current device, wherever the tensors are
-            held.enter_context(torch.cuda.device(device))
-        kernel(*args, **kwargs)
-    _compiled.add(key)
-
-
 def warm_up(format: Format, dtype: torch.dtype, device: torch.device) -> None:
     """Compile a block format's kernel by decoding one block."""
     blocks = torch.zeros(format.block_bytes, dtype=torch.uint8, device=device)
@@ -101,11 +86,11 @@ def decode(format: Format, parts: Mapping[str, torch.Tensor], out: torch.Tensor,
         out = out.view(-1, *out.shape[-2:])
         roles = _batched(format.scheme, parts, *out.shape)
         if triton:
-            _launch((format, out.dtype), out.device, _kernels("scaled").dequantize_scaled, format.scheme, out, **roles)
+            _kernels("scaled").dequantize_scaled(format.scheme, out, **roles)
         else:
             decode_scaled(format.scheme, out, **roles)
     elif triton:
-        _launch((format, out.dtype), out.device, _kernels().dequantize, str(format), parts["blocks"].reshape(-1), out)
+        _kernels().dequantize(str(format), parts["blocks"].reshape(-1), out)
     else:
         decode_blocks(format, parts["blocks"].reshape(-1), out)
 
@@ -125,4 +110,4 @@ def _batched(scheme: Scheme, parts: Mapping[str, torch.Tensor], batch: int, n: i
 
 def stack(staged: torch.Tensor, pieces: Sequence[tuple[int, torch.dtype, torch.Tensor]]) -> None:
     """Place and cast dense pieces, each (offset in `staged`, stored dtype, contiguous destination), in one launch."""
-    _launch("stack", staged.device, _kernels("stack").stack, staged, pieces)
+    _kernels("stack").stack(staged, pieces)

@@ -1,8 +1,10 @@
 """What both header parsers share: their result, their limits, and small reads."""
 
+import gc
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +22,18 @@ class Header(NamedTuple):
     file: File
     metadata: Mapping[str, Any]
     tensors: dict[str, LazyTensor]
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Records by the hundred thousand, none in a cycle, would have Python search its whole heap again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def identity(status: os.stat_result) -> tuple[int, int, int]:

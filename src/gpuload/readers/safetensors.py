@@ -63,7 +63,12 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _naturals(value: object) -> bool:
-    return type(value) is list and all([type(n) is int and n >= 0 for n in value])  # noqa: C419  (faster on short lists)
+    if type(value) is not list:
+        return False
+    for n in value:  # noqa: SIM110  (twice as fast as all() on such short lists)
+        if type(n) is not int or n < 0:
+            return False
+    return True
 
 
 def _tensor(file: File, start: int, name: str, entry: Any) -> LazyTensor:

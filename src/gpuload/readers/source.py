@@ -11,7 +11,7 @@ from gpuload.errors import fault, listing
 from gpuload.lazy import File, LazyTensor
 from gpuload.readers import gguf, safetensors, sniff
 from gpuload.readers.choose import JOIN_PARTS, choose, is_cat_part, numbered_set, read_index
-from gpuload.readers.header import REDOWNLOAD, Header, identity
+from gpuload.readers.header import REDOWNLOAD, Header, collector_paused, identity
 
 PathLike = str | os.PathLike[str]
 
@@ -123,6 +123,7 @@ def _all_present(folder: Path, names: Sequence[str]) -> list[Path]:
     return [folder / name for name in names]
 
 
+@collector_paused()
 def _read_files(paths: list[Path]) -> Stored:
     kinds, headers = zip(*map(_read_header, paths), strict=True)
     if len(set(kinds)) > 1:
@@ -157,6 +158,7 @@ def _whole_split(given: Sequence[Header]) -> tuple[Header, ...]:
     return ordered
 
 
+@collector_paused()
 def _read_indexed(index: Path, lone_files: list[str]) -> Stored:
     shards = read_index(index)
     names = sorted(set(shards.values()))

@@ -1,13 +1,10 @@
 """The one loading loop: allocate destinations in file order, hand their chunks to the lanes, yield what is complete."""
 
-import ctypes
 import functools
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,8 +18,9 @@ from gpuload.lazy import Axis, LazyTensor, split
 from gpuload.quant import decode, memory
 from gpuload.quant.tensor import wrap
 from gpuload.transfer import lane, reads, scaled, settings
-from gpuload.transfer.plan import DTYPES, Chunk, Task, chunks
+from gpuload.transfer.plan import DTYPES, Chunk, Destination, Task, chunks, spread
 from gpuload.transfer.targets import Target
+from gpuload.transfer.workers import Outcomes, Workers
 
 READ_AHEAD = 256 << 20  # memory that is taken but not yet the caller's
 BATCH = 64 << 20  # of that, in one batch
@@ -36,7 +34,8 @@ class _Batch:
     held: int = 0
     planned: int = 0
     tasks: list[Task] = field(default_factory=list)
-    futures: list[Future[None]] = field(default_factory=list)
+    jobs: int = 0
+    outcomes: Outcomes = field(default_factory=Outcomes)
     afterwards: list[Callable[[], None]] = field(default_factory=list)
     devices: set[torch.device] = field(default_factory=set)
     complete: deque[tuple[Target, torch.Tensor]] = field(default_factory=deque)
@@ -51,7 +50,7 @@ def transfer(
         progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
     total = sum(target.tensor.nbytes for target in targets) if progress else 0
     bar = tqdm(total=total, desc="gpuload", unit="B", unit_scale=True) if progress else None
-    pool = ThreadPoolExecutor(options.threads, "gpuload", _single_threaded_torch)
+    pool = Workers(options.threads)
     try:
         run = _Run(pool, options, backend, bar)
         for target in sorted(targets, key=_file_order):
@@ -60,7 +59,7 @@ def transfer(
         while run.flying:
             yield from run.land()
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.stop()
         if bar is not None:
             bar.close()
 
@@ -69,15 +68,8 @@ def _file_order(target: Target) -> tuple[str, int]:
     return min([(piece.file.path, piece.offset) for piece in target.tensor.pieces], default=("", 0))
 
 
-def _single_threaded_torch() -> None:
-    """The lanes are the parallelism. `torch.set_num_threads` would reach other threads too; OpenMP's own does not."""
-    torch.get_num_threads()  # sets this thread up, which would undo the next line if it came later
-    with suppress(AttributeError):
-        ctypes.CDLL(None).omp_set_num_threads(1)
-
-
 class _Run:
-    def __init__(self, pool: ThreadPoolExecutor, options: settings.Settings, backend: str, bar: Any) -> None:
+    def __init__(self, pool: Workers, options: settings.Settings, backend: str, bar: Any) -> None:
         self.pool, self.options, self.backend, self.bar = pool, options, backend, bar
         self.lane, self.counting = lane.Lane(options.staging_bytes, backend), threading.Lock()
         self.open, self.flying = _Batch(), deque[_Batch]()
@@ -96,7 +88,7 @@ class _Run:
         else:
             out = memory.empty(tensor.shape, target.dtype, device) if target.into is None else target.into
             self.read(tensor, out)
-            for slab in scaled.slabs([piece for piece in tensor.pieces if piece.parts], out):
+            for slab in scaled.slabs([piece for piece in tensor.pieces if piece.parts], Destination(out)):
                 lazy_parts = stacked_parts(slab.tiles, [len(slab.tiles)])
                 yield from self.reserve(sum(part.nbytes for part in lazy_parts.values()))
                 # No local name for the parts: they must go as soon as their batch has landed.
@@ -112,7 +104,8 @@ class _Run:
         return tensors
 
     def read(self, tensor: LazyTensor, out: torch.Tensor) -> None:
-        self.open.tasks += [(piece, out) for piece in tensor.pieces if not piece.parts]
+        destination = Destination(out)
+        self.open.tasks += [(piece, destination) for piece in tensor.pieces if not piece.parts]
         self.open.planned += out.nbytes
         self.open.devices.add(out.device)
 
@@ -129,15 +122,20 @@ class _Run:
         self.flying.append(batch)
         allocated = {d: api.current_stream(d).record_event() for d in batch.devices if (api := lane.streams(d))}
         io = self.options.io
-        for chunk in chunks(tasks, self.options.staging_bytes):
-            file, device = chunk.items[0].piece.file, chunk.items[0].out.device
+        planned: Iterable[Chunk] = chunks(tasks, self.options.staging_bytes)
+        if not allocated:  # all for the CPU
+            planned = spread(list(planned), self.options.threads)
+        for chunk in planned:
+            file, device = chunk.items[0].piece.file, chunk.items[0].target.device
             direct = io == "direct" or (io == "auto" and self.is_cold(file.path, file.identity[0]))
-            batch.futures.append(self.pool.submit(self.work, chunk, direct, allocated.get(device)))
+            self.pool.submit(functools.partial(self.work, chunk, direct, allocated.get(device)), batch.outcomes)
+            batch.jobs += 1
         # Compile while the first bytes are read.
-        for piece, out in tasks if allocated else ():
-            wanted = out.is_cuda and piece.format in DECODABLE and out.dtype in decode.KERNEL_DTYPES
-            if wanted and decode.choose_backend(self.backend, out.device) == "triton":
-                self.warm_up(piece.format, out.dtype, out.device)
+        for format, dtype, device in dict.fromkeys(
+            (p.format, t.dtype, t.device) for p, t in tasks if p.format in DECODABLE
+        ):
+            if device.type == "cuda" and decode.choose_backend(self.backend, device) == "triton":
+                self.warm_up(format, decode.exact_dtype(dtype), device)
 
     def work(self, chunk: Chunk, direct: bool, allocated: Any) -> None:
         self.lane.run(chunk, direct, allocated)
@@ -147,8 +145,9 @@ class _Run:
 
     def land(self) -> Iterator[Named]:
         batch = self.flying.popleft()
-        for future in batch.futures:
-            future.result()
+        for _ in range(batch.jobs):
+            if error := batch.outcomes.get():
+                raise error
         if batch.afterwards:
             with torch.inference_mode():
                 while batch.afterwards:

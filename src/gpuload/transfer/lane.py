@@ -19,8 +19,12 @@ def streams(device: torch.device) -> Any:
     return torch.cuda if device.type == "cuda" else None
 
 
+def _memory(address: int, nbytes: int) -> memoryview:
+    return memoryview((ctypes.c_ubyte * nbytes).from_address(address)).cast("B")
+
+
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+    return _memory(tensor.data_ptr(), tensor.nbytes)
 
 
 def _goes_by_dma(item: Item) -> bool:
@@ -38,7 +42,7 @@ class Lane(threading.local):
     @torch.inference_mode()
     def run(self, chunk: Chunk, direct: bool, allocated: Any) -> None:
         """`allocated` is an event on the caller's stream, after which the destinations' memory is free to write."""
-        device = chunk.items[0].out.device
+        device = chunk.items[0].target.device
         api = streams(device)
         if api is None:
             self._run_on_host(chunk, direct)
@@ -61,8 +65,9 @@ class Lane(threading.local):
         for by_dma, group in groupby(items, lambda item: _goes_by_dma(item) or (item.verbatim and len(items) == 1)):
             run = list(group)
             if by_dma:
-                for item in run:
-                    item.out.view(-1).view(torch.uint8).copy_(host[item.at : item.at + item.nbytes], non_blocking=True)
+                for at, nbytes, piece, target, _, _ in run:
+                    out = target.view(piece).as_strided((nbytes // target.dtype.itemsize,), (1,))
+                    out.view(torch.uint8).copy_(host[at : at + nbytes], non_blocking=True)
             else:
                 span = slice(run[0].at, run[-1].at + run[-1].nbytes)
                 staging[span].copy_(host[span], non_blocking=True)
@@ -71,18 +76,24 @@ class Lane(threading.local):
 
     def _run_on_host(self, chunk: Chunk, direct: bool) -> None:
         host, items = self._host(pinned=False), chunk.items
-        if direct or len(chunk.offsets) > 1 or self.backend == "triton":
-            staged = self._read(chunk, direct, host)
-            place(items, staged.clone() if staged.storage_offset() % 8 else staged, self.backend)
-            return
-        # What needs no change is read straight into its tensor.
-        buffers, at, spare = list[memoryview](), 0, _bytes_of(host)
-        for item in items:
-            if item.verbatim:
-                buffers += spare[at : item.at], _bytes_of(item.out)
+        # What needs no change is a plain copy, unless Triton was asked for by name.
+        plain = [item for item in items if item.verbatim and self.backend != "triton"]
+        addresses = [
+            target.address + target.start(piece) * target.dtype.itemsize for _, _, piece, target, _, _ in plain
+        ]
+        if direct or len(chunk.offsets) > 1:
+            host = self._read(chunk, direct, host)
+            source = host.data_ptr()
+            for item, address in zip(plain, addresses, strict=True):
+                ctypes.memmove(address, source + item.at, item.nbytes)
+        else:  # the read itself can deal them out
+            buffers, at, spare = list[memoryview](), 0, _bytes_of(host)
+            for item, address in zip(plain, addresses, strict=True):
+                buffers += spare[at : item.at], _memory(address, item.nbytes)
                 at = item.at + item.nbytes
-        reads.read_scattered(items[0].piece, chunk.offsets[0], [*buffers, spare[at : chunk.run]])
-        place([item for item in items if not item.verbatim], host, self.backend)
+            reads.read_scattered(items[0].piece, chunk.offsets[0], [*buffers, spare[at : chunk.run]])
+        if rest := [item for item in items if not (plain and item.verbatim)]:
+            place(rest, host.clone() if host.data_ptr() % 8 else host, self.backend)
 
     def _read(self, chunk: Chunk, direct: bool, host: torch.Tensor) -> torch.Tensor:
         piece, skew = chunk.items[0].piece, None

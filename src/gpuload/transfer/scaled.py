@@ -10,9 +10,9 @@ from gpuload.errors import warn
 from gpuload.layout.packing import kinship
 from gpuload.layout.schemes import AS_STORED
 from gpuload.lazy import Piece
-from gpuload.quant.decode import decode, exact_dtype
+from gpuload.quant.decode import KERNEL_DTYPES, decode, exact_dtype
 from gpuload.transfer.place import assign
-from gpuload.transfer.plan import decodes_in_place, destination
+from gpuload.transfer.plan import Destination
 
 SLAB_ELEMENTS = 96 << 20  # about a byte each at the most, so two slabs fit the executor's read-ahead
 
@@ -22,12 +22,16 @@ class Slab(NamedTuple):
     first: torch.Tensor  # the first tile's destination
 
 
-def slabs(pieces: list[Piece], tensor: torch.Tensor) -> Iterator[Slab]:
+def _in_place(out: torch.Tensor) -> bool:
+    return out.dtype in KERNEL_DTYPES and out.is_contiguous()
+
+
+def slabs(pieces: list[Piece], target: Destination) -> Iterator[Slab]:
     slab = None
     for piece in sorted(pieces, key=lambda piece: piece.corner):
-        in_place = decodes_in_place(piece, destination(piece, tensor))
+        in_place = _in_place(target.view(piece))
         for tile in lazy.split(piece, SLAB_ELEMENTS if in_place else SLAB_ELEMENTS // 8):
-            out = destination(tile, tensor)
+            out = target.view(tile)
             if slab and _continues(slab, tile, out):
                 slab.tiles.append(tile)
                 continue
@@ -42,7 +46,7 @@ def _continues(slab: Slab, tile: Piece, out: torch.Tensor) -> bool:
     held = len(slab.tiles) * slab.first.numel()
     return (
         held + out.numel() <= SLAB_ELEMENTS
-        and decodes_in_place(tile, out)
+        and _in_place(out)
         and slab.first.is_contiguous()
         and out.storage_offset() == slab.first.storage_offset() + held
         and kinship(tile) == kinship(slab.tiles[0])
@@ -52,7 +56,7 @@ def _continues(slab: Slab, tile: Piece, out: torch.Tensor) -> bool:
 def finish(slab: Slab, parts: Mapping[str, torch.Tensor], backend: str) -> None:
     piece, first = slab.tiles[0], slab.first
     screen(piece, parts)
-    if decodes_in_place(piece, first):
+    if _in_place(first):
         out = first.as_strided((len(slab.tiles), *first.shape), (first.numel(), first.shape[1], 1))
         decode(piece.format, parts, out, backend)
     else:
