@@ -169,7 +169,7 @@ def test_loading_leaves_torchs_thread_count_alone(small):
 
 
 def test_headers_need_no_torch(small):
-    code = f"import gpuload, sys; print(gpuload.open({str(small)!r}).stats.tensors, {{'torch', 'numpy'}} & set(sys.modules))"
+    code = f"import gpuload, sys; print(len(gpuload.open({str(small)!r})), {{'torch', 'numpy'}} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "1 set()\n"
 
 

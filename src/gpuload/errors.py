@@ -1,5 +1,6 @@
 """The library's one exception, and the way text from a file enters a message."""
 
+import contextlib
 import os
 import sys
 import warnings
@@ -29,6 +30,6 @@ def listing(items: Iterable[object], most: int = 12) -> str:
 def warn(message: str) -> None:
     """Warn at the line that called into the library."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(os.path.dirname(__file__)):
+    while frame.f_back and frame.f_code.co_filename.startswith((os.path.dirname(__file__), contextlib.__file__)):
         frame, level = frame.f_back, level + 1
     warnings.warn(printable(message), stacklevel=level)

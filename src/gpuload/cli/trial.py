@@ -99,7 +99,7 @@ def set_cache(files: list[str], warm: bool) -> bool:
     return warm or reads.is_cold(largest, os.path.getsize(largest))
 
 
-def _timed(call: Callable[[], Tensors], device: torch.device, nbytes: int = 0) -> tuple[float, Tensors]:
+def timed(call: Callable[[], Tensors], device: torch.device, nbytes: int = 0) -> tuple[float, Tensors]:
     # Every call starts without memory that an earlier one faulted in or cached.
     gc.collect()
     torch.cuda.empty_cache()
@@ -127,7 +127,7 @@ def trial(loader: Loader, device: torch.device, path: str) -> dict[str, Any]:
     set_cache(files, warm=True)
 
     before = resident_bytes("VmRSS")
-    result["first_seconds"], tensors = _timed(call, device)
+    result["first_seconds"], tensors = timed(call, device)
     held, on_gpu = sum(tensor.nbytes for tensor in tensors.values()), device.type == "cuda"
     result["extra_host_bytes"] = resident_bytes("VmHWM") - before - (0 if on_gpu else held)
     # Only torch's allocator is seen, which leaves out what a native loader takes for itself.
@@ -135,9 +135,9 @@ def trial(loader: Loader, device: torch.device, path: str) -> dict[str, Any]:
     result["checksum"] = checksum(tensors.values()) if tensors else None
     touched = held + max(result["extra_host_bytes"], 0)
     del tensors
-    result["warm_seconds"] = _timed(call, device, touched)[0]
+    result["warm_seconds"] = timed(call, device, touched)[0]
     gc.collect()  # a file that is still mapped stays cached
-    result["cold_seconds"] = _timed(call, device, touched)[0] if set_cache(files, warm=False) else None
+    result["cold_seconds"] = timed(call, device, touched)[0] if set_cache(files, warm=False) else None
     return result
 
 

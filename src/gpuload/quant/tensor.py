@@ -137,6 +137,10 @@ class QuantTensor(torch.Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         return [f"_part_{name}" for name in _part_names(self._layout.format)], tuple(self._layout)
 
+    def _stable_hash_for_caching(self) -> str:
+        parts = [(part.shape, part.stride(), part.dtype) for part in self.parts.values()]
+        return repr((self._layout, self.device, self.requires_grad, parts))
+
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, torch.Tensor], layout: Any, size: Any, stride: Any) -> QuantTensor:
         parts = {name.removeprefix("_part_"): part for name, part in inner.items()}

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 4
+PEERS = instanttensor fastsafetensors runai-model-streamer safetensors==0.9.0rc1 vllm-gguf-plugin==0.0.3 diffusers
+TOOLS = gguf humanize accelerate psutil rich markdown-it-py mdurl pygments pytest pluggy iniconfig importlib-metadata zipp
+
+.PHONY: demo test lint test-triton-3.6 test-oldest wheels
+
+demo: $(VENV)/.installed
+	$(BIN)/gpuload demo
+
+# Triton is either interpreted or compiled for the life of a process, hence two passes.
+test: $(VENV)/.installed-dev
+	$(PYTEST) -m "not compiled"
+	TRITON_INTERPRET=0 $(PYTEST) -m compiled
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test-triton-3.6: $(VENV)/.installed-dev
+	test -d $(VENV)/triton-3.6 || $(BIN)/pip install -q --no-deps --target $(VENV)/triton-3.6 'triton==3.6.*'
+	PYTHONPATH=$(abspath $(VENV))/triton-3.6 $(PYTEST) tests/kernels -m "not compiled"
+	PYTHONPATH=$(abspath $(VENV))/triton-3.6 TRITON_INTERPRET=0 $(PYTEST) tests/kernels -m compiled
+
+test-oldest:
+	$(MAKE) test PYTHON=python3.12 VENV=.venv-oldest PINS="'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'"
+
+# What bench/gpu_check.py needs on an offline machine that has Python 3.12, torch, Triton and transformers.
+wheels: $(BIN)/pip
+	$(BIN)/pip download -q --no-deps --only-binary :all: --python-version 3.12 -d wheels $(PEERS) $(TOOLS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e . $(PINS)
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[dev]' $(PINS)
+	touch $@ $(VENV)/.installed

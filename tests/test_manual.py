@@ -1,0 +1,134 @@
+"""The manual, the examples and the benchmark scripts still run, and say what the code does."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import gpuload
+from files import randn
+from gpuload.cli.main import COMMANDS, main
+from gpuload.cli.trial import checksum
+from gpuload.formats import BLOCKS, DECODABLE
+from gpuload.layout.architectures import ARCHITECTURES
+from gpuload.layout.schemes import METHODS
+from gpuload.modules.gguf_config import FAMILIES
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = "".join(page.read_text() for page in PAGES)
+
+
+def fenced(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def python(*arguments):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def files(converted, tmp_path, monkeypatch):
+    """What the examples open."""
+    from onnx import TensorProto, helper, save
+
+    model = converted("mixtral")
+    shutil.copytree(model.hf, tmp_path / "my-model")
+    shutil.copy(model.q8, tmp_path / "model.gguf")
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", 4]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "g", [x], [y])
+    save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10), tmp_path / "model.onnx")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if fenced(page, "python")], ids=lambda page: page.name)
+def test_python_examples(page, files):
+    exec(compile("\n".join(fenced(page, "python")), str(page), "exec"), {})
+
+
+def test_command_examples(files):
+    lines = [line for page in PAGES for block in fenced(page, "sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if re.match("gpuload (?!bench)", line)]
+    assert {command[0] for command in commands} == {name for name in COMMANDS if " " not in name}
+    assert [main(command) for command in commands] == [0] * len(commands)
+
+
+def test_the_readme_lists_what_the_code_supports():
+    rows = dict(re.findall(r"^\| ([^|]+) \| ([^|]+) \|$", (ROOT / "README.md").read_text(), re.MULTILINE))
+    for title, names in {
+        "GGUF types": DECODABLE,
+        "GGUF types, packed only": BLOCKS.keys() - DECODABLE,
+        "GGUF architectures, with their configuration": FAMILIES,
+        "GGUF architectures that need `config=`": ARCHITECTURES.keys() - FAMILIES,
+        "Quantized safetensors": METHODS,
+    }.items():
+        assert set(re.findall(r"`([^`]+)`", rows[title])) == set(names), title
+
+
+def test_the_manual_leaves_out_no_public_name():
+    names = [f"gpuload.{name}" for name in dir(gpuload)] + [f"gpuload {command}" for command in COMMANDS]
+    for kind in gpuload.Checkpoint, gpuload.WeightMap, gpuload.QuantTensor, gpuload.LazyTensor:
+        inherited = {name for base in kind.__bases__ for name in dir(base)}
+        names += [f".{name}" for name in set(vars(kind)) - inherited if not name.startswith("_")]
+    assert [name for name in names if name not in MANUAL] == []
+
+
+def test_links_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]
+    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_notebook(converted, tmp_path, monkeypatch):
+    import nbclient
+    import nbformat
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    shutil.copytree(converted("llama").hf, tmp_path / "model")
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(96)}, "w3"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "model")
+    monkeypatch.setenv("MODEL", str(tmp_path / "model"))
+    notebook = nbclient.execute(nbformat.read(ROOT / "examples/tour.ipynb", 4))
+    outputs = json.dumps([cell.get("outputs") for cell in notebook.cells])
+    assert "<caption>WeightMap: " in outputs and "B/s" in outputs and "w3 w3 w3 w3 w3 w" in outputs
+
+
+def test_the_torchrun_example_on_two_ranks(converted, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    model = converted("llama3")
+    torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2 examples/fsdp.py"
+    held = sum(parameter.nbytes for parameter in model.model.model.layers.parameters()) // 2
+    token = model.model(torch.tensor([[1, 5, 9]])).logits[0, -1].argmax()
+    assert sorted(python(*torchrun.split(), model.hf).splitlines()) == [
+        f"rank {rank} holds {held:,} bytes of the layers, and predicts token {token}" for rank in range(2)
+    ]
+
+
+def test_gpu_check_at_toy_size(tmp_path):
+    python("bench/gpu_check.py", "--toy", "--seconds", 2000, "--out", tmp_path)
+    steps = json.loads((tmp_path / "summary.json").read_text())["steps"]
+    assert [name for name, step in steps.items() if step["status"] != "passed"] == ["sanitizer"]
+    results = json.loads((tmp_path / "load.json").read_text())["results"]
+    assert {"plain reads", "gpuload", "safetensors"} <= {row["loader"] for row in results if row.get("agrees")}
+
+
+def test_gpu_check_goes_on_after_a_step_runs_out_of_time(tmp_path):
+    command = [sys.executable, ROOT / "bench/gpu_check.py", "--toy", "--seconds", "0.1", "--only", "demo", "dequant"]
+    assert subprocess.run([*command, "--out", tmp_path], capture_output=True).returncode == 1
+    steps = json.loads((tmp_path / "summary.json").read_text())["steps"]
+    assert [step["status"] for step in steps.values()] == ["out of time"] * 2
+
+
+def test_the_load_benchmarks_checksum_sees_a_moved_row_but_not_stacking():
+    experts = randn(3, 4, 5, dtype=torch.bfloat16)
+    assert checksum([experts]) == checksum(experts) != checksum([experts.flip(1)])
