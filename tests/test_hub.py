@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 import gpuload
 from files import assert_same, randn, write_gguf, write_json, write_safetensors, write_shards
+from gpuload.cli.main import main
 
 A, B = {"a": randn(2)}, {"b": randn(3)}
 COMMIT = "a" * 40
@@ -87,6 +88,17 @@ def test_only_the_needed_files_are_downloaded_once(hub, monkeypatch):
     go_offline(monkeypatch)
     assert_same(gpuload.load("org/name"), A | B)
     assert sorted(downloads) == needed
+
+
+def test_convert_fetches_the_tokenizer_too(hub, tmp_path):
+    write_safetensors(hub[0] / "model.safetensors", A, {"model_type": "any"})
+    write_json(hub[0] / "tokenizer.json", {})
+    assert main(["convert", "org/name", "out"]) == 0
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "config.json",
+        "model.safetensors",
+        "tokenizer.json",
+    ]
 
 
 def test_a_quantization_by_name(hub, monkeypatch):

@@ -1,20 +1,21 @@
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from accelerate import init_empty_weights
+from accelerate import dispatch_model, init_empty_weights
 from safetensors.torch import load_file
 from torch import nn
 
 import gpuload
-from files import assert_same, randn, write_json, write_safetensors
+from files import assert_same, randn, write_gguf, write_json, write_safetensors
 from gpuload.cli.main import main
 from gpuload.modules import placement
-from llama_cpp import logits
+from llama_cpp import logits, quantized
 
 
 def network():
@@ -80,7 +81,10 @@ def test_not_strict_reports_and_loads_the_rest(saved, tmp_path):
     module = network()
     path = write_safetensors(tmp_path / "part.safetensors", {"2.bias": saved[1]["2.bias"], "extra": randn(1)})
     result = gpuload.load_into(module, path, strict=False)
-    assert (set(result.missing_keys), result.unexpected_keys) == (saved[1].keys() - {"2.bias"}, ["extra"])
+    assert (set(result.missing_keys), result.unexpected_keys) == (
+        saved[1].keys() - {"2.bias", "1.num_batches_tracked"},
+        ["extra"],
+    )
     assert_same(module[2].bias, saved[1]["2.bias"])
 
 
@@ -144,6 +148,14 @@ def test_finds_the_modules_expert_layout(layout, converted):
             owner.register_parameter(name.rpartition(".")[2], nn.Parameter(torch.zeros_like(tensor)))
         gpuload.load_into(module, given)
         assert_same(module.state_dict(), expected)
+
+
+def test_a_wrapper_around_a_transformers_model(converted):
+    model = converted("mixtral")
+    inner = transformers.MixtralForCausalLM(model.model.config).eval()
+    wrapper = nn.ModuleDict({"model": inner.model, "lm_head": inner.lm_head})
+    gpuload.load_into(wrapper, model.f32)
+    assert_same(logits(inner), logits(model.model))
 
 
 def test_packed_and_dense_replace_each_other(converted):
@@ -262,3 +274,108 @@ def test_dtensors_on_four_ranks(tmp_path):
     done = subprocess.run([*command, Path(__file__).with_name("ranks.py"), tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert sorted(path.name for path in tmp_path.glob("passed*")) == [f"passed{rank}" for rank in range(4)]
+
+
+def test_accelerates_hooks_leave_packed_weights_alone(converted):
+    module = gpuload.from_pretrained(converted("llama3").q8, device="cpu", dtype=torch.float32, dequantize=False)
+    expected = logits(module)
+    dispatch_model(module, {"model": "cpu", "lm_head": "cpu"}, main_device="cpu", force_hooks=True)
+    assert_same(logits(module), expected)
+
+
+SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 64}
+
+
+def saved_model(folder, auto, model_type, edit=None, **fields):
+    torch.manual_seed(0)
+    auto.from_config(transformers.AutoConfig.for_model(model_type, **fields)).save_pretrained(folder)
+    write_json(folder / "config.json", json.loads((folder / "config.json").read_text()) | (edit or {}))
+    return folder
+
+
+def test_a_configuration_means_what_it_means_to_transformers(tmp_path):
+    auto = transformers.AutoModelForCausalLM
+    edit = {"layer_types": ["sliding_attention", "full_attention"]}  # which makes it a Ministral
+    saved_model(tmp_path, auto, "mistral", edit, **SMALL, num_key_value_heads=2, sliding_window=2)
+    for config in None, tmp_path:
+        assert_same(
+            logits(gpuload.from_pretrained(tmp_path, config=config, device="cpu")),
+            logits(auto.from_pretrained(tmp_path)),
+        )
+    with pytest.raises(gpuload.CheckpointError, match="transformers refuses its configuration"):
+        gpuload.from_pretrained(tmp_path, config={"model_type": "llama", "hidden_size": "32"})
+
+
+def test_names_that_transformers_changes_as_it_loads(tmp_path):
+    saved_model(tmp_path, transformers.AutoModelForImageClassification, "vit", **SMALL, image_size=16)
+    expected = transformers.AutoModelForImageClassification.from_pretrained(tmp_path).state_dict()
+    assert_same(gpuload.from_pretrained(tmp_path).state_dict(), expected)
+
+
+def test_values_that_transformers_rearranges_are_refused(converted, monkeypatch):
+    from transformers.core_model_loading import Transpose, WeightConverter
+
+    rule = WeightConverter("o_proj.weight", "o_proj.weight", [Transpose()])
+    model = converted("llama")
+    monkeypatch.setattr(
+        sys.modules["transformers.conversion_mapping"], "get_model_conversion_mapping", lambda _: [rule]
+    )
+    with pytest.raises(gpuload.CheckpointError, match=r"rearranges model\.layers\.0\.self_attn\.o_proj"):
+        gpuload.from_pretrained(model.hf)
+
+
+def test_only_the_head_of_a_t5_is_untied(tmp_path):
+    saved_model(
+        tmp_path, transformers.AutoModelForSeq2SeqLM, "t5", d_model=8, d_kv=4, d_ff=8, num_layers=1, vocab_size=16
+    )
+    tensors = {name: t.clone() for name, t in load_file(tmp_path / "model.safetensors").items()}
+    write_safetensors(tmp_path / "model.safetensors", tensors | {"lm_head.weight": randn(16, 8)})
+    module = gpuload.from_pretrained(tmp_path)
+    assert module.encoder.embed_tokens.weight is module.shared.weight
+    assert_same(module.lm_head.weight, randn(16, 8))
+
+
+@pytest.mark.parametrize(("scale", "tied"), [(1, True), (1.05, False)])
+def test_copies_of_a_tied_weight_may_differ_only_by_their_formats(scale, tied, tmp_path):
+    table = randn(8, 32)
+    (packed,) = quantized({"a.weight": table}).values()
+    for other in table.half(), packed:
+        module = nn.Sequential(nn.Embedding(8, 32), nn.Linear(32, 8, bias=False))
+        module[1].weight = module[0].weight
+        path = write_gguf(tmp_path / "m.gguf", {"0.weight": table * scale, "1.weight": other})
+        with nullcontext() if tied else pytest.raises(gpuload.CheckpointError, match="tie: "):
+            gpuload.load_into(module, path)
+
+
+def test_integers_may_widen_but_not_narrow(tmp_path):
+    module, path = nn.Module(), write_safetensors(tmp_path / "m.safetensors", {"n": torch.tensor([300]).short()})
+    module.register_buffer("n", torch.zeros(1).long())
+    gpuload.load_into(module, path)
+    assert module.n.item() == 300
+    module.n = torch.zeros(1).char()
+    with pytest.raises(gpuload.CheckpointError, match="dtype: n is I16"):
+        gpuload.load_into(module, path)
+
+
+def test_a_prefix_beside_a_larger_head(tmp_path):
+    module = nn.ModuleDict({"base": nn.Embedding(2, 2), "head": nn.Linear(2, 2)})
+    tensors = {name.removeprefix("base."): t + 1 for name, t in module.state_dict().items()}
+    assert gpuload.load_into(module, write_safetensors(tmp_path / "m.safetensors", tensors)) == ([], [])
+    assert_same(module["base"].weight, tensors["weight"])
+
+
+@pytest.mark.parametrize("layout", ["fused", "separate"])
+def test_from_pretrained_takes_any_expert_layout(layout, converted):
+    model = converted("qwen2moe")
+    assert_same(
+        logits(gpuload.from_pretrained(gpuload.open(model.f32, experts=layout), device="cpu")), logits(model.model)
+    )
+
+
+def test_convert_checks_the_configuration_before_it_writes(converted, tmp_path, capsys):
+    assert (
+        main(["convert", str(converted("mistral").f32), str(tmp_path / "out"), "--config", str(converted("qwen2").hf)])
+        == 1
+    )
+    assert "missing: model.layers.0.self_attn.q_proj.bias" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()

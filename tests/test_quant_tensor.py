@@ -140,6 +140,13 @@ def test_indexing_an_expert_copies_nothing_and_decodes_only_it(tmp_path, device,
     assert decoded_elements == [256, 256]
 
 
+def test_a_grouped_product_decodes_only_the_experts_with_tokens(device, decoded_elements):
+    packed, dense = (weights.bfloat16() for weights in pair(device, 5, 8, 256))
+    tokens, ends = randn(4, 256, dtype=torch.bfloat16).to(device), torch.tensor([0, 3, 3, 4, 4]).to(device, torch.int32)
+    assert_same(*(F.grouped_mm(tokens, weights.mT, offs=ends) for weights in (packed, dense)))
+    assert decoded_elements == [2 * 8 * 256]
+
+
 def test_embedding_decodes_only_its_rows(device, decoded_elements):
     packed, dense = pair(device, 50, 256)
     ids = torch.tensor([[49, 0, 7], [7, 7, 1]], device=device)

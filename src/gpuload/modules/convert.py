@@ -1,5 +1,6 @@
 """Any checkpoint as a dense Hugging Face folder."""
 
+import copy
 import json
 import math
 from pathlib import Path
@@ -11,6 +12,7 @@ from gpuload.checkpoint import Checkpoint
 from gpuload.layout import experts
 from gpuload.layout.quantized import is_activation_part
 from gpuload.modules import pretrained
+from gpuload.readers.source import locate
 from gpuload.saving import write_weights
 from gpuload.transfer.targets import decoded_dtype, result_dtype
 from gpuload.weights import WeightMap, load
@@ -31,14 +33,15 @@ _COMPANIONS = (
 def _json_files(checkpoint: Checkpoint, given: str | None, dtype: torch.dtype) -> dict[str, bytes]:
     name = str(dtype).removeprefix("torch.")
     if checkpoint._origin.config and given is None:  # as it is, so that models unknown to transformers convert too
-        config = json.loads(json.dumps(checkpoint._origin.config))
+        config = copy.deepcopy(dict(checkpoint._origin.config))
         for part in config, config.get("text_config") or {}:
             for key in "quantization_config", "compression_config", "torch_dtype":
                 part.pop(key, None)
             part["dtype"] = name
         return {"config.json": json.dumps(config, indent=2).encode()}
     settings = pretrained.model_config(checkpoint, given)
-    settings.architectures, settings.dtype = [pretrained.model_class(settings).__name__], name
+    model = pretrained.empty_model(checkpoint, copy.deepcopy(settings), dtype).module
+    settings.architectures, settings.dtype = [type(model).__name__], name
     generation = pretrained.generation_config(checkpoint, settings, given)
     return {
         "config.json": settings.to_json_string().encode(),
@@ -57,7 +60,8 @@ def convert(
     overwrite: bool,
 ) -> int:
     """Returns the bytes of weights written."""
-    stacked = checkpoints.open(source, names="hf", variant=variant)
+    path, variant = locate(source, variant, also=_COMPANIONS)
+    stacked = checkpoints.open(path, names="hf", variant=variant)
     origin = stacked._origin
     if out.suffix.lower() == ".safetensors":
         raise ValueError(f"{out} looks like a file, but convert writes a folder")

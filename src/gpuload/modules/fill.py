@@ -1,7 +1,8 @@
 """`load_into`: check every name and shape, then fill a module's own tensors."""
 
+import functools
+import math
 from collections.abc import Iterator
-from itertools import combinations
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from gpuload.errors import CheckpointError, printable
 from gpuload.layout import experts
 from gpuload.lazy import LazyTensor
 from gpuload.modules import placement
+from gpuload.modules.renames import in_memory_names
 from gpuload.modules.slots import Slot, matched, slots_of, unexpected, with_declared_ties
 from gpuload.quant.memory import Device, resolve_device
 from gpuload.quant.tensor import QuantTensor
@@ -45,7 +47,8 @@ class Fitting(NamedTuple):
         problems = self.conflicts + [f"{key} {meta}" if key in unsaved else f"missing: {key}" for key in missing]
         if problems := problems + [f"unexpected: {name}" for name in extra]:
             remedy = "check the configuration" + ("" if self.conflicts else ", or pass strict=False to load_into")
-            head = f"{self.checkpoint._origin.path} does not fit {type(self.module).__name__}, which is untouched; {remedy}"
+            kind = type(self.module).__name__
+            head = f"{self.checkpoint._origin.path} does not fit {kind}, which is untouched; {remedy}"
             raise CheckpointError("\n  ".join(map(printable, [head, *problems])))
 
 
@@ -68,8 +71,7 @@ def load_into(
 
 def fit(module: nn.Module, source: Source) -> Fitting:
     slots, unfillable = slots_of(module)
-    slots = with_declared_ties(module, slots)
-    keys = {key: slot for slot in slots for key in slot.keys}
+    keys = {key for slot in slots for key in slot.keys}
     layout = experts.layout_of(keys)
     if not isinstance(source, Checkpoint):
         source = checkpoints.open(source, experts=layout)
@@ -77,40 +79,67 @@ def fit(module: nn.Module, source: Source) -> Fitting:
         configured = experts.configured_count(source._origin.config)
         source = Checkpoint(experts.arranged(dict(source), layout, configured), source._origin)
 
-    names = matched(source, keys)
-    stored = {slot: found for slot in slots if (found := [names[key] for key in slot.keys if key in names])}
-    absent = [slot for slot in slots if slot not in stored and (slot.keys or slot.tensor.is_meta)]
-    missing = [key for slot in absent for key in slot.keys or slot.paths] + unfillable
-    result = LoadResult(missing, unexpected(module, source, set(names.values()), slots))
-    conflicts = [conflict for slot, found in stored.items() for conflict in _conflicts(slot, found, source)]
-    return Fitting(module, source, slots, {slot: found[0] for slot, found in stored.items()}, result, conflicts)
+    checkpoint = source
+    spellings, rearranged = in_memory_names(module, checkpoint, keys)
+    names = matched(spellings, keys)
+
+    @functools.cache
+    def differ(*pair: str) -> bool:
+        return all(key in names for key in pair) and not same_values(*(checkpoint[names[key]] for key in pair))
+
+    slots = with_declared_ties(module, slots, lambda copy, original: differ(original, copy))
+    stored = {slot: found for slot in slots if (found := [key for key in slot.keys if key in names])}
+    conflicts = [
+        f"form: transformers rearranges {name} as it loads, which gpuload cannot"
+        for name in names.values()
+        if name in rearranged
+    ]
+    for slot, (first, *others) in stored.items():
+        conflicts += _misfits(names[first], checkpoint[names[first]], slot.tensor)
+        tie = "tie: {} and {} differ in the checkpoint but are one tensor in the module"
+        conflicts += [tie.format(names[first], names[other]) for other in others if differ(first, other)]
+
+    def is_needed(slot: Slot) -> bool:  # torch, too, lets a checkpoint do without BatchNorm's counter
+        return slot.tensor.is_meta or any(not key.endswith("num_batches_tracked") for key in slot.keys)
+
+    missing = [key for slot in slots if slot not in stored and is_needed(slot) for key in slot.keys or slot.paths]
+    result = LoadResult(missing + unfillable, unexpected(module, checkpoint, set(names.values()), slots))
+    return Fitting(
+        module, checkpoint, slots, {slot: names[found[0]] for slot, found in stored.items()}, result, conflicts
+    )
 
 
-def _kind(dtype: torch.dtype) -> str:
-    if dtype == torch.float4_e2m1fn_x2:
-        return "pairs of 4-bit floats"
-    return "complex" if dtype.is_complex else "floating" if dtype.is_floating_point else "integer"
+def _holds(held: torch.dtype, own: torch.dtype) -> bool:
+    """Floats may be rounded. Nothing else may lose a value."""
+    if held == own or torch.float4_e2m1fn_x2 in (held, own):
+        return held == own
+    if any(dtype.is_floating_point or dtype.is_complex for dtype in (held, own)):
+        return (held.is_floating_point, held.is_complex) == (own.is_floating_point, own.is_complex)
+    if torch.bool in (held, own):
+        return own in (torch.bool, torch.uint8)  # older checkpoints hold masks as bytes
+    return torch.iinfo(held).min <= torch.iinfo(own).min and torch.iinfo(own).max <= torch.iinfo(held).max
 
 
-def _conflicts(slot: Slot, names: list[str], checkpoint: Checkpoint) -> Iterator[str]:
-    held = slot.tensor
-    for name in names:
-        stored = checkpoint[name]
-        own = DTYPES.get(stored.format, torch.float32)
-        if stored.shape != held.shape:
-            yield f"shape: {name} is {list(stored.shape)} in the checkpoint and {list(held.shape)} in the module"
-        elif _kind(own) != _kind(held.dtype) or (own != held.dtype and not stored.format.castable):
-            yield f"dtype: {name} is {stored.format} in the checkpoint and {held.dtype} in the module"
-    for first, second in combinations(names, 2):
-        if checkpoint[first].shape == checkpoint[second].shape and not same_values(
-            checkpoint[first], checkpoint[second]
-        ):
-            yield f"tie: {first} and {second} differ in the checkpoint but are one tensor in the module"
+def _misfits(name: str, stored: LazyTensor, held: torch.Tensor) -> Iterator[str]:
+    own = DTYPES.get(stored.format, torch.float32)
+    if stored.shape != held.shape:
+        yield f"shape: {name} is {list(stored.shape)} in the checkpoint and {list(held.shape)} in the module"
+    elif not _holds(held.dtype, own) or (own != held.dtype and not stored.format.castable):
+        yield f"dtype: {name} is {stored.format} in the checkpoint and {held.dtype} in the module"
+
+
+def _rounding(tensor: LazyTensor) -> float:
+    """The share of a weight's norm that its format may cost. llama.cpp's types stay under this bound."""
+    if dtype := DTYPES.get(tensor.format):
+        return torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
+    return min(0.6, 2.0 ** (1.5 - 8 * tensor.nbytes / max(math.prod(tensor.shape), 1)))
 
 
 def same_values(first: LazyTensor, second: LazyTensor) -> bool:
-    """Whether two stored tensors are one weight. Quantized copies of it may differ by their rounding."""
-    slack = 0.0 if first.format.dtype and first.format == second.format else 0.5
+    """Whether two stored tensors are one weight. Copies in different formats may differ by their rounding."""
+    if first.shape != second.shape:
+        return False
+    slack = 0.0 if first.format == second.format else _rounding(first) + _rounding(second)
     pair = [tensor if tensor.shape else lazy.stack([tensor]) for tensor in (first, second)]
     for start in range(0, pair[0].shape[0], _COMPARED_ROWS):
         rows = [lazy.narrow(tensor, 0, start, min(start + _COMPARED_ROWS, tensor.shape[0])) for tensor in pair]

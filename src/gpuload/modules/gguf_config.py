@@ -52,11 +52,8 @@ class _Model:
     def has(self, suffix: str) -> bool:
         return any(name.endswith(suffix) for name in self.checkpoint)
 
-    def rows(self, suffix: str) -> int:
-        for name, tensor in self.checkpoint.items():
-            if name.endswith(suffix):
-                return tensor.shape[-2]
-        raise KeyError(suffix)
+    def shape(self, glob: str) -> tuple[int, ...]:
+        return next(iter(self.checkpoint.select(glob).values())).shape
 
     def rope_tensor(self, name: str) -> list[float] | None:
         origin = self.checkpoint._origin
@@ -98,7 +95,7 @@ class _Model:
             **{new: self.settings[old] for old, new in _FIELDS.items()},
             "num_key_value_heads": self.settings.get("attention.head_count_kv", self.heads),
             "head_dim": self.head_dim,
-            "vocab_size": self.rows("embed_tokens.weight"),
+            "vocab_size": self.shape("*.embed_tokens.weight")[0],
             "attention_bias": self.has("q_proj.bias"),
             "rope_parameters": fields.pop("rope_parameters", None) or self.rope(),
             **fields,
@@ -140,7 +137,7 @@ def _qwen_moe(model: _Model, model_type: str, **fields: Any) -> Fields:
     layers = range(model.settings["block_count"])
     return model.decoder(
         model_type,
-        moe_intermediate_size=model.rows("experts.up_proj.weight"),
+        moe_intermediate_size=model.shape("*.experts.*down_proj*")[-1],
         mlp_only_layers=[n for n in layers if f"model.layers.{n}.mlp.gate.weight" not in model.checkpoint],
         norm_topk_prob=model.settings.get("expert_weights_norm", model_type == "qwen3_moe"),
         **model.experts("num_experts"),
@@ -177,7 +174,7 @@ FAMILIES: dict[str, Callable[[_Model], Fields]] = {
     "qwen2moe": lambda model: _qwen_moe(
         model,
         "qwen2_moe",
-        shared_expert_intermediate_size=model.rows("shared_expert.up_proj.weight"),
+        shared_expert_intermediate_size=model.shape("*.shared_expert.down_proj.weight")[-1],
         qkv_bias=model.has("q_proj.bias"),
     ),
     "qwen3moe": lambda model: _qwen_moe(model, "qwen3_moe"),
@@ -196,8 +193,8 @@ FAMILIES: dict[str, Callable[[_Model], Fields]] = {
     ),
     "gpt2": lambda model: {
         "model_type": "gpt2",
-        "vocab_size": model.rows("wte.weight"),
-        "n_positions": model.rows("wpe.weight"),
+        "vocab_size": model.shape("*.wte.weight")[0],
+        "n_positions": model.shape("*.wpe.weight")[0],
         "n_embd": model.settings["embedding_length"],
         "n_inner": model.settings["feed_forward_length"],
         "n_layer": model.settings["block_count"],
@@ -208,13 +205,13 @@ FAMILIES: dict[str, Callable[[_Model], Fields]] = {
 
 
 def config_fields(checkpoint: Checkpoint) -> Fields:
-    """`model_type` and the arguments of its configuration class. The checkpoint must have stacked experts."""
+    """`model_type` and the arguments of its configuration class."""
     architecture = str(checkpoint.metadata.get("general.architecture"))
     try:
         if architecture not in FAMILIES:
             raise ValueError(f"a {architecture} GGUF does not record all of it")
         fields = FAMILIES[architecture](_Model(checkpoint))
-    except (KeyError, ValueError, TypeError, ZeroDivisionError) as error:
+    except (KeyError, ValueError, TypeError, IndexError, ZeroDivisionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         remedy = "pass config= (the original model's folder or Hub id), or put its config.json beside the file"
         raise fault(checkpoint._origin.path, f"its configuration cannot be built, as {cause}; {remedy}") from None

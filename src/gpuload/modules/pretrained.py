@@ -1,13 +1,16 @@
 """`from_pretrained`: a transformers model built empty, and filled by the loader."""
 
 import copy
+import json
 import math
 import os
 import re
+import tempfile
 import threading
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,11 +20,12 @@ from gpuload.checkpoint import Checkpoint, Source
 from gpuload.errors import fault, listing, warn
 from gpuload.layout.roles import parse_name
 from gpuload.modules import gguf_config
-from gpuload.modules.fill import fill, fit, same_values
+from gpuload.modules.fill import Fitting, fill, fit
 from gpuload.modules.placement import DeviceMap
 from gpuload.quant.decode import KERNEL_DTYPES
 from gpuload.quant.memory import Device
 from gpuload.readers.header import sidecar
+from gpuload.readers.source import PathLike
 from gpuload.transfer.targets import check_dtype, decoded_dtype, result_dtype
 
 # Building a model swaps torch's default dtype and `register_parameter` for the whole process.
@@ -37,10 +41,6 @@ def _transformers() -> Any:
     return transformers
 
 
-def open_converted(source: Source) -> Checkpoint:
-    return source if isinstance(source, Checkpoint) else checkpoints.open(source, names="hf")
-
-
 def model_dtype(checkpoint: Checkpoint) -> torch.dtype:
     """That of most of the weights."""
     decoded, elements = decoded_dtype(checkpoint), Counter[torch.dtype]()
@@ -50,8 +50,8 @@ def model_dtype(checkpoint: Checkpoint) -> torch.dtype:
 
 
 def model_config(checkpoint: Checkpoint, given: Any) -> Any:
-    """A configuration of the weights as they load: not quantized, and untied if they are stored apart."""
-    auto, origin = _transformers().AutoConfig, checkpoint._origin
+    """A configuration of the weights as they load, which is not quantized."""
+    origin = checkpoint._origin
     if given is None:
         given = sidecar(origin.path.parent, "config.json")
         # Many GGUF repositories hold a config.json that names the model type and nothing else.
@@ -59,33 +59,38 @@ def model_config(checkpoint: Checkpoint, given: Any) -> Any:
             given = gguf_config.config_fields(checkpoint)
         elif given is None:
             raise fault(origin.path, "there is no config.json beside it; pass config=")
-    if isinstance(given, Mapping):
-        if given.get("model_type") not in list(_transformers().CONFIG_MAPPING):
-            cause = f"transformers does not know the model_type {given.get('model_type')!r}"
-            raise fault(origin.path, f"{cause}; upgrade it, or build the module yourself and use load_into")
-        config = _transformers().CONFIG_MAPPING[given["model_type"]].from_dict(copy.deepcopy(dict(given)))
-    elif isinstance(given, str | os.PathLike):
-        config = auto.from_pretrained(os.path.expanduser(given), trust_remote_code=False)
-    else:
-        config = copy.deepcopy(given)
-    if origin.kind == "gguf":  # it holds the language model alone
+    config = _parsed(given, origin.path) if isinstance(given, Mapping | str | os.PathLike) else copy.deepcopy(given)
+    if origin.kind == "gguf":  # it holds the language model alone, and a head only if llama.cpp is to use it
         config = config.get_text_config()
+        if "lm_head.weight" in checkpoint or "embed_out.weight" in checkpoint:
+            config.tie_word_embeddings = False
     for part in config, config.get_text_config():
         part.__dict__.pop("quantization_config", None)
+    return config
 
-    heads = [t for name, t in checkpoint.items() if name in ("lm_head.weight", "embed_out.weight")]
-    if heads and getattr(config, "tie_word_embeddings", False):
-        tables = [
-            t for name, t in checkpoint.items() if parse_name(name).role == "embedding" and t.shape == heads[0].shape
-        ]
-        config.tie_word_embeddings = origin.kind != "gguf" and any(same_values(heads[0], table) for table in tables)
+
+def _parsed(given: Mapping[str, Any] | PathLike, where: object) -> Any:
+    """Always from a file, since only that way does transformers apply all that it knows of older configurations."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if isinstance(given, Mapping):
+            Path(scratch, "config.json").write_text(json.dumps(dict(given), default=str))
+        try:
+            source = scratch if isinstance(given, Mapping) else os.path.expanduser(given)
+            config = _transformers().AutoConfig.from_pretrained(source, trust_remote_code=False)
+        except (OSError, ImportError):
+            raise
+        except Exception as error:  # each configuration class checks its fields in its own way
+            cause = " ".join(str(error).replace(scratch, "config.json").split())
+            remedy = "pass config=, or build the module yourself and use load_into"
+            raise fault(where, f"transformers refuses its configuration ({cause}); {remedy}") from None
+    config.name_or_path = ""
     return config
 
 
 def model_class(config: Any) -> Any:
     transformers = _transformers()
     named = getattr(transformers, str((config.architectures or [""])[0]), None)
-    if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+    if getattr(named, "config_class", None) is type(config):
         return named
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return causal[type(config)] if type(config) in causal else transformers.MODEL_MAPPING[type(config)]
@@ -117,6 +122,22 @@ def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
             tensor.data = tensor.data.float()
 
 
+def empty_model(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Fitting:
+    """The model on meta, checked against the checkpoint."""
+    from accelerate import init_empty_weights
+
+    with _building, init_empty_weights(include_buffers=False):
+        model = model_class(config)._from_config(config, dtype=dtype)
+    _keep_in_float32(model, dtype)
+    fitting = fit(model, checkpoint)
+    missing, extra = fitting.result
+    # A spare head is harmless. A spare tensor within a layer means that the configuration is wrong.
+    fitting.require(missing, [name for name in extra if parse_name(name).layer is not None])
+    if extra:
+        warn(f"{checkpoint._origin.path}: {type(model).__name__} has no use for {listing(extra)}")
+    return fitting
+
+
 def from_pretrained(
     source: Source,
     *,
@@ -127,21 +148,11 @@ def from_pretrained(
     dequantize: bool = True,
 ) -> Any:
     """A transformers model in eval mode. `config` is a configuration, a dict, a folder or a Hub id."""
-    from accelerate import init_empty_weights
-
     check_dtype(dtype)
-    checkpoint = open_converted(source)
-    settings, dtype = model_config(checkpoint, config), dtype or model_dtype(checkpoint)
-    with _building, init_empty_weights(include_buffers=False):
-        model = model_class(settings)._from_config(settings, dtype=dtype)
-    _keep_in_float32(model, dtype)
-
-    fitting = fit(model, checkpoint)
-    missing, extra = fitting.result
-    # A spare head is harmless. A spare tensor within a layer means that the configuration is wrong.
-    fitting.require(missing, [name for name in extra if parse_name(name).layer is not None])
-    if extra:
-        warn(f"{checkpoint._origin.path}: {type(model).__name__} has no use for {listing(extra)}")
+    checkpoint = source if isinstance(source, Checkpoint) else checkpoints.open(source, names="hf")
+    settings = model_config(checkpoint, config)
+    fitting = empty_model(checkpoint, settings, dtype or model_dtype(checkpoint))
+    model: Any = fitting.module
     if model.can_generate():
         model.generation_config = generation_config(checkpoint, settings, config)
     fill(fitting, device, device_map, None, dequantize)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -12,15 +12,6 @@ from gpuload.errors import CheckpointError, listing
 from gpuload.layout.quantized import is_activation_part
 from gpuload.lazy import LazyTensor
 
-# Files' names for what transformers and torch now hold under another.
-_ALIASES = {
-    re.compile(r"\bblock_sparse_moe\b"): "mlp",
-    re.compile(r"^embed_out\b"): "lm_head",
-    re.compile(r"\bLayerNorm\.gamma$"): "LayerNorm.weight",
-    re.compile(r"\bLayerNorm\.beta$"): "LayerNorm.bias",
-    re.compile(r"\bweight_g$"): "parametrizations.weight.original0",
-    re.compile(r"\bweight_v$"): "parametrizations.weight.original1",
-}
 _COMPUTED = re.compile(r"\b(masked_bias|causal_mask|inv_freq|position_ids)$")
 _MASK = re.compile(r"(attn|attention)\.bias$")
 
@@ -55,12 +46,14 @@ def slots_of(module: nn.Module) -> tuple[list[Slot], list[str]]:
     return list(slots.values()), unfillable
 
 
-def with_declared_ties(module: nn.Module, slots: list[Slot]) -> list[Slot]:
-    """`init_empty_weights` unties a transformers model, which still says what should be tied."""
+def with_declared_ties(module: nn.Module, slots: list[Slot], differ: Callable[[str, str], bool]) -> list[Slot]:
+    """`init_empty_weights` unties a transformers model, which still says what to tie, unless stored values differ."""
     by_key = {key: slot for slot in slots for key in slot.keys}
     for copy, original in getattr(module, "all_tied_weights_keys", {}).items():
         lost, kept = by_key.get(copy), by_key.get(original)
-        if lost and kept and lost is not kept and lost.tensor.is_meta and lost.tensor.shape == kept.tensor.shape:
+        if not (lost and kept and lost is not kept and lost.tensor.is_meta):
+            continue
+        if lost.tensor.shape == kept.tensor.shape and not differ(copy, original):
             kept.paths, kept.owners, kept.keys = (
                 kept.paths + lost.paths,
                 kept.owners + lost.owners,
@@ -71,18 +64,10 @@ def with_declared_ties(module: nn.Module, slots: list[Slot]) -> list[Slot]:
     return slots
 
 
-def _spellings(name: str) -> list[str]:
-    return [name, *(pattern.sub(new, name) for pattern, new in _ALIASES.items() if pattern.search(name))]
-
-
-def matched(names: Collection[str], keys: Collection[str]) -> dict[str, str]:
-    """Module key to stored name. One prefix may be added or dropped, if a single one fits best."""
-    found = {name: name for name in names if name in keys}
-    others = {new: name for name in names if name not in found for new in _spellings(name)}
-    direct = {key: name for key, name in others.items() if key in keys and key not in found}
-    taken = set(direct.values())
-    others = {new: name for new, name in others.items() if name not in taken}
-    found |= direct
+def matched(names: Mapping[str, str], keys: Collection[str]) -> dict[str, str]:
+    """Module key to stored name, from stored name to spelling. One prefix may be added or dropped, if one fits best."""
+    found = {new: name for name, new in names.items() if new in keys}
+    others = {new: name for name, new in names.items() if new not in keys}
     free = {key for key in keys if key not in found}
 
     pairs: dict[tuple[str, str], dict[str, str]] = {}
@@ -95,8 +80,9 @@ def matched(names: Collection[str], keys: Collection[str]) -> dict[str, str]:
         if rest in free:
             pairs.setdefault(("dropping", first), {})[rest] = name
     ranked = Counter({change: len(fitted) for change, fitted in pairs.items()}).most_common()
-    # A prefix that explains less than the plain names do is a coincidence.
-    best = [change for change, count in ranked if count == ranked[0][1] and count > len(found)]
+    # A prefix that explains less than the plain names do, and not all the rest, is a coincidence.
+    least = min(len(found) + 1, max(len(free), len(others)))
+    best = [change for change, count in ranked if count == ranked[0][1] and count >= least]
     if len(best) > 1:
         options = listing(f"{verb} '{prefix}.'" for verb, prefix in sorted(best))
         raise CheckpointError(f"the names fit equally well after {options}; choose with Checkpoint.select and .rename")

@@ -122,6 +122,10 @@ class QuantTensor(torch.Tensor):
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 
+    def data_ptr(self) -> int:
+        # accelerate tells tied weights by address. The high bit makes a kernel fault rather than read packed bytes.
+        return next(iter(self.parts.values())).data_ptr() | 1 << 62
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":  # torch would change the wrapper and keep the old parts
             raise RuntimeError(_READ_ONLY.format("assigning .data"))
@@ -161,6 +165,8 @@ class QuantTensor(torch.Tensor):
                 return _view(func, args, kwargs)
             if func in _PACKED_OPS and (result := _PACKED_OPS[func](*args, **kwargs)) is not None:
                 return result
+        if func is aten._grouped_mm.default and (used := _used_experts(given)) is not None:
+            return func(given.pop("self"), **given | used)
         args, kwargs = tree_map_only(QuantTensor, _values, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -310,6 +316,22 @@ def _select_rows(part: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 def _index(source: QuantTensor, indices: list[torch.Tensor | None]) -> torch.Tensor | None:
     first, *others = indices
     return None if first is None or others else _gather(source, first, torch.Tensor.__getitem__)
+
+
+def _used_experts(given: dict[str, Any]) -> dict[str, Any] | None:
+    """For a grouped product, only the experts that have tokens: one token uses few of them."""
+    tokens, mat2, offs = given["self"], given["mat2"], given.get("offs")
+    # Under torch.compile these are stand-ins, with no values to look at.
+    if (
+        type(offs) is not torch.Tensor
+        or type(tokens) is not torch.Tensor
+        or tokens.dim() != 2
+        or given.get("bias") is not None
+    ):
+        return None
+    used = offs.diff(prepend=offs.new_zeros(1)).nonzero().flatten()
+    weights = _gather(mat2, used, _select_rows) if mat2.dim() == 3 and len(used) else None
+    return None if weights is None else {"mat2": weights, "offs": offs[used]}
 
 
 # Each may return None, to fall back on decoding the whole tensor.

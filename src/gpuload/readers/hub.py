@@ -1,5 +1,7 @@
 """Hub ids: download just the files of the checkpoint that was asked for."""
 
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -15,7 +17,7 @@ from gpuload.readers.choose import choose, read_index
 from gpuload.readers.header import SIDECARS
 
 
-def download(repo: str, variant: str | None) -> Path:
+def download(repo: str, variant: str | None, also: Sequence[str]) -> Path:
     """The repository's folder in the Hub's cache. When the Hub cannot be asked, it holds whatever came earlier."""
     try:
         info = hub.model_info(repo)
@@ -42,4 +44,5 @@ def download(repo: str, variant: str | None) -> Path:
     wanted = chosen.names
     if chosen.kind == "index":
         wanted = wanted + sorted(set(read_index(fetch(wanted[:1]) / wanted[0]).values()))
-    return fetch([*wanted, *SIDECARS])
+    beside = [name for name in names if "/" not in name and any(fnmatchcase(name, glob) for glob in (*SIDECARS, *also))]
+    return fetch(wanted + beside)

@@ -29,7 +29,7 @@ class Stored(NamedTuple):
     tensors: dict[str, LazyTensor]
 
 
-def locate(source: PathLike, variant: str | None) -> tuple[Path, str | None]:
+def locate(source: PathLike, variant: str | None, also: Sequence[str] = ()) -> tuple[Path, str | None]:
     """A local path, downloading first if the source is a Hub id, and the variant, which the id may name."""
     # Links stay unresolved: in the Hub's cache, siblings lie beside the link and not beside the blob.
     path = Path(os.path.expanduser(source)).absolute()
@@ -46,7 +46,7 @@ def locate(source: PathLike, variant: str | None) -> tuple[Path, str | None]:
         if not Path(repo).parent.exists() and not (repo.endswith(_FILE_LIKE) and not named):
             from gpuload.readers.hub import download  # slow to import
 
-            return download(repo, named or variant), named or variant
+            return download(repo, named or variant, also), named or variant
     raise FileNotFoundError(errno.ENOENT, "No such file or folder", str(path))
 
 

@@ -1,6 +1,7 @@
 """The one loading loop: allocate destinations in file order, hand their chunks to the lanes, yield what is complete."""
 
 import functools
+import itertools
 import sys
 import threading
 from collections import deque
@@ -71,7 +72,7 @@ def _file_order(target: Target) -> tuple[str, int]:
 class _Run:
     def __init__(self, pool: Workers, options: settings.Settings, backend: str, bar: Any) -> None:
         self.pool, self.options, self.backend, self.bar = pool, options, backend, bar
-        self.lane, self.counting = lane.Lane(options.staging_bytes, backend), threading.Lock()
+        self.lane, self.counting = lane.Lane(options.staging_bytes, backend, itertools.count()), threading.Lock()
         self.open, self.flying = _Batch(), deque[_Batch]()
         self.is_cold = functools.cache(reads.is_cold)
         self.warm_up = functools.cache(decode.warm_up)

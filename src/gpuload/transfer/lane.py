@@ -1,7 +1,9 @@
 """A worker thread's buffers and stream, and the path of one chunk through them."""
 
 import ctypes
+import functools
 import threading
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
@@ -19,6 +21,12 @@ def streams(device: torch.device) -> Any:
     return torch.cuda if device.type == "cuda" else None
 
 
+@functools.cache
+def _side_stream(api: Any, device: torch.device, number: int) -> Any:
+    """The same for every load, because torch caches memory for each stream that ever allocated any."""
+    return api.Stream(device)
+
+
 def _memory(address: int, nbytes: int) -> memoryview:
     return memoryview((ctypes.c_ubyte * nbytes).from_address(address)).cast("B")
 
@@ -34,10 +42,10 @@ def _goes_by_dma(item: Item) -> bool:
 class Lane(threading.local):
     """Each thread sees its own. One chunk at a time: the overlap comes from having several lanes."""
 
-    def __init__(self, capacity: int, backend: str) -> None:
-        self.capacity, self.backend = capacity, backend
+    def __init__(self, capacity: int, backend: str, numbers: Iterator[int]) -> None:
+        self.capacity, self.backend, self.numbers = capacity, backend, numbers
         self.hosts: dict[bool, torch.Tensor] = {}  # by whether it is pinned
-        self.links: dict[torch.device, tuple[Any, torch.Tensor]] = {}  # a stream and a staging buffer
+        self.number: int | None = None
 
     @torch.inference_mode()
     def run(self, chunk: Chunk, direct: bool, allocated: Any) -> None:
@@ -49,19 +57,19 @@ class Lane(threading.local):
             return
         api.set_device(device)  # or this thread would open a context on GPU 0
         host = self._read(chunk, direct, self._host(pinned=device.type == "cuda"))
-        if device not in self.links:
-            with api.stream(stream := api.Stream(device)):
-                self.links[device] = stream, torch.empty(self.capacity, dtype=torch.uint8, device=device)
-        stream, staging = self.links[device]
+        if self.number is None:
+            self.number = next(self.numbers)
+        stream = _side_stream(api, device, self.number)
         try:
             with api.stream(stream):
                 stream.wait_event(allocated)
-                self._send(chunk.items, host, staging)
+                self._send(chunk.items, host, device)
         finally:
             stream.synchronize()  # on errors too, since the buffers are about to be reused or freed
 
-    def _send(self, items: list[Item], host: torch.Tensor, staging: torch.Tensor) -> None:
+    def _send(self, items: list[Item], host: torch.Tensor, device: torch.device) -> None:
         staged: list[Item] = []
+        staging = None
         for by_dma, group in groupby(items, lambda item: _goes_by_dma(item) or (item.verbatim and len(items) == 1)):
             run = list(group)
             if by_dma:
@@ -69,10 +77,13 @@ class Lane(threading.local):
                     out = target.view(piece).as_strided((nbytes // target.dtype.itemsize,), (1,))
                     out.view(torch.uint8).copy_(host[at : at + nbytes], non_blocking=True)
             else:
+                if staging is None:  # from this stream's own cache, so the same memory each time
+                    staging = torch.empty(self.capacity, dtype=torch.uint8, device=device)
                 span = slice(run[0].at, run[-1].at + run[-1].nbytes)
                 staging[span].copy_(host[span], non_blocking=True)
                 staged += run
-        place(staged, staging, self.backend)
+        if staging is not None:
+            place(staged, staging, self.backend)
 
     def _run_on_host(self, chunk: Chunk, direct: bool) -> None:
         host, items = self._host(pinned=False), chunk.items
