@@ -99,7 +99,7 @@ def many_bytes(folder, model, gigabytes):
             mock.patch.object(
                 Lane, "run", lambda lane, chunk, *_: chunks.append(lane._read(chunk, False, lane._host(False)))
             ),
-            mock.patch("os.preadv", lambda _, buffers, __: sum(map(len, buffers))),
+            mock.patch("os.preadv", lambda _, buffers, *__: sum(map(len, buffers))),
         ):
             result["python_us_per_chunk"] = (
                 1e6 * seconds(lambda: gpuload.load(checkpoint, "cpu"), 3) / (len(chunks) / 3)

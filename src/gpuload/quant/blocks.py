@@ -97,11 +97,13 @@ def _codes(words: Tensor, zero: int = 0) -> Tensor:
 
 
 def _scales_and_offsets(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    scales, mins, nibbles = _gathered(blocks[:, 4:16]).view(torch.int32).unbind(1)
-    low, top = 0x0F0F0F0F, 0x30303030
-    fields = [scales, nibbles & low | scales >> 2 & top, mins, nibbles >> 4 & low | mins >> 2 & top]
-    both = torch.stack(fields).T.contiguous().bitwise_and_(low | top).view(torch.uint8).float()
-    return both[:, :8] * _half(blocks, 0), both[:, 8:] * -_half(blocks, 2)
+    # A row for each word of the header, because operations along short rows are slow.
+    words = _gathered(blocks[:, :16]).view(torch.int32).T.clone(memory_format=torch.contiguous_format)
+    halves, sixes, nibbles = words[0], words[1:3], words[3]
+    last_four = torch.stack([nibbles, nibbles >> 4]).bitwise_and_(0x0F0F0F0F).bitwise_or_(sixes >> 2 & 0x30303030)
+    both = torch.stack([sixes & 0x3F3F3F3F, last_four], dim=2).view(torch.uint8).float()
+    scales, mins = both.mul_(halves.view(torch.float16).view(-1, 2).float().T.unsqueeze(2))
+    return scales, mins.neg_()
 
 
 def _q4_0(blocks: Tensor) -> Fields:
