@@ -20,7 +20,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PYTEST = "-m pytest -q -p no:cacheprovider"
+PYTEST = "-m pytest -q -p no:cacheprovider --continue-on-collection-errors"
 
 # Name: share of the time, then Python's arguments in earnest and at toy size. The most wanted come first.
 STEPS = {

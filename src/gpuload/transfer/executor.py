@@ -111,9 +111,13 @@ class _Run:
         self.open.devices.add(out.device)
 
     def reserve(self, nbytes: int) -> Iterator[Named]:
-        if self.open.held + nbytes > BATCH or self.open.planned > PLANNED:
+        def over_budget() -> bool:
+            return sum(batch.held for batch in self.flying) + self.open.held + nbytes > READ_AHEAD
+
+        # Also before yielding, since the caller may come back on another stream than these were allocated on.
+        if self.open.held + nbytes > BATCH or self.open.planned > PLANNED or over_budget():
             self.submit()
-        while self.flying and sum(batch.held for batch in self.flying) + self.open.held + nbytes > READ_AHEAD:
+        while self.flying and over_budget():
             yield from self.land()
         self.open.held += nbytes
 
