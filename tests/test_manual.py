@@ -132,3 +132,8 @@ def test_gpu_check_goes_on_after_a_step_runs_out_of_time(tmp_path):
 def test_the_load_benchmarks_checksum_sees_a_moved_row_but_not_stacking():
     experts = randn(3, 4, 5, dtype=torch.bfloat16)
     assert checksum([experts]) == checksum(experts) != checksum([experts.flip(1)])
+
+
+def test_the_host_benchmark_at_toy_size():
+    rows = [json.loads(line) for line in python("bench/host_costs.py", "--scale", 0.002).splitlines()]
+    assert len(rows) == 6 and rows[-1]["python_us_per_chunk"] > 0
