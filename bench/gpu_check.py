@@ -9,6 +9,7 @@ saved as it goes, so a step that fails or runs out of time costs only its own re
 import argparse
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -46,7 +47,9 @@ def unpack(wheels, scratch):
     """The folder to import from, and another for safetensors 0.9, which must not replace the installed one."""
     for wheel in sorted(wheels.glob("*.whl")):
         with zipfile.ZipFile(wheel) as archive:
-            archive.extractall(scratch / ("prefetch" if wheel.name.startswith("safetensors-") else "packages"))
+            for member in archive.infolist():
+                member.filename = re.sub(r"^[^/]+\.data/(purelib|platlib)/(?=.)", "", member.filename)
+                archive.extract(member, scratch / ("prefetch" if wheel.name.startswith("safetensors-") else "packages"))
     return scratch / "packages", scratch / "prefetch"
 
 
