@@ -1,11 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 4
+PYTEST_FLAGS = -q -n auto --maxprocesses 4
+PYTEST = $(BIN)/pytest $(PYTEST_FLAGS)
+SOFTCUDA = $(or $(GPULOAD_SHARED),../shared)/tools/softcuda/run.py
 PEERS = instanttensor fastsafetensors runai-model-streamer safetensors==0.9.0rc1 vllm-gguf-plugin==0.0.3 diffusers
-TOOLS = gguf humanize accelerate psutil rich markdown-it-py mdurl pygments pytest pluggy iniconfig importlib-metadata zipp
+TOOLS = gguf regex humanize accelerate psutil rich markdown-it-py mdurl pygments pytest pluggy iniconfig importlib-metadata zipp
 
-.PHONY: demo test lint test-triton-3.6 test-oldest wheels
+.PHONY: demo test test-cuda lint test-triton-3.6 test-oldest host-costs wheels
 
 demo: $(VENV)/.installed
 	$(BIN)/gpuload demo
@@ -14,6 +16,16 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not compiled"
 	TRITON_INTERPRET=0 $(PYTEST) -m compiled
+
+# On a GPU if there is one, and otherwise on two devices of the software driver.
+test-cuda: $(VENV)/.installed-dev
+	if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
+		$(PYTEST) -m cuda; \
+	elif [ -f $(SOFTCUDA) ]; then \
+		$(BIN)/python $(SOFTCUDA) --devices 2 -- -m pytest $(PYTEST_FLAGS) -m cuda; \
+	else \
+		echo "There is no GPU, and no software driver at $(SOFTCUDA); set GPULOAD_SHARED"; exit 1; \
+	fi
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -28,6 +40,9 @@ test-triton-3.6: $(VENV)/.installed-dev
 
 test-oldest:
 	$(MAKE) test PYTHON=python3.12 VENV=.venv-oldest PINS="'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'"
+
+host-costs: $(VENV)/.installed
+	$(BIN)/python $(SOFTCUDA) --null --memory 80 -- bench/host_costs.py
 
 # What bench/gpu_check.py needs on an offline machine that has Python 3.12, torch, Triton and transformers.
 wheels: $(BIN)/pip

@@ -17,11 +17,12 @@ from pathlib import Path
 import gguf
 import torch
 
-from gpuload.cli import timing
-from gpuload.cli.bench_dequant import Case, Report, make_case, new_report, record, size
+from gpuload.benchmarks import timing
+from gpuload.benchmarks.dequant import Case, Report, make_case, new_report, record, working_backend
+from gpuload.cli.bench_dequant import size
 from gpuload.formats import DECODABLE
-from gpuload.quant.decode import choose_backend, decode
-from gpuload.quant.memory import empty, resolve_device
+from gpuload.quant.decode import decode
+from gpuload.runtime.devices import empty, resolve_device
 
 Decoder = Callable[[torch.Tensor], torch.Tensor]  # flat blocks to bfloat16 values
 DTYPE = torch.bfloat16
@@ -42,14 +43,14 @@ def ours(case: Case, backend: str = "auto") -> Decoder:
 
 
 def ours_in_torch(case: Case) -> Decoder:
-    if choose_backend("auto", case.reference.device) == "torch":
+    if working_backend("auto", case.reference.device) == "torch":
         raise Absent("gpuload already ran on torch")
     return ours(case, "torch")
 
 
 def gguf_quants(case: Case) -> Decoder:
     rows = case.parts["blocks"].view(case.reference.shape[1], -1).cpu().numpy()
-    kind = gguf.GGMLQuantizationType[case.format]
+    kind = gguf.GGMLQuantizationType[case.format.name]
     return lambda blocks: torch.from_numpy(gguf.quants.dequantize(rows, kind)).to(blocks.device).to(DTYPE)
 
 
@@ -60,10 +61,10 @@ def vllm_plugin(case: Case) -> Decoder:
         raise Absent("not installed")
     if not case.reference.is_cuda:
         raise Absent("needs CUDA")
-    if case.format in ("TQ1_0", "TQ2_0", "MXFP4", "NVFP4"):  # it would call a null pointer
+    if case.format.name in ("TQ1_0", "TQ2_0", "MXFP4", "NVFP4"):  # it would call a null pointer
         raise Absent(f"has no {case.format} kernel")
     torch.ops.load_library(str(next(Path(spec.origin).parent.glob("_C_gguf*.so"))))
-    kind = int(gguf.GGMLQuantizationType[case.format])
+    kind = int(gguf.GGMLQuantizationType[case.format.name])
     _, rows, cols = case.reference.shape
     return lambda blocks: torch.ops._C_gguf.ggml_dequantize(blocks, kind, rows, cols, DTYPE)
 
@@ -72,7 +73,7 @@ def diffusers(case: Case) -> Decoder:
     if importlib.util.find_spec("diffusers") is None:
         raise Absent("not installed")
     functions = importlib.import_module("diffusers.quantizers.gguf.utils").dequantize_functions
-    function = functions.get(gguf.GGMLQuantizationType[case.format])
+    function = functions.get(gguf.GGMLQuantizationType[case.format.name])
     if function is None:
         raise Absent(f"has no {case.format} decoder")
     block, block_bytes = case.format.block, case.format.block_bytes
@@ -133,7 +134,7 @@ def main() -> int:
     types = args.types or (["Q4_0", "Q4_K"] if cuda or args.toy else ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K"])
     shape = args.size or ((256, 256) if args.toy else (8192, 8192) if cuda else (4096, 4096))
     seconds = timing.SECONDS if cuda or args.toy else 2.0  # a CPU's times scatter more
-    report = new_report(device, choose_backend("auto", device), args.json)
+    report = new_report(device, working_backend("auto", device), args.json)
     report["versions"] |= timing.versions("diffusers", "vllm-gguf-plugin")
     cases = {name: make_case(name, shape, device) for name in types}
     our_seconds = {}

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import torch
 
-from gpuload.cli.bench_dequant import Case, Report, check_and_time, make_case, new_report, record, size
+from gpuload.benchmarks.dequant import Case, Report, check_and_time, make_case, new_report, record
+from gpuload.cli.bench_dequant import size
 from gpuload.formats import DECODABLE
-from gpuload.quant.memory import resolve_device
+from gpuload.runtime.devices import resolve_device
 
 # One of each way to read: by 2 bytes, by 4, from two fields, and through a codebook.
 TYPES = ["Q4_0", "Q4_K", "Q6_K", "IQ2_XS"]

@@ -31,7 +31,7 @@ STEPS = {
         "-m gpuload bench dequant --device cuda --sizes 8192x8192 --json {json}",
         "-m gpuload bench dequant --device cpu --types Q4_0 AWQ4 --sizes 256x256 --json {json}",
     ),
-    "tests": (5, f"{PYTEST} -m cuda", f"{PYTEST} tests/test_lanes.py -k order"),
+    "tests": (5, f"{PYTEST} -m cuda", f"{PYTEST} tests/transfer/test_lanes.py -k complete"),
     "load": (
         8,
         "bench/load_peers.py --device cuda --repeats 1 --json {json} {prefetch}",

@@ -1,13 +1,21 @@
-"""What the host spends, whatever the device: headers, planning, staging, growth and memory. Needs no GPU."""
+"""What the host spends, whatever the device. Each result is a line of JSON. None is a GPU's speed.
+
+`feed` and `staging` need the software driver's null mode, in which copies and launches cost nothing and the time that
+threads hold the GIL is counted. `make host-costs` runs everything that way.
+"""
 
 import argparse
+import collections
+import functools
 import gc
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -15,13 +23,43 @@ import gguf
 import torch
 
 import gpuload
-from gpuload.cli import bench_load, synthetic, trial
-from gpuload.transfer.lane import Lane
+import hollow_models as hollow
+from gpuload.benchmarks.load import generate
+from gpuload.checkpoint import with_experts
+from gpuload.runtime.limits import MIB
+from hollow_models import LLAMA_8B, QWEN_30B
+
+# A name, then the shapes, the method, and the layers that make about 2 GB.
+MODELS = {
+    "dense": (LLAMA_8B, "bf16", 5),
+    "moe": (QWEN_30B, "bf16", 2),
+    "q4_k_m": (LLAMA_8B, "q4_k_m", 16),
+    "awq": (LLAMA_8B, "awq", 16),
+    "gptq": (LLAMA_8B, "gptq", 16),
+    "moe_fp8": (QWEN_30B, "fp8", 3),
+}
+COLUMNS = {"*.o_proj.*": -1, "*.down_proj.*": -1}
+WAYS = {
+    "load": lambda path: gpuload.load(path, "cuda"),
+    "cast": lambda path: gpuload.load(path, "cuda", torch.float16),
+    "fused": lambda path: gpuload.load(path, "cuda", experts="fused"),
+    "packed": lambda path: gpuload.load(path, "cuda", dequantize=False),
+    "columns": lambda path: gpuload.load(gpuload.open(path).shard(COLUMNS, rank=1, world_size=2), "cuda"),
+    "stream": lambda path: collections.deque(gpuload.stream(path, "cuda"), maxlen=0),
+}
+FEEDS = {
+    "dense": ("load", "cast", "columns", "stream"),
+    "moe": ("load", "cast", "fused", "stream"),
+    "q4_k_m": ("load", "cast", "packed", "stream"),
+    "awq": ("load", "stream"),
+    "gptq": ("load",),
+    "moe_fp8": ("load", "fused", "stream"),
+}
 
 # VmHWM is a process's own, so each memory figure takes a fresh one.
-MEMORY = """
+HOST_MEMORY = """
 import sys, gpuload
-from gpuload.cli.trial import resident_bytes
+from gpuload.benchmarks.trial import resident_bytes
 before, held = resident_bytes("VmRSS"), 0
 if sys.argv[1] == "load":
     held = gpuload.load(sys.argv[2], "cpu").nbytes
@@ -33,22 +71,32 @@ print((resident_bytes("VmHWM") - before - held) >> 20)
 """
 
 
-def seconds(call, repeats=3):
-    taken = []
+def median_cost(call, clock=time.perf_counter, repeats=5):
+    costs = []
     for _ in range(repeats):
         gc.collect()
-        start = time.perf_counter()
+        start = clock()
         result = call()
-        taken.append(time.perf_counter() - start)
+        costs.append(clock() - start)
         del result
-    return statistics.median(taken)
+    return statistics.median(costs)
 
 
 def python(*arguments):
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, check=True).stdout
 
 
-def vocabulary(folder, tokens):
+def write_model(folder, name, scale):
+    shapes, method, layers = MODELS[name]
+    layers = max(round(layers * scale), 1)
+    folder = Path(tempfile.mkdtemp(dir=folder))
+    if method == "q4_k_m":
+        return hollow.write_q4_k_m(folder, shapes, layers)
+    return hollow.write_safetensors(folder, shapes, method, layers)
+
+
+def vocabulary(folder, scale):
+    tokens = int(150_000 * scale)
     path = folder / "vocabulary.gguf"
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_token_list([f"token{n}" for n in range(tokens)])
@@ -58,73 +106,128 @@ def vocabulary(folder, tokens):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    ours, theirs = seconds(lambda: gpuload.open(path)), seconds(lambda: gguf.GGUFReader(path), 1)
-    inspect = seconds(lambda: python("-m", "gpuload", "inspect", path))
-    return {"tokens": tokens, "open_s": ours, "gguf_reader_s": theirs, "ratio": theirs / ours, "inspect_s": inspect}
+    ours = median_cost(lambda: gpuload.open(path))
+    theirs = median_cost(lambda: gguf.GGUFReader(path), repeats=1)
+    inspect = median_cost(lambda: python("-m", "gpuload", "inspect", path))
+    yield {"tokens": tokens, "open_s": ours, "gguf_reader_s": theirs, "ratio": theirs / ours, "inspect_s": inspect}
 
 
-def many_tensors(folder, count):
-    path = folder / f"{count}"
-    synthetic.write_safetensors(synthetic.Model(max(count // 393, 1), 8, 8, 8, experts=128), path, 1 << 40)
-    checkpoint, count = gpuload.open(path), len(gpuload.open(path, names="stored"))
-    with mock.patch.object(Lane, "run", lambda *_: None):
-        plan = seconds(lambda: gpuload.load(checkpoint, "cpu"))
+def giant(folder, scale):
+    """An FP8 MoE of 46,000 tensors, and one of four times as many: the time for a tensor should stay level."""
+    for layers in 59, 4 * 59:
+        path = hollow.write_safetensors(folder, QWEN_30B, "fp8", max(round(layers * scale), 1))
+        yield giant_costs(path)
+
+
+def giant_costs(path):
+    with path.open("rb") as file:
+        header = file.read(int.from_bytes(file.read(8), "little"))
+    count = len(json.loads(header))
     costs = {
-        "open": seconds(lambda: gpuload.open(path)),
-        "plan": plan,
-        "load": seconds(lambda: gpuload.load(path, "cpu")),
+        "json_loads": median_cost(lambda: json.loads(header)),
+        "open": median_cost(lambda: gpuload.open(path)),
     }
-    return {"tensors": count} | {f"{name}_us_per_tensor": 1e6 * taken / count for name, taken in costs.items()}
+    stacked = gpuload.open(path)
+    separate = gpuload.open(path, experts="separate")
+    costs["select"] = median_cost(lambda: separate.select(*separate), repeats=1)
+    costs["shard"] = median_cost(lambda: separate.shard(dict.fromkeys(separate, 0), rank=0, world_size=2), repeats=1)
+    costs["unstack"] = median_cost(lambda: with_experts(stacked, "separate"), repeats=1)
+    each = {f"{name}_us_per_tensor": 1e6 * cost / count for name, cost in costs.items()}
+    return {"tensors": count, "open_over_json_loads": costs["open"] / costs["json_loads"]} | each
 
 
-def many_bytes(folder, model, gigabytes):
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        path = bench_load.generate(model, gigabytes, Path(scratch))
-        checkpoint, chunks = gpuload.open(path), []
-        files = sorted({piece.file.path for tensor in checkpoint.values() for piece in tensor.pieces})
-        nbytes, cpu = checkpoint.stats.nbytes, torch.device("cpu")
-        result = {"model": model, "gb": nbytes / 1e9}
-        trial.set_cache(files, warm=True)
-        taken = [trial.timed(lambda: gpuload.load(path, "cpu"), cpu, int(gigabytes * 1e9))[0] for _ in range(3)]
-        result["load_s_per_gb"] = statistics.median(taken) / result["gb"]
-        result |= {f"{way}_extra_mib": int(python("-c", MEMORY, way, path)) for way in ("load", "stream")}
+def host_memory(folder, scale):
+    for model, gigabytes in ("dense", 0.6), ("dense", 6), ("moe", 2):
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            path = generate(model, gigabytes * scale, Path(scratch))
+            extra = {f"{way}_extra_mib": int(python("-c", HOST_MEMORY, way, path)) for way in ("load", "stream")}
+        yield {"model": model, "gb": gigabytes * scale} | extra
 
-        # The host half of a CUDA load: every chunk is planned and read into its lane's buffer, and goes no further.
-        with mock.patch.object(
-            Lane, "run", lambda lane, chunk, direct, _: lane._read(chunk, direct, lane._host(False)) is None
-        ):
-            result["to_staging_gbps"] = nbytes / 1e9 / seconds(lambda: gpuload.load(checkpoint, "cpu"))
-        result["plain_reads_gbps"] = nbytes / 1e9 / seconds(trial.plain_reads(path, files, cpu))
-        with (
-            mock.patch.object(
-                Lane, "run", lambda lane, chunk, *_: chunks.append(lane._read(chunk, False, lane._host(False)))
-            ),
-            mock.patch("os.preadv", lambda _, buffers, *__: sum(map(len, buffers))),
-        ):
-            result["python_us_per_chunk"] = (
-                1e6 * seconds(lambda: gpuload.load(checkpoint, "cpu"), 3) / (len(chunks) / 3)
-            )
-    return result
+
+def plain_loop(path, lanes=4, window=8 * MIB):
+    """What any loader has to do, with no tensors in it: read a window, copy it, and wait."""
+    size = path.stat().st_size
+    target = torch.empty(size + window, dtype=torch.uint8, device="cuda")
+
+    def copy_windows(descriptor, offsets):
+        pinned = torch.empty(window, dtype=torch.uint8, pin_memory=True)
+        buffers = [pinned.numpy()]
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            for offset in offsets:
+                os.preadv(descriptor, buffers, offset)
+                target[offset : offset + window].copy_(pinned, non_blocking=True)
+                stream.synchronize()
+
+    every = range(0, size, window)
+    with path.open("rb") as file, ThreadPoolExecutor(lanes) as pool:
+        list(pool.map(copy_windows, [file.fileno()] * lanes, [every[lane::lanes] for lane in range(lanes)]))
+    return target
+
+
+def gil_ms_per_gb(load, path):
+    import softcuda
+
+    def from_an_empty_cache():
+        load(path)
+        torch.cuda.empty_cache()
+
+    from_an_empty_cache()  # this compiles
+    nanoseconds = median_cost(from_an_empty_cache, lambda: softcuda.counters()["GIL nanoseconds"])
+    return nanoseconds / 1e6 / (path.stat().st_size / 1e9)
+
+
+@mock.patch.dict(os.environ, GPULOAD_IO="buffered")
+def feed_costs(path, dense, ways):
+    """One thread at a time holds the GIL, so bytes over that time is a ceiling for any machine with this processor."""
+    plain = gil_ms_per_gb(plain_loop, dense)
+    costs = {way: gil_ms_per_gb(WAYS[way], path) for way in ways}
+    return {"plain_ms_per_gb": plain} | {way: round(cost / plain, 1) for way, cost in costs.items()}
+
+
+def feed(folder, scale):
+    dense = write_model(folder, "dense", scale)
+    for name, ways in FEEDS.items():
+        yield {"model": name} | feed_costs(write_model(folder, name, scale), dense, ways)
+
+
+@mock.patch.dict(os.environ, GPULOAD_THREADS="16")
+def staging_costs(load):
+    """Beyond what the allocator reserves for the same weights when nothing else is there."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    weights = load()
+    peak, after = torch.cuda.max_memory_reserved(), torch.cuda.memory_reserved()
+    sizes = [tensor.nbytes for tensor in weights.values()]
+    del weights
+    torch.cuda.empty_cache()
+    weights = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sizes]
+    alone = torch.cuda.memory_reserved()
+    return {"during_mib": (peak - alone) // MIB, "after_mib": (after - alone) // MIB}
+
+
+def staging(folder, scale):
+    for name in MODELS:
+        path = write_model(folder, name, scale)
+        yield {"model": name} | staging_costs(functools.partial(gpuload.load, path, "cuda", torch.float16))
+
+
+MEASURES = {measure.__name__: measure for measure in (vocabulary, giant, host_memory, feed, staging)}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size")
-    scale = parser.parse_args().scale
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        for measure, *arguments in (
-            (vocabulary, int(150_000 * scale)),
-            *((many_tensors, int(count * scale)) for count in (20_000, 200_000)),
-            *(
-                (many_bytes, model, gigabytes * scale)
-                for model, gigabytes in (("dense", 0.6), ("dense", 6), ("moe", 2))
-            ),
-        ):
-            result = measure(folder, *arguments)
-            print(
-                json.dumps({key: round(v, 3) if isinstance(v, float) else v for key, v in result.items()}), flush=True
-            )
+    parser.add_argument("--only", nargs="+", choices=MEASURES, default=list(MEASURES))
+    args = parser.parse_args()
+    has_null_driver = os.environ.get("SOFTCUDA_NULL") == "1"
+    for name in args.only:
+        if name in ("feed", "staging") and not has_null_driver:
+            print(f"skipped {name}, which needs the software driver's null mode", file=sys.stderr)
+            continue
+        with tempfile.TemporaryDirectory() as scratch:
+            for result in MEASURES[name](Path(scratch), args.scale):
+                rounded = {key: round(v, 3) if isinstance(v, float) else v for key, v in result.items()}
+                print(json.dumps({"measure": name} | rounded), flush=True)
 
 
 if __name__ == "__main__":

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
+from gpuload.benchmarks.load import CONTENDERS, Contender
 from gpuload.cli import bench_load
-from gpuload.cli.bench_load import Contender
-from gpuload.quant.memory import resolve_device
+from gpuload.runtime.devices import resolve_device
 
 
 def safetensors(path, files, device):
@@ -97,7 +97,7 @@ def main():
     parser.add_argument("--prefetch", type=Path, metavar="DIR", help="a folder that holds safetensors 0.9")
     args = parser.parse_args()
     here, on_gpu = str(Path(__file__).parent), resolve_device(args.device).type == "cuda"
-    contenders = dict(bench_load.CONTENDERS)
+    contenders = dict(CONTENDERS)
     for name, (function, package, kind, needs_cuda) in PEERS.items():
         if importlib.util.find_spec(package) and (on_gpu or not needs_cuda):
             contenders[name] = Contender(f"load_peers:{function}", (kind,), here)

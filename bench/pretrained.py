@@ -17,7 +17,7 @@ def once(loader, path, dtype, out):
     from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401
 
     from gpuload import from_pretrained
-    from gpuload.cli.trial import resident_bytes
+    from gpuload.benchmarks.trial import resident_bytes
 
     before, start = resident_bytes("VmRSS"), time.perf_counter()
     if loader == "gpuload":

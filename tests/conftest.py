@@ -29,6 +29,13 @@ def device(request):
 
 
 @pytest.fixture
+def second_gpu():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    return torch.device("cuda", 1)
+
+
+@pytest.fixture
 def triton_device(device):
     """A device on which Triton launches run: CUDA, or the CPU under the interpreter."""
     if (device.type == "cpu") != INTERPRETED:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from gpuload.cli.synthetic_blocks import random_blocks
+from gpuload.benchmarks.synthetic_blocks import random_blocks
 
 
 def randn(*shape, dtype=torch.float32, seed=0):

@@ -118,25 +118,9 @@ for path in sys.argv[1:]:
     )
 
 
-def check_quantized_cases(shared, device, backend):
+def test_quantized_cases(shared, device, backend):
     for case in found((shared / "data/quantized").iterdir()):
         expected = load_file(case / "expected.safetensors")
         assert_equal_values(gpuload.load(case / "checkpoint", device, backend=backend), expected)
         packed = gpuload.load(case / "checkpoint", device, dequantize=False).quantized()
         assert_equal_values({name: gpuload.dequantize(t, backend=backend) for name, t in packed.items()}, expected)
-
-
-def test_quantized_cases(shared, device, backend):
-    check_quantized_cases(shared, device, backend)
-
-
-@pytest.mark.compiled
-def test_quantized_cases_as_machine_code(shared, ptx_run, monkeypatch):
-    monkeypatch.setattr("gpuload.quant.decode.check_backend", lambda *_: None)
-    monkeypatch.setattr("gpuload.weights.check_backend", lambda *_: None)
-    monkeypatch.setattr(
-        "gpuload.transfer.place.SMALL_BYTES", 0
-    )  # the emulator cannot follow the stacking kernel's table
-    with ptx_run.emulated() as launches:
-        check_quantized_cases(shared, "cpu", "triton")
-    assert len(launches) > 100

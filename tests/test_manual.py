@@ -13,12 +13,12 @@ import torch
 
 import gpuload
 from files import randn
+from gpuload.benchmarks.trial import checksum
 from gpuload.cli.main import COMMANDS, main
-from gpuload.cli.trial import checksum
 from gpuload.formats import BLOCKS, DECODABLE
-from gpuload.layout.architectures import ARCHITECTURES
+from gpuload.integrations.transformers.gguf_config import FAMILIES
+from gpuload.layout.llama_cpp.architectures import ARCHITECTURES
 from gpuload.layout.schemes import METHODS
-from gpuload.modules.gguf_config import FAMILIES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -136,4 +136,5 @@ def test_the_load_benchmarks_checksum_sees_a_moved_row_but_not_stacking():
 
 def test_the_host_benchmark_at_toy_size():
     rows = [json.loads(line) for line in python("bench/host_costs.py", "--scale", 0.002).splitlines()]
-    assert len(rows) == 6 and rows[-1]["python_us_per_chunk"] > 0
+    assert [row["measure"] for row in rows] == ["vocabulary", *["giant"] * 2, *["host_memory"] * 3]
+    assert rows[1]["tensors"] == 2 * (4 + 3 * 128) + 2

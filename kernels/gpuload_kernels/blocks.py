@@ -1,4 +1,4 @@
-"""GGUF blocks to floats: the table of types, the kernel that frames their decoders, and its launcher."""
+"""GGUF blocks to floats: the table of types, the kernels that frame their decoders, and their launchers."""
 
 import math
 
@@ -8,9 +8,10 @@ import torch
 import triton
 import triton.language as tl
 
-from gpuload_kernels import linear, lookup
+from gpuload_kernels import linear, lookup, tables
 from gpuload_kernels.launching import launching
 from gpuload_kernels.rounding import rounded
+from gpuload_kernels.tables import CODEBOOK, SOURCE, find_job, find_tile, store_rounded
 
 # Four rows a thread. Chosen from the machine code, not from timings: bench/dequant_sweep.py ranks the alternatives.
 ROWS, WARPS = 512, 4
@@ -71,6 +72,41 @@ def dequantize_kernel(
     tl.store(out + first * BLOCK + (start + lane), rounded(values, out.dtype.element_ty), mask=start // BLOCK <= last)
 
 
+@triton.jit(do_not_specialize=["table", "jobs"])
+def _table_kernel(
+    table: tl.int64,
+    jobs: tl.int32,
+    wanted: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    DECODER: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_BYTES: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """The same tile, wherever a table says. ALIGNED promises runs that are contiguous and start on 16 bytes."""
+    LANES: tl.constexpr = 128 // wanted.primitive_bitwidth
+    row, tile = find_job(table, jobs)
+    before, count, target, step = find_tile(row, tile, ROWS * LANES, wanted)
+    blocks = (tl.load(row + SOURCE) + before // BLOCK * BLOCK_BYTES).to(tl.pointer_type(tl.uint8))
+    codebook = tl.multiple_of(tl.load(row + CODEBOOK).to(tl.pointer_type(tl.int8)), 16)
+
+    last = count // BLOCK - 1
+    start = tl.arange(0, ROWS)[:, None] * LANES
+    lane = tl.arange(0, LANES)[None, :]
+    values = DECODER(blocks + tl.minimum(start // BLOCK, last) * BLOCK_BYTES, start % BLOCK, lane, codebook)
+    out = target.to(tl.pointer_type(wanted))
+    pointers = tl.multiple_of(out, 16) + (start + lane) if ALIGNED else out + (start + lane) * step
+    store_rounded(row, pointers, values, start // BLOCK <= last)
+
+
+def table_kernel(format: str, wanted: torch.dtype, aligned: bool, device: torch.device) -> tables.RunsKernel:
+    """Its jobs' sources must be aligned to the words that the type's decoder loads; 4 bytes suit all."""
+    constants = (tables.FLOATS[wanted], aligned, DECODERS[format], *SIZES[format], ROWS)
+    launcher = tables.Launcher(_table_kernel, constants, device, num_warps=WARPS, enable_fp_fusion=True)
+    codebook = _codebook(format, device)
+    return tables.RunsKernel(launcher, ROWS * 16 // wanted.itemsize, 0 if codebook is None else codebook.data_ptr())
+
+
 def dequantize(format: str, blocks: torch.Tensor, out: torch.Tensor) -> None:
     """Decode GGUF blocks into `out`, on the current stream of their device.
 
@@ -90,16 +126,21 @@ def launch(format: str, blocks: torch.Tensor, out: torch.Tensor, rows: int = ROW
     count = blocks.numel() // block_bytes
     grid = (-(-out.nbytes // (16 * rows)),)
     with launching((format, out.dtype), out):
-        if (format, out.device) not in _codebooks:
-            _codebooks.setdefault((format, out.device), _codebook(format, out.device))
         dequantize_kernel[grid](
-            *(blocks, out, _codebooks[format, out.device], count, DECODERS[format], block, block_bytes, rows),
+            *(blocks, out, _codebook(format, out.device), count, DECODERS[format], block, block_bytes, rows),
             num_warps=warps,
             enable_fp_fusion=True,
         )
 
 
 def _codebook(format: str, device: torch.device) -> torch.Tensor | None:
+    """It is never freed, since kernels hold its address."""
+    if (format, device) not in _codebooks:
+        _codebooks.setdefault((format, device), _uploaded_codebook(format, device))
+    return _codebooks[format, device]
+
+
+def _uploaded_codebook(format: str, device: torch.device) -> torch.Tensor | None:
     reference = getattr(gguf.quants, "IQ4_NL" if format == "IQ4_XS" else format)
     reference.init_grid()
     entries = getattr(reference, "kvalues", reference.grid)

@@ -1,8 +1,4 @@
-"""Decode weights stored as codes, scales and zero points: W[n, k] = (code - zero) * scale.
-
-Two kernels cover every scheme: one for codes that lie as the output does, and one for codes that lie across it.
-`gpuload.quant.scaled` is their torch twin.
-"""
+"""Decode a batch of scaled weights that are whole in memory. `gpuload.quant.scaled` is the torch twin."""
 
 from typing import Protocol
 
@@ -12,14 +8,14 @@ import triton.language as tl
 
 from gpuload_kernels.launching import launching
 from gpuload_kernels.rounding import rounded
-from gpuload_kernels.widening import widened
+from gpuload_kernels.scaled_tiles import columns_tile, rows_tile
 
 # (outputs, inputs) to a program. Chosen by counting sm_90 instructions and registers, not by timing.
-_ROWS_TILE = (16, 256)
-_COLUMNS_TILE = (64, 128)
+ROWS_TILE = (16, 256)
+COLUMNS_TILE = (64, 128)
 # sm_80 cannot take FP8 pointers, so the two one-byte kinds of scale travel as the two kinds of byte.
-_SCALE_VIEWS = {torch.float8_e4m3fn: torch.int8, torch.float8_e8m0fnu: torch.uint8}
-_SCALE_VIEWS |= {dtype: dtype for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.uint8)}
+SCALE_VIEWS = {torch.float8_e4m3fn: torch.int8, torch.float8_e8m0fnu: torch.uint8}
+SCALE_VIEWS |= {dtype: dtype for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.uint8)}
 # These are read a word at a time, so a variant for each alignment would gain nothing.
 _NARROW = ["zeros", "groups", "global_scale"]
 
@@ -42,44 +38,12 @@ class Scheme(Protocol):
 
 
 @triton.jit
-def _e4m3(byte: tl.tensor) -> tl.tensor:
-    # sm_80 has no such conversion. Laid into a float32, normal and subnormal codes alike come out 2^120 too small.
-    bits = (byte.to(tl.int8, bitcast=True).to(tl.int32) << 20).to(tl.uint32, bitcast=True) & 0x87F00000
-    value = bits.to(tl.float32, bitcast=True) * 2.0**120
-    return tl.where(tl.abs(value) == 480.0, float("nan"), value)
-
-
-@triton.jit
-def _e2m1(nibble: tl.tensor) -> tl.tensor:
-    return ((nibble & 8) << 28 | (nibble & 7) << 22).to(tl.float32, bitcast=True) * 2.0**126
-
-
-@triton.jit
-def _scale(stored: tl.tensor, global_scale: tl.tensor, batch: tl.tensor, DIVIDES: tl.constexpr) -> tl.tensor:
-    if stored.dtype == tl.int8:
-        scale = _e4m3(stored)
-    elif stored.dtype == tl.uint8:
-        power = tl.maximum(stored.to(tl.int32) << 23, 1 << 22)  # 2^-127 is subnormal
-        scale = tl.where(stored == 255, float("nan"), power.to(tl.float32, bitcast=True))
-    else:
-        scale = widened(stored)
-    if global_scale is not None:
-        factor = tl.load(global_scale + batch)
-        scale = tl.div_rn(scale, factor) if DIVIDES else scale * factor
-    return scale
-
-
-@triton.jit
-def _corner(N: tl.tensor, K: tl.tensor, TILE_N: tl.constexpr, TILE_K: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's matrix, first output and first input. The grid is flat, since its other axes end at 65,535."""
-    across, down = (K - 1) // TILE_K + 1, (N - 1) // TILE_N + 1
-    band = tl.program_id(0) // across
-    return (band // down).to(tl.int64), band % down * TILE_N, tl.program_id(0) % across * TILE_K
-
-
-@triton.jit
-def _block_of(index: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    return (index.to(tl.uint32) // BLOCK).to(tl.int32) if BLOCK else index * 0
+def corner(tile: tl.tensor, N: tl.tensor, K: tl.tensor, TILE_N: tl.constexpr, TILE_K: tl.constexpr) -> tl.tuple:
+    """A tile's matrix, first output and first input. The grid is flat, since its other axes end at 65,535."""
+    across = (K - 1) // TILE_K + 1
+    down = (N - 1) // TILE_N + 1
+    band = tile // across
+    return (band // down).to(tl.int64), (band % down) * TILE_N, (tile % across) * TILE_K
 
 
 @triton.jit(
@@ -91,73 +55,14 @@ def _rows_kernel(
     CODE: tl.constexpr, BITS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DIVIDES: tl.constexpr,
     TILE_N: tl.constexpr, TILE_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Codes lie as the output does, `pitch` bytes to a row. A thread decodes runs that each fill a 16-byte store."""
     RUN: tl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
-    RUN_BYTES: tl.constexpr = RUN * BITS // 8
-    MIDDLE: tl.constexpr = 1 << (BITS - 1)
-    batch, n0, k0 = _corner(N, K, TILE_N, TILE_K)
-    index = tl.arange(0, TILE_N * TILE_K // RUN)[:, None]
-    n, run = index // (TILE_K // RUN), k0 // RUN + index % (TILE_K // RUN)
-    k = run * RUN + tl.arange(0, RUN)[None, :]
-    n_inside = n < N - n0
-    inside = n_inside & (k < K)
-
-    byte = run * RUN_BYTES + tl.arange(0, RUN_BYTES)[None, :]
-    codes += (batch * N + n0) * pitch
-    code = tl.load(codes + byte + n.to(tl.int64) * pitch, n_inside & (byte < pitch))
-    if BITS == 4:
-        code = tl.interleave(code.to(tl.int32) & 15, code.to(tl.int32) >> 4)
-    if CODE == "e4m3":
-        value = _e4m3(code)
-    elif CODE == "e2m1":
-        value = _e2m1(code)
-    elif CODE == "int8":
-        value = code.to(tl.int8, bitcast=True).to(tl.float32)
-    else:
-        value = code.to(tl.int32).to(tl.float32) - MIDDLE
-
-    if groups is not None:
-        g, wanted = tl.load(groups + batch * K + k, inside), inside
-    elif BLOCK_K % RUN:
-        g, wanted = _block_of(k, BLOCK_K), inside
-    else:  # one scale serves the whole run
-        g, wanted = _block_of(run, BLOCK_K // RUN), n_inside & (run * RUN < K)
-    scale_row = _block_of(n0 + n, BLOCK_N)
-    cell = batch * scale_rows * G + g + scale_row.to(tl.int64) * G
-    if zeros is not None:
-        if zeros.dtype.element_ty == tl.int8:
-            zero = tl.load(zeros + cell, wanted)
-        else:
-            zero_row = _block_of(scale_row, 32 // BITS)
-            word = tl.load(zeros + batch * zero_rows * G + g + zero_row.to(tl.int64) * G, wanted)
-            zero = ((word >> (scale_row * BITS & 31)) & (2 * MIDDLE - 1)) - MIDDLE
-        value -= zero.to(tl.float32)
-    value *= _scale(tl.load(scales + cell, wanted), global_scale, batch, DIVIDES)
+    batch, n0, k0 = corner(tl.program_id(0), N, K, TILE_N, TILE_K)
+    values, n, k, inside = rows_tile(
+        codes, scales, zeros, groups, global_scale, batch, n0, k0, N, K, pitch, scale_rows, G, zero_rows,
+        CODE, BITS, BLOCK_N, BLOCK_K, DIVIDES, TILE_N, TILE_K, RUN,
+    )  # fmt: skip
     out += (batch * N + n0) * K
-    tl.store(out + k + n.to(tl.int64) * K, rounded(value, out.dtype.element_ty), inside)
-
-
-@triton.jit
-def _words(fields: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    return ((tl.cast(fields, tl.int64) * BITS + 31) >> 5).to(tl.int32)
-
-
-@triton.jit
-def _runs(
-    words: tl.tensor, step: tl.tensor, count: tl.tensor, run: tl.tensor, mask: tl.tensor,
-    BITS: tl.constexpr, RUN: tl.constexpr, ADD: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Load runs of RUN fields, each moved to bit 0, from `count` words that lie `step` apart. Words gain ADD first."""
-    byte = run * (RUN * BITS // 8)
-    word = run if RUN * BITS == 32 else byte >> 2  # the shift would hide from the compiler that words are adjacent
-    words += word.to(tl.int64) * step
-    bits = (tl.load(words, mask & (word < count)) + ADD).to(tl.uint32, bitcast=True)
-    if BITS == 3:  # a run may end in the next word
-        rest = tl.load(words + step, mask & (word + 1 < count))
-        bits = rest.to(tl.int64) << 32 | bits.to(tl.int64)
-    if RUN * BITS < 32:
-        bits >>= ((byte & 3) * 8).to(bits.dtype)
-    return bits.to(tl.int32)
+    tl.store(out + k + n.to(tl.int64) * K, rounded(values, out.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["G"], do_not_specialize_on_alignment=_NARROW)
@@ -167,55 +72,13 @@ def _columns_kernel(
     AWQ: tl.constexpr, BITS: tl.constexpr, BLOCK_K: tl.constexpr, MINUS_ONE: tl.constexpr, DIVIDES: tl.constexpr,
     TILE_N: tl.constexpr, TILE_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Every part runs along the outputs. A tile is loaded that way round, and the compiler transposes it to store.
-
-    Each input's scales and zeros are then adjacent, so loads stay wide in whatever order the groups come.
-    """
-    RUN: tl.constexpr = 4 if BITS == 8 else 8
-    MASK: tl.constexpr = (1 << BITS) - 1
-    batch, n0, k0 = _corner(N, K, TILE_N, TILE_K)
-    n, k = tl.arange(0, TILE_N)[None, :], tl.arange(0, TILE_K)[:, None]
-    n_inside, k_inside = n < N - n0, k < K - k0
-    n_run = n0 // RUN + tl.arange(0, TILE_N // RUN)[None, :]
-    n_words = _words(N, BITS)
-    field = tl.arange(0, RUN)
-    shift = (field // 2 + field % 2 * 4) * 4 if AWQ else field * BITS  # AWQ's nibbles hold 0, 2, 4, 6, 1, 3, 5, 7
-
-    if AWQ:
-        codes += (batch * K + k0) * n_words
-        code = _runs(codes + k.to(tl.int64) * n_words, 1, n_words, n_run, k_inside, BITS, RUN, 0)
-        code = code[:, :, None] >> shift[None, None, :]
-    else:
-        k_run = k0 // RUN + tl.arange(0, TILE_K // RUN)[:, None]
-        k_words = _words(K, BITS)
-        codes += batch * k_words * N + n0
-        code = _runs(codes + n, N, k_words, k_run, n_inside, BITS, RUN, 0)
-        code = code[:, None, :] >> shift[None, :, None]
-    code = tl.reshape(code & MASK, TILE_K, TILE_N)
-
-    # Inputs past the edge get a group that exists, which spares the next loads a mask.
-    if groups is not None:
-        g = tl.load(groups + (batch * K + k0) + k, k_inside, other=0)
-    elif BLOCK_K % TILE_K:
-        g = _block_of(tl.minimum(k0 + k, K - 1), BLOCK_K)
-    else:  # one group serves the whole tile
-        g = _block_of(k0 + tl.zeros((1, 1), tl.int32), BLOCK_K)
-    if zeros is not None:
-        # GPTQ v1 took 1 from every field by one subtraction on the whole word, so borrows cross fields. Not at 3 bits.
-        ONES: tl.constexpr = 0xFFFFFFFF // MASK if MINUS_ONE and BITS != 3 else 0
-        zeros += batch * G * n_words
-        zero = _runs(zeros + g.to(tl.int64) * n_words, 1, n_words, n_run, True, BITS, RUN, ONES)
-        zero = zero[:, :, None] >> shift[None, None, :]
-        if MINUS_ONE and BITS == 3:
-            zero += 1
-        zero = tl.reshape(zero & MASK, g.shape[0], TILE_N)
-    else:
-        zero = 1 << (BITS - 1)
-    scales += batch * G * N + n0
-    scale = _scale(tl.load(scales + n + g.to(tl.int64) * N, n_inside), global_scale, batch, DIVIDES)
-    value = rounded((code - zero).to(tl.float32) * scale, out.dtype.element_ty)
+    batch, n0, k0 = corner(tl.program_id(0), N, K, TILE_N, TILE_K)
+    values, n, k, inside = columns_tile(
+        codes, scales, zeros, groups, global_scale, batch, n0, k0, N, K, G,
+        AWQ, BITS, BLOCK_K, MINUS_ONE, DIVIDES, TILE_N, TILE_K,
+    )  # fmt: skip
     out += (batch * N + n0) * K + k0
-    tl.store(out + k + n.to(tl.int64) * K, value, n_inside & k_inside)
+    tl.store(out + k + n.to(tl.int64) * K, rounded(values, out.dtype.element_ty), inside)
 
 
 def dequantize_scaled(
@@ -239,9 +102,9 @@ def dequantize_scaled(
         raise ValueError(f"a side of {N} x {K} is longer than the kernels' limit of 2^30")
     if not all(t is None or t.is_contiguous() for t in (out, codes, scales, zeros, groups, global_scale)):
         raise ValueError("the output and every part must be contiguous")
-    scales = scales.view(_SCALE_VIEWS[scales.dtype])
+    scales = scales.view(SCALE_VIEWS[scales.dtype])
     block_n, block_k = scheme.block
-    tile_n, tile_k = _ROWS_TILE if scheme.packing == "rows" else _COLUMNS_TILE
+    tile_n, tile_k = ROWS_TILE if scheme.packing == "rows" else COLUMNS_TILE
     grid = (B * -(-N // tile_n) * -(-K // tile_k),)
     with launching((scheme, out.dtype), out):
         if scheme.packing == "rows":

@@ -1,97 +1,49 @@
-"""Place, and cast, all the dense pieces of a staged chunk in one launch."""
+"""Place, and cast, all the dense pieces of a staged window in one launch."""
 
-from collections.abc import Sequence
-from itertools import permutations
-
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from gpuload_kernels.launching import launching
-from gpuload_kernels.rounding import rounded
+from gpuload_kernels.tables import FLOATS, SOURCE, Launcher, RunsKernel, find_job, find_tile, store_rounded
 from gpuload_kernels.widening import widened
 
-_FLOATS = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-CASTS = frozenset(_FLOATS)
-
-# A tile's kind is its position in _MOVES.
-_KINDS = {pair: kind for kind, pair in enumerate(permutations(_FLOATS, 2), start=1)}
-_MOVES = tl.constexpr(((tl.uint8, tl.uint8), *((_FLOATS[stored], _FLOATS[wanted]) for stored, wanted in _KINDS)))
-_MOVE_COUNT = tl.constexpr(1 + len(_KINDS))
-_TILE = 8192  # elements, or bytes in a copy: a 32-byte row of the table then moves at least 8 KiB
+_TYPES = FLOATS | {torch.uint8: tl.uint8}
+_TILE = 8192
 
 
 @triton.jit
 def _move(
-    source: tl.tensor,
-    target: tl.tensor,
-    count: tl.tensor,
-    stored: tl.constexpr,
-    wanted: tl.constexpr,
-    ALIGNED: tl.constexpr,
+    row: tl.tensor, source: tl.tensor, target: tl.tensor, count: tl.tensor, step: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
-    source = source.to(tl.pointer_type(stored))
-    target = target.to(tl.pointer_type(wanted))
-    if ALIGNED:
-        source = tl.multiple_of(source, 16)
-        target = tl.multiple_of(target, 16)
-        count = count // 16 * 16  # no change, but now the compiler knows that the mask never splits a vector
-    # Each narrow access holds a register and a predicate, so those take shorter steps.
-    STEP: tl.constexpr = 4096 if ALIGNED else 1024
     start = 0
     while start < count:
-        index = start + tl.arange(0, STEP)
+        index = start + tl.arange(0, WIDTH)
         values = tl.load(source + index, index < count)
-        if stored != wanted:
-            values = rounded(widened(values), wanted)
-        tl.store(target + index, values, index < count)
-        start += STEP
+        if source.dtype == target.dtype:
+            tl.store(target + index * step, values, index < count)
+        else:
+            store_rounded(row, target + index * step, widened(values), index < count)
+        start += WIDTH
 
 
-@triton.jit(do_not_specialize_on_alignment=["staged"])
-def _stack_kernel(staged: tl.tensor, table: tl.tensor) -> None:
-    row = table + 4 * tl.program_id(0).to(tl.int64)
-    source = staged.to(tl.int64) + tl.load(row)
-    target = tl.load(row + 1)
-    count = tl.load(row + 2).to(tl.int32)
-    chosen = tl.load(row + 3).to(tl.int32)
-    for kind in tl.static_range(_MOVE_COUNT):
-        if chosen & (1 << kind):  # comparing numbers would compile to a jump table, which the PTX tests cannot run
-            if (source | target | count) & 15 == 0:
-                _move(source, target, count, _MOVES[kind][0], _MOVES[kind][1], True)
-            else:
-                _move(source, target, count, _MOVES[kind][0], _MOVES[kind][1], False)
+@triton.jit(do_not_specialize=["table", "jobs"])
+def _stack_kernel(
+    table: tl.int64, jobs: tl.int32, stored: tl.constexpr, wanted: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    row, tile = find_job(table, jobs)
+    before, count, target, step = find_tile(row, tile, TILE, wanted)
+    source = tl.load(row + SOURCE) + before * (stored.primitive_bitwidth // 8)
+    if (((source | target | count) & 15) == 0) & (step == 1):
+        aligned_source = tl.multiple_of(source.to(tl.pointer_type(stored)), 16)
+        aligned_target = tl.multiple_of(target.to(tl.pointer_type(wanted)), 16)
+        # The same count, but now the compiler knows that the mask never splits a vector.
+        _move(row, aligned_source, aligned_target, count // 16 * 16, 1, 4096)
+    else:
+        # Each narrow access holds a register and a predicate, so these take shorter steps.
+        _move(row, source.to(tl.pointer_type(stored)), target.to(tl.pointer_type(wanted)), count, step, 1024)
 
 
-def stack(staged: torch.Tensor, pieces: Sequence[tuple[int, torch.dtype, torch.Tensor]]) -> None:
-    """Fill each `out` of (byte offset in `staged`, stored dtype, contiguous out), on the current stream.
-
-    Equal dtypes are copied bit for bit. Unequal ones must both be in CASTS, and are rounded once.
-    """
-    runs = [
-        (offset, out.data_ptr(), out.nbytes, 0, 1, 1)
-        if stored == out.dtype
-        else (offset, out.data_ptr(), out.numel(), _KINDS[stored, out.dtype], stored.itemsize, out.itemsize)
-        for offset, stored, out in pieces
-    ]
-    offset, target, count, kind, stored_size, out_size = np.array(runs, np.int64).reshape(-1, 6).T
-    if ((count > 0) & ((offset < 0) | (offset + count * stored_size > staged.numel()))).any():
-        raise ValueError(f"a piece lies outside the {staged.numel()} staged bytes")
-    tiles = -(-count // _TILE)
-    piece = np.repeat(np.arange(len(runs)), tiles)
-    if not len(piece):
-        return
-    start = (np.arange(len(piece)) - (tiles.cumsum() - tiles)[piece]) * _TILE
-    columns = (
-        offset[piece] + start * stored_size[piece],
-        target[piece] + start * out_size[piece],
-        np.minimum(count[piece] - start, _TILE),
-        1 << kind[piece],
-    )
-    # Both copies of the table are dropped before the kernel runs. torch holds pinned memory back until the copy
-    # from it ends, and gives device memory only to later work on the stream that allocated it, which is this one.
-    table = torch.empty((len(piece), 4), dtype=torch.int64, device="cpu", pin_memory=staged.is_cuda)
-    np.stack(columns, axis=1, out=table.numpy())
-    with launching("stack", staged):
-        _stack_kernel[(len(piece),)](staged, table.to(staged.device, non_blocking=True), enable_fp_fusion=False)
+def table_kernel(stored: torch.dtype, wanted: torch.dtype, device: torch.device) -> RunsKernel:
+    """Either both dtypes are uint8, to copy bytes, or they are two of FLOATS, to cast and round once."""
+    constants = (_TYPES[stored], _TYPES[wanted], _TILE)
+    return RunsKernel(Launcher(_stack_kernel, constants, device, enable_fp_fusion=False), _TILE)

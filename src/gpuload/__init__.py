@@ -9,8 +9,8 @@ from gpuload.layout.roles import parse_name
 from gpuload.lazy import LazyTensor
 
 if TYPE_CHECKING:
+    from gpuload.integrations.transformers.models import from_pretrained
     from gpuload.modules.fill import load_into
-    from gpuload.modules.pretrained import from_pretrained
     from gpuload.quant.tensor import QuantTensor, dequantize
     from gpuload.weights import WeightMap, load, stream
 
@@ -32,7 +32,7 @@ __all__ = [
 # These import torch, which reading headers does not need.
 _ON_FIRST_USE = {
     "load_into": "modules.fill",
-    "from_pretrained": "modules.pretrained",
+    "from_pretrained": "integrations.transformers.models",
     "QuantTensor": "quant.tensor",
     "dequantize": "quant.tensor",
     "WeightMap": "weights",

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpuload import manifest
+from gpuload import lazy, manifest
 from gpuload.errors import fault, warn
+from gpuload.layout import alike, quantized, shards
 from gpuload.layout import experts as expert_layouts
 from gpuload.layout import names as naming
-from gpuload.layout import quantized, schemes, shards
+from gpuload.layout.llama_cpp import names as llama_cpp
+from gpuload.layout.llama_cpp.undo import UnknownConversionError
 from gpuload.layout.roles import parse_name
-from gpuload.layout.undo import UnknownConversionError
+from gpuload.layout.selection import Names, Pattern
 from gpuload.lazy import LazyTensor
 from gpuload.readers import source as sources
-from gpuload.readers.header import collector_paused, sidecar
+from gpuload.readers.header import collector_paused
+from gpuload.readers.locate import PathLike
+from gpuload.readers.source import Contents, Origin
 
 NAMES = ("auto", "hf", "stored", "llama")
 EXPERTS = ("stacked", "fused", "separate")
+
+Tensors = dict[str, LazyTensor]
 
 
 @dataclass(frozen=True)
@@ -35,22 +40,28 @@ class Stats:
     formats: dict[str, int]  # tensors of each
 
 
-class Origin(NamedTuple):
-    """What a checkpoint keeps of where it came from."""
+class Options(NamedTuple):
+    """The arguments of `open`."""
 
-    path: Path
-    kind: str
-    metadata: Mapping[str, Any]
-    config: Mapping[str, Any]  # a safetensors checkpoint's config.json
-    rope: dict[str, LazyTensor]  # the GGUF tensors that are configuration
-    options: dict[str, Any]
+    names: str = "auto"
+    experts: str = "stacked"
+    variant: str | None = None
+
+
+class _Opening(NamedTuple):
+    """What a checkpoint shares with every checkpoint that is derived from it."""
+
+    origin: Origin
+    options: Options
+    rope: Tensors  # the GGUF tensors that are configuration
 
 
 class Checkpoint(Mapping[str, LazyTensor]):
     """A read-only mapping from names to tensors that have not been read. `gpuload.open` makes one."""
 
-    def __init__(self, tensors: dict[str, LazyTensor], origin: Origin) -> None:
-        self._tensors, self._origin = tensors, origin
+    def __init__(self, tensors: Tensors, opening: _Opening) -> None:
+        self._tensors = tensors
+        self._opening = opening
 
     def __getitem__(self, name: str) -> LazyTensor:
         return self._tensors[name]
@@ -64,59 +75,90 @@ class Checkpoint(Mapping[str, LazyTensor]):
     @property
     def metadata(self) -> Mapping[str, Any]:
         """A GGUF's keys and values, or safetensors' `__metadata__`."""
-        return self._origin.metadata
+        return self._opening.origin.metadata
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """A copy of the `config.json` beside the weights. It is empty if there is none."""
+        return copy.deepcopy(self._opening.origin.sidecars.get("config.json") or {})
 
     @property
     def stats(self) -> Stats:
         elements = sum(math.prod(tensor.shape) for tensor in self.values())
         nbytes = sum(tensor.nbytes for tensor in self.values())
         layers = {parse_name(name).layer for name in self} - {None}
-        formats = Counter(str(tensor.format) for tensor in self.values())
+        formats = Counter(tensor.format for tensor in self.values())
         bits = 8 * nbytes / elements if elements else 0.0
         return Stats(len(self), elements, nbytes, len(layers), bits, dict(formats.most_common()))
 
-    def select(self, *globs: str) -> Checkpoint:
-        """The tensors whose names match any of the patterns."""
-        if not globs:
+    def select(self, *patterns: Pattern) -> Checkpoint:
+        """The tensors that match any of the patterns. Each is a name, a glob, or a function of the name."""
+        if not patterns:
             raise ValueError("select() needs at least one pattern")
-        kept = {name for glob in globs for name in self._matching(glob)}
-        return Checkpoint({name: tensor for name, tensor in self.items() if name in kept}, self._origin)
+        names = Names(self._tensors)
+        kept = {name for pattern in patterns for name in names.matching(pattern)}
+        return with_tensors(self, {name: tensor for name, tensor in self._tensors.items() if name in kept})
 
     def rename(self, function: Callable[[str], str]) -> Checkpoint:
         """Each tensor under `function(name)`. Two names that collide raise."""
-        return Checkpoint(naming.renamed(self, function), self._origin)
+        return with_tensors(self, naming.renamed(self, function))
 
     def shard(self, dims: Mapping[str, int], *, rank: int, world_size: int) -> Checkpoint:
         """One rank's slice of each tensor that a pattern matches, along that pattern's dimension. Others stay whole."""
         if not 0 <= rank < world_size:
             raise ValueError(f"rank {rank} is not in a world of size {world_size}")
-        tensors, chosen = dict(self._tensors), dict[str, int]()
-        for glob, dim in dims.items():
-            for name in self._matching(glob):
+        names = Names(self._tensors)
+        tensors = dict(self._tensors)
+        chosen: dict[str, int] = {}
+        for pattern, dim in dims.items():
+            for name in names.matching(pattern):
                 tensors[name] = shards.share(name, self[name], dim, rank, world_size)
-                if (chosen.setdefault(name, dim) - dim) % len(self[name].shape):
-                    raise ValueError(f"patterns cut {name!r} along both {chosen[name]} and {dim}; call shard() twice")
-        return Checkpoint(tensors, self._origin)
-
-    def _matching(self, glob: str) -> list[str]:
-        names = [name for name in self if name == glob or fnmatchcase(name, glob)]
-        if not names:
-            raise ValueError(
-                f"the pattern {glob!r} matches no tensor; it must match a whole name, as '*.q_proj.*' does"
-            )
-        return names
-
-    def _rows(self) -> list[manifest.Row]:
-        return [manifest.Row(name, 1, str(t.format), t.shape, t.nbytes) for name, t in self.items()]
+                earlier = chosen.setdefault(name, dim)
+                if (earlier - dim) % len(self[name].shape):
+                    raise ValueError(f"patterns cut {name!r} along both {earlier} and {dim}; call shard() twice")
+        return with_tensors(self, tensors)
 
     def __repr__(self) -> str:
-        return manifest.as_text("Checkpoint", self._rows())
+        return manifest.as_text("Checkpoint", manifest.rows(self))
 
     def _repr_html_(self) -> str:
-        return manifest.as_html("Checkpoint", self._rows())
+        return manifest.as_html("Checkpoint", manifest.rows(self))
 
 
-Source = sources.PathLike | Sequence[sources.PathLike] | Checkpoint
+# What the rest of gpuload needs of a Checkpoint. These are functions so that they stay out of its public interface.
+
+
+def origin_of(checkpoint: Checkpoint) -> Origin:
+    return checkpoint._opening.origin
+
+
+def settings_of(checkpoint: Checkpoint) -> Mapping[str, Any]:
+    """config.json, flat, where it bears on the weights: not beside a GGUF, and not for stored names."""
+    origin, options, _ = checkpoint._opening
+    if origin.kind == "gguf" or options.names == "stored":
+        return {}
+    return origin.sidecars.settings()
+
+
+def rope_tensors(checkpoint: Checkpoint) -> Checkpoint:
+    """The tensors of a GGUF that belong to its configuration."""
+    return with_tensors(checkpoint, checkpoint._opening.rope)
+
+
+def with_tensors(checkpoint: Checkpoint, tensors: Tensors) -> Checkpoint:
+    """Other tensors, from the same files."""
+    return Checkpoint(tensors, checkpoint._opening)
+
+
+def with_experts(checkpoint: Checkpoint, layout: str) -> Checkpoint:
+    """The same weights with their experts in this layout, unless the names are the stored ones."""
+    if checkpoint._opening.options.names == "stored" or expert_layouts.layout_of(checkpoint) == layout:
+        return checkpoint
+    configured = expert_layouts.configured_count(settings_of(checkpoint))
+    return with_tensors(checkpoint, expert_layouts.arranged(checkpoint._tensors, layout, configured))
+
+
+Source = PathLike | Sequence[PathLike] | Checkpoint
 
 
 def open(source: Source, *, names: str = "auto", experts: str = "stacked", variant: str | None = None) -> Checkpoint:
@@ -124,51 +166,75 @@ def open(source: Source, *, names: str = "auto", experts: str = "stacked", varia
     for option, value, allowed in ("names", names, NAMES), ("experts", experts, EXPERTS):
         if value not in allowed:
             raise ValueError(f"{option} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
-    options = {"names": names, "experts": experts, "variant": variant}
+    options = Options(names, experts, variant)
     if isinstance(source, Checkpoint):
-        return opened(
-            source, **{key: value for key, value in options.items() if value not in ("auto", "stacked", None)}
-        )
-    return laid_out(sources.read(source, variant), options)
+        given = {key: value for key, value in options._asdict().items() if value != Options._field_defaults[key]}
+        return opened(source, **given)
+    with collector_paused():
+        return laid_out(sources.read(source, variant), options)
 
 
 def opened(source: Source, **options: Any) -> Checkpoint:
     """A Checkpoint stays as it is, so an option that would change it is an error rather than ignored."""
     if not isinstance(source, Checkpoint):
         return open(source, **options)
+    opened_with = source._opening.options._asdict()
     for key, value in options.items():
-        if source._origin.options.get(key) != value:
+        if opened_with.get(key) != value:
             raise ValueError(f"this Checkpoint was not opened with {key}={value!r}; pass that to gpuload.open()")
     return source
 
 
 @collector_paused()
-def laid_out(stored: sources.Stored, options: dict[str, Any]) -> Checkpoint:
-    names, tensors, folder = options["names"], stored.tensors, stored.path.parent
-    rope = {name: tensors[name] for name in naming.ROPE_TENSORS if name in tensors}
-    origin = Origin(stored.path, stored.kind, stored.metadata, {}, rope, options)
-    if names == "stored":
-        return Checkpoint(quantized.uncast(tensors), origin)
+def laid_out(contents: Contents, options: Options) -> Checkpoint:
+    origin = contents.origin
+    rope = {name: lazy.whole(contents.tensors[name]) for name in llama_cpp.ROPE_TENSORS if name in contents.tensors}
+    tensors = None
+    if options.names != "stored":
+        tensors = _from_gguf(contents, options) if origin.kind == "gguf" else _from_safetensors(contents, options)
+    if tensors is None:
+        stored_names = options._replace(names="stored")
+        return Checkpoint(quantized.uncast(_whole(contents.tensors)), _Opening(origin, stored_names, rope))
+    if options.names == "llama":
+        tensors = naming.in_llama_style(tensors, _model_type(origin))
+    return Checkpoint(tensors, _Opening(origin, options, rope))
 
-    if stored.kind == "gguf":
-        model_type = stored.metadata.get("general.architecture")
-        try:
-            tensors = naming.from_llama_cpp(tensors, stored.metadata)
-        except UnknownConversionError as error:
-            if names != "auto":
-                cause = f"its Hugging Face form is not known: {error}; names='stored' gives the file's own"
-                raise fault(stored.path, cause) from None
-            if naming.has_llama_cpp_names(tensors):
-                warn(f"{stored.path}: keeping llama.cpp's names and layout, as {error}; names='stored' pins them")
-            return Checkpoint(tensors, origin._replace(options=options | {"names": "stored"}))
+
+def _whole(stored: Mapping[str, lazy.Stored]) -> Tensors:
+    return {name: lazy.whole(tensor) for name, tensor in stored.items()}
+
+
+def _from_gguf(contents: Contents, options: Options) -> Tensors | None:
+    """None if the conversion is not known, and the file's own names will do."""
+    file = contents.origin.blob
+    stored = _whole(contents.tensors)
+    try:
+        tensors = llama_cpp.from_llama_cpp(stored, contents.origin.metadata)
+    except UnknownConversionError as error:
+        if options.names != "auto":
+            cause = f"its Hugging Face form is not known: {error}"
+            raise fault(file, f"{cause}; names='stored' gives the file's own") from None
+        if llama_cpp.has_llama_cpp_names(stored):
+            warn(f"{file}: keeping llama.cpp's names and layout, as {error}; names='stored' pins them")
+        return None
+    return expert_layouts.arranged(tensors, options.experts)
+
+
+def _from_safetensors(contents: Contents, options: Options) -> Tensors:
+    configured = expert_layouts.configured_count(contents.origin.sidecars.settings())
+    quantization = quantized.configured(contents.origin)
+    folded = alike.Folded(contents.tensors, {})
+    if options.experts != "separate":
+        folded = alike.folded(contents.tensors, configured, quantized.variation(quantization))
+    tensors = quantized.grouped(_whole(folded.tensors), quantization)
+    return expert_layouts.arranged(alike.unfolded(tensors, folded.alike), options.experts, configured)
+
+
+def _model_type(origin: Origin) -> str:
+    if origin.kind == "gguf":
+        model_type = origin.metadata.get("general.architecture")
     else:
-        origin = origin._replace(config=sidecar(folder, "config.json") or {})
-        model_type = origin.config.get("model_type")
-        tensors = quantized.grouped(tensors, schemes.quantization_config(folder, origin.config), stored.path)
-
-    tensors = expert_layouts.arranged(tensors, options["experts"], expert_layouts.configured_count(origin.config))
-    if names == "llama":
-        if not isinstance(model_type, str):
-            raise fault(stored.path, "names='llama' needs the model_type, from a config.json beside the weights")
-        tensors = naming.in_llama_style(tensors, model_type)
-    return Checkpoint(tensors, origin)
+        model_type = origin.sidecars.settings().get("model_type")
+    if not isinstance(model_type, str):
+        raise fault(origin.blob, "names='llama' needs the model_type, from a config.json beside the weights")
+    return model_type

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterable
 
@@ -25,6 +26,13 @@ def fault(file: object, cause: str, tensor: str | None = None) -> CheckpointErro
 def listing(items: Iterable[object], most: int = 12) -> str:
     names = [printable(item) for item in items]
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def clear_frames(error: BaseException | None) -> None:
+    """Drop the locals of the frames that an error has left. A notebook keeps the traceback, and so would keep them."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def warn(message: str) -> None:

@@ -1,45 +1,83 @@
-"""The one table of stored formats: dense dtypes, GGUF blocks, and the shape of a scaled format."""
+"""How values are stored: dense dtypes, GGUF blocks, scaled formats, and mixtures of them."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 
 class Scheme(NamedTuple):
-    """A weight stored as several tensors: W[n, k] = (code - zero) * scale, in float32, rounded once."""
+    """The arithmetic of a scaled weight: W[n, k] = (code - zero) * scale, in float32, rounded once."""
 
     code: str  # "uint" (bit fields; with no zeros, zero is 2^(bits-1)), "int8", "e4m3" or "e2m1"
     bits: int
     packing: str  # "rows": codes [N, K packed], scales [N, G]; "awq": [K, N packed], "gptq": [K packed, N], both [G, N]
     block: tuple[int, int]  # the outputs and inputs that share a scale; 0 means all of them
-    roles: tuple[tuple[str, str], ...]  # (role, stored name); roles are codes, scales, zeros, groups, global_scale
     zeros_minus_one: bool = False  # GPTQ v1
     global_divides: bool = False
     zeros_check: str = ""  # what GPTQ zero points are screened for: "mislabelled" or "wrapped"
 
 
-class Format(str):
-    """How values are stored. It is its own name, so `weight.format == "Q4_K"`."""
+class Span(NamedTuple):
+    """Along `dim` of a part, `indices` stored entries serve `values` rows or columns of the weight."""
 
-    block: int  # values in a block
-    block_bytes: int
-    dtype: str | None  # torch's name, for a dense format
-    scheme: Scheme | None
-    castable = True  # False for the raw parts of a scaled weight, which mean nothing in another dtype
-    known = True  # False for a type that can be listed but not read
+    dim: int
+    values: int = 1
+    indices: int = 1
 
-    def __new__(
-        cls, name: str, block: int = 1, block_bytes: int = 0, dtype: str | None = None, scheme: Scheme | None = None
-    ) -> Format:
-        self = super().__new__(cls, name)
-        self.block, self.block_bytes, self.dtype, self.scheme = block, block_bytes, dtype, scheme
-        return self
+    def entries(self, values: int) -> int:
+        """How many stored entries serve that many rows or columns."""
+        return -(-values * self.indices // self.values)
+
+
+class Part(NamedTuple):
+    """One stored tensor of a scaled weight. The parts of a QuantTensor are in memory, and need only role and name."""
+
+    role: str  # "codes", "scales", "zeros", "groups" or "global_scale"
+    name: str  # the last segment of its stored name
+    format: str = ""  # a key of DENSE
+    rows: Span | None = None  # None if all rows share it
+    columns: Span | None = None
+
+
+class Format(NamedTuple):
+    """A way to store values. Users see only its name."""
+
+    name: str
+    kind: Literal["dense", "blocks", "scaled", "mixed", "unknown"]  # an unknown one can be listed but not read
+    block: int = 1  # values in a block
+    block_bytes: int = 0
+    dtype: str = ""  # dense: torch's name for it
+    castable: bool = True  # dense: False for a raw part of a scaled weight, which means nothing in another dtype
+    scheme: Scheme | None = None  # scaled
+    parts: tuple[Part, ...] = ()  # scaled: the codes come first
+    members: frozenset[Format] = frozenset()  # mixed
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def ingredients(self) -> frozenset[Format]:
+        """The members of a mixed format, or else the format itself."""
+        return self.members or frozenset([self])
+
+
+def scaled_format(name: str, scheme: Scheme, parts: Iterable[Part]) -> Format:
+    return Format(name, "scaled", scheme=scheme, parts=tuple(parts))
+
+
+def mixed_format(formats: Iterable[Format]) -> Format:
+    """The format of a tensor that is joined from pieces of these."""
+    members = frozenset(member for format in formats for member in format.ingredients)
+    if len(members) == 1:
+        return next(iter(members))
+    name = "+".join(sorted({member.name for member in members}))
+    return Format(name, "mixed", members=members)
 
 
 def unknown_format(name: str, elements: int, nbytes: int) -> Format:
-    format = Format(name, max(elements, 1), nbytes)
-    format.known = False
-    return format
+    """Nothing is known but the size of one tensor, so all of it counts as one block."""
+    return Format(name, "unknown", max(elements, 1), nbytes)
 
 
 _DTYPES_BY_SIZE = {
@@ -58,7 +96,11 @@ _DTYPES_BY_SIZE = {
     4: {"U32": "uint32", "I32": "int32", "F32": "float32"},
     8: {"U64": "uint64", "I64": "int64", "F64": "float64", "C64": "complex64"},
 }
-DENSE = {name: Format(name, 1, size, dtype) for size, names in _DTYPES_BY_SIZE.items() for name, dtype in names.items()}
+DENSE = {
+    name: Format(name, "dense", block_bytes=size, dtype=dtype)
+    for size, names in _DTYPES_BY_SIZE.items()
+    for name, dtype in names.items()
+}
 WIDE_FLOATS = ("F16", "BF16", "F32", "F64")
 
 # By ggml's type id. Importing these from `gguf` would pull in NumPy and triple the time of `gpuload inspect`,
@@ -66,40 +108,40 @@ WIDE_FLOATS = ("F16", "BF16", "F32", "F64")
 GGUF_TYPES = {
     0: DENSE["F32"],
     1: DENSE["F16"],
-    2: Format("Q4_0", 32, 18),
-    3: Format("Q4_1", 32, 20),
-    6: Format("Q5_0", 32, 22),
-    7: Format("Q5_1", 32, 24),
-    8: Format("Q8_0", 32, 34),
-    9: Format("Q8_1", 32, 36),  # as in ggml; gguf 0.19 says 40
-    10: Format("Q2_K", 256, 84),
-    11: Format("Q3_K", 256, 110),
-    12: Format("Q4_K", 256, 144),
-    13: Format("Q5_K", 256, 176),
-    14: Format("Q6_K", 256, 210),
-    15: Format("Q8_K", 256, 292),
-    16: Format("IQ2_XXS", 256, 66),
-    17: Format("IQ2_XS", 256, 74),
-    18: Format("IQ3_XXS", 256, 98),
-    19: Format("IQ1_S", 256, 50),
-    20: Format("IQ4_NL", 32, 18),
-    21: Format("IQ3_S", 256, 110),
-    22: Format("IQ2_S", 256, 82),
-    23: Format("IQ4_XS", 256, 136),
+    2: Format("Q4_0", "blocks", 32, 18),
+    3: Format("Q4_1", "blocks", 32, 20),
+    6: Format("Q5_0", "blocks", 32, 22),
+    7: Format("Q5_1", "blocks", 32, 24),
+    8: Format("Q8_0", "blocks", 32, 34),
+    9: Format("Q8_1", "blocks", 32, 36),  # as in ggml; gguf 0.19 says 40
+    10: Format("Q2_K", "blocks", 256, 84),
+    11: Format("Q3_K", "blocks", 256, 110),
+    12: Format("Q4_K", "blocks", 256, 144),
+    13: Format("Q5_K", "blocks", 256, 176),
+    14: Format("Q6_K", "blocks", 256, 210),
+    15: Format("Q8_K", "blocks", 256, 292),
+    16: Format("IQ2_XXS", "blocks", 256, 66),
+    17: Format("IQ2_XS", "blocks", 256, 74),
+    18: Format("IQ3_XXS", "blocks", 256, 98),
+    19: Format("IQ1_S", "blocks", 256, 50),
+    20: Format("IQ4_NL", "blocks", 32, 18),
+    21: Format("IQ3_S", "blocks", 256, 110),
+    22: Format("IQ2_S", "blocks", 256, 82),
+    23: Format("IQ4_XS", "blocks", 256, 136),
     24: DENSE["I8"],
     25: DENSE["I16"],
     26: DENSE["I32"],
     27: DENSE["I64"],
     28: DENSE["F64"],
-    29: Format("IQ1_M", 256, 56),
+    29: Format("IQ1_M", "blocks", 256, 56),
     30: DENSE["BF16"],
-    34: Format("TQ1_0", 256, 54),
-    35: Format("TQ2_0", 256, 66),
-    39: Format("MXFP4", 32, 17),
-    40: Format("NVFP4", 64, 36),
-    41: Format("Q1_0", 128, 18),
-    42: Format("Q2_0", 64, 18),
+    34: Format("TQ1_0", "blocks", 256, 54),
+    35: Format("TQ2_0", "blocks", 256, 66),
+    39: Format("MXFP4", "blocks", 32, 17),
+    40: Format("NVFP4", "blocks", 64, 36),
+    41: Format("Q1_0", "blocks", 128, 18),
+    42: Format("Q2_0", "blocks", 64, 18),
 }
-BLOCKS = {str(format): format for format in GGUF_TYPES.values() if format.dtype is None}
+BLOCKS = {format.name: format for format in GGUF_TYPES.values() if format.kind == "blocks"}
 # `gguf.quants` has no decoder for the others, so there is nothing to be exact against.
 DECODABLE = {name: format for name, format in BLOCKS.items() if name not in ("Q8_1", "Q8_K", "Q1_0", "Q2_0")}

@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpuload.errors import CheckpointError, fault
-from gpuload.formats import WIDE_FLOATS, Format
+from gpuload.formats import WIDE_FLOATS, Format, Span, mixed_format
+from gpuload.storage.store import Blob
+
+LISTED = -1  # the pitch of an axis that runs through a piece's stored tensors
 
 
-class File(NamedTuple):
-    path: str
-    identity: tuple[int, int, int]  # size, inode and modification time when the header was read
+class Stored(NamedTuple):
+    """A row-major tensor, as a header describes it."""
+
+    blob: Blob
+    offset: int
+    name: str
+    format: Format
+    shape: tuple[int, ...]
 
 
 class Axis(NamedTuple):
-    """One loop over a piece: each turn moves `pitch` bytes in the file and `step` places along `dim` of the result.
+    """One loop over a piece: each iteration moves `pitch` bytes in the file and `step` places along the result's `dim`.
 
     The axis inside a quantized block has pitch 0, and cannot be cut.
     """
@@ -29,33 +37,26 @@ class Axis(NamedTuple):
     step: int = 1
 
 
-class Span(NamedTuple):
-    """Along `dim` of a part, `indices` stored entries serve `values` rows or columns of the weight."""
-
-    dim: int
-    values: int = 1
-    indices: int = 1
-
-
-class Part(NamedTuple):
-    """One stored tensor of a scaled weight. A span of None means that all rows, or all columns, share it."""
-
-    name: str
-    tensor: LazyTensor
-    spans: tuple[Span | None, Span | None]
-
-
 class Piece(NamedTuple):
-    """A box of one stored tensor, and where it lands. A scaled weight has two axes, and its bytes are in `parts`."""
+    """A box of a stored tensor, and where it lands.
 
-    file: File
-    offset: int
-    name: str
+    Experts are alike, so one piece can take the same box from each of several. Its first axis is then LISTED.
+
+    A scaled weight's axes are any that count matrices, then rows, then columns. Its bytes are in `parts`, which follow
+    `format.parts`, and have a leading dimension for each axis that counts matrices.
+    """
+
+    stored: tuple[Stored, ...]
     format: Format
     axes: tuple[Axis, ...]  # in file order, outermost first
-    corner: tuple[int, ...]
+    corner: tuple[int, ...]  # where its first element lands
+    offset: int = 0  # of that element, from the start of each stored tensor
     minus_one: bool = False  # llama.cpp stores Gemma's norms with 1 added
-    parts: tuple[Part, ...] = ()
+    parts: tuple[LazyTensor, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.stored[0].name
 
     @property
     def elements(self) -> int:
@@ -64,14 +65,14 @@ class Piece(NamedTuple):
     @property
     def nbytes(self) -> int:
         if self.parts:
-            return sum(part.tensor.nbytes for part in self.parts)
+            return sum([part.nbytes for part in self.parts])
         return self.elements * self.format.block_bytes // self.format.block
 
     def moved(self, axes: Sequence[Axis], corner: Sequence[int]) -> Piece:
-        return Piece(self.file, self.offset, self.name, self.format, tuple(axes), tuple(corner), *self[6:])
+        return Piece(self.stored, self.format, tuple(axes), tuple(corner), self.offset, self.minus_one, self.parts)
 
     def fault(self, cause: str) -> CheckpointError:
-        return fault(self.file.path, cause, self.name)
+        return fault(self.stored[0].blob, cause, self.name)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -79,9 +80,13 @@ class LazyTensor:
     """A tensor that has not been read: its `shape`, its stored `format`, and the `nbytes` it takes on disk."""
 
     shape: tuple[int, ...]
-    format: Format
+    stored_as: Format
     pieces: tuple[Piece, ...]
     fused_dim: int | None = None  # the dimension that holds gate, then up
+
+    @property
+    def format(self) -> str:
+        return self.stored_as.name
 
     @property
     def nbytes(self) -> int:
@@ -92,22 +97,33 @@ class LazyTensor:
 
 
 @functools.lru_cache(maxsize=1024)  # most tensors have the shape of many others
-def _row_major(shape: tuple[int, ...], block: int, pitch: int) -> tuple[tuple[Axis, ...], tuple[int, ...]]:
-    axes, sizes = [Axis(block, 0, len(shape) - 1)] if block > 1 else [], list(enumerate(shape))
-    if block > 1 and shape[-1] % block:
-        # ComfyUI's blocks may cross rows. The result is contiguous, so one long row overruns into the rest.
-        sizes = [(len(shape) - 1, math.prod(shape))]
+def _row_major(shape: tuple[int, ...], block: int, block_bytes: int) -> tuple[Axis, ...]:
+    last = len(shape) - 1
+    sizes = list(enumerate(shape))
+    axes = []  # innermost first
+    if block > 1:
+        axes.append(Axis(block, 0, last))
+        if shape[last] % block:
+            # ComfyUI's blocks may cross rows. The result is contiguous, so one long row overruns into the rest.
+            sizes = [(last, math.prod(shape))]
+    pitch = block_bytes
+    step = block
     for dim, size in reversed(sizes):
-        axes.append(Axis(size // block, pitch, dim, block))
-        pitch, block = pitch * (size // block), 1
-    return tuple(reversed(axes)), (0,) * len(shape)
+        axes.append(Axis(size // step, pitch, dim, step))
+        pitch *= size // step
+        step = 1
+    return tuple(reversed(axes))
 
 
-def stored(file: File, offset: int, name: str, format: Format, shape: Sequence[int]) -> LazyTensor:
-    """A row-major tensor as it lies in a file."""
-    shape = tuple(shape)
-    axes, corner = _row_major(shape, format.block if format.known else 1, format.block_bytes or 1)
-    return LazyTensor(shape, format, (Piece(file, offset, name, format, axes, corner),))
+def whole(stored: Stored) -> LazyTensor:
+    """A stored tensor, as it lies in its file."""
+    format = stored.format
+    if format.kind == "unknown":
+        axes = _row_major(stored.shape, 1, 1)
+    else:
+        axes = _row_major(stored.shape, format.block, format.block_bytes)
+    piece = Piece((stored,), format, axes, (0,) * len(stored.shape))
+    return LazyTensor(stored.shape, format, (piece,))
 
 
 def blame(tensor: LazyTensor, cause: str) -> CheckpointError:
@@ -117,68 +133,80 @@ def blame(tensor: LazyTensor, cause: str) -> CheckpointError:
 def require_whole_rows(tensor: LazyTensor) -> None:
     """Refuse a tensor whose blocks cross rows: it can only be decoded whole, into contiguous memory."""
     for piece in tensor.pieces:
-        blocks = piece.axes[-2] if piece.format.block > 1 and piece.format.known else None
-        if blocks and blocks.size * piece.format.block > tensor.shape[blocks.dim]:
+        if piece.format.kind != "blocks":
+            continue
+        blocks = piece.axes[-2]
+        if blocks.size * piece.format.block > tensor.shape[blocks.dim]:
             raise piece.fault(f"its {piece.format} blocks cross rows, so it cannot be cut or reordered; load it whole")
+
+
+def _part_spans(piece: Piece, index: int) -> list[Span | None]:
+    """How each part of a scaled piece follows one of the piece's axes."""
+    leading = len(piece.axes) - 2
+    if index < leading:
+        return [Span(index)] * len(piece.parts)
+    spans = [part.rows if index == leading else part.columns for part in piece.format.parts]
+    return [span and span._replace(dim=span.dim + leading) for span in spans]
 
 
 def granule(piece: Piece, index: int) -> int:
     """Cuts along this axis fall on multiples of the result."""
     if piece.parts:
-        return math.lcm(*(span.values for part in piece.parts if (span := part.spans[index])))
-    return 1 if piece.axes[index].pitch else piece.axes[index].size
+        return math.lcm(*(span.values for span in _part_spans(piece, index) if span))
+    axis = piece.axes[index]
+    return 1 if axis.pitch else axis.size
 
 
 def cut(piece: Piece, index: int, start: int, stop: int) -> Piece:
-    """Keep turns `start` to `stop` of one axis."""
-    axis, unit = piece.axes[index], granule(piece, index)
+    """Keep iterations `start` to `stop` of one axis."""
+    axis = piece.axes[index]
+    unit = granule(piece, index)
     if start % unit or (stop % unit and stop != axis.size):
         raise piece.fault(
             f"a cut along dimension {axis.dim} falls inside a {piece.format} block of {unit} values; "
             "cut on whole blocks, or along another dimension"
         )
-    axes, corner, parts = list(piece.axes), list(piece.corner), list(piece.parts)
-    axes[index] = Axis(stop - start, *axis[1:])
-    corner[axis.dim] += start * axis.step
-    for i, part in enumerate(parts):
-        if span := part.spans[index]:
-            first, last = start * span.indices // span.values, -(-stop * span.indices // span.values)
-            parts[i] = part._replace(tensor=narrow(part.tensor, span.dim, first, last))
-    offset = piece.offset + start * axis.pitch
-    return piece._replace(offset=offset, axes=tuple(axes), corner=tuple(corner), parts=tuple(parts))
+    axes = (*piece.axes[:index], axis._replace(size=stop - start), *piece.axes[index + 1 :])
+    corner = _replaced(piece.corner, axis.dim, piece.corner[axis.dim] + start * axis.step)
+
+    parts = list(piece.parts)
+    for number, span in enumerate(_part_spans(piece, index) if parts else ()):
+        if span:
+            parts[number] = narrow(parts[number], span.dim, span.entries(start), span.entries(stop))
+
+    kept = piece._replace(axes=axes, corner=corner, parts=tuple(parts))
+    if axis.pitch == LISTED:
+        return kept._replace(stored=piece.stored[start:stop])
+    return kept._replace(offset=piece.offset + start * axis.pitch)
 
 
-def split(piece: Piece, most: int) -> Iterator[Piece]:
-    """Cut into runs of at most `most` elements, or of the smallest size that the format allows."""
-    elements = piece.elements
-    cuttable = [i for i, axis in enumerate(piece.axes) if axis.size > granule(piece, i)] if elements > most else []
-    if not cuttable:
-        yield piece
-        return
-    index = cuttable[0]
-    size, unit = piece.axes[index].size, granule(piece, index)
-    turns = max(most // (elements // size) // unit, 1) * unit
-    for start in range(0, size, turns):
-        yield from split(cut(piece, index, start, min(start + turns, size)), most)
+def _extent(piece: Piece, dim: int) -> range:
+    """From the first position that the piece fills along `dim` to the last."""
+    reach = sum((axis.size - 1) * axis.step for axis in piece.axes if axis.dim == dim and axis.size > 1)
+    return range(piece.corner[dim], piece.corner[dim] + reach + 1)
 
 
 def _within(piece: Piece, dim: int, start: int, stop: int) -> Iterator[Piece]:
-    along = [(axis.step, i) for i, axis in enumerate(piece.axes) if axis.dim == dim and axis.size > 1]
-    first = piece.corner[dim]
-    last = first + sum((piece.axes[i].size - 1) * step for step, i in along)
-    if start <= first and last < stop:
+    """The boxes of the piece that land from `start` to `stop` along `dim`."""
+    extent = _extent(piece, dim)
+    if extent.stop <= start or stop <= extent.start:
+        return
+    if start <= extent.start and extent.stop <= stop:
         yield piece
-    elif first < stop and start <= last:
-        # Keep the outermost axis's whole turns, and descend into the two that the bounds may cross.
-        step, index = max(along)
-        size = piece.axes[index].size
-        reach = last - first - (size - 1) * step
-        low, high = max(0, -((first - start) // step)), min(size, (stop - 1 - reach - first) // step + 1)
-        if low < high:
-            yield cut(piece, index, low, high)
-        for turn in {low - 1, high}:
-            if 0 <= turn < size and start - reach <= first + turn * step < stop:
-                yield from _within(cut(piece, index, turn, turn + 1), dim, start, stop)
+        return
+
+    step, index = max((axis.step, i) for i, axis in enumerate(piece.axes) if axis.dim == dim and axis.size > 1)
+    size = piece.axes[index].size
+    width = len(extent) - (size - 1) * step  # the extent of one iteration of that outermost axis
+    first_inside = max(0, -((extent.start - start) // step))
+    first_beyond = min(size, (stop - width - extent.start) // step + 1)
+    if first_inside < first_beyond:
+        yield cut(piece, index, first_inside, first_beyond)
+    # The bounds may fall within the iteration on either side.
+    for edge in {first_inside - 1, first_beyond}:
+        position = extent.start + edge * step
+        if 0 <= edge < size and start < position + width and position < stop:
+            yield from _within(cut(piece, index, edge, edge + 1), dim, start, stop)
 
 
 def _replaced(values: Sequence[int], dim: int, *new: int) -> tuple[int, ...]:
@@ -190,13 +218,14 @@ def _shifted(piece: Piece, dim: int, by: int) -> Piece:
 
 
 def _common_format(tensors: Sequence[LazyTensor]) -> Format:
-    names = sorted({name for tensor in tensors for name in tensor.format.split("+")})
-    if len(names) == 1:
-        return tensors[0].format
-    for tensor in tensors:
-        if tensor.format.dtype and tensor.format not in WIDE_FLOATS:
-            raise blame(tensor, f"cannot join {' and '.join(names)} in one tensor; experts='separate' keeps them apart")
-    return Format("+".join(names))
+    common = mixed_format({tensor.stored_as for tensor in tensors})
+    names = sorted({format.name for format in common.ingredients})
+    if len(names) > 1:
+        for tensor in tensors:
+            if tensor.stored_as.kind == "dense" and tensor.format not in WIDE_FLOATS:
+                remedy = "experts='separate' keeps them apart"
+                raise blame(tensor, f"cannot join {' and '.join(names)} in one tensor; {remedy}")
+    return common
 
 
 def remap(
@@ -208,61 +237,93 @@ def remap(
     """Move every element: `index` maps a position to its new one, and `axis` says the same of a direction."""
     require_whole_rows(tensor)
     pieces = [piece.moved([axis(a) for a in piece.axes], index(piece.corner)) for piece in tensor.pieces]
-    return LazyTensor(tuple(shape), tensor.format, tuple(pieces))
+    return LazyTensor(tuple(shape), tensor.stored_as, tuple(pieces))
 
 
 def narrow(tensor: LazyTensor, dim: int, start: int, stop: int) -> LazyTensor:
     """`tensor[..., start:stop]` along `dim`."""
     require_whole_rows(tensor)
-    sources = tensor.pieces if start < stop else ()
-    pieces = [_shifted(kept, dim, -start) for piece in sources for kept in _within(piece, dim, start, stop)]
-    formats = {piece.format for piece in pieces}
-    format = formats.pop() if len(formats) == 1 else tensor.format
+    pieces: list[Piece] = []
+    if start < stop:
+        for piece in tensor.pieces:
+            pieces += [_shifted(kept, dim, -start) for kept in _within(piece, dim, start, stop)]
+    format = tensor.stored_as
+    if format.kind == "mixed" and len({piece.format.name for piece in pieces}) == 1:
+        format = mixed_format({piece.format for piece in pieces})
     return LazyTensor(_replaced(tensor.shape, dim, stop - start), format, tuple(pieces))
 
 
 def cat(tensors: Sequence[LazyTensor], dim: int) -> LazyTensor:
-    first, at = tensors[0], 0
+    first = tensors[0]
+    size = 0
     pieces: list[Piece] = []
     for tensor in tensors:
         if len(tensor.shape) != len(first.shape) or _replaced(tensor.shape, dim) != _replaced(first.shape, dim):
             raise blame(tensor, f"its shape {list(tensor.shape)} cannot be joined to {list(first.shape)}")
-        pieces += [_shifted(piece, dim, at) for piece in tensor.pieces]
-        at += tensor.shape[dim]
-    return LazyTensor(_replaced(first.shape, dim, at), _common_format(tensors), tuple(pieces))
+        pieces += [_shifted(piece, dim, size) for piece in tensor.pieces]
+        size += tensor.shape[dim]
+    return LazyTensor(_replaced(first.shape, dim, size), _common_format(tensors), tuple(pieces))
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_new_dim(axes: tuple[Axis, ...], dim: int) -> tuple[Axis, ...]:
+    return tuple(axis._replace(dim=axis.dim + 1) if axis.dim >= dim else axis for axis in axes)
 
 
 def stack(tensors: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
     shape = tensors[0].shape
     pieces = []
-    moved: dict[tuple[Axis, ...], tuple[Axis, ...]] = {}  # experts are alike, so they share one tuple of axes
     for number, tensor in enumerate(tensors):
         if tensor.shape != shape:
             raise blame(tensor, f"its shape {list(tensor.shape)} cannot be stacked with {list(shape)}")
         for piece in tensor.pieces:
-            if piece.axes not in moved:
-                moved[piece.axes] = tuple(a._replace(dim=a.dim + (a.dim >= dim)) for a in piece.axes)
-            pieces.append(piece.moved(moved[piece.axes], (*piece.corner[:dim], number, *piece.corner[dim:])))
+            corner = (*piece.corner[:dim], number, *piece.corner[dim:])
+            pieces.append(piece.moved(_with_new_dim(piece.axes, dim), corner))
     return LazyTensor((*shape[:dim], len(tensors), *shape[dim:]), _common_format(tensors), tuple(pieces))
+
+
+def stack_alike(first: LazyTensor, alike: Mapping[str, tuple[Stored, ...]]) -> LazyTensor:
+    """`stack`, from the first tensor alone. `alike` gives each stored tensor of it along with its counterparts."""
+    pieces = []
+    for piece in first.pieces:
+        stored = alike[piece.name]
+        axes = (Axis(len(stored), LISTED, 0), *_with_new_dim(piece.axes, 0))
+        parts = tuple(stack_alike(part, alike) for part in piece.parts)
+        pieces.append(piece._replace(stored=stored, axes=axes, corner=(0, *piece.corner), parts=parts))
+    return LazyTensor((len(pieces[0].stored), *first.shape), first.stored_as, tuple(pieces))
 
 
 def flatten(tensor: LazyTensor, dim: int) -> LazyTensor:
     """Merge `dim` with the next one."""
     inner = tensor.shape[dim + 1]
-    return remap(
-        tensor,
-        lambda a: Axis(a.size, a.pitch, a.dim - (a.dim > dim), a.step * inner if a.dim == dim else a.step),
-        lambda at: (*at[:dim], at[dim] * inner + at[dim + 1], *at[dim + 2 :]),
-        (*tensor.shape[:dim], tensor.shape[dim] * inner, *tensor.shape[dim + 2 :]),
-    )
+
+    def merged_axis(axis: Axis) -> Axis:
+        if axis.dim == dim:
+            return axis._replace(step=axis.step * inner)
+        return axis._replace(dim=axis.dim - 1) if axis.dim > dim else axis
+
+    def merged_index(at: Sequence[int]) -> tuple[int, ...]:
+        return (*at[:dim], at[dim] * inner + at[dim + 1], *at[dim + 2 :])
+
+    shape = (*tensor.shape[:dim], tensor.shape[dim] * inner, *tensor.shape[dim + 2 :])
+    return remap(tensor, merged_axis, merged_index, shape)
 
 
 def unbind(tensor: LazyTensor) -> list[LazyTensor]:
     """`list(tensor)`."""
-    rows = [narrow(tensor, 0, i, i + 1) for i in range(tensor.shape[0])]
-    if len(tensor.shape) > 1:
-        return [flatten(row, 0) for row in rows]
-    return [LazyTensor((), row.format, tuple(piece.moved((), ()) for piece in row.pieces)) for row in rows]
+    # Each row is cut from only the pieces that reach it, or the time would grow with rows times pieces.
+    reaching: list[list[Piece]] = [[] for _ in range(tensor.shape[0])]
+    for piece in tensor.pieces:
+        for number in _extent(piece, 0):
+            reaching[number].append(piece)
+    rows = []
+    for number, pieces in enumerate(reaching):
+        row = narrow(LazyTensor(tensor.shape, tensor.stored_as, tuple(pieces)), 0, number, number + 1)
+        if len(tensor.shape) > 1:
+            rows.append(flatten(row, 0))
+        else:
+            rows.append(LazyTensor((), row.stored_as, tuple(piece.moved((), ()) for piece in row.pieces)))
+    return rows
 
 
 def transpose(tensor: LazyTensor) -> LazyTensor:
@@ -290,4 +351,4 @@ def unzip_rows(tensor: LazyTensor, groups: int) -> LazyTensor:
         Axis(half, 2 * rows.pitch, 0),
         Axis(2, rows.pitch, 0, half),
     ]
-    return LazyTensor(tensor.shape, tensor.format, (piece.moved(axes + rest, piece.corner),))
+    return LazyTensor(tensor.shape, tensor.stored_as, (piece.moved(axes + rest, piece.corner),))

@@ -3,10 +3,11 @@
 import html
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from gpuload.errors import printable
+from gpuload.lazy import LazyTensor
 
 _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 _MOST_ROWS = 100
@@ -22,6 +23,10 @@ class Row(NamedTuple):
     def cells(self) -> tuple[str, ...]:
         name = printable(self.name) + (f" ×{self.tensors}" if self.tensors > 1 else "")
         return name, printable(self.format), str(list(self.shape)), size_text(self.nbytes)
+
+
+def rows(tensors: Mapping[str, LazyTensor]) -> list[Row]:
+    return [Row(name, 1, tensor.format, tensor.shape, tensor.nbytes) for name, tensor in tensors.items()]
 
 
 def size_text(nbytes: float) -> str:

@@ -11,8 +11,8 @@ import torch  # before onnxruntime, which then finds torch's CUDA libraries
 from torch.utils.dlpack import from_dlpack
 
 from gpuload.errors import fault, listing, printable
-from gpuload.quant.memory import Device, resolve_device
 from gpuload.readers import sniff
+from gpuload.runtime.devices import Device, resolve_device
 
 __all__ = ["Session"]
 

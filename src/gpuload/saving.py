@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from gpuload.errors import listing
 from gpuload.quant.tensor import QuantTensor
 from gpuload.readers.choose import candidates
-from gpuload.readers.source import PathLike
+from gpuload.readers.locate import PathLike
 
 SHARD_BYTES = 5 * 10**9
 INDEX = "model.safetensors.index.json"

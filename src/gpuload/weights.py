@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import difflib
-import traceback
 from collections import OrderedDict
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -14,14 +13,14 @@ import torch
 
 from gpuload import manifest
 from gpuload.checkpoint import Checkpoint, Source, opened
-from gpuload.quant.decode import check_backend
-from gpuload.quant.memory import Device, resolve_device
+from gpuload.errors import clear_frames
+from gpuload.quant.backends import check_backend
 from gpuload.quant.tensor import QuantTensor
-from gpuload.readers.source import PathLike
+from gpuload.readers.locate import PathLike
+from gpuload.runtime.devices import DTYPES, Device, resolve_device
 from gpuload.saving import write_weights
 from gpuload.transfer.executor import Named, transfer
-from gpuload.transfer.plan import DTYPES
-from gpuload.transfer.targets import Target, check_dtype, decoded_dtype, require_room, result_dtype, target
+from gpuload.transfer.targets import Target, check_dtype, decoded_dtype, result_dtype, target
 
 _FORMAT_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -98,17 +97,19 @@ def _planned(
     check_backend(backend, where)
     checkpoint = opened(source, **options)
     decoded = decoded_dtype(checkpoint)
-    targets = [target(name, t, where, result_dtype(t, dtype, decoded), dequantize) for name, t in checkpoint.items()]
+    targets = [
+        target(name, tensor, where, result_dtype(tensor.stored_as, dtype, decoded), dequantize)
+        for name, tensor in checkpoint.items()
+    ]
     return checkpoint, targets
 
 
 def load_targets(targets: Sequence[Target], backend: str, progress: bool | None) -> dict[str, torch.Tensor]:
-    require_room(targets)
     try:
         with closing(transfer(targets, backend, progress)) as tensors:
             return dict(tensors)
     except BaseException as error:
-        traceback.clear_frames(error.__traceback__)  # a notebook keeps the traceback, and so would keep the memory
+        clear_frames(error)
         raise
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import gpuload_kernels
-from gpuload.cli.synthetic_blocks import random_blocks
+from gpuload.benchmarks.synthetic_blocks import random_blocks
 from gpuload.formats import DECODABLE
 from gpuload.quant import blocks as twin
 from gpuload_kernels import blocks as kernels
@@ -57,10 +57,14 @@ def check(decode, name, blocks, dtype, device="cpu", source_offset=0, out_offset
     start = GUARD + out_offset * dtype.itemsize
     memory = torch.full((start + expected.nbytes + GUARD,), POISON, dtype=torch.uint8, device=device)
     out = memory[start:-GUARD].view(dtype).view(expected.shape)
-    decode(DECODABLE[name], source, out)
+    decode(name, source, out)
     assert_same_bits(out, expected)
     assert (memory[:start] == POISON).all() and (memory[-GUARD:] == POISON).all()
     assert np.array_equal(source.cpu().numpy(), blocks.ravel())
+
+
+def by_torch(name, blocks, out):
+    twin.decode_blocks(DECODABLE[name], blocks, out)
 
 
 def real_blocks(path):
@@ -80,7 +84,7 @@ def real(request, shared):
 
 @pytest.fixture
 def decode(backend):
-    return gpuload_kernels.dequantize if backend == "triton" else twin.decode_blocks
+    return gpuload_kernels.dequantize if backend == "triton" else by_torch
 
 
 def test_the_kernels_cover_the_decodable_types():
@@ -113,13 +117,13 @@ def test_counts_around_a_tile(decode, device, count):
 @pytest.mark.parametrize("shape", [(0,), (0, 256), (4, 0)])
 def test_empty(decode, device, name, shape):
     blocks = torch.empty(0, dtype=torch.uint8, device=device)
-    assert decode(DECODABLE[name], blocks, torch.empty(shape, device=device)) is None
+    assert decode(name, blocks, torch.empty(shape, device=device)) is None
 
 
 def test_out_may_have_any_shape(decode, device):
     blocks = random_blocks("Q6_K", 3)
     out = torch.zeros(2, 128, 3, device=device)
-    decode(DECODABLE["Q6_K"], torch.from_numpy(blocks).view(-1).to(device), out)
+    decode("Q6_K", torch.from_numpy(blocks).view(-1).to(device), out)
     assert_same_bits(out, reference("Q6_K", blocks, torch.float32).view(out.shape))
 
 
@@ -144,12 +148,12 @@ def test_torch_in_several_chunks(device, name, mode, threads, monkeypatch):
     monkeypatch.setattr(twin, "DEVICE_CHUNK", 768)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     with mode():
-        check(twin.decode_blocks, name, hard_blocks(name), torch.bfloat16, device)
+        check(by_torch, name, hard_blocks(name), torch.bfloat16, device)
 
 
 def test_torch_leaves_the_thread_count_alone():
     before = torch.get_num_threads()
-    check(twin.decode_blocks, "Q4_K", random_blocks("Q4_K", 5000), torch.float32)
+    check(by_torch, "Q4_K", random_blocks("Q4_K", 5000), torch.float32)
     with ThreadPoolExecutor(1) as fresh:
         assert torch.get_num_threads() == fresh.submit(torch.get_num_threads).result() == before
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpuload.cli.synthetic_scaled import SCALED_CASES
+from gpuload.benchmarks.synthetic_scaled import SCALED_CASES
 from gpuload.formats import Scheme
 from gpuload.quant import scaled as twin
 from gpuload_kernels.scaled import dequantize_scaled
@@ -133,7 +133,7 @@ def make(spec, shape):
     parts = {role: torch.as_tensor(part) for role, part in parts.items()}
     if spec.packing != "rows":
         parts |= {role: parts[role].mT for role in ("codes", "scales", "zeros") if role in parts}
-    scheme = Scheme(*spec[:4], (), spec.zeros == "v1", spec.global_scale == "over")
+    scheme = Scheme(*spec[:4], spec.zeros == "v1", spec.global_scale == "over")
     return scheme, {role: part.contiguous() for role, part in parts.items()}, torch.from_numpy(value * spread(scale))
 
 
@@ -180,7 +180,7 @@ def test_smallest_weight(name, backend, device):
 def test_empty_weight(shape, backend, device):
     B, N, K = shape
     codes = torch.empty(B, N, K // 8, dtype=torch.int32, device=device)
-    scheme = Scheme("uint", 4, "rows", (1, 32), ())
+    scheme = Scheme("uint", 4, "rows", (1, 32))
     DECODERS[backend](scheme, torch.empty(shape, device=device), codes, torch.empty(B, N, K // 32, device=device))
 
 
@@ -200,9 +200,9 @@ def test_torch_across_chunks(name, shape, device, monkeypatch):
 @pytest.mark.parametrize("name", SCALED_CASES)
 def test_synthetic_cases_decode_to_their_reference(name, backend, device):
     format, stored, weight = SCALED_CASES[name](144, 256, torch.Generator().manual_seed(0))
-    assert format == name
+    assert format.name == name
     assert len(weight.unique()) > 100
-    parts = {role: stored[key] for role, key in format.scheme.roles}
+    parts = {part.role: stored[part.name] for part in format.parts}
     check(DECODERS[backend], (format.scheme, parts, weight), BF16, device)
 
 

@@ -1,47 +1,32 @@
 """`gpuload bench dequant`: how near decoding comes to the speed of the device's memory."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import importlib.util
 import itertools
-import json
-import math
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import gguf
 import torch
 from tqdm import tqdm
 
-from gpuload.cli import timing
-from gpuload.cli.synthetic_blocks import random_blocks
-from gpuload.cli.synthetic_scaled import SCALED_CASES
-from gpuload.formats import DECODABLE, Format
+from gpuload.benchmarks.dequant import (
+    TYPES,
+    Report,
+    check_and_time,
+    make_case,
+    new_report,
+    record,
+    title,
+    working_backend,
+)
+from gpuload.benchmarks.synthetic_scaled import SCALED_CASES
 from gpuload.quant import blocks
-from gpuload.quant.decode import BACKENDS, choose_backend, decode
-from gpuload.quant.memory import empty, resolve_device
+from gpuload.quant.backends import BACKENDS
+from gpuload.quant.decode import decode
+from gpuload.runtime.devices import resolve_device
 
-Parts = dict[str, torch.Tensor]
-Report = dict[str, Any]
-
-TYPES = [*DECODABLE, *SCALED_CASES]
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-# Blocks repeat, so that the reference is cheap at any size. A prime period still shows a misplaced tile.
-_PERIOD = 4099
-
-
-class Case(NamedTuple):
-    format: Format
-    parts: Parts
-    reference: torch.Tensor  # float32, [1, rows, cols]
-
-    def moved(self, dtype: torch.dtype) -> int:
-        """The bytes that one decode reads and writes."""
-        return sum(part.nbytes for part in self.parts.values()) + self.reference.numel() * dtype.itemsize
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise RuntimeError("--plot needs matplotlib: pip install 'gpuload[plot]'")
     device = resolve_device(args.device)
-    backend = choose_backend(args.backend, device)
+    backend = working_backend(args.backend, device)
     interpreted = backend == "triton" and device.type == "cpu"
     types = args.types or (TYPES if backend == "triton" else [*blocks.DECODERS, *SCALED_CASES])
     sizes = [(4096, 4096), (8192, 8192)] if device.type == "cuda" else [(256, 256) if interpreted else (4096, 4096)]
@@ -84,65 +69,6 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         _plot(report, args.plot)
     return int(not all(row["exact"] for row in report["results"]))
-
-
-def make_case(name: str, shape: tuple[int, int], device: torch.device) -> Case:
-    if name in SCALED_CASES:
-        format, parts, reference = SCALED_CASES[name](*shape, torch.Generator().manual_seed(0))
-        return Case(format, {key: part.to(device) for key, part in parts.items()}, reference.to(device).view(1, *shape))
-    format = DECODABLE[name]
-    count = math.prod(shape) // format.block
-    period = random_blocks(name, min(count, _PERIOD))
-    packed, reference = (
-        torch.from_numpy(array).to(device).repeat(math.ceil(count / _PERIOD), 1)[:count]
-        for array in (period, gguf.quants.dequantize(period, gguf.GGMLQuantizationType[name]))
-    )
-    return Case(format, {"blocks": packed.view(-1)}, reference.view(1, *shape))
-
-
-def check_and_time(case: Case, dtype: torch.dtype, fill: Callable[[Format, Parts, torch.Tensor], object]) -> Report:
-    """Time `fill(format, parts, out)` on buffers that are not in the cache, unless its result is wrong."""
-    out = empty(case.reference.shape, dtype, case.reference.device).fill_(math.nan)
-    fill(case.format, case.parts, out)
-    if not torch.equal(out.view(torch.int16), case.reference.to(dtype).view(torch.int16)):
-        return {"exact": False}
-    inputs, outputs = timing.rotation(case.parts), timing.rotation({"out": out})
-    timed = timing.measure(lambda: fill(case.format, next(inputs), next(outputs)["out"]), out.device)
-    return {"exact": True, **timed.rates(case.moved(dtype))}
-
-
-def new_report(device: torch.device, backend: str, path: Path | None) -> Report:
-    """Measure the ceilings, and say what is about to run."""
-    report: Report = {
-        "hardware": timing.hardware(device),
-        "device": str(device),
-        "backend": backend,
-        "versions": timing.versions("torch", "triton", "gguf"),
-        "ceilings_gbps": timing.ceilings(device),
-        "results": [],
-    }
-    _save(report, path)
-    print(_title(report))
-    print("Ceilings: fill {fill:.1f} GB/s, copy {copy:.1f} GB/s".format(**report["ceilings_gbps"]), flush=True)
-    return report
-
-
-def record(report: Report, row: Report, path: Path | None) -> None:
-    """Add a result, with its share of the higher ceiling, and save the report so far."""
-    if "gbps" in row:
-        row["share"] = row["gbps"] / max(report["ceilings_gbps"].values())
-    report["results"].append(row)
-    _save(report, path)
-
-
-def _save(report: Report, path: Path | None) -> None:
-    if path:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(report, indent=1) + "\n")
-
-
-def _title(report: Report) -> str:
-    return f"{report['hardware']} ({report['device']}), backend: {report['backend']}"
 
 
 def _shape(row: Report) -> str:
@@ -184,7 +110,7 @@ def _plot(report: Report, path: Path) -> None:
         axes.axhline(rate, color="black", linestyle=style, label=f"{name} ceiling")
     axes.set_xticks(range(len(types)), types, rotation=60, ha="right")
     axes.set_ylabel("GB/s, read plus written")
-    figure.suptitle(_title(report), fontsize="medium")
+    figure.suptitle(title(report), fontsize="medium")
     figure.legend(loc="outside right center")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)

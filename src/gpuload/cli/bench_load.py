@@ -2,42 +2,31 @@
 
 import argparse
 import json
-import os
-import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import rich
 import rich.box
-import torch
 from rich.table import Table
 from rich.text import Text
 
 from gpuload import checkpoint as checkpoints
-from gpuload.cli import options, synthetic, timing
+from gpuload.benchmarks import timing
+from gpuload.benchmarks.load import (
+    CEILING,
+    CONTENDERS,
+    MODELS,
+    Contender,
+    Report,
+    bus_gbps,
+    generate,
+    run_trial,
+    summary,
+)
+from gpuload.cli import options
 from gpuload.errors import printable
-from gpuload.quant.memory import resolve_device
-
-Report = dict[str, Any]
-
-
-class Contender(NamedTuple):
-    function: str  # a `trial.Loader`, as MODULE:FUNCTION
-    kinds: tuple[str, ...] = ("safetensors", "gguf")
-    python_path: str = ""
-
-
-CEILING = "plain reads"
-CONTENDERS = {
-    CEILING: Contender("gpuload.cli.trial:plain_reads"),
-    "gpuload": Contender("gpuload.cli.trial:gpuload"),
-    "gpuload, packed": Contender("gpuload.cli.trial:gpuload_packed", ("gguf",)),
-}
-MODELS = ("dense", "moe", "gguf")
+from gpuload.runtime.devices import resolve_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,40 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repeats", type=int, choices=range(1, 100), metavar="N", default=3, help="processes for each figure")
     add("--json", type=Path, metavar="PATH", help="write the results here as they come")
     add("--plot", type=Path, metavar="PATH", help="draw them here (needs matplotlib)")
-
-
-def generate(name: str, gigabytes: float, folder: Path) -> Path:
-    """A dense model, a MoE (of 48 layers and 18,866 tensors, from 2 GB up), or the dense one as a Q4_K GGUF."""
-    elements, hidden = gigabytes * 5e8, 2048 if gigabytes >= 0.5 else 256
-    dense = synthetic.Model(max(round(elements / (13 * hidden**2)) - 1, 1), hidden, 3 * hidden, 12 * hidden)
-    layers = min(max(round(24 * gigabytes), 1), 48)
-    moe = synthetic.Model(layers, 256, max(round(elements / (layers * 128 * 3 * 256 * 8)) * 8, 8), 4096, experts=128)
-    path = folder / name
-    if name == "gguf":
-        synthetic.write_gguf(dense, path, {"": "Q4_K"})
-    else:
-        synthetic.write_safetensors(moe if name == "moe" else dense, path, shard_bytes=int(gigabytes * 1e9 / 3.9))
-    return path
-
-
-def bus_gbps(device: torch.device) -> float | None:
-    """A pinned host-to-device copy."""
-    if device.type != "cuda":
-        return None
-    host = torch.ones(256 << 20, dtype=torch.uint8, pin_memory=True)
-    target = host.to(device)
-    return timing.measure(lambda: target.copy_(host, non_blocking=True), device).rates(host.nbytes)["gbps"]
-
-
-def _trial(contender: Contender, device: torch.device, path: str) -> Report:
-    search = os.pathsep.join(filter(None, [contender.python_path, os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, "-m", "gpuload.cli.trial", contender.function, str(device), path]
-    done = subprocess.run(
-        command, env={**os.environ, "PYTHONPATH": search}, capture_output=True, text=True, check=False
-    )
-    if done.returncode:
-        return {"error": (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]}
-    return dict(json.loads(done.stdout.splitlines()[-1]))
 
 
 def _checkpoints(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
@@ -107,10 +62,10 @@ def run(args: argparse.Namespace, contenders: Mapping[str, Contender] = CONTENDE
         "trials": [],
     }
     for model, path in _checkpoints(args):
-        kind = checkpoints.open(path, names="stored")._origin.kind
+        kind = checkpoints.origin_of(checkpoints.open(path, names="stored")).kind
         for name, contender in [entry for entry in contenders.items() if kind in entry[1].kinds] * args.repeats:
-            report["trials"].append({"model": model, "loader": name, **_trial(contender, device, path)})
-            report["results"] = _summary(report)
+            report["trials"].append({"model": model, "loader": name, **run_trial(contender, device, path)})
+            report["results"] = summary(report)
             if args.json:
                 args.json.parent.mkdir(parents=True, exist_ok=True)
                 args.json.write_text(json.dumps(report, indent=1) + "\n")
@@ -118,29 +73,6 @@ def run(args: argparse.Namespace, contenders: Mapping[str, Contender] = CONTENDE
     if args.plot:
         _plot(report, args.plot)
     return int(any(row["loader"] in CONTENDERS if "error" in row else not row["agrees"] for row in report["results"]))
-
-
-def _summary(report: Report) -> list[Report]:
-    groups: dict[tuple[str, str], list[Report]] = {}
-    for trial in report["trials"]:
-        groups.setdefault((trial["model"], trial["loader"]), []).append(trial)
-    rows: dict[tuple[str, str], Report] = {}
-    for (model, loader), trials in groups.items():
-        row = rows[model, loader] = {"model": model, "loader": loader}
-        if errors := [trial["error"] for trial in trials if "error" in trial]:
-            row["error"] = errors[0]
-            continue
-        for key in "first_seconds", "warm_seconds", "cold_seconds", "extra_host_bytes", "extra_device_bytes":
-            values = [trial[key] for trial in trials if trial[key] is not None]
-            row[key] = statistics.median(values) if values else None
-        for state in "warm", "cold":
-            seconds = row[f"{state}_seconds"]
-            rate = row[f"{state}_gbps"] = seconds and trials[0]["stored_bytes"] / seconds / 1e9
-            limits = [rows[model, CEILING].get(f"{state}_gbps"), report["host_to_device_gbps"]]
-            row[f"{state}_share"] = rate / min(filter(None, limits)) if rate and limits[0] else None
-        ours = groups.get((model, "gpuload"), trials)[0].get("checksum")
-        row["agrees"] = all(trial["checksum"] in (None, ours) for trial in trials)
-    return list(rows.values())
 
 
 def _print(report: Report) -> None:

@@ -7,8 +7,8 @@ import torch
 
 from gpuload.cli import options
 from gpuload.errors import printable
+from gpuload.integrations.transformers.convert import convert
 from gpuload.manifest import size_text
-from gpuload.modules.convert import convert
 from gpuload.saving import SHARD_BYTES
 
 

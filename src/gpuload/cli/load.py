@@ -8,8 +8,8 @@ import torch
 from gpuload import checkpoint as checkpoints
 from gpuload.cli import options
 from gpuload.manifest import size_text
-from gpuload.quant.decode import choose_backend
-from gpuload.quant.memory import resolve_device
+from gpuload.quant.backends import choose_backend
+from gpuload.runtime.devices import resolve_device
 from gpuload.weights import load
 
 

@@ -13,21 +13,20 @@ from gpuload.lazy import LazyTensor
 
 Tensors = dict[str, LazyTensor]
 
-_NUMBERED = re.compile(r"((?:.*\.)?experts)\.(0|[1-9][0-9]{0,8})\.(.+)", re.DOTALL)
+NUMBERED = re.compile(r"(?P<experts>(?:.*\.)?experts)\.(?P<number>0|[1-9][0-9]{0,8})\.(?P<rest>.+)", re.DOTALL)
 _STACKED = re.compile(r"((?:.*\.)?experts)\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.(.+)")
 _PROJECTIONS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 _COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
-def configured_count(config: Mapping[str, Any]) -> int:
-    text = config.get("text_config")
-    settings = {**text, **config} if isinstance(text, dict) else config
+def configured_count(settings: Mapping[str, Any]) -> int:
+    """How many experts a layer has by config.json, or 0 if that does not say."""
     return next((settings[key] for key in _COUNT_KEYS if type(settings.get(key)) is int), 0)
 
 
 def layout_of(names: Collection[str]) -> str:
     """The layout in which these names hold their experts."""
-    if any(_NUMBERED.fullmatch(name) for name in names):
+    if any(NUMBERED.fullmatch(name) for name in names):
         return "separate"
     return "fused" if any(name.endswith("experts.gate_up_proj") for name in names) else "stacked"
 
@@ -43,7 +42,7 @@ def stack_numbered(members: dict[int, LazyTensor], count: int, template: str, wa
     return lazy.stack([members[number] for number in range(count)])
 
 
-def _collected(entries: Iterator[tuple[str, LazyTensor]]) -> Tensors:
+def collected(entries: Iterator[tuple[str, LazyTensor]]) -> Tensors:
     tensors: Tensors = {}
     for name, tensor in entries:
         if tensors.setdefault(name, tensor) is not tensor:
@@ -54,8 +53,8 @@ def _collected(entries: Iterator[tuple[str, LazyTensor]]) -> Tensors:
 def _stacked(tensors: Tensors, configured: int) -> Iterator[tuple[str, LazyTensor]]:
     groups: dict[tuple[str, str], dict[int, LazyTensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
-        if "experts." in name and (match := _NUMBERED.fullmatch(name)):
-            groups[match[1], match[3]][int(match[2])] = tensor
+        if "experts." in name and (match := NUMBERED.fullmatch(name)):
+            groups[match["experts"], match["rest"]][int(match["number"])] = tensor
         else:
             yield name, tensor
     counts: dict[str, int] = defaultdict(lambda: configured)
@@ -74,7 +73,7 @@ def _is_stacked(tensors: Tensors, name: str) -> re.Match[str] | None:
 
 def _separate(tensors: Tensors) -> Iterator[tuple[str, LazyTensor]]:
     for name, tensor in tensors.items():
-        if (match := _is_stacked(tensors, name)) and 0 not in tensor.shape and tensor.format.known:
+        if (match := _is_stacked(tensors, name)) and 0 not in tensor.shape and tensor.stored_as.kind != "unknown":
             yield from ((f"{match[1]}.{n}.{match[2]}.{match[3]}", one) for n, one in enumerate(lazy.unbind(tensor)))
         else:
             yield name, tensor
@@ -118,8 +117,8 @@ def _fused_dim(tensors: Tensors, name: str) -> int | None:
 
 
 def arranged(tensors: Tensors, layout: str, configured: int = 0) -> Tensors:
-    result = _collected(_separate(tensors) if layout == "separate" else _stacked(tensors, configured))
+    result = collected(_separate(tensors) if layout == "separate" else _stacked(tensors, configured))
     for name, tensor in result.items():
         if "gate_up_proj" in name and tensor.fused_dim is None:
             result[name] = replace(tensor, fused_dim=_fused_dim(result, name))
-    return _collected(_fused(result)) if layout == "fused" else result
+    return collected(_fused(result)) if layout == "fused" else result

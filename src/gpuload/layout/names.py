@@ -1,21 +1,12 @@
-"""Renaming: llama.cpp's names to Hugging Face's, and three other families' to Llama's."""
+"""Renaming: by a function, and from three other families' names to Llama's."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from gpuload import lazy
-from gpuload.layout.architectures import ARCHITECTURES, Names
-from gpuload.layout.undo import Block, Settings, UnknownConversionError
 from gpuload.lazy import LazyTensor
 
 Tensors = dict[str, LazyTensor]
-
-# These belong to the configuration, and no Hugging Face checkpoint has them.
-ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
-
-_BLOCK = re.compile(r"blk\.([0-9]+)\.(.+)")
 
 _FOUR_H = {r"dense_h_to_4h": "up_proj", r"dense_4h_to_h": "down_proj"}
 _LLAMA_STYLE = {
@@ -66,48 +57,6 @@ def renamed(tensors: Mapping[str, LazyTensor], function: Callable[[str], str]) -
     return {new: tensors[name] for new, name in sources.items()}
 
 
-def gguf_settings(metadata: Mapping[str, Any]) -> Settings:
-    prefix = f"{metadata.get('general.architecture')}."
-    return {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
-
-
-def has_llama_cpp_names(tensors: Tensors) -> bool:
-    return any(name == "token_embd.weight" or _BLOCK.fullmatch(name) for name in tensors)
-
-
-def from_llama_cpp(tensors: Tensors, metadata: Mapping[str, Any]) -> Tensors:
-    """The Hugging Face checkpoint that a GGUF was converted from: all of it, or UnknownConversionError."""
-    name = str(metadata.get("general.architecture"))
-    if name not in ARCHITECTURES:
-        raise UnknownConversionError(f"gpuload has no table for the architecture '{name}'")
-    architecture, settings = ARCHITECTURES[name], gguf_settings(metadata)
-    blocks: dict[str | None, Block] = defaultdict(dict)
-    for key, tensor in tensors.items():
-        match = _BLOCK.fullmatch(key)
-        layer, rest = match.groups() if match else (None, key)
-        if rest not in ROPE_TENSORS:
-            blocks[layer][rest] = tensor
-
-    converted: Tensors = {}
-    marker, marked_names = architecture.marked
-    for layer, block in blocks.items():
-        for step in architecture.steps:
-            step(block, settings)
-        prefix = "" if layer is None else f"{architecture.layers}.{layer}."
-        table = architecture.top if layer is None else architecture.block | (marked_names if marker in block else {})
-        converted |= {prefix + _translated(key, tensor, table): tensor for key, tensor in block.items()}
-    return converted
-
-
-def _translated(key: str, tensor: LazyTensor, table: Names) -> str:
-    stem, _, suffix = key.rpartition(".")
-    if "." in key and key in table:
-        return table[key]
-    if stem in table and suffix in ("weight", "bias"):
-        return f"{table[stem]}.{suffix}"
-    raise UnknownConversionError(f"the tensor '{tensor.pieces[0].name}' has no known Hugging Face name")
-
-
 def in_llama_style(tensors: Tensors, model_type: str) -> Tensors:
     table = _LLAMA_STYLE.get(_MODEL_TYPE_ALIASES.get(model_type, model_type), {})
 
@@ -129,7 +78,7 @@ def in_llama_style(tensors: Tensors, model_type: str) -> Tensors:
 def _unflattened(flat: LazyTensor, router: LazyTensor | None) -> LazyTensor:
     """DBRX's [E*I, H] as [E, I, H]. Its router has a row for each expert."""
     count = router.shape[0] if router and router.shape else 0
-    if not count or len(flat.shape) != 2 or flat.shape[0] % count:
+    if not count or len(flat.shape) != 2 or 0 in flat.shape or flat.shape[0] % count:
         raise lazy.blame(flat, "its rows do not divide among its router's experts; load all shards, or use names='hf'")
     rows = flat.shape[0] // count
     return lazy.stack([lazy.narrow(flat, 0, e * rows, (e + 1) * rows) for e in range(count)])

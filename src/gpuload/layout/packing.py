@@ -1,7 +1,6 @@
 """The stored bytes of a quantized weight as dense tensors, for a weight that stays packed."""
 
-import math
-from collections.abc import Sequence
+from collections import defaultdict
 from typing import NamedTuple
 
 from gpuload import lazy
@@ -13,24 +12,31 @@ class Packed(NamedTuple):
     format: Format
     parts: dict[str, LazyTensor]
     shape: tuple[int, ...]  # what the parts decode to
-    transposed: bool  # the weight is that, with its last two dimensions swapped
+    transposed: bool = False  # the weight is that, with its last two dimensions swapped
 
 
 def packed(tensor: LazyTensor) -> Packed | None:
     """None if the tensor is dense, or if its conversion broke up blocks or mixed formats."""
-    pieces = tensor.pieces
-    if not pieces or any(p.format.dtype or p.minus_one or p.format != pieces[0].format for p in pieces):
+    if not tensor.pieces:
         return None
-    transposed = pieces[0].axes[-1].dim != len(tensor.shape) - 1
-    upright = lazy.transpose(tensor) if transposed else tensor
-    found = _scaled(upright) if pieces[0].parts else _blocks(upright)
-    if found is None or (transposed and found[1] != upright.shape):
+    first = tensor.pieces[0]
+    if first.format.kind not in ("blocks", "scaled"):
         return None
-    return Packed(pieces[0].format, *found, transposed)
+    if any(piece.minus_one or piece.format != first.format for piece in tensor.pieces):
+        return None
+    pack = _scaled if first.parts else _blocks
+    if first.axes[-1].dim == len(tensor.shape) - 1:
+        return pack(tensor)
+    upright = lazy.transpose(tensor)
+    found = pack(upright)
+    if found is None or found.shape != upright.shape:
+        return None
+    return found._replace(transposed=True)
 
 
-def _blocks(tensor: LazyTensor) -> tuple[dict[str, LazyTensor], tuple[int, ...]] | None:
-    format, last = tensor.pieces[0].format, len(tensor.shape) - 1
+def _blocks(tensor: LazyTensor) -> Packed | None:
+    format = tensor.pieces[0].format
+    last = len(tensor.shape) - 1
 
     def in_bytes(values: int) -> int:
         return values // format.block * format.block_bytes
@@ -42,34 +48,68 @@ def _blocks(tensor: LazyTensor) -> tuple[dict[str, LazyTensor], tuple[int, ...]]
         if along_rows != [format.block, 1] or inside.dim != last or tensor.shape[last] % format.block:
             return None
         axes = [axis._replace(step=format.block_bytes) if axis.dim == last else axis for axis in outer]
+        axes.append(Axis(format.block_bytes, 1, last))
         corner = (*piece.corner[:-1], in_bytes(piece.corner[-1]))
-        pieces.append(piece._replace(format=DENSE["U8"]).moved([*axes, Axis(format.block_bytes, 1, last)], corner))
+        pieces.append(piece._replace(format=DENSE["U8"], axes=tuple(axes), corner=corner))
     shape = (*tensor.shape[:-1], in_bytes(tensor.shape[-1]))
-    return {"blocks": LazyTensor(shape, DENSE["U8"], tuple(pieces))}, tensor.shape
+    return Packed(format, {"blocks": LazyTensor(shape, DENSE["U8"], tuple(pieces))}, tensor.shape)
 
 
-def kinship(piece: Piece) -> object:
-    """Scaled pieces with equal results can have their parts stacked."""
-    parts = [(part.name, part.tensor.shape, part.tensor.format) for part in piece.parts]
-    return piece.format.scheme, parts, [axis.size for axis in piece.axes]
-
-
-def stacked_parts(pieces: Sequence[Piece], batch: Sequence[int]) -> dict[str, LazyTensor]:
-    parts = {}
-    for index, part in enumerate(pieces[0].parts):
-        tensors = [piece.parts[index].tensor for piece in pieces]
-        for size in reversed(batch):
-            tensors = [lazy.stack(tensors[i : i + size]) for i in range(0, len(tensors), size)]
-        parts[part.name] = tensors[0]
-    return parts
-
-
-def _scaled(tensor: LazyTensor) -> tuple[dict[str, LazyTensor], tuple[int, ...]] | None:
+def _scaled(tensor: LazyTensor) -> Packed | None:
     """A batch of like matrices. Fused gate and up are two of them, so each keeps its own scales and group index."""
-    pieces, last = sorted(tensor.pieces, key=lambda piece: piece.corner), len(tensor.shape) - 1
-    rows, columns = (axis.size for axis in pieces[0].axes)
-    upright = (Axis(rows, 0, last - 1), Axis(columns, 0, last))
-    if columns != tensor.shape[-1] or any(p.axes != upright or kinship(p) != kinship(pieces[0]) for p in pieces):
+    first = tensor.pieces[0]
+    names = [part.name for part in first.format.parts]
+    rank = len(tensor.shape)
+    if rank > 3:
+        return _stacked([_scaled(row) for row in lazy.unbind(tensor)])
+    if rank == 2 and len(tensor.pieces) == 1 and [axis.dim for axis in first.axes] == [0, 1]:  # a plain matrix
+        return Packed(first.format, dict(zip(names, first.parts, strict=True)), tensor.shape)
+
+    rows = first.axes[-2].size
+    columns = tensor.shape[-1]
+    halves: dict[int, list[Piece]] = defaultdict(list)  # by their first row
+    for piece in sorted(tensor.pieces, key=lambda piece: piece.corner):
+        if not _is_upright(piece, rank, rows, columns) or _part_shapes(piece) != _part_shapes(first):
+            return None
+        halves[piece.corner[-2]].append(piece)
+    if len(halves) * rows != tensor.shape[-2]:
         return None
-    batch = tensor.shape[:-2] + ((tensor.shape[-2] // rows,) if rows != tensor.shape[-2] else ())
-    return (stacked_parts(pieces, batch), (*batch, rows, columns)) if math.prod(batch) == len(pieces) else None
+
+    parts = {}
+    for number, name in enumerate(names):
+        batches = [lazy.cat([_by_matrix(piece, number) for piece in half], 0) for half in halves.values()]
+        part = batches[0] if len(halves) == 1 else lazy.stack(batches, 1)
+        parts[name] = part if rank == 3 else lazy.unbind(part)[0]
+    batch = tensor.shape[:-2] if len(halves) == 1 else (*tensor.shape[:-2], len(halves))
+    return Packed(first.format, parts, (*batch, rows, columns))
+
+
+def _stacked(rows: list[Packed | None]) -> Packed | None:
+    found = [row for row in rows if row is not None]
+    if len(found) < len(rows) or len({row.shape for row in found}) > 1:
+        return None
+    parts = {name: lazy.stack([row.parts[name] for row in found]) for name in found[0].parts}
+    return Packed(found[0].format, parts, (len(found), *found[0].shape))
+
+
+def _is_upright(piece: Piece, rank: int, rows: int, columns: int) -> bool:
+    """Whether its matrices have this size, and land unchanged one after another."""
+    counting = [(axis.dim, axis.step) for axis in piece.axes[:-2] if axis.size > 1]
+    if counting and (rank != 3 or counting != [(0, 1)]):
+        return False
+    return piece.axes[-2:] == (Axis(rows, 0, rank - 2), Axis(columns, 0, rank - 1))
+
+
+def _part_shapes(piece: Piece) -> list[tuple[int, ...]]:
+    return [part.shape[len(piece.axes) - 2 :] for part in piece.parts]
+
+
+def _by_matrix(piece: Piece, number: int) -> LazyTensor:
+    """One of a scaled piece's parts, with exactly one leading dimension that counts matrices."""
+    part = piece.parts[number]
+    leading = len(piece.axes) - 2
+    if not leading:
+        return lazy.stack([part])
+    for _ in range(leading - 1):
+        part = lazy.flatten(part, 0)
+    return part

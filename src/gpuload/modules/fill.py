@@ -10,16 +10,15 @@ from torch import nn
 
 from gpuload import checkpoint as checkpoints
 from gpuload import lazy
-from gpuload.checkpoint import Checkpoint, Source
+from gpuload.checkpoint import Checkpoint, Source, origin_of, with_experts
 from gpuload.errors import CheckpointError, printable
 from gpuload.layout import experts
 from gpuload.lazy import LazyTensor
 from gpuload.modules import placement
+from gpuload.modules.match import Slot, matched, slots_of, unexpected, with_declared_ties
 from gpuload.modules.renames import in_memory_names
-from gpuload.modules.slots import Slot, matched, slots_of, unexpected, with_declared_ties
-from gpuload.quant.memory import Device, resolve_device
 from gpuload.quant.tensor import QuantTensor
-from gpuload.transfer.plan import DTYPES
+from gpuload.runtime.devices import DTYPES, Device, resolve_device
 from gpuload.transfer.targets import Target, check_dtype, target
 from gpuload.weights import load_targets
 
@@ -48,7 +47,7 @@ class Fitting(NamedTuple):
         if problems := problems + [f"unexpected: {name}" for name in extra]:
             remedy = "check the configuration" + ("" if self.conflicts else ", or pass strict=False to load_into")
             kind = type(self.module).__name__
-            head = f"{self.checkpoint._origin.path} does not fit {kind}, which is untouched; {remedy}"
+            head = f"{origin_of(self.checkpoint).blob} does not fit {kind}, which is untouched; {remedy}"
             raise CheckpointError("\n  ".join(map(printable, [head, *problems])))
 
 
@@ -73,13 +72,10 @@ def fit(module: nn.Module, source: Source) -> Fitting:
     slots, unfillable = slots_of(module)
     keys = {key for slot in slots for key in slot.keys}
     layout = experts.layout_of(keys)
-    if not isinstance(source, Checkpoint):
-        source = checkpoints.open(source, experts=layout)
-    elif source._origin.options["names"] != "stored" and experts.layout_of(source) != layout:
-        configured = experts.configured_count(source._origin.config)
-        source = Checkpoint(experts.arranged(dict(source), layout, configured), source._origin)
-
-    checkpoint = source
+    if isinstance(source, Checkpoint):
+        checkpoint = with_experts(source, layout)
+    else:
+        checkpoint = checkpoints.open(source, experts=layout)
     spellings, rearranged = in_memory_names(module, checkpoint, keys)
     names = matched(spellings, keys)
 
@@ -124,7 +120,7 @@ def _misfits(name: str, stored: LazyTensor, held: torch.Tensor) -> Iterator[str]
     own = DTYPES.get(stored.format, torch.float32)
     if stored.shape != held.shape:
         yield f"shape: {name} is {list(stored.shape)} in the checkpoint and {list(held.shape)} in the module"
-    elif not _holds(held.dtype, own) or (own != held.dtype and not stored.format.castable):
+    elif not _holds(held.dtype, own) or (own != held.dtype and not stored.stored_as.castable):
         yield f"dtype: {name} is {stored.format} in the checkpoint and {held.dtype} in the module"
 
 
@@ -160,13 +156,15 @@ def fill(
     if device is not None and device_map is not None:
         raise ValueError("pass device or device_map, not both")
     check_dtype(dtype)
-    module, checkpoint, slots, sources = fitting[:4]
+    module = fitting.module
+    checkpoint = fitting.checkpoint
+    slots = fitting.slots
+    sources = fitting.sources
     dtypes = {slot: dtype if dtype and slot.tensor.is_floating_point() else slot.tensor.dtype for slot in sources}
     devices = None
     if device_map is not None:
-        # A byte a weight is about the most that a packed one takes.
-        stay_packed = [slot for slot, name in sources.items() if not dequantize and not checkpoint[name].format.dtype]
-        devices = placement.resolve_map(module, device_map, dtypes | dict.fromkeys(stay_packed, torch.uint8))
+        weights = {slot: _weight(checkpoint[name], dtypes[slot], dequantize) for slot, name in sources.items()}
+        devices = placement.resolve_map(module, device_map, weights)
     # The buffers of a module that has no weights yet follow them to their device.
     is_empty = {parameter.is_meta for parameter in module.parameters()} == {True}
     everywhere = resolve_device(device) if device is not None or (is_empty and devices is None) else None
@@ -195,6 +193,12 @@ def fill(
             _install(slot, slot.tensor.detach().to(homes[slot]))
     if devices is not None and not any(slot.tensor.is_meta for slot in slots):
         placement.dispatch(module, devices)
+
+
+def _weight(stored: LazyTensor, dtype: torch.dtype, dequantize: bool) -> placement.Weight:
+    planned = target("", stored, torch.device("cpu"), dtype, dequantize)
+    # A byte a weight is about the most that a packed one takes.
+    return placement.Weight(torch.uint8 if planned.packed else dtype, planned.allocations)
 
 
 def _target(

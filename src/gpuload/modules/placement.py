@@ -1,27 +1,36 @@
 """Where a module's tensors go: device maps, and each rank's part of a DTensor."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Mapping
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
 from gpuload import lazy
 from gpuload.lazy import LazyTensor
-from gpuload.modules.slots import Slot
-from gpuload.quant.memory import Device, resolve_device
+from gpuload.modules.match import Slot
+from gpuload.runtime import limits
+from gpuload.runtime.devices import Device, resolve_device
+from gpuload.transfer import staging
 
 DeviceMap = Mapping[str, Device] | str
+Entry = TypeVar("Entry")
 _STRATEGIES = ("auto", "balanced", "sequential")
 
 
-def resolve_map(
-    module: nn.Module, device_map: DeviceMap, dtypes: Mapping[Slot, torch.dtype]
-) -> dict[str, torch.device]:
+class Weight(NamedTuple):
+    """What a slot will hold, for a map that is inferred."""
+
+    dtype: torch.dtype  # accelerate sizes it by this
+    allocations: list[int]  # the bytes of its tensors
+
+
+def resolve_map(module: nn.Module, device_map: DeviceMap, weights: Mapping[Slot, Weight]) -> dict[str, torch.device]:
     if isinstance(device_map, str) and device_map in _STRATEGIES:
-        device_map = _inferred(module, device_map, dtypes)
+        device_map = _fitting_map(module, device_map, weights)
     if not isinstance(device_map, Mapping):
         device_map = {"": device_map}
     if "disk" in device_map.values():
@@ -31,7 +40,35 @@ def resolve_map(
     return {prefix: resolve_device(device) for prefix, device in device_map.items()}
 
 
-def _inferred(module: nn.Module, strategy: str, dtypes: Mapping[Slot, torch.dtype]) -> dict[str, Device]:
+def _fitting_map(module: nn.Module, strategy: str, weights: Mapping[Slot, Weight]) -> dict[str, Device]:
+    """accelerate adds up exact sizes. So a GPU that would overflow once they are rounded gets a lower limit."""
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    room = {gpu: max(limits.free_bytes(gpu) - staging.MOST_BYTES, 0) for gpu in gpus}
+    most: dict[int | str, int] = {gpu.index: room[gpu] for gpu in gpus}
+    if len(gpus) == 1 and strategy != "sequential":  # accelerate keeps a tenth for activations, if given no limits
+        most[0] = most[0] * 9 // 10
+    # Unified memory is counted once, as the GPU's.
+    is_shared = any(map(limits.is_unified, gpus))
+    most["cpu"] = 0 if is_shared else max(limits.host_free_bytes(with_swap=False) - staging.MOST_BYTES, 0)
+    dtypes = {slot: weight.dtype for slot, weight in weights.items()}
+    while True:
+        device_map = _inferred(module, strategy, dtypes, dict(most))
+        sizes: dict[Device | None, list[int]] = defaultdict(list)
+        for slot, weight in weights.items():
+            sizes[_entry_for(device_map, slot.paths[0])] += weight.allocations
+        overflows = False
+        for gpu in gpus:
+            excess = limits.reserved_for(sizes[gpu.index], gpu) - room[gpu]
+            if excess > 0 and most[gpu.index] > 0:
+                most[gpu.index] = max(most[gpu.index] - excess, 0)
+                overflows = True
+        if not overflows:
+            return device_map
+
+
+def _inferred(
+    module: nn.Module, strategy: str, dtypes: Mapping[Slot, torch.dtype], most: dict[int | str, int]
+) -> dict[str, Device]:
     from accelerate import infer_auto_device_map
     from accelerate.utils import get_balanced_memory
 
@@ -43,20 +80,24 @@ def _inferred(module: nn.Module, strategy: str, dtypes: Mapping[Slot, torch.dtyp
     try:
         for slot in originals:  # accelerate keeps tied weights together only if it sees the tie
             slot.replace(slot.tensor)
-        limits = None if strategy == "sequential" else get_balanced_memory(module, **options)
-        return dict(infer_auto_device_map(module, max_memory=limits, **options))
+        if strategy != "sequential":
+            most = get_balanced_memory(module, max_memory=most, **options)
+        return dict(infer_auto_device_map(module, max_memory=most, **options))
     finally:
         for slot, tensors in originals.items():
             for (owner, attribute), tensor in zip(slot.owners, tensors, strict=True):
                 setattr(owner, attribute, tensor)
 
 
+def _entry_for(device_map: Mapping[str, Entry], path: str) -> Entry | None:
+    """The longest name in the map that covers the path wins."""
+    while path and path not in device_map:
+        path = path.rpartition(".")[0]
+    return device_map.get(path)
+
+
 def mapped_device(devices: Mapping[str, torch.device], slot: Slot) -> torch.device | None:
-    chosen = set()
-    for path in slot.paths:
-        while path and path not in devices:
-            path = path.rpartition(".")[0]
-        chosen.add(devices.get(path))
+    chosen = {_entry_for(devices, path) for path in slot.paths}
     if len(chosen) > 1:
         raise ValueError(f"the device map parts {' and '.join(slot.paths)}, which are tied; give them one device")
     if None in chosen and slot.keys:

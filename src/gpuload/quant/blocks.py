@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gpuload.formats import Format
-from gpuload.quant.threads import CAN_RUN_ALONE, run_alone
+from gpuload.runtime.native import CAN_RUN_ALONE, run_alone
 
 Fields = tuple[Tensor, Tensor, Tensor | None]
 
@@ -46,12 +46,12 @@ def _decode_chunks(format: Format, blocks: Tensor, out: Tensor) -> None:
     scratch = out.new_empty(out[:chunk].shape, dtype=torch.float32)
     for start in range(0, len(blocks), chunk):
         source, target = blocks[start : start + chunk], out[start : start + chunk]
-        if format not in DECODERS:
+        if format.name not in DECODERS:
             target.copy_(_reference(format, source))
             continue
         if source.data_ptr() % 2 or source.storage_offset() % 2:
             source = source.clone()
-        codes, scales, offsets = DECODERS[format](source)
+        codes, scales, offsets = DECODERS[format.name](source)
         values = scratch[: len(target)].copy_(codes)
         groups = values.view(*scales.shape, -1).mul_(scales.unsqueeze(2))
         if offsets is not None:
@@ -62,7 +62,7 @@ def _decode_chunks(format: Format, blocks: Tensor, out: Tensor) -> None:
 def _reference(format: Format, blocks: Tensor) -> Tensor:
     # As one row, because gguf.quants loops over rows in Python.
     with np.errstate(all="ignore"):
-        values = gguf.quants.dequantize(blocks.cpu().numpy().reshape(1, -1), gguf.GGMLQuantizationType[format])
+        values = gguf.quants.dequantize(blocks.cpu().numpy().reshape(1, -1), gguf.GGMLQuantizationType[format.name])
     return torch.from_numpy(values).view(-1, format.block)
 
 

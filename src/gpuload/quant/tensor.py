@@ -2,53 +2,26 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gpuload.errors import CheckpointError
-from gpuload.formats import BLOCKS, Format, Scheme
-from gpuload.quant import memory
-from gpuload.quant.decode import KERNEL_DTYPES, decode, exact_dtype, undecodable
+from gpuload.formats import BLOCKS, Format
+from gpuload.quant import saved
+from gpuload.quant.backends import KERNEL_DTYPES, check_backend
+from gpuload.quant.decode import decode, exact_dtype, undecodable
+from gpuload.quant.saved import Layout, format_of
+from gpuload.runtime import devices
 
 aten = torch.ops.aten
-SAVE_VERSION = 1
-
-
-class _Layout(NamedTuple):
-    """The parts decode to shape `base`. The QuantTensor is a strided view of that, or of its transpose, laid flat."""
-
-    format: str  # as `_spelled` writes it
-    base: tuple[int, ...]
-    transposed: bool
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int
-    dtype: torch.dtype
-
-
-def _spelled(format: Format) -> str:
-    """A format as plain text, which a custom op and a pickle can both carry."""
-    return json.dumps([format, format.scheme._asdict()]) if format.scheme else str(format)
-
-
-@cache
-def _format(spelled: str) -> Format:
-    if spelled in BLOCKS:
-        return BLOCKS[spelled]
-    name, fields = json.loads(spelled)
-    fields |= {"block": tuple(fields["block"]), "roles": tuple(map(tuple, fields["roles"]))}
-    return Format(name, scheme=Scheme(**fields))
 
 
 def _part_names(spelled: str) -> list[str]:
-    scheme = _format(spelled).scheme
-    return [name for _, name in scheme.roles] if scheme else ["blocks"]
+    return [part.name for part in format_of(spelled).parts] or ["blocks"]
 
 
 def _strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -64,23 +37,23 @@ def wrap(
     transposed: bool = False,
 ) -> QuantTensor:
     return QuantTensor(
-        parts, _Layout(_spelled(format), tuple(base), transposed, tuple(shape), _strides(shape), 0, dtype)
+        parts, Layout(saved.spelled(format), tuple(base), transposed, tuple(shape), _strides(shape), 0, dtype)
     )
 
 
 class QuantTensor(torch.Tensor):
     """A read-only tensor of packed values. `shape` and `dtype` are those that it decodes to."""
 
-    _layout: _Layout
+    _layout: Layout
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, parts: Mapping[str, torch.Tensor], layout: _Layout) -> QuantTensor:
+    def __new__(cls, parts: Mapping[str, torch.Tensor], layout: Layout) -> QuantTensor:
         device = next(iter(parts.values())).device
         return cls._make_wrapper_subclass(
             cls, layout.size, layout.stride, layout.offset, dtype=layout.dtype, device=device
         )
 
-    def __init__(self, parts: Mapping[str, torch.Tensor], layout: _Layout) -> None:
+    def __init__(self, parts: Mapping[str, torch.Tensor], layout: Layout) -> None:
         self._layout = layout
         for name, part in parts.items():  # torch.compile finds inner tensors as attributes
             setattr(self, f"_part_{name}", part)
@@ -88,7 +61,7 @@ class QuantTensor(torch.Tensor):
     @classmethod
     def from_blocks(cls, data: torch.Tensor, format: str, shape: Sequence[int]) -> QuantTensor:
         """Wrap GGUF blocks, given as uint8. It decodes to bfloat16 until `.to(dtype)` says otherwise."""
-        if format not in BLOCKS or getattr(format, "scheme", None):
+        if format not in BLOCKS:
             raise ValueError(f"{format!r} is not a GGUF block type; they are {', '.join(BLOCKS)}")
         known, shape = BLOCKS[format], tuple(shape)
         if not isinstance(data, torch.Tensor) or data.dtype != torch.uint8:
@@ -101,8 +74,8 @@ class QuantTensor(torch.Tensor):
         return wrap(known, {"blocks": data.contiguous().view(in_bytes)}, shape, shape, torch.bfloat16)
 
     @property
-    def format(self) -> Format:
-        return _format(self._layout.format)
+    def format(self) -> str:
+        return format_of(self._layout.format).name
 
     @property
     def parts(self) -> dict[str, torch.Tensor]:
@@ -119,6 +92,11 @@ class QuantTensor(torch.Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"QuantTensor({self.format}, {list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
+    def record_stream(self, stream: Any) -> None:
+        """As for any tensor: its memory is not reused until the work now queued on `stream` is done."""
+        for part in self.parts.values():
+            part.record_stream(stream)
+
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 
@@ -132,11 +110,11 @@ class QuantTensor(torch.Tensor):
         super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _restore, (SAVE_VERSION, self.parts, tuple(self._layout), isinstance(self, torch.nn.Parameter))
+        return _restore, (saved.VERSION, self.parts, saved.write(self._layout), isinstance(self, torch.nn.Parameter))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         parts = {name: part.clone() for name, part in self.parts.items()}
-        return _restore(SAVE_VERSION, parts, self._layout, isinstance(self, torch.nn.Parameter))
+        return _restore(saved.VERSION, parts, saved.write(self._layout), isinstance(self, torch.nn.Parameter))
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         return [f"_part_{name}" for name in _part_names(self._layout.format)], tuple(self._layout)
@@ -148,11 +126,13 @@ class QuantTensor(torch.Tensor):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, torch.Tensor], layout: Any, size: Any, stride: Any) -> QuantTensor:
         parts = {name.removeprefix("_part_"): part for name, part in inner.items()}
-        return QuantTensor(parts, _Layout(*layout)._replace(size=tuple(size), stride=tuple(stride)))
+        return QuantTensor(parts, Layout(*layout)._replace(size=tuple(size), stride=tuple(stride)))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
+        if func is aten.record_stream.default:  # its schema calls it a write
+            return args[0].record_stream(args[1])
         # Inference mode hands over composite ops whole, and `.to()` would fall through to a dense result.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
@@ -176,9 +156,7 @@ _READ_ONLY = "a QuantTensor is read-only, so {} cannot write to it; replace it, 
 
 def _restore(version: int, parts: dict[str, torch.Tensor], layout: Sequence[Any], is_parameter: bool) -> torch.Tensor:
     """Saved files name this function: it keeps its module, its name, and every version that was ever written."""
-    if version != SAVE_VERSION:
-        raise CheckpointError(f"this QuantTensor was saved in format {version}, by a later gpuload; upgrade")
-    tensor = QuantTensor(parts, _Layout(*layout))
+    tensor = QuantTensor(parts, saved.read(version, layout))
     return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
 
 
@@ -187,8 +165,8 @@ torch.serialization.add_safe_globals([_restore])
 
 @torch.library.custom_op("gpuload::decode", mutates_args=())
 def _decode(format: str, parts: list[torch.Tensor], shape: list[int], dtype: torch.dtype) -> torch.Tensor:
-    out = memory.empty(shape, dtype, parts[0].device)
-    decode(_format(format), dict(zip(_part_names(format), parts, strict=True)), out, "auto")
+    out = devices.empty(shape, dtype, parts[0].device)
+    decode(format_of(format), dict(zip(_part_names(format), parts, strict=True)), out, "auto")
     return out
 
 
@@ -203,7 +181,7 @@ def _values(tensor: QuantTensor) -> torch.Tensor:
     return _viewed(decoded.to(layout.dtype), layout)
 
 
-def _viewed(decoded: torch.Tensor, layout: _Layout) -> torch.Tensor:
+def _viewed(decoded: torch.Tensor, layout: Layout) -> torch.Tensor:
     # The copy gives the strides of the dense weight, and so the same matrix products to the last bit.
     flat = decoded.mT.contiguous() if layout.transposed else decoded
     return flat.as_strided(layout.size, layout.stride, layout.offset)
@@ -222,18 +200,20 @@ def dequantize(
     if out is not None and (isinstance(out, QuantTensor) or (list(out.shape), out.dtype, out.device) != wanted):
         given = f"a {type(out).__name__} of shape {list(out.shape)}, {out.dtype}, on {out.device}"
         raise ValueError("out must be a dense tensor of shape {}, {}, on {}, not {}".format(*wanted, given))
-    if cause := undecodable(quantized.format):
+    format = format_of(quantized._layout.format)
+    if cause := undecodable(format):
         raise CheckpointError(cause)
     if out is None and (torch.compiler.is_compiling() or quantized.is_meta):
         return _values(QuantTensor(quantized.parts, quantized._layout._replace(dtype=dtype))).contiguous()
 
+    check_backend(backend, quantized.device)
     base = quantized._layout.base
-    out = memory.empty(quantized.shape, dtype, quantized.device) if out is None else out
+    out = devices.empty(quantized.shape, dtype, quantized.device) if out is None else out
     if _is_whole(quantized) and dtype in KERNEL_DTYPES and out.is_contiguous():
-        decode(quantized.format, quantized.parts, out.detach().view(base), backend)
+        decode(format, quantized.parts, out.detach().view(base), backend)
         return out
-    decoded = memory.empty(base, exact_dtype(dtype), quantized.device)
-    decode(quantized.format, quantized.parts, decoded, backend)
+    decoded = devices.empty(base, exact_dtype(dtype), quantized.device)
+    decode(format, quantized.parts, decoded, backend)
     return out.copy_(_viewed(decoded, quantized._layout))
 
 
@@ -241,9 +221,9 @@ def _is_whole(tensor: QuantTensor) -> bool:
     return tensor.is_contiguous() and tensor.numel() == math.prod(tensor._layout.base) and not tensor._layout.transposed
 
 
-def _leading_dims(layout: _Layout) -> int:
+def _leading_dims(layout: Layout) -> int:
     """How many of the base's first dimensions are also those of every part."""
-    return len(layout.base) - (2 if layout.transposed or _format(layout.format).scheme else 1)
+    return len(layout.base) - (2 if layout.transposed or format_of(layout.format).scheme else 1)
 
 
 def _view(func: Any, args: Any, kwargs: Any) -> Any:
@@ -269,7 +249,7 @@ def _view(func: Any, args: Any, kwargs: Any) -> Any:
         return tree_map_only(torch.Tensor, packed_view, views)
 
 
-def _trimmed(parts: dict[str, torch.Tensor], layout: _Layout) -> tuple[dict[str, torch.Tensor], _Layout]:
+def _trimmed(parts: dict[str, torch.Tensor], layout: Layout) -> tuple[dict[str, torch.Tensor], Layout]:
     if not _leading_dims(layout) or 0 in layout.size:
         return parts, layout
     each = math.prod(layout.base[1:])

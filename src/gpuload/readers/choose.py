@@ -3,11 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import NamedTuple
 
 from gpuload.errors import CheckpointError, fault, listing
-from gpuload.readers.header import read_json
+from gpuload.readers.sidecars import read_json
+from gpuload.storage.store import Blob
 
 JOIN_PARTS = "these parts are one file cut in pieces; join them first: cat NAME.gguf.part* > NAME.gguf"
 
@@ -136,14 +137,14 @@ def numbered_set(name: str, present: Iterable[str] = ()) -> list[str]:
     return every if every[-1] in have else every[:-1]
 
 
-def read_index(path: Path) -> dict[str, str]:
+def read_index(index: Blob) -> dict[str, str]:
     """Tensor name to shard name."""
-    shards = read_json(path).get("weight_map")
+    shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not shards or not all(type(name) is str for name in shards.values()):
-        raise fault(path, "this index has no weight_map from tensor names to files; download it again")
+        raise fault(index, "this index has no weight_map from tensor names to files; download it again")
     for name in set(shards.values()):
         either_style = PureWindowsPath(name)
         if either_style.anchor or ".." in either_style.parts or not name.isprintable() or not either_style.name:
-            raise fault(path, f"the shard name '{name}' is not a path inside the index's folder; correct the index")
+            raise fault(index, f"the shard name '{name}' is not a path inside the index's folder; correct the index")
     plain = {name: str(PurePosixPath(name.replace("\\", "/"))) for name in set(shards.values())}
     return {tensor: plain[name] for tensor, name in shards.items()}

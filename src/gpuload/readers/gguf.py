@@ -3,13 +3,13 @@
 import math
 import struct
 from collections.abc import Iterator, Mapping
-from io import BytesIO
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from gpuload.errors import CheckpointError, fault
 from gpuload.formats import GGUF_TYPES, unknown_format
-from gpuload.lazy import File, LazyTensor, stored
+from gpuload.lazy import Stored
 from gpuload.readers.header import MAX_RANK, MAX_TENSORS, REDOWNLOAD, Header, count_elements, truncated
+from gpuload.storage.store import Blob
 
 MAX_HEADER_BYTES = 256 << 20
 MAX_KEYS = 1_000_000
@@ -22,7 +22,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 class _Deferred(NamedTuple):
-    file: File
+    blob: Blob
     kind: int
     length: int
     data: bytes
@@ -37,7 +37,7 @@ class Metadata(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         value = self._values[key]
         if isinstance(value, _Deferred):
-            value = self._values[key] = _Cursor(BytesIO(value.data), value.file).items(value.kind, value.length, 1)
+            value = self._values[key] = _Cursor(value.blob, value.data).items(value.kind, value.length, 1)
         return value
 
     def __iter__(self) -> Iterator[str]:
@@ -53,24 +53,25 @@ class Metadata(Mapping[str, Any]):
 class _Cursor:
     """Reads forward, and checks every length against what is left of the file before believing it."""
 
-    def __init__(self, stream: BinaryIO, file: File) -> None:
-        self.stream, self.file = stream, file
-        self.data, self.at = bytearray(), 0
+    def __init__(self, blob: Blob, first_bytes: bytes) -> None:
+        self.blob = blob
+        self.data = bytearray(first_bytes)
+        self.at = 0
         self.reading = "the header"
 
     def damaged(self, cause: str) -> CheckpointError:
-        return fault(self.file.path, f"in {self.reading}: {cause}; {REDOWNLOAD}")
+        return fault(self.blob, f"in {self.reading}: {cause}; {REDOWNLOAD}")
 
     def need(self, nbytes: int) -> None:
         end = self.at + nbytes
         if end <= len(self.data):
             return
-        if end <= min(self.file.identity[0], MAX_HEADER_BYTES):
-            self.data += self.stream.read(end - len(self.data) + (1 << 18))
-        elif end <= self.file.identity[0]:
+        if end <= min(self.blob.size, MAX_HEADER_BYTES):
+            self.data += self.blob.read(len(self.data), end - len(self.data) + (1 << 18))
+        elif end <= self.blob.size:
             raise self.damaged(f"the header is over the limit of {MAX_HEADER_BYTES} bytes")
         if end > len(self.data):
-            missing = end - self.file.identity[0]
+            missing = end - self.blob.size
             raise self.damaged(f"it is truncated, or a length is wrong: at least {missing} bytes are missing")
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
@@ -96,7 +97,7 @@ class _Cursor:
             return self.items(kind, length, depth + 1)
         start = self.at
         self.skip(kind, length)
-        return _Deferred(self.file, kind, length, bytes(self.data[start : self.at]))
+        return _Deferred(self.blob, kind, length, bytes(self.data[start : self.at]))
 
     def items(self, kind: int, length: int, depth: int) -> list[Any]:
         if kind in _NUMBERS:
@@ -122,13 +123,13 @@ class _Cursor:
         self.at = at
 
 
-def read_header(stream: BinaryIO, file: File) -> Header:
-    cursor = _Cursor(stream, file)
+def read_header(blob: Blob, head: bytes) -> Header:
+    cursor = _Cursor(blob, head)
     _magic, version = cursor.numbers("I", 2)
     if version and not version & 0xFFFF:
-        raise fault(file.path, "this GGUF is big-endian; get a little-endian one, or run gguf-convert-endian")
+        raise fault(blob, "this GGUF is big-endian; get a little-endian one, or run gguf-convert-endian")
     if version not in (2, 3):
-        raise fault(file.path, f"GGUF version {version} is not supported, only 2 and 3; convert the model again")
+        raise fault(blob, f"GGUF version {version} is not supported, only 2 and 3; convert the model again")
     tensor_count, key_count = cursor.numbers("Q", 2)
     for count, limit, what in (tensor_count, MAX_TENSORS, "tensors"), (key_count, MAX_KEYS, "metadata keys"):
         if count > limit:
@@ -144,24 +145,24 @@ def read_header(stream: BinaryIO, file: File) -> Header:
         values[key] = cursor.value(*cursor.numbers("I"))
     alignment = values.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
-        raise fault(file.path, f"general.alignment is {str(alignment)[:40]}, not a power of two; {REDOWNLOAD}")
+        raise fault(blob, f"general.alignment is {str(alignment)[:40]}, not a power of two; {REDOWNLOAD}")
 
     rows = []
     for number in range(tensor_count):
         cursor.reading = f"entry {number} of the tensor table"
         name, (rank,) = cursor.text(), cursor.numbers("I")
         if rank > MAX_RANK:
-            raise fault(file.path, f"it has {rank} dimensions, over the limit of {MAX_RANK}; {REDOWNLOAD}", name)
+            raise fault(blob, f"it has {rank} dimensions, over the limit of {MAX_RANK}; {REDOWNLOAD}", name)
         shape, (kind,), (offset,) = cursor.numbers("Q", rank)[::-1], cursor.numbers("I"), cursor.numbers("Q")
         format = GGUF_TYPES.get(kind)
         if format and math.prod(shape[-1:]) % format.block:
             cause = f"the rows of shape {list(shape)} are not whole {format} blocks of {format.block} values"
-            raise fault(file.path, f"{cause}; {REDOWNLOAD}", name)
-        rows.append((offset, name, kind, _true_shape(file, name, shape, values)))
-    return Header(file, Metadata(values), _tensors(file, cursor.at + -cursor.at % alignment, sorted(rows)))
+            raise fault(blob, f"{cause}; {REDOWNLOAD}", name)
+        rows.append((offset, name, kind, _true_shape(blob, name, shape, values)))
+    return Header("gguf", blob, Metadata(values), _tensors(blob, cursor.at + -cursor.at % alignment, sorted(rows)))
 
 
-def _true_shape(file: File, name: str, shape: tuple[int, ...], values: dict[str, Any]) -> tuple[int, ...]:
+def _true_shape(blob: Blob, name: str, shape: tuple[int, ...], values: dict[str, Any]) -> tuple[int, ...]:
     """ComfyUI reshapes tensors to suit the blocks, and notes what they were."""
     true = values.get(f"comfy.gguf.orig_shape.{name}")
     if true is None:
@@ -169,30 +170,30 @@ def _true_shape(file: File, name: str, shape: tuple[int, ...], values: dict[str,
     if not (
         type(true) is list and all(type(n) is int and n >= 0 for n in true) and math.prod(true) == math.prod(shape)
     ):
-        raise fault(file.path, f"its comfy.gguf.orig_shape does not fit its shape {list(shape)}; {REDOWNLOAD}", name)
+        raise fault(blob, f"its comfy.gguf.orig_shape does not fit its shape {list(shape)}; {REDOWNLOAD}", name)
     return tuple(true)
 
 
-def _tensors(file: File, start: int, rows: list[tuple[int, str, int, tuple[int, ...]]]) -> dict[str, LazyTensor]:
-    size = file.identity[0]
-    tensors: dict[str, LazyTensor] = {}
+def _tensors(blob: Blob, start: int, rows: list[tuple[int, str, int, tuple[int, ...]]]) -> dict[str, Stored]:
+    size = blob.size
+    tensors: dict[str, Stored] = {}
     reached, previous, first_cut = 0, "", None
     for index, (offset, name, kind, shape) in enumerate(rows):
         if name in tensors:
-            raise fault(file.path, f"duplicate tensor name; {REDOWNLOAD}", name)
-        elements = count_elements(file, name, shape)
+            raise fault(blob, f"duplicate tensor name; {REDOWNLOAD}", name)
+        elements = count_elements(blob, name, shape)
         format = GGUF_TYPES.get(kind)
         if format is None:
             end = rows[index + 1][0] if index + 1 < len(rows) else size - start
             format = unknown_format(f"GGUF type {kind}", elements, max(end - offset, 0))
-        tensors[name] = stored(file, start + offset, name, format, shape)
+        tensors[name] = Stored(blob, start + offset, name, format, shape)
         if not elements:
             continue
         if offset < reached:
-            raise fault(file.path, f"its data overlaps '{previous}'; {REDOWNLOAD}", name)
+            raise fault(blob, f"its data overlaps '{previous}'; {REDOWNLOAD}", name)
         reached, previous = offset + elements // format.block * format.block_bytes, name
         if first_cut is None and start + reached > size:
             first_cut = name
     if first_cut is not None:
-        raise truncated(file, start + reached, first_cut)
+        raise truncated(blob, start + reached, first_cut)
     return tensors

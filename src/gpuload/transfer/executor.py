@@ -1,180 +1,173 @@
-"""The one loading loop: allocate destinations in file order, hand their chunks to the lanes, yield what is complete."""
+"""The one loading loop: allocate a batch, hand its windows to the lanes, and yield the batches that are complete."""
 
-import functools
-import itertools
 import sys
-import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
-from gpuload.errors import warn
-from gpuload.formats import DECODABLE
-from gpuload.layout.packing import stacked_parts
-from gpuload.lazy import Axis, LazyTensor, split
-from gpuload.quant import decode, memory
+from gpuload.errors import clear_frames, warn
 from gpuload.quant.tensor import wrap
-from gpuload.transfer import lane, reads, scaled, settings
-from gpuload.transfer.plan import DTYPES, Chunk, Destination, Task, chunks, spread
+from gpuload.runtime import devices
+from gpuload.runtime.devices import DTYPES
+from gpuload.transfer import schedule as scheduling
+from gpuload.transfer import settings, staging, tables
+from gpuload.transfer.fetch import Fetcher
+from gpuload.transfer.lane import Flight, Lane
+from gpuload.transfer.plan import SIDES, Batch, Result
 from gpuload.transfer.targets import Target
-from gpuload.transfer.workers import Outcomes, Workers
-
-READ_AHEAD = 256 << 20  # memory that is taken but not yet the caller's
-BATCH = 64 << 20  # of that, in one batch
-PLANNED = 1 << 30  # stored bytes planned at once, so that reading starts while the rest is planned
+from gpuload.transfer.windows import spread, windows
+from gpuload.transfer.workers import Workers
 
 Named = tuple[str, torch.Tensor]
-
-
-@dataclass
-class _Batch:
-    held: int = 0
-    planned: int = 0
-    tasks: list[Task] = field(default_factory=list)
-    jobs: int = 0
-    outcomes: Outcomes = field(default_factory=Outcomes)
-    afterwards: list[Callable[[], None]] = field(default_factory=list)
-    devices: set[torch.device] = field(default_factory=set)
-    complete: deque[tuple[Target, torch.Tensor]] = field(default_factory=deque)
 
 
 def transfer(
     targets: Sequence[Target], backend: str, progress: bool | None, bounded: bool = False
 ) -> Generator[Named, None, None]:
-    """Yield each target, complete, in file order. With `bounded`, results count against the read-ahead."""
-    options = settings.current()
-    if progress is None:
-        progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
-    total = sum(target.tensor.nbytes for target in targets) if progress else 0
-    bar = tqdm(total=total, desc="gpuload", unit="B", unit_scale=True) if progress else None
-    pool = Workers(options.threads)
+    """Yield each target, complete, in file order.
+
+    With `bounded`, only so much is read ahead of the caller. Otherwise everything must fit, which is checked first.
+    """
+    run = _Run(targets, backend, progress, bounded)
     try:
-        run = _Run(pool, options, backend, bar)
-        for target in sorted(targets, key=_file_order):
-            yield from run.add(target, bounded)
-        run.submit()
+        run.staging.allocate()
+        for batch in run.schedule.batches:
+            while run.must_wait(batch):
+                yield from run.land()
+            run.submit(batch)
         while run.flying:
             yield from run.land()
+    except BaseException as error:
+        clear_frames(error)
+        raise
     finally:
-        pool.stop()
-        if bar is not None:
-            bar.close()
+        run.close()
 
 
-def _file_order(target: Target) -> tuple[str, int]:
-    return min([(piece.file.path, piece.offset) for piece in target.tensor.pieces], default=("", 0))
+def _progress_bar(progress: bool | None, total: int) -> Any:
+    if progress is None:
+        progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    if not progress:
+        return None
+    from tqdm import tqdm
+
+    return tqdm(total=total, desc="gpuload", unit="B", unit_scale=True)
 
 
 class _Run:
-    def __init__(self, pool: Workers, options: settings.Settings, backend: str, bar: Any) -> None:
-        self.pool, self.options, self.backend, self.bar = pool, options, backend, bar
-        self.lane, self.counting = lane.Lane(options.staging_bytes, backend, itertools.count()), threading.Lock()
-        self.open, self.flying = _Batch(), deque[_Batch]()
-        self.is_cold = functools.cache(reads.is_cold)
-        self.warm_up = functools.cache(decode.warm_up)
+    """The caller's side of one load. It allocates, plans and compiles, and leaves every byte to the lanes."""
 
-    def add(self, target: Target, bounded: bool) -> Iterator[Named]:
-        yield from self.reserve(target.nbytes if bounded else 0)
-        tensor, device = target.tensor, target.device
+    def __init__(self, targets: Sequence[Target], backend: str, progress: bool | None, bounded: bool) -> None:
+        chosen = settings.current()
+        self.targets = targets
+        self.backend = backend
+        self.bounded = bounded
+        self.schedule = scheduling.schedule(targets, chosen, backend, bounded)
+        sizes = self.schedule.sizes
+        if not bounded:
+            in_order = [targets[result.target] for batch in self.schedule.batches for result in batch.begun]
+            sizes = staging.fitted(sizes, [(target.device, target.allocations) for target in in_order])
+        self.staging = shared = staging.Staging(sizes)
+        is_cold: dict[str, bool] = {}
+        self.workers = Workers(sizes.lanes, lambda number: Lane(number, shared, Fetcher(chosen.io, is_cold), backend))
+
+        self.flying: deque[tuple[Batch, Flight]] = deque()
+        self.tensors: dict[int, torch.Tensor] = {}  # by destination, from their allocation until they are yielded
+        self.held = 0  # their bytes
+        self.sides_submitted = 0  # batches that have sides; they take the slots in turn
+        self.sides_landed = 0
+        self.overflowed: set[int] = set()
+        self.uncompiled = deque(self.schedule.decodings)
+        self.bar = _progress_bar(progress, self.schedule.nbytes)
+
+    def must_wait(self, batch: Batch) -> bool:
+        if batch.side_bytes and self.sides_submitted - self.sides_landed == self.staging.sizes.side_slots:
+            return True
+        if not (self.bounded and self.flying and batch.begun):
+            return False
+        return self.held + batch.nbytes > scheduling.READ_AHEAD
+
+    def submit(self, batch: Batch) -> None:
+        for result in batch.begun:
+            self.allocate(result)
+        tensors = {task.destination: self.tensors[task.destination] for task in batch.tasks}
+        limits = self.schedule.limits
+        gather = batch.device in self.schedule.gathering
+        side_windows = []
+        if batch.side_bytes:
+            slot = self.sides_submitted % self.staging.sizes.side_slots
+            self.sides_submitted += 1
+            tensors[SIDES] = self.staging.side_slot(batch.device, slot)
+            side_windows = list(windows(batch.side_tasks, limits, gather))
+
+        addresses = {number: tensor.data_ptr() for number, tensor in tensors.items()}
+        flight = Flight(batch.device, tensors, addresses, devices.allocated_event(batch.device), len(side_windows))
+        self.flying.append((batch, flight))
+        for window in side_windows:
+            self.workers.submit(window, flight, is_side=True)
+        main_windows: Any = windows(batch.tasks, limits, gather)
+        if batch.device.type == "cpu" and batch.tasks:
+            main_windows = spread(list(main_windows), self.staging.sizes.lanes)
+        for window in main_windows:
+            self.workers.submit(window, flight, is_side=False)
+
+    def allocate(self, result: Result) -> None:
+        target = self.targets[result.target]
         if target.packed:
-            format, lazy_parts, shape, transposed = target.packed
-            parts = self.allocate(lazy_parts, device)
-            out: torch.Tensor = wrap(format, parts, shape, tensor.shape, target.dtype, transposed)
-            if format.scheme:
-                self.open.afterwards.append(functools.partial(scaled.screen, tensor.pieces[0], parts))
+            for number, part in zip(result.destinations, target.packed.parts.values(), strict=True):
+                self.tensors[number] = devices.empty(part.shape, DTYPES[part.format], target.device)
+        elif target.into is None:
+            self.tensors[result.destinations[0]] = devices.empty(target.tensor.shape, target.dtype, target.device)
         else:
-            out = memory.empty(tensor.shape, target.dtype, device) if target.into is None else target.into
-            self.read(tensor, out)
-            for slab in scaled.slabs([piece for piece in tensor.pieces if piece.parts], Destination(out)):
-                lazy_parts = stacked_parts(slab.tiles, [len(slab.tiles)])
-                yield from self.reserve(sum(part.nbytes for part in lazy_parts.values()))
-                # No local name for the parts: they must go as soon as their batch has landed.
-                self.open.afterwards.append(
-                    functools.partial(scaled.finish, slab, self.allocate(lazy_parts, device), self.backend)
-                )
-        self.open.complete.append((target, out))
-
-    def allocate(self, parts: Mapping[str, LazyTensor], device: torch.device) -> dict[str, torch.Tensor]:
-        tensors = {name: memory.empty(part.shape, DTYPES[part.format], device) for name, part in parts.items()}
-        for name, part in parts.items():
-            self.read(part, tensors[name])
-        return tensors
-
-    def read(self, tensor: LazyTensor, out: torch.Tensor) -> None:
-        destination = Destination(out)
-        self.open.tasks += [(piece, destination) for piece in tensor.pieces if not piece.parts]
-        self.open.planned += out.nbytes
-        self.open.devices.add(out.device)
-
-    def reserve(self, nbytes: int) -> Iterator[Named]:
-        def over_budget() -> bool:
-            return sum(batch.held for batch in self.flying) + self.open.held + nbytes > READ_AHEAD
-
-        # Also before yielding, since the caller may come back on another stream than these were allocated on.
-        if self.open.held + nbytes > BATCH or self.open.planned > PLANNED or over_budget():
-            self.submit()
-        while self.flying and over_budget():
-            yield from self.land()
-        self.open.held += nbytes
-
-    def submit(self) -> None:
-        batch, self.open = self.open, _Batch()
-        tasks, batch.tasks = batch.tasks, []
-        self.flying.append(batch)
-        allocated = {d: api.current_stream(d).record_event() for d in batch.devices if (api := lane.streams(d))}
-        io = self.options.io
-        planned: Iterable[Chunk] = chunks(tasks, self.options.staging_bytes)
-        if not allocated:  # all for the CPU
-            planned = spread(list(planned), self.options.threads)
-        for chunk in planned:
-            file, device = chunk.items[0].piece.file, chunk.items[0].target.device
-            direct = io == "direct" or (io == "auto" and self.is_cold(file.path, file.identity[0]))
-            self.pool.submit(functools.partial(self.work, chunk, direct, allocated.get(device)), batch.outcomes)
-            batch.jobs += 1
-        # Compile while the first bytes are read.
-        for format, dtype, device in dict.fromkeys(
-            (p.format, t.dtype, t.device) for p, t in tasks if p.format in DECODABLE
-        ):
-            if device.type == "cuda" and decode.choose_backend(self.backend, device) == "triton":
-                self.warm_up(format, decode.exact_dtype(dtype), device)
-
-    def work(self, chunk: Chunk, direct: bool, allocated: Any) -> None:
-        self.lane.run(chunk, direct, allocated)
-        if self.bar is not None:
-            with self.counting:
-                self.bar.update(min(sum(item.nbytes for item in chunk.items), self.bar.total - self.bar.n))
+            self.tensors[result.destinations[0]] = target.into
+        self.held += result.nbytes
 
     def land(self) -> Iterator[Named]:
-        batch = self.flying.popleft()
-        for _ in range(batch.jobs):
-            if error := batch.outcomes.get():
-                raise error
-        if batch.afterwards:
-            with torch.inference_mode():
-                while batch.afterwards:
-                    batch.afterwards.pop(0)()
-            for device in batch.devices:
-                if api := lane.streams(device):
-                    api.current_stream(device).synchronize()
-        while batch.complete:
-            _warn_of_overflow(*batch.complete[0], self.backend)
-            yield batch.complete[0][0].name, batch.complete.popleft()[1]
+        """Wait for the oldest batch, and yield what it completes."""
+        while self.uncompiled:  # while the lanes read
+            tables.kernel_for(*self.uncompiled.popleft(), self.backend)
+        batch, flight = self.flying[0]
+        for _ in range(flight.windows):
+            self.count(flight.outcomes.get())
+        self.flying.popleft()
+        if batch.side_bytes:
+            self.sides_landed += 1
+        flight.tensors.clear()
+        for warning in flight.warnings:
+            warn(warning)
+        self.overflowed |= flight.overflowed
+        for result in batch.finished:
+            yield self.take(result)  # no local, so that a tensor is freed as soon as the caller drops it
 
+    def count(self, outcome: int | BaseException) -> None:
+        if isinstance(outcome, BaseException):
+            raise outcome
+        if self.bar is not None:
+            self.bar.update(min(outcome, self.bar.total - self.bar.n))
 
-def _warn_of_overflow(target: Target, out: torch.Tensor, backend: str) -> None:
-    if target.dtype != torch.float16 or target.packed or target.tensor.format == "F16" or not out.numel():
-        return
-    if torch.stack(torch.aminmax(out)).isfinite().all():
-        return
-    # The file may hold infinities of its own, so look at it again in a dtype that loses nothing.
-    for piece in (part for whole in target.tensor.pieces for part in split(whole, 4 << 20)):
-        axes = [Axis(axis.size, axis.pitch, dim) for dim, axis in enumerate(piece.axes)]
-        alone = LazyTensor(tuple(axis.size for axis in axes), piece.format, (piece.moved(axes, [0] * len(axes)),))
-        for _, exact in transfer([Target("", alone, target.device, torch.float64)], backend, progress=False):
-            if (exact.isfinite() & exact.half().isinf()).any():
-                warn(f"{piece.file.path}: '{target.name}' overflows float16 and now holds infinities; use bfloat16")
-                return
+    def take(self, result: Result) -> Named:
+        target = self.targets[result.target]
+        tensors = [self.tensors.pop(number) for number in result.destinations]
+        self.held -= result.nbytes
+        if target.packed:
+            format, parts, base, transposed = target.packed
+            loaded = dict(zip(parts, tensors, strict=True))
+            return target.name, wrap(format, loaded, base, target.tensor.shape, target.dtype, transposed)
+        if result.destinations[0] in self.overflowed:
+            file = target.tensor.pieces[0].stored[0].blob
+            warn(f"{file}: '{target.name}' overflows float16 and now holds infinities; use bfloat16")
+        return target.name, tensors[0]
+
+    def close(self) -> None:
+        """Stop the lanes, and then let go of all memory. A traceback may keep this object for a long time."""
+        for _, flight in self.flying:
+            flight.abandon()
+        self.workers.stop()
+        for _, flight in self.flying:
+            flight.tensors.clear()
+        self.tensors.clear()
+        self.staging.release()
+        if self.bar is not None:
+            self.bar.close()

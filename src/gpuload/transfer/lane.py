@@ -1,126 +1,169 @@
-"""A worker thread's buffers and stream, and the path of one chunk through them."""
+"""A worker thread's buffers and stream, and the path of one window through them."""
 
-import ctypes
-import functools
+import itertools
 import threading
 from collections.abc import Iterator
-from itertools import groupby
+from dataclasses import dataclass, field
+from queue import SimpleQueue
 from typing import Any
 
 import torch
 
-from gpuload.quant import memory
-from gpuload.transfer import reads
-from gpuload.transfer.place import SMALL_BYTES, place
-from gpuload.transfer.plan import Chunk, Item
-from gpuload.transfer.settings import PAGE
+from gpuload.quant.backends import kernels
+from gpuload.runtime import devices, native
+from gpuload.storage.store import PAGE
+from gpuload.transfer import checks, tables
+from gpuload.transfer.fetch import Fetcher
+from gpuload.transfer.forms import Decoding
+from gpuload.transfer.place import place
+from gpuload.transfer.staging import Staging
+from gpuload.transfer.tables import ROW_BYTES, TABLE_BYTES
+from gpuload.transfer.windows import STAGED, Job, Window
 
 
-def streams(device: torch.device) -> Any:
-    """The stream API of a device that runs asynchronously, else None."""
-    return torch.cuda if device.type == "cuda" else None
+@dataclass(eq=False)
+class Flight:
+    """A batch that is with the lanes: its memory, and what they have to tell the caller."""
+
+    device: torch.device
+    tensors: dict[int, torch.Tensor]  # by destination
+    addresses: dict[int, int]
+    allocated: Any  # an event, after which they are free to write
+    side_windows: int  # these are the first to be handed out
+    windows: int = 0
+    outcomes: SimpleQueue[int | BaseException] = field(default_factory=SimpleQueue)  # for each, its bytes or its error
+    warnings: list[str] = field(default_factory=list)
+    overflowed: set[int] = field(default_factory=set)  # destinations
+    failed: bool = False
+    sides_ready: threading.Event | None = None  # or `failed`
+    _sides_done: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+
+    def __post_init__(self) -> None:
+        if self.side_windows:
+            self.sides_ready = threading.Event()
+
+    def side_window_done(self) -> None:
+        if next(self._sides_done) == self.side_windows and self.sides_ready:
+            self.sides_ready.set()
+
+    def abandon(self) -> None:
+        """No window of it is to wait, or to decode with sides that may be missing."""
+        self.failed = True
+        if self.sides_ready:
+            self.sides_ready.set()
 
 
-@functools.cache
-def _side_stream(api: Any, device: torch.device, number: int) -> Any:
-    """The same for every load, because torch caches memory for each stream that ever allocated any."""
-    return api.Stream(device)
+class Lane:
+    """One window at a time: the overlap of reading, copying and decoding comes from having several lanes."""
 
+    def __init__(self, number: int, staging: Staging, fetcher: Fetcher, backend: str) -> None:
+        self.number = number
+        self.staging = staging
+        self.fetcher = fetcher
+        self.backend = backend
+        self.flight: Flight | None = None
+        self.device: torch.device | None = None
 
-def _memory(address: int, nbytes: int) -> memoryview:
-    return memoryview((ctypes.c_ubyte * nbytes).from_address(address)).cast("B")
+        self.pinned = [_host_buffer(nbytes, staging.uses_cuda) for nbytes in (staging.sizes.buffer, TABLE_BYTES)]
+        buffer, table = self.pinned
+        skipped = -buffer.data_ptr() % PAGE
+        self.host_address = buffer.data_ptr() + skipped
+        self.host = native.memory_at(self.host_address, len(buffer) - skipped)
+        self.table_address = table.data_ptr()
+        self.table = native.memory_at(self.table_address, TABLE_BYTES)
 
+    def close(self) -> None:
+        self.fetcher.close()
+        self.pinned.clear()
 
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    return _memory(tensor.data_ptr(), tensor.nbytes)
-
-
-def _goes_by_dma(item: Item) -> bool:
-    return item.verbatim and item.nbytes >= SMALL_BYTES
-
-
-class Lane(threading.local):
-    """Each thread sees its own. One chunk at a time: the overlap comes from having several lanes."""
-
-    def __init__(self, capacity: int, backend: str, numbers: Iterator[int]) -> None:
-        self.capacity, self.backend, self.numbers = capacity, backend, numbers
-        self.hosts: dict[bool, torch.Tensor] = {}  # by whether it is pinned
-        self.number: int | None = None
-
-    @torch.inference_mode()
-    def run(self, chunk: Chunk, direct: bool, allocated: Any) -> None:
-        """`allocated` is an event on the caller's stream, after which the destinations' memory is free to write."""
-        device = chunk.items[0].target.device
-        api = streams(device)
-        if api is None:
-            self._run_on_host(chunk, direct)
-            return
-        api.set_device(device)  # or this thread would open a context on GPU 0
-        host = self._read(chunk, direct, self._host(pinned=device.type == "cuda"))
-        if self.number is None:
-            self.number = next(self.numbers)
-        stream = _side_stream(api, device, self.number)
+    def run(self, window: Window, flight: Flight) -> None:
+        if flight is not self.flight:
+            self._join(flight)
+        direct = self.fetcher.goes_direct(window)
         try:
-            with api.stream(stream):
-                stream.wait_event(allocated)
-                self._send(chunk.items, host, device)
-        finally:
-            stream.synchronize()  # on errors too, since the buffers are about to be reused or freed
-
-    def _send(self, items: list[Item], host: torch.Tensor, device: torch.device) -> None:
-        staged: list[Item] = []
-        staging = None
-        for by_dma, group in groupby(items, lambda item: _goes_by_dma(item) or (item.verbatim and len(items) == 1)):
-            run = list(group)
-            if by_dma:
-                for at, nbytes, piece, target, _, _ in run:
-                    out = target.view(piece).as_strided((nbytes // target.dtype.itemsize,), (1,))
-                    out.view(torch.uint8).copy_(host[at : at + nbytes], non_blocking=True)
+            if self.on_cpu and not (direct or window.has_gaps or window.screenings):
+                self.fetcher.into_destinations(window, self.host, self.addresses)
             else:
-                if staging is None:  # from this stream's own cache, so the same memory each time
-                    staging = torch.empty(self.capacity, dtype=torch.uint8, device=device)
-                span = slice(run[0].at, run[-1].at + run[-1].nbytes)
-                staging[span].copy_(host[span], non_blocking=True)
-                staged += run
-        if staging is not None:
-            place(staged, staging, self.backend)
+                self.fetcher.into_buffer(window, self.host, direct)
+                self._screen(window, flight)
+                self._send(window)
+            if window.jobs:
+                self._decode(window, flight)
+        finally:
+            self.copier.synchronize()  # on errors too, since the buffers are about to be reused or freed
 
-    def _run_on_host(self, chunk: Chunk, direct: bool) -> None:
-        host, items = self._host(pinned=False), chunk.items
-        # What needs no change is a plain copy, unless Triton was asked for by name.
-        plain = [item for item in items if item.verbatim and self.backend != "triton"]
-        addresses = [
-            target.address + target.start(piece) * target.dtype.itemsize for _, _, piece, target, _, _ in plain
-        ]
-        if direct or len(chunk.offsets) > 1:
-            host = self._read(chunk, direct, host)
-            source = host.data_ptr()
-            for item, address in zip(plain, addresses, strict=True):
-                ctypes.memmove(address, source + item.at, item.nbytes)
-        else:  # the read itself can deal them out
-            buffers, at, spare = list[memoryview](), 0, _bytes_of(host)
-            for item, address in zip(plain, addresses, strict=True):
-                buffers += spare[at : item.at], _memory(address, item.nbytes)
-                at = item.at + item.nbytes
-            reads.read_scattered(items[0].piece, chunk.offsets[0], [*buffers, spare[at : chunk.run]])
-        if rest := [item for item in items if not (plain and item.verbatim)]:
-            place(rest, host.clone() if host.data_ptr() % 8 else host, self.backend)
+    def _join(self, flight: Flight) -> None:
+        if flight.device != self.device:
+            self._move_to(flight.device)
+        self.copier.wait_for(flight.allocated)
+        self.addresses = flight.addresses | {STAGED: self.staged_address}
+        self.flight = flight
 
-    def _read(self, chunk: Chunk, direct: bool, host: torch.Tensor) -> torch.Tensor:
-        piece, skew = chunk.items[0].piece, None
-        if direct and len(chunk.offsets) == 1:
-            skew = reads.read_direct(piece, chunk.offsets[0], chunk.run, _bytes_of(host))
-        if skew is None:
-            reads.read_runs(piece, chunk.offsets, chunk.run, _bytes_of(host))
-        return host[skew:]
+    def _move_to(self, device: torch.device) -> None:
+        self.on_cpu = device.type == "cpu"
+        if not self.on_cpu:
+            torch.cuda.set_device(device)  # or this thread would open a context on GPU 0
+        self.copier = native.copier(device, self.number)
+        self.copier.wait_for(self.staging.allocated[device])
+        self.device_table, self.staged_address = self.staging.lane_addresses(device, self.number)
+        self.kernels: dict[Decoding, Any] = {}
+        self.device = device
 
-    def _host(self, pinned: bool) -> torch.Tensor:
-        if pinned not in self.hosts:
-            size = self.capacity + 3 * PAGE
-            buffer = (
-                torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-                if pinned
-                else memory.empty([size], torch.uint8, "cpu")
-            )
-            self.hosts[pinned] = buffer[-buffer.data_ptr() % PAGE :]
-        return self.hosts[pinned]
+    def _screen(self, window: Window, flight: Flight) -> None:
+        for task, stored, at, nbytes in window.screenings:
+            assert task.check
+            data = self.host[at : at + nbytes]
+            if warning := checks.screen(task.check, stored, data, task.form.row_bytes, task.form.gap):
+                flight.warnings.append(warning)
+
+    def _send(self, window: Window) -> None:
+        for read in window.reads:
+            for copy in read.copies:
+                target = self.addresses[copy.destination] + copy.target
+                source = self.host_address + copy.at
+                if copy.gap:
+                    rows = copy.nbytes // copy.row_bytes
+                    self.copier.send_rows(target, source, rows, copy.row_bytes, copy.row_bytes + copy.gap)
+                else:
+                    self.copier.send(target, source, copy.nbytes)
+
+    def _decode(self, window: Window, flight: Flight) -> None:
+        if window.needs_sides and flight.sides_ready:
+            flight.sides_ready.wait()
+            if flight.failed:
+                return
+        used = 0  # bytes of the table
+        for decoding, jobs in window.jobs.items():
+            if decoding not in self.kernels:
+                self.kernels[decoding] = tables.kernel_for(decoding, flight.device, self.backend)
+            kernel = self.kernels[decoding]
+            if kernel is None:
+                self._place(decoding, jobs, flight)
+            else:
+                self._launch(kernel, decoding, jobs, used, flight)
+                used += len(jobs) * ROW_BYTES
+
+    def _launch(self, kernel: Any, decoding: Decoding, jobs: list[Job], at: int, flight: Flight) -> None:
+        rows, tiles = tables.rows(kernel, decoding, jobs, self.addresses)
+        self.table[at : at + len(rows)] = rows
+        self.copier.send(self.device_table + at, self.table_address + at, len(rows))
+        kernel.launcher.launch(self.device_table + at, len(jobs), tiles, self.copier.handle)
+        if decoding.dtype is torch.float16:
+            self.copier.receive(self.table_address + at, self.device_table + at, len(rows))
+            self.copier.synchronize()
+            for number in kernels("tables").overflowed(self.table[at : at + len(rows)]):
+                flight.overflowed.add(jobs[number].task.destination)
+
+    def _place(self, decoding: Decoding, jobs: list[Job], flight: Flight) -> None:
+        self.copier.synchronize()
+        tensors = flight.tensors | {STAGED: self.staging.lane_buffer(flight.device, self.number)}
+        with self.staging.scratch(flight.device), torch.inference_mode():  # which may write to any tensor
+            for job in jobs:
+                if place(decoding, job, tensors, self.backend):
+                    flight.overflowed.add(job.task.destination)
+
+
+def _host_buffer(nbytes: int, pinned: bool) -> torch.Tensor:
+    if pinned:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+    return devices.empty([nbytes], torch.uint8, "cpu")

@@ -1,20 +1,80 @@
-"""From staged bytes to destinations on the same device: decode, cast, reorder."""
+"""One job at a time through torch: the CPU's way, and a GPU's for what no table kernel does."""
+
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
+from torch import Tensor
 
 from gpuload.quant import decode
-from gpuload.quant.decode import KERNEL_DTYPES
-from gpuload.transfer.plan import DTYPES, Item
+from gpuload.quant.backends import KERNEL_DTYPES
+from gpuload.quant.scaled import decode_scaled
+from gpuload.runtime.devices import DTYPES
+from gpuload.transfer.forms import GATHER, Decoding
+from gpuload.transfer.plan import SIDES
+from gpuload.transfer.windows import STAGED, Job, tile_of
 
-SMALL_BYTES = 1 << 20  # below this a piece costs more in launches than in bandwidth
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SCRATCH_VALUES = 1 << 21  # decoded at once, where the result cannot be written in place
 
 
-def assign(out: torch.Tensor, values: torch.Tensor) -> None:
-    """`out.copy_(values)`, rounding once, for every dtype."""
-    if out.dtype == values.dtype:  # torch has no strided copy for some of its narrow dtypes
-        out, values = out.view(_INTEGERS[out.itemsize]), values.view(_INTEGERS[out.itemsize])
-    elif values.dtype == torch.float64 and out.itemsize < 4:
+def place(decoding: Decoding, job: Job, tensors: Mapping[int, Tensor], backend: str) -> bool:
+    """Decode a job into its destination. Returns whether a finite value overflowed float16."""
+    form = job.task.form
+    raw = tensors[STAGED][job.staged : job.staged + job.iterations * form.nbytes]
+    destination = tensors[job.task.destination]
+    if form.matrix:
+        return _place_scaled(decoding, job, raw, destination, tensors[SIDES])
+    target = job.target + job.start * form.outer.stride
+    if decoding is GATHER:
+        _view(destination, target, torch.uint8, raw.shape, [1]).copy_(raw)
+        return False
+
+    format = decoding.format
+    sizes = [job.iterations, *(loop.size for loop in form.inner)]
+    strides = [loop.stride // decoding.dtype.itemsize for loop in (form.outer, *form.inner)]
+    whole = _view(destination, target, decoding.dtype, [*sizes, format.block], [*strides, form.step])
+    overflowed = False
+    for blocks, out in _slices(raw.view(*sizes, format.block_bytes), whole):
+        if format.kind == "blocks" and out.dtype in KERNEL_DTYPES and out.is_contiguous() and not decoding.minus_one:
+            decode.decode(format, {"blocks": blocks}, out, backend)
+        else:
+            assign(out, _exact(decoding, blocks, backend))
+        if _may_have_overflowed(out):
+            overflowed |= _overflows(_exact(decoding, blocks, backend), out)
+    return overflowed
+
+
+def _view(tensor: Tensor, byte: int, dtype: torch.dtype, sizes: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """Any dtype's view of a tensor's memory, from one of its bytes."""
+    first = (int(tensor.storage_offset()) * tensor.itemsize + byte) // dtype.itemsize
+    return torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage(), first, sizes, strides)
+
+
+def _slices(blocks: Tensor, out: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Cut both alike, so that no slice needs much scratch memory."""
+    if out.numel() <= _SCRATCH_VALUES:
+        yield blocks, out
+    elif len(out) == 1:
+        yield from _slices(blocks[0], out[0])
+    else:
+        count = max(_SCRATCH_VALUES // out[0].numel(), 1)
+        for some_blocks, some_out in zip(blocks.split(count), out.split(count), strict=True):
+            yield from _slices(some_blocks, some_out)
+
+
+def _exact(decoding: Decoding, blocks: Tensor, backend: str) -> Tensor:
+    """The values before they are rounded."""
+    format = decoding.format
+    if format.kind == "dense":
+        values = blocks.view(DTYPES[format.name])
+    else:
+        values = blocks.new_empty((*blocks.shape[:-1], format.block), dtype=torch.float32)
+        decode.decode(format, {"blocks": blocks}, values, backend)
+    return values.float() - 1 if decoding.minus_one else values
+
+
+def assign(out: Tensor, values: Tensor) -> None:
+    """`out.copy_(values)`, rounding once."""
+    if values.dtype == torch.float64 and out.itemsize < 4:
         # torch would round to float32 first. Rounding that step to odd makes it harmless.
         near = values.float()
         toward_zero = near.view(torch.int32) - (near.abs() > values.abs()).int()
@@ -22,23 +82,30 @@ def assign(out: torch.Tensor, values: torch.Tensor) -> None:
     out.copy_(values)
 
 
-def _stackable(item: Item) -> bool:
-    casts = item.in_place and DTYPES.get(item.piece.format) in KERNEL_DTYPES
-    return item.nbytes < SMALL_BYTES and (item.verbatim or casts)
+def _place_scaled(decoding: Decoding, job: Job, codes: Tensor, destination: Tensor, sides: Tensor) -> bool:
+    format = decoding.format
+    matrix = job.task.form.matrix
+    assert matrix and format.scheme
+    tile = tile_of(job, decoding.dtype.itemsize)
+    raw = [codes, *(sides[side.start : side.stop] for side in tile.sides)]
+    parts = {part.name: data.view(DTYPES[part.format]) for part, data in zip(format.parts, raw, strict=True)}
+    sizes = [1, tile.rows, tile.columns]
+    out = _view(destination, tile.target, decoding.dtype, sizes, [0, matrix.row_stride, matrix.column_stride])
+    roles = decode.by_role(format, parts, out.shape)
+    decode_scaled(format.scheme, out, **roles)
+    if not _may_have_overflowed(out):
+        return False
+    exact = out.new_empty(sizes, dtype=torch.float32)
+    decode_scaled(format.scheme, exact, **roles)
+    return _overflows(exact, out)
 
 
-def place(items: list[Item], staged: torch.Tensor, backend: str) -> None:
-    small = [item for item in items if _stackable(item)]
-    if len(small) > 1 and decode.choose_backend(backend, staged.device) == "triton":
-        decode.stack(staged, [(at, DTYPES[piece.format], target.view(piece)) for at, _, piece, target, *_ in small])
-        items = [item for item in items if not _stackable(item)]
-    for at, nbytes, piece, target, in_place, _ in items:
-        raw, out = staged[at : at + nbytes], target.view(piece)
-        if piece.format.dtype:
-            values = raw.view(DTYPES[piece.format]).view(out.shape)
-        else:
-            dtype = torch.float32 if piece.minus_one else decode.exact_dtype(out.dtype)
-            values = out if in_place else torch.empty(out.shape, dtype=dtype, device=out.device)
-            decode.decode(piece.format, {"blocks": raw}, values, backend)
-        if values is not out:
-            assign(out, values.float() - 1 if piece.minus_one else values)
+def _may_have_overflowed(out: Tensor) -> bool:
+    return out.dtype == torch.float16 and not torch.stack(torch.aminmax(out)).isfinite().all()
+
+
+def _overflows(exact: Tensor, out: Tensor) -> bool:
+    """The file may hold infinities of its own."""
+    if exact.itemsize == 1:  # torch cannot test FP8 values
+        exact = exact.float()
+    return bool((exact.isfinite() & out.isinf()).any())

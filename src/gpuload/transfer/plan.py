@@ -1,135 +1,199 @@
-"""Bind pieces to their destinations, and gather them into chunks that one read can stage."""
+"""Targets as batches of tasks. A plan holds no tensors and no addresses, so every rank would make the same one."""
 
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from operator import mul
 from typing import NamedTuple
 
 import torch
 
 from gpuload import lazy
-from gpuload.formats import DENSE, Format
-from gpuload.lazy import Axis, Piece
-from gpuload.quant.decode import KERNEL_DTYPES
-from gpuload.transfer.settings import PAGE
+from gpuload.lazy import LISTED, LazyTensor, Piece, Stored
+from gpuload.runtime.devices import DTYPES
+from gpuload.runtime.limits import round_up
+from gpuload.transfer import forms
+from gpuload.transfer.checks import Check, check_for
+from gpuload.transfer.forms import VECTOR, Form, Limits
+from gpuload.transfer.targets import Target
 
-DTYPES: dict[str, torch.dtype] = {name: getattr(torch, str(format.dtype)) for name, format in DENSE.items()}
+STREAM_BATCH = 64 << 20  # the results of one batch of a stream
+LOAD_BATCH = 512 << 20  # of a load: reading starts once these are allocated
+SIDE_BYTES = 16 << 20  # the scales, zero points and group indices of one batch
 
-
-class Destination:
-    """A tensor to fill. Its facts are read once, as a call into torch for each of 19,000 pieces adds up."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor, self.strides, self.dtype, self.device = tensor, tensor.stride(), tensor.dtype, tensor.device
-        self.address, self.first = tensor.data_ptr(), int(tensor.storage_offset())
-
-    def start(self, piece: Piece) -> int:
-        start: int = sum(map(mul, piece.corner, self.strides))
-        return start
-
-    def view(self, piece: Piece) -> torch.Tensor:
-        """Where the piece lands, shaped like its axes."""
-        sizes, strides = [a.size for a in piece.axes], [a.step * self.strides[a.dim] for a in piece.axes]
-        return self.tensor.as_strided(sizes, strides, self.first + self.start(piece))
+SIDES = -1  # the destination that holds those
 
 
-Task = tuple[Piece, Destination]
+class Destination(NamedTuple):
+    """A tensor to fill, as far as a plan knows it."""
+
+    number: int  # among the load's destinations, or SIDES
+    dtype: torch.dtype
+    strides: tuple[int, ...]
+    aligned: bool = True  # its address is a multiple of VECTOR
+    start: int = 0  # in bytes from that address
 
 
-class Item(NamedTuple):
-    at: int  # in the chunk's staged bytes
-    nbytes: int
-    piece: Piece
-    target: Destination
-    in_place: bool  # a kernel can write the result where it belongs
-    verbatim: bool  # the file's bytes are the result
+class Task(NamedTuple):
+    """A piece, bound for a destination."""
+
+    form: Form
+    stored: tuple[Stored, ...]
+    offset: int  # of the piece in each of them
+    destination: int
+    target: int  # the byte of the destination at which the first one's piece lands
+    stride: int  # from there to the next one's
+    sides: tuple[int, ...] = ()  # a scaled piece: where its other parts lie in SIDES
+    check: Check | None = None
 
 
-class Chunk(NamedTuple):
-    """Runs of one file, staged back to back: one run of many pieces, or many runs of one column slice."""
+class Result(NamedTuple):
+    """A target, by its place in the load, and the numbers of its destinations: one, or one for each packed part."""
 
-    offsets: Sequence[int]
-    run: int
-    items: list[Item]
-
-
-class _Form(NamedTuple):
-    """What follows from a piece's axes and its destination's strides, and so is the same for all like pieces."""
-
-    elements: int
-    most: int  # elements in one chunk
-    run: int  # contiguous bytes in the file
-    repeats: tuple[Axis, ...]  # of that run, innermost first
-    in_place: bool
-    verbatim: bool
+    target: int
+    destinations: range
+    nbytes: int  # the memory that it takes
 
 
-def _contiguous(axes: Sequence[Axis], strides: Sequence[int]) -> bool:
-    inner = [math.prod(axis.size for axis in axes[i + 1 :]) for i in range(len(axes))]
-    return all(a.size == 1 or a.step * strides[a.dim] == size for a, size in zip(axes, inner, strict=True))
+@dataclass
+class Batch:
+    """Work for one device. It is allocated at once, and its results are handed over at once."""
+
+    device: torch.device
+    tasks: list[Task] = field(default_factory=list)
+    side_tasks: list[Task] = field(default_factory=list)  # these fill SIDES, and are done before `tasks` decode
+    side_bytes: int = 0
+    begun: list[Result] = field(default_factory=list)  # to allocate before it
+    finished: list[Result] = field(default_factory=list)  # complete after it; only a huge scaled one was begun earlier
+    nbytes: int = 0  # of its results
+    reach: tuple[str, int] = ("", 0)  # the place of its last stored tensor
 
 
-@functools.lru_cache(maxsize=4096)
-def _form(
-    axes: tuple[Axis, ...], format: Format, minus_one: bool, strides: tuple[int, ...], dtype: torch.dtype, capacity: int
-) -> _Form:
-    elements, most = math.prod(axis.size for axis in axes), capacity // format.block_bytes * format.block
-    contiguous, plain = _contiguous(axes, strides), dtype in KERNEL_DTYPES and not minus_one
-    # Fused experts are each contiguous, though not all together.
-    by_expert = elements and not contiguous and len(strides) > 2 and axes[0].dim == 0 and _contiguous(axes[1:], strides)
-    if by_expert:
-        most = min(most, elements // axes[0].size)
-    if not format.dtype and not (plain and (contiguous or by_expert)):
-        most = min(most, capacity // 4)  # it passes through a scratch tensor, float32 at the widest
-
-    run, repeats = format.block_bytes, [axis for axis in reversed(axes) if axis.size > 1 and axis.pitch]
-    while repeats and repeats[0].pitch == run:
-        run *= repeats.pop(0).size
-    verbatim = contiguous and DTYPES.get(format) == dtype and not minus_one
-    return _Form(elements, max(most, format.block), run, tuple(repeats), contiguous and plain, verbatim)
+def _places(target: Target) -> list[tuple[str, int]]:
+    return [(s.blob.location, s.offset + piece.offset) for piece in target.tensor.pieces for s in piece.stored]
 
 
-def _bounded(tasks: list[Task], capacity: int) -> Iterator[tuple[Piece, Destination, _Form]]:
-    for piece, target in tasks:
-        form = _form(piece.axes, piece.format, piece.minus_one, target.strides, target.dtype, capacity)
-        if form.elements > form.most:
-            yield from _bounded([(part, target) for part in lazy.split(piece, form.most)], capacity)
-        elif form.elements:
-            yield piece, target, form
+def batches(targets: Sequence[Target], limits: Limits, bounded: bool) -> list[Batch]:
+    """In file order. With `bounded`, batches are small, since a stream's results count against its read-ahead."""
+    extents = []
+    for index, target in enumerate(targets):
+        places = _places(target) or [("", 0)]
+        extents.append((min(places), index, max(places)))
+
+    planned: list[Batch] = []
+    destinations = 0
+    for first, index, last in sorted(extents):
+        target = targets[index]
+        nbytes = sum(target.allocations)
+        if not planned or planned[-1].device != target.device or _is_full(planned[-1], nbytes, first, bounded):
+            planned.append(Batch(target.device))
+        count = len(target.packed.parts) if target.packed else 1
+        result = Result(index, range(destinations, destinations + count), nbytes)
+        destinations += count
+
+        batch = planned[-1]
+        batch.begun.append(result)
+        batch.nbytes += nbytes or target.tensor.nbytes
+        if target.packed:
+            _add_packed(batch, target, result, limits)
+        else:
+            _add_decoded(planned, target, result, limits)
+        planned[-1].finished.append(result)
+        planned[-1].reach = max(planned[-1].reach, last)
+    return planned
 
 
-def chunks(tasks: list[Task], capacity: int) -> Iterator[Chunk]:
-    """In file order. Neighbours share a chunk if no page lies between them and they stay aligned in it."""
-    items: list[Item] = []
-    start = length = 0
-    for piece, target, form in _bounded(sorted(tasks, key=lambda task: (task[0].file.path, task[0].offset)), capacity):
-        if form.repeats:
-            offsets = [piece.offset]
-            for axis in form.repeats:
-                offsets = [turn * axis.pitch + offset for turn in range(axis.size) for offset in offsets]
-            item = Item(0, form.run * len(offsets), piece, target, form.in_place, form.verbatim)
-            yield Chunk(offsets, form.run, [item])
+def _is_full(batch: Batch, nbytes: int, first: tuple[str, int], bounded: bool) -> bool:
+    if bounded:
+        return batch.nbytes + nbytes > STREAM_BATCH
+    # Stacked experts interleave in the file. Kept together, they are read in one sweep.
+    return batch.nbytes > LOAD_BATCH and first > batch.reach
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def _add_packed(batch: Batch, target: Target, result: Result, limits: Limits) -> None:
+    assert target.packed
+    declared = {part.name: part for part in target.packed.format.parts}
+    for number, (name, part) in zip(result.destinations, target.packed.parts.items(), strict=True):
+        check = check_for(declared[name], target.tensor.pieces[0]) if declared else None
+        batch.tasks += _part_tasks(part, number, 0, limits, check)
+
+
+def _part_tasks(part: LazyTensor, number: int, start: int, limits: Limits, check: Check | None) -> list[Task]:
+    """Load a part as it is stored, back to back from byte `start` of a destination."""
+    destination = Destination(number, DTYPES[part.format], _strides(part.shape), True, start)
+    return [_runs_task(piece, destination, limits, check) for piece in part.pieces if piece.elements]
+
+
+def _add_decoded(planned: list[Batch], target: Target, result: Result, limits: Limits) -> None:
+    (number,) = result.destinations
+    if target.into is None:
+        destination = Destination(number, target.dtype, _strides(target.tensor.shape))
+    else:
+        destination = Destination(number, target.dtype, target.into.stride(), target.into.data_ptr() % VECTOR == 0)
+    if 0 in target.tensor.shape:
+        return
+    for piece in target.tensor.pieces:
+        if not piece.parts:
+            planned[-1].tasks.append(_runs_task(piece, destination, limits, None))
             continue
-        at = piece.offset - start
-        if items and not (
-            piece.file is items[0].piece.file
-            and 0 <= at - length < PAGE
-            and at + form.run <= capacity
-            and at % (piece.format.block_bytes if piece.format.dtype else 4) == 0
-            and target.device == items[0].target.device
-        ):
-            yield Chunk([start], length, items)
-            items = []
-        if not items:
-            start, at = piece.offset, 0
-        items.append(Item(at, form.run, piece, target, form.in_place, form.verbatim))
-        length = at + form.run
-    if items:
-        yield Chunk([start], length, items)
+        for slab, side_bytes in _slabs(piece):
+            if planned[-1].side_bytes and planned[-1].side_bytes + side_bytes > SIDE_BYTES:
+                planned.append(Batch(target.device))
+            _add_scaled(planned[-1], slab, destination, limits)
 
 
-def spread(ordered: list[Chunk], lanes: int) -> list[Chunk]:
-    """Give each lane a stretch of its own. Neighbours share huge pages, which two lanes would both clear."""
-    stretch = -(-len(ordered) // lanes)
-    return [chunk for first in range(stretch) for chunk in ordered[first::stretch]]
+def _landing(piece: Piece, destination: Destination) -> tuple[int, int, bool]:
+    """A task's `target` and `stride`, and whether every address that they give is aligned."""
+    itemsize = destination.dtype.itemsize
+    target = destination.start + sum(map(mul, piece.corner, destination.strides)) * itemsize
+    stride = 0
+    if len(piece.stored) > 1:
+        listed = piece.axes[0]
+        assert listed.pitch == LISTED
+        stride = listed.step * destination.strides[listed.dim] * itemsize
+    return target, stride, destination.aligned and (target | stride) % VECTOR == 0
+
+
+def _runs_task(piece: Piece, destination: Destination, limits: Limits, check: Check | None) -> Task:
+    target, stride, aligned = _landing(piece, destination)
+    uncut = check is not None  # a check must see all of a matrix's part
+    form = forms.runs_form(
+        piece.axes, piece.format, piece.minus_one, destination.dtype, destination.strides, aligned, limits, uncut
+    )
+    return Task(form, piece.stored, piece.offset, destination.number, target, stride, (), check)
+
+
+def _slabs(piece: Piece) -> Iterator[tuple[Piece, int]]:
+    """Halve a scaled piece until each slab's sides fit a batch, or halving gains nothing. Gives their bytes too."""
+    side_bytes = sum([round_up(part.nbytes, VECTOR) for part in piece.parts[1:]])
+    if side_bytes > SIDE_BYTES:
+        cuttable = list(range(len(piece.axes) - 2))
+        if not any(part.role == "groups" for part in piece.format.parts) or forms.cut_axis(piece) < len(piece.axes) - 1:
+            cuttable.append(forms.cut_axis(piece))
+        for index in cuttable:
+            size = piece.axes[index].size
+            half = round_up(-(-size // 2), lazy.granule(piece, index))
+            if half < size:
+                yield from _slabs(lazy.cut(piece, index, 0, half))
+                yield from _slabs(lazy.cut(piece, index, half, size))
+                return
+    yield piece, side_bytes
+
+
+def _add_scaled(batch: Batch, piece: Piece, destination: Destination, limits: Limits) -> None:
+    """The small parts are loaded first, and then the codes stream as blocks do."""
+    sides = []
+    for part, tensor in zip(piece.format.parts[1:], piece.parts[1:], strict=True):
+        sides.append(batch.side_bytes)
+        batch.side_tasks += _part_tasks(tensor, SIDES, batch.side_bytes, limits, check_for(part, piece))
+        batch.side_bytes += round_up(tensor.nbytes, VECTOR)
+    target, stride, aligned = _landing(piece, destination)
+    form = forms.scaled_form(piece, destination.dtype, destination.strides, aligned)
+    (codes,) = piece.parts[0].pieces
+    batch.tasks.append(Task(form, codes.stored, codes.offset, destination.number, target, stride, tuple(sides)))

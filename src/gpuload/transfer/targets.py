@@ -1,21 +1,19 @@
-"""What each tensor is to become, and the checks that come before any memory is taken."""
+"""What each tensor of a checkpoint is to become."""
 
 import functools
 import math
-from collections import Counter
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from gpuload import lazy
-from gpuload.checkpoint import Checkpoint
+from gpuload.checkpoint import Checkpoint, settings_of
+from gpuload.formats import Format
 from gpuload.layout.packing import Packed, packed
 from gpuload.lazy import LazyTensor
-from gpuload.manifest import size_text
-from gpuload.quant import memory
-from gpuload.quant.decode import KERNEL_DTYPES, undecodable
-from gpuload.transfer.plan import DTYPES
+from gpuload.quant.backends import KERNEL_DTYPES
+from gpuload.quant.decode import undecodable
+from gpuload.runtime.devices import DTYPES
 
 
 class Target(NamedTuple):
@@ -27,11 +25,13 @@ class Target(NamedTuple):
     into: torch.Tensor | None = None  # an existing tensor to fill
 
     @property
-    def nbytes(self) -> int:
-        """The memory that it will take."""
+    def allocations(self) -> list[int]:
+        """The bytes of each new tensor that it takes."""
         if self.packed:
-            return sum(part.nbytes for part in self.packed.parts.values())
-        return math.prod(self.tensor.shape) * self.dtype.itemsize if self.into is None else 0
+            return [part.nbytes for part in self.packed.parts.values()]
+        if self.into is None:
+            return [math.prod(self.tensor.shape) * self.dtype.itemsize]
+        return []
 
 
 def check_dtype(dtype: torch.dtype | None) -> None:
@@ -44,16 +44,18 @@ def _casts(dtype: torch.dtype) -> bool:
 
 
 def decoded_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    config = checkpoint._origin.config
-    text = config.get("text_config")
-    names = [c.get(key) for c in (config, text) if isinstance(c, dict) for key in ("dtype", "torch_dtype")]
-    dtypes = (getattr(torch, name.removeprefix("torch."), None) for name in names if isinstance(name, str))
-    return next((dtype for dtype in dtypes if dtype in KERNEL_DTYPES), torch.bfloat16)
+    """What quantized weights decode to, unless the caller says."""
+    name = str(settings_of(checkpoint).get("dtype")).removeprefix("torch.")
+    configured = vars(torch).get(name)
+    return configured if configured in KERNEL_DTYPES else torch.bfloat16
 
 
-def result_dtype(tensor: LazyTensor, asked: torch.dtype | None, decoded: torch.dtype) -> torch.dtype:
-    own = functools.reduce(torch.promote_types, [DTYPES.get(name, decoded) for name in tensor.format.split("+")])
-    return asked if asked is not None and _casts(own) and tensor.format.castable else own
+@functools.lru_cache(maxsize=256)
+def result_dtype(format: Format, asked: torch.dtype | None, decoded: torch.dtype) -> torch.dtype:
+    dtypes = [DTYPES.get(member.name, decoded) for member in format.ingredients]
+    own = functools.reduce(torch.promote_types, dtypes)
+    castable = _casts(own) and all(member.castable for member in format.ingredients)
+    return asked if asked is not None and castable else own
 
 
 def target(
@@ -64,25 +66,14 @@ def target(
     dequantize: bool = True,
     into: torch.Tensor | None = None,
 ) -> Target:
-    kept = None
-    if not tensor.format.dtype:
-        kept = None if dequantize or not all(piece.format.known for piece in tensor.pieces) else packed(tensor)
-        for piece in () if kept else tensor.pieces:
-            if cause := undecodable(piece.format):
-                raise piece.fault(cause if dequantize else cause.replace("dequantize=False", "names='stored'"))
-        if into is not None and not into.is_contiguous():
-            lazy.require_whole_rows(tensor)
-    return Target(name, tensor, device, dtype, kept, None if kept else into)
-
-
-def require_room(targets: Sequence[Target]) -> None:
-    needs: Counter[torch.device] = Counter()
-    for one in targets:
-        needs[one.device] += one.nbytes
-    for device, needed in needs.items():
-        if needed > (free := memory.free_bytes(device)):
-            raise (MemoryError if device.type == "cpu" else torch.OutOfMemoryError)(
-                f"the weights need {size_text(needed)} on {device}, which has {size_text(free)} free; keep quantized "
-                "ones packed (dequantize=False), use a narrower dtype, spread them (device_map=), load a part "
-                "(select, shard), or take them one at a time (stream)"
-            )
+    """Raises if the tensor cannot be loaded so."""
+    if tensor.stored_as.kind == "dense":
+        return Target(name, tensor, device, dtype, None, into)
+    if not dequantize and (kept := packed(tensor)):
+        return Target(name, tensor, device, dtype, kept)
+    for piece in tensor.pieces:
+        if cause := undecodable(piece.format):
+            raise piece.fault(cause if dequantize else cause.replace("dequantize=False", "names='stored'"))
+    if into is not None and not into.is_contiguous():
+        lazy.require_whole_rows(tensor)
+    return Target(name, tensor, device, dtype, None, into)

@@ -1,46 +1,57 @@
-"""The worker threads. `concurrent.futures` can lose track of a thread that Ctrl-C interrupts as it starts."""
+"""The lanes' threads. `concurrent.futures` can lose track of a thread that Ctrl-C interrupts as it starts."""
 
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from gpuload.quant.threads import run_alone
-
-Outcomes = SimpleQueue[BaseException | None]
+from gpuload.errors import clear_frames
+from gpuload.runtime.native import run_alone
+from gpuload.transfer.lane import Flight, Lane
+from gpuload.transfer.windows import Window
 
 
 class Workers:
-    def __init__(self, most: int) -> None:
-        self.most, self.stopping = most, False
-        self.threads: list[threading.Thread] = []
-        self.jobs: SimpleQueue[tuple[Callable[[], None], Outcomes] | None] = SimpleQueue()
+    """Windows are begun in the order in which they are submitted, so one may wait for an earlier one."""
 
-    def submit(self, job: Callable[[], None], outcomes: Outcomes) -> None:
-        """Run the job, and put None or its exception in `outcomes`."""
-        if len(self.threads) < self.most:
+    def __init__(self, most: int, make_lane: Callable[[int], Lane]) -> None:
+        self._most = most
+        self._make_lane = make_lane
+        self._threads: list[threading.Thread] = []
+        self._queue: SimpleQueue[tuple[Window, Flight, bool] | None] = SimpleQueue()
+
+    def submit(self, window: Window, flight: Flight, is_side: bool) -> None:
+        if len(self._threads) < self._most:
             # A daemon, so that a stream that was never closed does not hold up the interpreter's exit.
-            self.threads.append(threading.Thread(target=self._serve, name="gpuload", daemon=True))
-            self.threads[-1].start()
-        self.jobs.put((job, outcomes))
+            thread = threading.Thread(target=self._serve, args=[len(self._threads)], name="gpuload", daemon=True)
+            self._threads.append(thread)
+            thread.start()
+        flight.windows += 1
+        self._queue.put((window, flight, is_side))
 
     def stop(self) -> None:
-        """Drop the jobs that have not begun, and wait for the others."""
-        self.stopping = True
-        for _ in self.threads:
-            self.jobs.put(None)
-        for thread in self.threads:
+        """Wait for the threads to end. They pass over the windows of abandoned flights."""
+        for _ in self._threads:
+            self._queue.put(None)
+        for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join()
 
-    def _serve(self) -> None:
+    def _serve(self, number: int) -> None:
         run_alone()
-        while entry := self.jobs.get():
-            outcomes, outcome = entry[1], None
+        lane = None
+        while order := self._queue.get():
+            window, flight, is_side = order
             try:
-                if not self.stopping:
-                    entry[0]()
+                if not flight.failed:
+                    lane = lane or self._make_lane(number)
+                    lane.run(window, flight)
             except BaseException as error:
-                outcome = error
-            del entry  # and with it the destinations, before anyone hears that they are done with
-            outcomes.put(outcome)
-            del outcomes, outcome
+                flight.abandon()
+                clear_frames(error)
+                flight.outcomes.put(error)
+            else:
+                flight.outcomes.put(window.nbytes)
+            if is_side:
+                flight.side_window_done()
+        if lane:
+            lane.close()

@@ -1,0 +1,1 @@
+"""What `gpuload bench` and `gpuload demo` run, and the models that they generate."""

@@ -1,0 +1,1 @@
+"""Checkpoints as transformers models, and as folders that transformers loads."""

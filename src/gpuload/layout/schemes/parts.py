@@ -1,0 +1,101 @@
+"""How the parts of a scaled weight follow its rows and columns. That one rule checks their shapes, and cuts them."""
+
+from gpuload import lazy
+from gpuload.formats import Part, Scheme, Span, scaled_format
+from gpuload.layout.schemes.layer import AS_STORED, Recipe, UnsupportedError
+from gpuload.lazy import Axis, LazyTensor, Piece
+
+_CODE_FORMATS = {"uint": ("I32",), "int8": ("I8",), "e4m3": ("F8_E4M3",), "e2m1": ("U8",)}
+_FLOAT_SCALES = ("F32", "F16", "BF16")
+_BYTE_SCALES = ("F8_E4M3", "F8_E8M0", "U8")
+_IN_BLOCKS = Span(1, 32)  # gpt-oss gives each 32 codes a dimension of their own, of 16 bytes
+
+
+def _in_words(dim: int, bits: int) -> Span:
+    """Bit fields packed into int32 words along `dim`. Three-bit fields line up again only after three words."""
+    if bits == 3:
+        return Span(dim, values=32, indices=3)
+    return Span(dim, values=32 // bits)
+
+
+def _spans(role: str, scheme: Scheme, format: str, rank: int) -> tuple[Span | None, Span | None]:
+    """How a part follows the weight's rows, and its columns."""
+    out_dim, in_dim = (0, 1) if scheme.packing == "rows" else (1, 0)
+    if role == "global_scale":
+        return None, None
+    if role == "groups":
+        return None, Span(0)
+    if role == "codes":
+        if scheme.packing == "awq":  # [in, out / 8]
+            return _in_words(out_dim, scheme.bits), Span(in_dim)
+        if scheme.code == "uint":  # GPTQ [in / fields, out]; compressed-tensors [out, in / fields]
+            return Span(out_dim), _in_words(in_dim, scheme.bits)
+        if scheme.code == "e2m1":
+            return Span(0), _IN_BLOCKS if rank == 3 else Span(1, 2)
+        return Span(0), Span(1)
+
+    block_rows, block_columns = scheme.block
+    columns = Span(in_dim, block_columns) if block_columns else None
+    if role == "zeros" and format == "I32":
+        return _in_words(out_dim, scheme.bits), columns
+    return Span(out_dim, block_rows) if block_rows else None, columns
+
+
+def _allowed_formats(role: str, scheme: Scheme) -> tuple[str, ...]:
+    by_row = scheme.packing == "rows"
+    return {
+        "codes": _CODE_FORMATS[scheme.code],
+        "scales": _FLOAT_SCALES + _BYTE_SCALES if by_row else _FLOAT_SCALES,
+        "zeros": ("I32", "I8") if by_row else ("I32",),
+        "groups": ("I32",),
+        "global_scale": ("F32",),
+    }[role]
+
+
+def _check_shape(part: Part, tensor: LazyTensor, shape: tuple[int, ...], recipe: Recipe) -> None:
+    """`shape` is the tensor's, for one matrix."""
+    expected = [1] if part.role == "groups" else [1, 1]
+    needed_rank = 0
+    for span, size in zip((part.rows, part.columns), recipe.shape, strict=True):
+        if span:
+            expected[span.dim] = span.entries(size)
+            needed_rank = max(needed_rank, span.dim + 1)
+    if part.role == "codes" and part.columns == _IN_BLOCKS:
+        expected.append(16)
+    # Writers differ on dimensions of size 1, which matter only where a later cut would index them.
+    padded = [*shape, *[1] * (len(expected) - len(shape))]
+    if padded != expected or len(shape) < needed_rank:
+        weight = f"a {recipe.name} weight of shape {list(recipe.shape)}"
+        cause = f"its shape {list(shape)} should be {expected} for {weight} as configured"
+        raise lazy.blame(tensor, f"{cause}; check that config.json is this checkpoint's; {AS_STORED}")
+
+
+def _declared(role: str, tensor: LazyTensor, batch: tuple[int, ...], recipe: Recipe) -> Part:
+    """The part's declaration, once the tensor is seen to fit it."""
+    allowed = _allowed_formats(role, recipe.scheme)
+    if tensor.format not in allowed:
+        raise lazy.blame(tensor, f"it is {tensor.format}, where {recipe.name} has {' or '.join(allowed)}; {AS_STORED}")
+    if tensor.shape[: len(batch)] != batch:
+        raise lazy.blame(tensor, f"its shape {list(tensor.shape)} does not cover {batch[0]} experts; {AS_STORED}")
+    shape = tensor.shape[len(batch) :]
+    name = tensor.pieces[0].name.rpartition(".")[2]
+    part = Part(role, name, tensor.format, *_spans(role, recipe.scheme, tensor.format, len(shape)))
+    _check_shape(part, tensor, shape, recipe)
+    if "groups" in recipe.parts and role in ("scales", "zeros"):
+        return part._replace(columns=None)  # any column may use any group, so a column shard keeps them all
+    return part
+
+
+def weight(recipe: Recipe) -> LazyTensor:
+    codes = recipe.parts["codes"]
+    if 0 in codes.shape or min(recipe.shape) < 1:
+        raise UnsupportedError("a quantized weight cannot be empty")
+    batch = codes.shape[:1] if recipe.batched else ()
+    parts = [_declared(role, tensor, batch, recipe) for role, tensor in recipe.parts.items()]
+    format = scaled_format(recipe.name, recipe.scheme, parts)
+
+    shape = (*batch, *recipe.shape)
+    axes = tuple(Axis(size, 0, dim) for dim, size in enumerate(shape))
+    piece = Piece(codes.pieces[0].stored, format, axes, (0,) * len(shape), parts=tuple(recipe.parts.values()))
+    upright = LazyTensor(shape, format, (piece,))
+    return lazy.transpose(upright) if recipe.transposed else upright

@@ -1,0 +1,1 @@
+"""Where bytes come from. Nothing outside this package reads a checkpoint by its path."""

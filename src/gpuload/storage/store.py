@@ -1,0 +1,85 @@
+"""The storage seam: a store lists and opens blobs, and a reader fills buffers from one."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+PAGE = 4096  # direct reads are aligned to this, in the blob and in memory
+
+
+class Tuning(NamedTuple):
+    """How a store is best read."""
+
+    window: int  # bytes that a lane fetches at once
+    gap: int  # unwanted bytes between two tensors are read and dropped if there are fewer than this
+    row_gap: int  # the same between the rows of a column shard, where the alternative is a read for each row
+    fewest_lanes: int
+    most_lanes: int
+
+
+class Blob(NamedTuple):
+    """One file of a store, at the version that it had when it was first looked at."""
+
+    location: str  # how messages name it
+    size: int
+    version: object  # whatever the store needs to tell that the blob has changed
+    store: Store
+    name: str  # within the store
+
+    def __str__(self) -> str:
+        return self.location
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        """A small range, such as a header. It is cut short at the end of the blob."""
+        return self.store.read(self, offset, nbytes)
+
+    @property
+    def folder(self) -> Store:
+        """The store that holds its siblings."""
+        return self.store.below(self.name.rpartition("/")[0])
+
+    @property
+    def basename(self) -> str:
+        return self.name.rpartition("/")[2]
+
+
+class Reader(Protocol):
+    """An open blob, for one thread. `tensor` is the name that an error is to carry."""
+
+    def read(self, offset: int, buffers: list[memoryview], tensor: str) -> None:
+        """Fill the buffers in turn from one range, which may reach past the end of the blob."""
+
+    def require_unchanged(self, tensor: str) -> None:
+        """Raise unless all that was read so far came from the blob's own version."""
+
+    def close(self) -> None: ...
+
+
+class Store(Protocol):
+    """A folder of blobs. Names use `/`, and `str(store)` is how messages name it."""
+
+    @property
+    def tuning(self) -> Tuning: ...
+
+    def location(self, name: str) -> str:
+        """How messages name a blob or a subfolder."""
+
+    def below(self, folder: str) -> Store:
+        """A subfolder, or for "" the store itself."""
+
+    def names(self) -> list[str]:
+        """What the folder and its direct subfolders hold."""
+
+    def lists(self, name: str) -> bool:
+        """Whether there is such an entry, even one that cannot be read."""
+
+    def blob(self, name: str) -> Blob:
+        """Raises FileNotFoundError if there is none."""
+
+    def read(self, blob: Blob, offset: int, nbytes: int) -> bytes: ...
+
+    def is_cold(self, blob: Blob) -> bool:
+        """Whether direct reads would beat buffered ones."""
+
+    def open(self, blob: Blob, direct: bool) -> Reader:
+        """A direct reader is given whole, aligned pages."""

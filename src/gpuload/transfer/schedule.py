@@ -1,0 +1,93 @@
+"""Size a load before it starts: its windows, its lanes, its plan, and the kernels that it will use."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from gpuload.quant.backends import choose_backend
+from gpuload.runtime.limits import cores, round_up
+from gpuload.storage.local import Folder
+from gpuload.storage.store import Tuning
+from gpuload.transfer import plan
+from gpuload.transfer.forms import GATHER, Decoding, Limits
+from gpuload.transfer.plan import Batch
+from gpuload.transfer.settings import Settings
+from gpuload.transfer.staging import SIDE_SLOTS, Sizes
+from gpuload.transfer.targets import Target
+from gpuload.transfer.windows import SLACK
+
+READ_AHEAD = 256 << 20  # a stream's results that are allocated, but not yet the caller's
+_SMALLEST_BUFFER = 512 << 10
+_WINDOWS_FOR_A_LANE = 4  # at the least, since pinning a buffer takes as long as several reads into it
+# Above so many small copies, a kernel places them. Importing Triton just for that takes as long as many thousands.
+_FEW_COPIES = 4096
+_FEW_COPIES_BESIDE_KERNELS = 256
+
+
+class Schedule(NamedTuple):
+    batches: list[Batch]
+    limits: Limits
+    sizes: Sizes
+    gathering: frozenset[torch.device]  # where small copies are placed by the stacking kernel
+    decodings: list[tuple[Decoding, torch.device]]  # in the order of their first use
+    nbytes: int  # stored
+
+
+def _tuning(targets: Sequence[Target]) -> Tuning:
+    for target in targets:
+        for piece in target.tensor.pieces:
+            return piece.stored[0].blob.store.tuning
+    return Folder.tuning
+
+
+def default_lanes(tuning: Tuning) -> int:
+    return min(max(cores(), tuning.fewest_lanes), tuning.most_lanes)
+
+
+def _default_window(tuning: Tuning, nbytes: int, lanes: int, bounded: bool) -> int:
+    """With its slack it is a power of two, as torch rounds pinned memory up to one."""
+    wanted = nbytes // (lanes * _WINDOWS_FOR_A_LANE)
+    if bounded:  # so that what a stream reads ahead keeps its lanes busy
+        wanted = min(wanted, READ_AHEAD // (2 * lanes))
+    buffer = min(max(wanted, _SMALLEST_BUFFER), tuning.window)
+    return (1 << (buffer.bit_length() - 1)) - SLACK
+
+
+def schedule(targets: Sequence[Target], settings: Settings, backend: str, bounded: bool) -> Schedule:
+    tuning = _tuning(targets)
+    nbytes = sum([target.tensor.nbytes for target in targets])
+    lanes = settings.threads or default_lanes(tuning)
+    window = settings.staging_bytes or _default_window(tuning, nbytes, lanes, bounded)
+    batches = plan.batches(targets, Limits(window, tuning.gap, tuning.row_gap), bounded)
+
+    decodings: dict[tuple[Decoding, torch.device], None] = {}
+    small_copies = 0
+    spanned = 0  # bytes of the files, with the gaps
+    for batch in batches:
+        for task in (*batch.side_tasks, *batch.tasks):
+            form = task.form
+            boxes = len(task.stored) * len(form.boxes)
+            spanned += boxes * form.outer.size * form.outer.pitch
+            window = max(window, form.least_span)
+            if form.decoding:
+                decodings[form.decoding, batch.device] = None
+            elif form.is_small_copy:
+                small_copies += boxes
+
+    used = frozenset(batch.device for batch in batches)
+    by_triton = {device for device in used if choose_backend(backend, device) == "triton"}
+    few = _FEW_COPIES_BESIDE_KERNELS if any(decoding.kernel for decoding, _ in decodings) else _FEW_COPIES
+    gathering = frozenset(by_triton if small_copies > few else ())
+    in_order = [*((GATHER, device) for device in gathering), *decodings]
+    sides = [batch.side_bytes for batch in batches if batch.side_bytes]
+    sizes = Sizes(
+        lanes=min(lanes, 1 + spanned // window),
+        buffer=window + SLACK,
+        side=round_up(max(sides, default=0), 256),
+        side_slots=min(len(sides), SIDE_SLOTS),
+        used=used,
+        staged=frozenset(device for _, device in in_order),
+        by_torch=frozenset(device for decoding, device in in_order if not (decoding.kernel and device in by_triton)),
+    )
+    return Schedule(batches, Limits(window, tuning.gap, tuning.row_gap), sizes, gathering, in_order, nbytes)

@@ -1,0 +1,172 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import gpuload
+from files import Blocks, randn, raw_gguf, write_gguf, write_json, write_safetensors
+from gpuload.benchmarks import demo
+from gpuload.cli.main import main
+
+
+@pytest.fixture
+def inspect(capsys):
+    def run(*args):
+        status = main(["inspect", *map(str, args)])
+        text = capsys.readouterr().out
+        return status, json.loads(text)["components"] if "--json" in args else text
+
+    return run
+
+
+@pytest.fixture
+def model(tmp_path):
+    stored = {f"blk.{n}.ffn_up.weight": Blocks.random("Q8_0" if n == 2 else "Q4_0", 4, 32) for n in range(4)}
+    settings = {"block_count": 5, "embedding_length": 32}
+    return write_gguf(tmp_path / "m.gguf", stored | {"token_embd.weight": randn(2, 32)}, "qwen2", settings)
+
+
+def test_inspect_folds_totals_and_compares(model, inspect):
+    status, text = inspect(model)
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    assert status == 0
+    assert lines[1:] == [
+        "model architecture qwen2, layers 5, hidden size 32",
+        "totals 5 tensors, 576 elements, 608 B, 4 layers, 8.44 bits per weight",
+        "formats Q4_0 ×3, Q8_0 ×1, F32 ×1",
+        "roles ffn 57.9%, embedding 42.1%",
+        "memory 608 B packed, 1.15 kB in bfloat16",
+        "mismatch layers: the configuration says 5, the tensors 4",
+        "",
+        "model.embed_tokens.weight F32 [2, 32] 256 B",
+        "model.layers.{i}.mlp.up_proj.weight ×3 Q4_0 [4, 32] 216 B",
+        "model.layers.2.mlp.up_proj.weight Q8_0 [4, 32] 136 B",
+    ]
+    (report,) = inspect(model, "--json", "--all")[1]
+    assert len(report["manifest"]) == report["stats"]["tensors"] == gpuload.open(model).stats.tensors == 5
+    assert "model.layers.{i}.mlp.up_proj.weight ×3" in gpuload.open(model)._repr_html_()
+
+
+def test_inspect_reports_experts_and_width_that_disagree(tmp_path, inspect):
+    tensors = {"embed_tokens.weight": randn(3, 8), **{f"layers.0.experts.{n}.w": randn(2, 2) for n in range(2)}}
+    write_safetensors(tmp_path / "model.safetensors", tensors, {"num_experts": 3, "hidden_size": 16})
+    status, (report,) = inspect(tmp_path, "--json")
+    assert status == 1 and "experts are missing" in report["errors"][0]
+    assert report["disagreements"] == [
+        "experts: the configuration says 3, the tensors 2",
+        "hidden size: the configuration says 16, the tensors 8",
+    ]
+
+
+def test_inspect_lists_unknown_types_and_keeps_text_as_text(tmp_path, inspect):
+    (tmp_path / "m.gguf").write_bytes(raw_gguf([("[red]\x1b]0;x\x07\u202e", [4], 77, 0)], data=bytes(10)))
+    status, text = inspect(tmp_path)
+    assert status == 0 and r"[red]\x1b]0;x\x07\u202e  GGUF type 77  [4]  10 B" in text
+
+
+def test_inspect_reports_each_component_in_place(tmp_path, inspect):
+    parts = {name: ["diffusers", "Model"] for name in ("absent", "bare", "broken", "cut", "good")}
+    write_json(
+        tmp_path / "model_index.json", parts | {"scheduler": ["diffusers", "PNDMScheduler"], "off": [None, None]}
+    )
+    for name in "bare", "broken", "cut", "good":
+        write_safetensors(tmp_path / name / "model.safetensors", {"w": randn(2)}, None if name == "bare" else {})
+    (tmp_path / "broken/config.json").write_text("{")
+    (tmp_path / "cut/model.safetensors").write_bytes(b"<html>")
+    status, reports = inspect(tmp_path, "--json")
+    assert status == 1
+    assert [(r["name"], len(r["errors"]), "stats" in r) for r in reports] == [
+        ("absent", 1, False),
+        ("bare", 1, True),
+        ("broken", 1, True),
+        ("cut", 1, False),
+        ("good", 0, True),
+    ]
+
+
+def test_inspect_finds_a_codec_in_a_subfolder(tmp_path, inspect):
+    for folder in tmp_path, tmp_path / "codec", tmp_path / "original":
+        write_safetensors(folder / "model.safetensors", {"w": randn(2)}, {"model_type": folder.name})
+    status, reports = inspect(tmp_path, "--json")
+    assert (status, [report["name"] for report in reports]) == (0, ["", "codec"])
+
+
+def test_inspect_imports_no_torch(model):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "gpuload", "inspect", model], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "Q4_0" in done.stdout
+    assert not {"torch", "numpy"} & {line.split()[-1] for line in done.stderr.splitlines()}
+
+
+def test_load_reports_size_and_speed(model, device, capsys):
+    assert main(["load", str(model), "--device", str(device), "--packed"]) == 0
+    assert f"5 tensors, 608 B read, 608 B on {device} in " in (text := capsys.readouterr().out) and "GB/s" in text
+
+
+@pytest.mark.parametrize("command", [["load"], ["bench", "load"], ["inspect"]])
+def test_errors_are_one_line(command, tmp_path, capsys):
+    assert main([*command, str(tmp_path / "absent")]) == 1
+    assert capsys.readouterr().err == f"gpuload: error: [Errno 2] No such file or folder: '{tmp_path}/absent'\n"
+
+
+def test_an_interrupt_is_one_line(model, monkeypatch, capsys):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("gpuload.cli.load.load", interrupted)
+    assert (main(["load", str(model)]), capsys.readouterr().err) == (130, "gpuload: error: interrupted\n")
+
+
+def test_demo_passes_and_can_fail(device, capsys, monkeypatch):
+    assert main(["demo", "--device", str(device)]) == 0
+    text = capsys.readouterr().out
+    assert f"device: {device}" in text and "backend: " in text and text.count("bit-equal") == 2
+
+    def one_wrong(*args, **options):
+        weights = gpuload.load(*args, **options)
+        weights["model.norm.weight"][0] = torch.nan
+        return weights
+
+    monkeypatch.setattr(demo, "load", one_wrong)
+    assert main(["demo", "--device", str(device)]) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "parsed"),
+    [
+        ("model.embed_tokens.weight", (None, None, "embedding")),
+        ("tok_embeddings.weight", (None, None, "embedding")),
+        ("bert.embeddings.LayerNorm.weight", (None, None, "norm")),
+        ("output.weight", (None, None, "output")),
+        ("lm_head.weight", (None, None, "output")),
+        ("output_norm.weight", (None, None, "norm")),
+        ("model.layers.12.post_attention_layernorm.weight", (12, None, "norm")),
+        ("model.layers.1.self_attn.q_norm.weight", (1, None, "norm")),
+        ("model.layers.1.self_attn.k_proj.qweight", (1, None, "attention.k")),
+        ("model.layers.1.self_attn.sinks", (1, None, "attention")),
+        ("model.layers.1.mlp.gate.weight", (1, None, "ffn.router")),
+        ("model.layers.1.mlp.experts.gate_up_proj", (1, None, "ffn.gate_up")),
+        ("model.layers.1.block_sparse_moe.experts.10.w3.weight", (1, 10, "ffn.up")),
+        ("model.layers.1.mlp.other.weight", (1, None, "ffn")),
+        ("blk.3.ffn_gate_inp.weight", (3, None, "ffn.router")),
+        ("blk.3.ffn_gate.7.weight", (3, 7, "ffn.gate")),
+        ("blk.3.ffn_down_exps.weight", (3, None, "ffn.down")),
+        ("blk.3.attn_output.weight", (3, None, "attention.o")),
+        ("blk.3.attn_output_norm.weight", (3, None, "norm")),
+        ("layers.0.attention.wq.weight", (0, None, "attention.q")),
+        ("layers.0.attention.wv.weight", (0, None, "attention.v")),
+        ("layers.0.attention.wo.weight", (0, None, "attention.o")),
+        ("layers.0.feed_forward.w2.weight", (0, None, "ffn.down")),
+        ("transformer.h.2.attn.c_attn.bias", (2, None, "attention.qkv")),
+        ("transformer.h.2.mlp.c_proj.bias", (2, None, "ffn.down")),
+        ("transformer.h.2.ln_1.bias", (2, None, "norm")),
+        ("transformer.blocks.0.norm_attn_norm.attn.out_proj.weight", (0, None, "attention.o")),
+        ("abnormal.gateway.outputs.3", (None, None, "other")),
+    ],
+)
+def test_parse_name(name, parsed):
+    result = gpuload.parse_name(name)
+    assert (result.layer, result.expert, result.role) == parsed

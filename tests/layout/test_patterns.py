@@ -1,0 +1,49 @@
+"""A configuration's patterns pick what `re.match` would, however many there are."""
+
+import random
+import re
+
+import pytest
+
+from gpuload.layout.schemes import patterns
+from gpuload.layout.schemes.layer import UnsupportedError
+from gpuload.layout.schemes.patterns import Patterns
+
+STEPS = ["a", "b", "1", ".", ".*", r"\.", "_", "$", "^", "|", "*", "+", "?", "{2}", "(a|b)", "[a.]", r"\d", "(?i)", "A"]
+
+
+def random_pattern(rng):
+    while True:
+        pattern = "".join(rng.choices(STEPS, k=rng.randrange(6)))
+        try:
+            re.compile(pattern)
+        except re.error:
+            continue
+        return pattern
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_first_match_is_that_of_re(seed):
+    rng, outcomes = random.Random(seed), set()
+    for _ in range(300):
+        some = [random_pattern(rng) for _ in range(4)]
+        trie = Patterns(some)
+        for name in ("".join(rng.choices("ab1._A", k=rng.randrange(6))) for _ in range(20)):
+            expected = next((number for number, pattern in enumerate(some) if re.match(pattern, name)), None)
+            assert trie.first_match(name) == expected, (some, name)
+            outcomes.add(expected)
+    assert outcomes == {None, 0, 1, 2, 3}
+
+
+def test_a_name_is_tried_only_on_the_patterns_that_begin_as_it_does(monkeypatch):
+    trie = Patterns([rf".*layers\.{n}\.mlp\.(up|down)_proj" for n in range(5000)])
+    tried, in_full = [], trie._matches_in_full
+    monkeypatch.setattr(trie, "_matches_in_full", lambda number, *rest: tried.append(number) or in_full(number, *rest))
+    assert trie.first_match("model.layers.4321.mlp.up_proj") == 4321
+    assert tried == [4321]
+
+
+def test_a_pattern_that_backtracks_for_ever_is_refused(monkeypatch):
+    monkeypatch.setattr(patterns, "SECONDS", 0.05)
+    with pytest.raises(UnsupportedError, match="too long"):
+        Patterns(["(a|aa)+$"]).first_match("a" * 80 + "b")

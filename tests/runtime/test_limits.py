@@ -1,0 +1,81 @@
+"""Limits, read from made-up /proc and /sys trees, and the model of torch's allocator against the real one."""
+
+import random
+
+import pytest
+import torch
+
+from gpuload.runtime import limits
+from gpuload.runtime.limits import MIB
+
+GIB = 1 << 30
+MEMINFO = {"proc/meminfo": f"MemAvailable: {64 * MIB} kB\nSwapFree: {8 * MIB} kB\n"}
+VERSION_2 = {
+    "proc/self/cgroup": "0::/pod/app\n",
+    "sys/fs/cgroup/pod/app/memory.max": "max\n",
+    "sys/fs/cgroup/pod/memory.max": f"{10 * GIB}\n",
+    "sys/fs/cgroup/pod/memory.current": f"{9 * GIB}\n",
+    "sys/fs/cgroup/pod/memory.stat": f"anon {GIB}\nactive_file {GIB}\ninactive_file {2 * GIB}\n",
+    "sys/fs/cgroup/pod/memory.swap.max": "0\n",
+    "sys/fs/cgroup/pod/cpu.max": "50000 100000\n",
+}
+VERSION_1 = {
+    "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n",
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": f"{10 * GIB}\n",
+    "sys/fs/cgroup/memory/memory.usage_in_bytes": f"{9 * GIB}\n",
+    "sys/fs/cgroup/memory/memory.stat": f"inactive_file 5\ntotal_inactive_file {3 * GIB}\n",
+    "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "100000\n",
+    "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n",
+}
+
+
+@pytest.fixture
+def system(tmp_path, monkeypatch):
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+
+    monkeypatch.setattr(limits, "_ROOT", tmp_path)
+    return write
+
+
+def test_with_no_cgroup_the_machine_is_the_limit(system):
+    system(MEMINFO)
+    assert limits.host_free_bytes() == 72 * GIB
+    assert limits.host_free_bytes(with_swap=False) == 64 * GIB
+
+
+@pytest.mark.parametrize("files", [VERSION_1, VERSION_2], ids=["v1", "v2"])
+def test_a_cgroup_limits_memory_and_cores_but_its_page_cache_gives_way(files, system):
+    system(MEMINFO | files)
+    assert limits.host_free_bytes(with_swap=False) == 4 * GIB
+    assert limits.cores.__wrapped__() == 1
+
+
+def test_a_cgroup_may_forbid_swap(system):
+    system(MEMINFO | VERSION_2)
+    assert limits.host_free_bytes() == 4 * GIB
+
+
+@pytest.mark.parametrize(("unified", "expected"), [(False, GIB), (True, 64 * GIB)])
+def test_unified_memory_counts_the_page_cache_as_free(unified, expected, system, monkeypatch):
+    system(MEMINFO)
+    monkeypatch.setattr(limits, "is_unified", lambda _: unified)
+    monkeypatch.setattr(limits, "allocator_bytes", lambda _: limits.AllocatorBytes(0, 0))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (GIB, 128 * GIB))
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)
+    assert limits.free_bytes(torch.device("cuda", 0)) == expected
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("seed", range(3))
+def test_rounding_is_that_of_torchs_allocator(seed):
+    rng, gpu = random.Random(seed), torch.device("cuda", 0)
+    sizes = [int(2 ** rng.uniform(4, 25)) for _ in range(120)]
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved(gpu)
+    with torch.cuda.stream(torch.cuda.Stream(priority=-1)):  # no other test has left blocks for this one
+        tensors = [torch.empty(size, dtype=torch.uint8, device=gpu) for size in sizes]
+    taken = torch.cuda.memory_reserved(gpu) - before
+    assert taken == limits.reserved_for(sizes, gpu) > sum(tensor.nbytes for tensor in tensors)

@@ -1,0 +1,204 @@
+"""What the lanes do with a window: their calls, and their order against the caller's streams."""
+
+import json
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import gpuload
+from files import Blocks, assert_equal_values, assert_same, randn, write_gguf, write_safetensors
+from gpuload.quant import decode
+from gpuload.runtime import native
+from gpuload.transfer import lane, place, schedule, tables
+from gpuload.transfer.windows import STAGED
+
+DATA = Path(__file__).parents[1] / "data"
+SCALED = sorted(path.parent for path in DATA.glob("*/ORIGIN.txt"))
+
+
+@pytest.fixture
+def model(tmp_path):
+    stored = {f"small{n}": randn(7 + n, seed=n) for n in range(9)}
+    stored |= {"dma": randn(40, 20), "cast": randn(50, 64, dtype=torch.float16), "large": randn(90, 64)}
+    stored |= {"q": Blocks.random("Q4_K", 64, 512), "q8": Blocks.random("Q8_0", 40, 128)}
+    expected = {name: (t if torch.is_tensor(t) else t.values).float() for name, t in stored.items()}
+    return write_gguf(tmp_path / "m.gguf", stored), expected
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The name of the format, and the number of jobs, for each launch of a table kernel."""
+    seen, rows = [], tables.rows
+
+    def spy(kernel, decoding, jobs, addresses):
+        seen.append((decoding.format.name, len(jobs)))
+        return rows(kernel, decoding, jobs, addresses)
+
+    monkeypatch.setattr(tables, "rows", spy)
+    return seen
+
+
+class LazyCopier(native.HostCopier):
+    """As on a GPU, no copy is sure to have happened until something waits for it."""
+
+    def __init__(self):
+        self.queued = []
+
+    def send(self, *copy):
+        self.queued.append(copy)
+
+    def synchronize(self):
+        while self.queued:
+            super().send(*self.queued.pop(0))
+
+
+@pytest.fixture
+def lazy_copiers(monkeypatch):
+    made = []
+    monkeypatch.setattr(native, "copier", lambda *_: made.append(LazyCopier()) or made[-1])
+    monkeypatch.setenv("GPULOAD_IO", "direct")  # so that the CPU, too, copies from the lane's buffer
+    monkeypatch.setenv("GPULOAD_STAGING_BYTES", "6000")
+    return made
+
+
+def test_a_tensor_is_complete_when_it_is_yielded(lazy_copiers, model):
+    path, expected = model
+    assert_same({name: t.clone() for name, t in gpuload.stream(path, "cpu", torch.float32)}, expected)
+    assert lazy_copiers
+
+
+def test_a_failing_lane_leaves_no_copy_in_flight(lazy_copiers, model, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("launch failed")
+
+    monkeypatch.setattr(lane.Lane, "_decode", fail)
+    with pytest.raises(RuntimeError, match="launch failed"):
+        gpuload.load(model[0], "cpu")
+    assert lazy_copiers and not any(copier.queued for copier in lazy_copiers)
+
+
+def test_quantized_bytes_cross_packed_and_dense_ones_skip_staging(model, device, monkeypatch):
+    copies, run = [], lane.Lane.run
+
+    def spy(self, window, flight):
+        copies.extend(copy for read in window.reads for copy in read.copies)
+        run(self, window, flight)
+
+    monkeypatch.setattr(lane.Lane, "run", spy)
+    gpuload.load(model[0], device)
+    assert sum(copy.nbytes for copy in copies if copy.destination == STAGED) == 64 * 2 * 144 + 40 * 4 * 34
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_small_pieces_share_one_launch(dtype, tmp_path, triton_device, launches, monkeypatch):
+    monkeypatch.setattr(schedule, "_FEW_COPIES", 39)
+    tensors = {f"experts.{n}.w": randn(5, 7, seed=n) for n in range(40)}
+    path = write_safetensors(tmp_path / "m.safetensors", tensors)
+    weights = gpuload.load(path, triton_device, dtype, backend="triton")
+    assert_same(weights["experts.w"], torch.stack(list(tensors.values())).to(dtype))
+    assert [jobs for _, jobs in launches] == [40]
+
+
+@pytest.mark.parametrize("layout", ["stacked", "fused"])
+def test_an_expert_is_decoded_straight_into_its_slot(layout, tmp_path, device, monkeypatch):
+    stored = {f"blk.0.ffn_{half}_exps.weight": Blocks.random("Q4_0", 1, 4, 64) for half in ("gate", "up")}
+    written, real = [], decode.decode
+    monkeypatch.setattr(decode, "decode", lambda f, p, out, b: written.append(out) or real(f, p, out, b))
+    path = write_gguf(tmp_path / "m.gguf", stored, "qwen3moe")
+    owned = {
+        t.untyped_storage().data_ptr() for t in gpuload.load(path, device, experts=layout, backend="torch").values()
+    }
+    assert sum(out.numel() for out in written if out.untyped_storage().data_ptr() in owned) == 2 * 4 * 64
+
+
+@pytest.mark.parametrize("case", SCALED, ids=lambda path: path.name)
+def test_the_callers_thread_does_not_decode(case, device, backend, monkeypatch):
+    threads = set()
+    for module, name in (lane, "place"), (tables, "rows"):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args, f=real: threads.add(threading.current_thread()) or f(*args))
+    gpuload.load(case / "checkpoint", device, backend=backend)
+    assert threads and threading.current_thread() not in threads
+
+
+def test_large_results_are_decoded_in_slices(model, device, monkeypatch):
+    monkeypatch.setattr(place, "_SCRATCH_VALUES", 600)
+    path, expected = model
+    assert_same(gpuload.load(path, device, torch.float64), {name: t.double() for name, t in expected.items()})
+
+
+def load_on_a_busy_stream(source, **options):
+    """The allocator hands out memory that work still queued on the caller's stream will write to."""
+    with torch.cuda.stream(torch.cuda.Stream()):
+        recycled = list(gpuload.load(source, "cuda", **options).values())  # this compiles, too
+        recycled += [torch.empty(size, dtype=torch.uint8, device="cuda") for size in (1 << 19, 1 << 20, 12 << 20)]
+        torch.cuda._sleep(500_000_000)
+        while recycled:
+            recycled.pop().zero_()
+        weights = gpuload.load(source, "cuda", **options)
+    return {name: tensor.cpu() for name, tensor in weights.items()}  # on a third stream, which waits for nothing
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_a_busy_caller_stream_cannot_overwrite_the_weights(backend, model):
+    path, expected = model
+    assert_same(load_on_a_busy_stream(path, dtype=torch.float32, backend=backend), expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("case", SCALED, ids=lambda path: path.name)
+def test_scaled_decodes_against_other_streams(case, backend, monkeypatch):
+    monkeypatch.setenv("GPULOAD_STAGING_BYTES", "9000")  # one lane brings the scales, and others the codes
+    weights = load_on_a_busy_stream(case / "checkpoint", backend=backend)
+    assert_equal_values(weights, load_file(case / "expected.safetensors"))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_neighbours_in_the_file_go_to_different_devices(dtype, tmp_path, second_gpu):
+    stored = {f"{n}.weight": Blocks.random("Q8_0", 8, 32, seed=n) if n % 2 else randn(8, 32, seed=n) for n in range(9)}
+    places = [torch.device("cuda", 0), second_gpu, torch.device("cpu")] * 3
+    layers = torch.nn.ModuleList(torch.nn.Linear(32, 8, False, place, dtype) for place in places)
+    gpuload.load_into(layers, write_gguf(tmp_path / "m.gguf", stored))
+    assert [layer.weight.device for layer in layers] == places
+    expected = {name: (t if torch.is_tensor(t) else t.values).to(dtype) for name, t in stored.items()}
+    assert_same(layers.state_dict(), expected)
+
+
+@pytest.mark.cuda
+def test_a_load_leaves_the_current_device_alone(model, second_gpu):
+    path, expected = model
+    weights = gpuload.load(path, second_gpu, torch.float32, backend="triton")
+    assert_same(weights, expected)
+    assert {tensor.device for tensor in weights.values()} == {second_gpu}
+    assert torch.cuda.current_device() == 0
+
+
+FIRST_CALL = """
+import json, sys, gpuload
+gpuload.load(sys.argv[1], sys.argv[2])
+compiled = [decoding.format.name for decoding, _ in sys.modules["gpuload.transfer.tables"]._compiled]
+print(json.dumps(["triton" in sys.modules, sorted(compiled)]))
+"""
+
+
+def first_call(path, device):
+    done = subprocess.run([sys.executable, "-c", FIRST_CALL, path, str(device)], capture_output=True, check=True)
+    return json.loads(done.stdout)
+
+
+def test_a_dense_load_does_not_import_triton(tmp_path, device):
+    tensors = {f"layers.{n}.experts.{e}.w": randn(3, 3) for n in range(30) for e in range(100)}
+    assert first_call(write_safetensors(tmp_path / "m.safetensors", tensors), device) == [False, []]
+
+
+@pytest.mark.cuda
+def test_a_load_compiles_only_what_it_uses(model):
+    assert first_call(model[0], "cuda") == [True, ["Q4_K", "Q8_0"]]
