@@ -1,4 +1,4 @@
-"""Checkpoints with real shapes and headers, whose data is a hole in the file. They take no disk and no time to write."""
+"""Checkpoints with real shapes and headers, whose data is a hole in the file. They take no disk, and no time."""
 
 import json
 import math

@@ -75,6 +75,7 @@ def median_cost(call, clock=time.perf_counter, repeats=5):
     costs = []
     for _ in range(repeats):
         gc.collect()
+        torch.cuda.empty_cache()
         start = clock()
         result = call()
         costs.append(clock() - start)
@@ -167,12 +168,11 @@ def plain_loop(path, lanes=4, window=8 * MIB):
 def gil_ms_per_gb(load, path):
     import softcuda
 
-    def from_an_empty_cache():
-        load(path)
-        torch.cuda.empty_cache()
+    def clock():
+        return softcuda.counters()["GIL nanoseconds"]
 
-    from_an_empty_cache()  # this compiles
-    nanoseconds = median_cost(from_an_empty_cache, lambda: softcuda.counters()["GIL nanoseconds"])
+    load(path)  # this compiles
+    nanoseconds = median_cost(lambda: load(path), clock, repeats=7)
     return nanoseconds / 1e6 / (path.stat().st_size / 1e9)
 
 
@@ -200,8 +200,9 @@ def staging_costs(load):
     sizes = [tensor.nbytes for tensor in weights.values()]
     del weights
     torch.cuda.empty_cache()
-    weights = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sizes]
+    stand_ins = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sizes]
     alone = torch.cuda.memory_reserved()
+    del stand_ins
     return {"during_mib": (peak - alone) // MIB, "after_mib": (after - alone) // MIB}
 
 

@@ -65,7 +65,7 @@ class Piece(NamedTuple):
     @property
     def nbytes(self) -> int:
         if self.parts:
-            return sum([part.nbytes for part in self.parts])
+            return sum([math.prod(part.shape) * part.stored_as.block_bytes for part in self.parts])
         return self.elements * self.format.block_bytes // self.format.block
 
     def moved(self, axes: Sequence[Axis], corner: Sequence[int]) -> Piece:

@@ -1,11 +1,10 @@
 """Join the codes, scales and zero points of a quantized safetensors layer into one weight."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from gpuload import lazy
-from gpuload.errors import fault
+from gpuload.errors import CheckpointError, fault
 from gpuload.formats import WIDE_FLOATS
 from gpuload.layout.schemes import METHODS, parts, quantization_config
 from gpuload.layout.schemes.layer import AS_STORED, Config, Layer, Method, UnsupportedError
@@ -61,16 +60,15 @@ class Quantization(NamedTuple):
     method: Method
 
 
-@contextmanager
-def _blaming(file: object, tensor: str | None = None) -> Iterator[None]:
-    """A method takes its configuration on trust, so Python's own errors in it mean that the file is malformed."""
-    try:
-        yield
-    except UnsupportedError as error:
-        raise fault(file, f"{error}; {AS_STORED}", tensor) from None
-    except (TypeError, AttributeError, KeyError, IndexError) as error:
+# A method takes its configuration on trust, so Python's own errors in it mean that the file is malformed.
+_METHOD_ERRORS = (UnsupportedError, TypeError, AttributeError, KeyError, IndexError)
+
+
+def _in_words(error: Exception, file: object, tensor: str | None = None) -> CheckpointError:
+    cause = str(error)
+    if not isinstance(error, UnsupportedError):
         cause = f"its shape or its quantization configuration is malformed ({error!r})"
-        raise fault(file, f"{cause}; {AS_STORED}", tensor) from None
+    return fault(file, f"{cause}; {AS_STORED}", tensor)
 
 
 def configured(origin: Origin) -> Quantization | None:
@@ -81,8 +79,10 @@ def configured(origin: Origin) -> Quantization | None:
     if method is None:
         name = config.get("quant_method", "of this configuration")
         raise fault(origin.blob, f"the quantization method {name} is not supported; {AS_STORED}")
-    with _blaming(origin.blob):
+    try:
         return Quantization(config, method(config))
+    except _METHOD_ERRORS as error:
+        raise _in_words(error, origin.blob) from None
 
 
 def variation(quantization: Quantization | None) -> Callable[[Stored], object] | None:
@@ -92,8 +92,10 @@ def variation(quantization: Quantization | None) -> Callable[[Stored], object] |
         return None
 
     def blamed(stored: Stored) -> object:
-        with _blaming(stored.blob, stored.name):
+        try:
             return own(stored)
+        except _METHOD_ERRORS as error:
+            raise _in_words(error, stored.blob, stored.name) from None
 
     return blamed
 
@@ -108,9 +110,11 @@ def grouped(tensors: Tensors, quantization: Quantization | None) -> Tensors:
     for name, tensor in tensors.items():
         if name not in rest:
             continue
-        with _blaming(tensor.pieces[0].stored[0].blob, name):
+        try:
             if recipe := quantization.method.recipe(Layer(name, rest)):
                 weights[recipe.weight] = parts.weight(recipe)
+        except _METHOD_ERRORS as error:
+            raise _in_words(error, tensor.pieces[0].stored[0].blob, name) from None
     _refuse_leftovers(rest, weights, quantization.config)
     return rest | weights
 

@@ -75,10 +75,14 @@ class _Cursor:
             raise self.damaged(f"it is truncated, or a length is wrong: at least {missing} bytes are missing")
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
-        nbytes = struct.calcsize(code) * count
+        self.need(struct.calcsize(code) * count)  # before `struct` is shown an absurd count
+        return self.fields(f"<{count}{code}")
+
+    def fields(self, layout: str) -> tuple[Any, ...]:
+        nbytes = struct.calcsize(layout)
         self.need(nbytes)
         self.at += nbytes
-        return struct.unpack_from(f"<{count}{code}", self.data, self.at - nbytes)
+        return struct.unpack_from(layout, self.data, self.at - nbytes)
 
     def text(self) -> str:
         self.need(8)
@@ -150,10 +154,11 @@ def read_header(blob: Blob, head: bytes) -> Header:
     rows = []
     for number in range(tensor_count):
         cursor.reading = f"entry {number} of the tensor table"
-        name, (rank,) = cursor.text(), cursor.numbers("I")
+        name, (rank,) = cursor.text(), cursor.fields("<I")
         if rank > MAX_RANK:
             raise fault(blob, f"it has {rank} dimensions, over the limit of {MAX_RANK}; {REDOWNLOAD}", name)
-        shape, (kind,), (offset,) = cursor.numbers("Q", rank)[::-1], cursor.numbers("I"), cursor.numbers("Q")
+        *dimensions, kind, offset = cursor.fields(f"<{rank}QIQ")
+        shape = tuple(reversed(dimensions))
         format = GGUF_TYPES.get(kind)
         if format and math.prod(shape[-1:]) % format.block:
             cause = f"the rows of shape {list(shape)} are not whole {format} blocks of {format.block} values"

@@ -1,5 +1,6 @@
 """Where tensors go: the choice of device, dtypes, and allocation."""
 
+import mmap
 from collections.abc import Sequence
 
 import torch
@@ -35,6 +36,19 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) 
     if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE:
         native.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
+
+
+def host_buffer(nbytes: int, pinned: bool) -> torch.Tensor:
+    """For reads to land in. If it is not pinned it is whole huge pages, which a disk fills twice as fast."""
+    if pinned:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+    if nbytes < _HUGE_PAGE:
+        return empty([nbytes], torch.uint8, "cpu")
+    # A mapping of its own, since the heap's free memory is often in small pages already.
+    memory = torch.frombuffer(mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+    skipped = -memory.data_ptr() % _HUGE_PAGE
+    native.advise_huge_pages(memory.data_ptr() + skipped, nbytes)
+    return memory[skipped : skipped + nbytes]
 
 
 def allocated_event(device: torch.device) -> torch.cuda.Event | None:

@@ -23,8 +23,7 @@ def _version(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _require_unchanged(blob: Blob, descriptor: int, tensor: str | None) -> None:
-    status = os.fstat(descriptor)
+def _require_unchanged(blob: Blob, status: os.stat_result, tensor: str | None) -> None:
     if _version(status) == blob.version:
         return
     change = "changed"
@@ -40,7 +39,7 @@ class Folder:
     path: Path
 
     # A core reads 6 to 8 GB/s from the page cache, so a PCIe 5 bus takes eight lanes or more.
-    tuning = Tuning(window=16 << 20, gap=PAGE, row_gap=128 << 10, fewest_lanes=4, most_lanes=16)
+    tuning = Tuning(window=16 << 20, cpu_window=4 << 20, gap=PAGE, row_gap=128 << 10, fewest_lanes=4, most_lanes=16)
 
     def __str__(self) -> str:
         return str(self.path)
@@ -77,8 +76,11 @@ class Folder:
         with open(blob.location, "rb") as file:
             file.seek(offset)
             data = file.read(nbytes)
-            _require_unchanged(blob, file.fileno(), None)
+            _require_unchanged(blob, os.fstat(file.fileno()), None)
         return data
+
+    def require_unchanged(self, blob: Blob, tensor: str) -> None:
+        _require_unchanged(blob, os.stat(blob.location), tensor)
 
     def is_cold(self, blob: Blob) -> bool:
         """O_DIRECT wins only for a file on a local disk that is mostly not in the page cache."""
@@ -123,7 +125,7 @@ class FileReader:
         while first < len(buffers) and offset < self.blob.size:
             got = self._read_once(offset, buffers[first : first + _MOST_BUFFERS])
             if not got:
-                self.require_unchanged(tensor)
+                _require_unchanged(self.blob, os.fstat(self.descriptor), tensor)
                 raise fault(self.blob, "the file ended before its data did; check the disk or the mount", tensor)
             offset += got
             while first < len(buffers) and got >= len(buffers[first]):
@@ -143,9 +145,6 @@ class FileReader:
         refused, self.descriptor = self.descriptor, self._open()
         os.close(refused)
         return self._read_once(offset, buffers)
-
-    def require_unchanged(self, tensor: str) -> None:
-        _require_unchanged(self.blob, self.descriptor, tensor)
 
     def close(self) -> None:
         os.close(self.descriptor)

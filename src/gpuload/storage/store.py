@@ -11,6 +11,7 @@ class Tuning(NamedTuple):
     """How a store is best read."""
 
     window: int  # bytes that a lane fetches at once
+    cpu_window: int  # the same for a load onto the CPU, which copies them out again while they are in its cache
     gap: int  # unwanted bytes between two tensors are read and dropped if there are fewer than this
     row_gap: int  # the same between the rows of a column shard, where the alternative is a read for each row
     fewest_lanes: int
@@ -49,9 +50,6 @@ class Reader(Protocol):
     def read(self, offset: int, buffers: list[memoryview], tensor: str) -> None:
         """Fill the buffers in turn from one range, which may reach past the end of the blob."""
 
-    def require_unchanged(self, tensor: str) -> None:
-        """Raise unless all that was read so far came from the blob's own version."""
-
     def close(self) -> None: ...
 
 
@@ -77,6 +75,9 @@ class Store(Protocol):
         """Raises FileNotFoundError if there is none."""
 
     def read(self, blob: Blob, offset: int, nbytes: int) -> bytes: ...
+
+    def require_unchanged(self, blob: Blob, tensor: str) -> None:
+        """Raise unless all that readers have read so far came from the blob's own version."""
 
     def is_cold(self, blob: Blob) -> bool:
         """Whether direct reads would beat buffered ones."""

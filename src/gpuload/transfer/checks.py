@@ -22,8 +22,10 @@ class Check(NamedTuple):
 
 def check_for(part: Part, piece: Piece) -> Check | None:
     scheme = piece.format.scheme
-    if scheme and (part.role == "groups" or (part.role == "zeros" and scheme.zeros_check)):
-        return Check(part.role, scheme, group_count(piece), piece.format.parts[0].name)
+    if scheme and part.role == "groups":
+        return Check(part.role, scheme, group_count(piece), "")
+    if scheme and part.role == "zeros" and scheme.zeros_check:
+        return Check(part.role, scheme, 0, piece.format.parts[0].name)
     return None
 
 

@@ -14,13 +14,16 @@ from gpuload.runtime.devices import DTYPES
 from gpuload.transfer import schedule as scheduling
 from gpuload.transfer import settings, staging, tables
 from gpuload.transfer.fetch import Fetcher
-from gpuload.transfer.lane import Flight, Lane
+from gpuload.transfer.flight import Flight
+from gpuload.transfer.lane import Lane
 from gpuload.transfer.plan import SIDES, Batch, Result
 from gpuload.transfer.targets import Target
 from gpuload.transfer.windows import spread, windows
 from gpuload.transfer.workers import Workers
 
 Named = tuple[str, torch.Tensor]
+
+_PROGRESS_SECONDS = 0.1
 
 
 def transfer(
@@ -56,6 +59,12 @@ def _progress_bar(progress: bool | None, total: int) -> Any:
     return tqdm(total=total, desc="gpuload", unit="B", unit_scale=True)
 
 
+def _require_unchanged(batch: Batch) -> None:
+    by_file = {stored.blob.location: stored for task in batch.side_tasks + batch.tasks for stored in task.stored}
+    for stored in by_file.values():
+        stored.blob.store.require_unchanged(stored.blob, stored.name)
+
+
 class _Run:
     """The caller's side of one load. It allocates, plans and compiles, and leaves every byte to the lanes."""
 
@@ -76,6 +85,7 @@ class _Run:
         self.flying: deque[tuple[Batch, Flight]] = deque()
         self.tensors: dict[int, torch.Tensor] = {}  # by destination, from their allocation until they are yielded
         self.held = 0  # their bytes
+        self.landed_bytes = 0  # as stored
         self.sides_submitted = 0  # batches that have sides; they take the slots in turn
         self.sides_landed = 0
         self.overflowed: set[int] = set()
@@ -102,16 +112,18 @@ class _Run:
             tensors[SIDES] = self.staging.side_slot(batch.device, slot)
             side_windows = list(windows(batch.side_tasks, limits, gather))
 
-        addresses = {number: tensor.data_ptr() for number, tensor in tensors.items()}
-        flight = Flight(batch.device, tensors, addresses, devices.allocated_event(batch.device), len(side_windows))
+        flight = Flight(batch.device, tensors, devices.allocated_event(batch.device), len(side_windows))
         self.flying.append((batch, flight))
         for window in side_windows:
             self.workers.submit(window, flight, is_side=True)
         main_windows: Any = windows(batch.tasks, limits, gather)
         if batch.device.type == "cpu" and batch.tasks:
             main_windows = spread(list(main_windows), self.staging.sizes.lanes)
+        count = len(side_windows)
         for window in main_windows:
             self.workers.submit(window, flight, is_side=False)
+            count += 1
+        flight.windows = count
 
     def allocate(self, result: Result) -> None:
         target = self.targets[result.target]
@@ -129,9 +141,12 @@ class _Run:
         while self.uncompiled:  # while the lanes read
             tables.kernel_for(*self.uncompiled.popleft(), self.backend)
         batch, flight = self.flying[0]
-        for _ in range(flight.windows):
-            self.count(flight.outcomes.get())
+        while not flight.wait(None if self.bar is None else _PROGRESS_SECONDS):
+            self.show_progress()
+        _require_unchanged(batch)
         self.flying.popleft()
+        self.landed_bytes += sum(flight.done)
+        self.show_progress()
         if batch.side_bytes:
             self.sides_landed += 1
         flight.tensors.clear()
@@ -141,11 +156,10 @@ class _Run:
         for result in batch.finished:
             yield self.take(result)  # no local, so that a tensor is freed as soon as the caller drops it
 
-    def count(self, outcome: int | BaseException) -> None:
-        if isinstance(outcome, BaseException):
-            raise outcome
+    def show_progress(self) -> None:
         if self.bar is not None:
-            self.bar.update(min(outcome, self.bar.total - self.bar.n))
+            done = self.landed_bytes + sum(sum(flight.done) for _, flight in self.flying)
+            self.bar.update(min(done, self.bar.total) - self.bar.n)
 
     def take(self, result: Result) -> Named:
         target = self.targets[result.target]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from gpuload.runtime import native
 from gpuload.storage.store import PAGE, Blob, Reader
-from gpuload.transfer.windows import Read, Window
+from gpuload.transfer.windows import Window
 
 _MOST_READERS = 4  # that a lane keeps open
 
@@ -30,19 +30,17 @@ class Fetcher:
 
     def into_buffer(self, window: Window, buffer: memoryview, direct: bool) -> None:
         """Fill a page-aligned buffer as the window lays it out."""
-        pieces = []
         for read in window.reads:
             start = read.at
             end = read.at + read.nbytes
             if direct:
                 start -= start % PAGE
                 end += -end % PAGE
-            pieces.append((read, read.offset - (read.at - start), [buffer[start:end]]))
-        self._read(pieces, direct)
+            offset = read.offset - (read.at - start)
+            self._reader(read.first.blob, direct).read(offset, [buffer[start:end]], read.first.name)
 
     def into_destinations(self, window: Window, buffer: memoryview, addresses: Mapping[int, int]) -> None:
         """On the CPU, the reads themselves can do the window's copies. `buffer` takes what lies between those."""
-        pieces = []
         for read in window.reads:
             buffers = []
             reached = read.at
@@ -51,21 +49,7 @@ class Fetcher:
                     buffers.append(buffer[reached : copy.at])
                 buffers.append(native.memory_at(addresses[copy.destination] + copy.target, copy.nbytes))
                 reached = copy.at + copy.nbytes
-            pieces.append((read, read.offset, buffers))
-        self._read(pieces, direct=False)
-
-    def _read(self, pieces: list[tuple[Read, int, list[memoryview]]], direct: bool) -> None:
-        blob = pieces[0][0].first.blob
-        reader = self._reader(blob, direct)
-        name = ""
-        for read, offset, buffers in pieces:
-            if read.first.blob is not blob:
-                reader.require_unchanged(name)
-                blob = read.first.blob
-                reader = self._reader(blob, direct)
-            name = read.first.name
-            reader.read(offset, buffers, name)
-        reader.require_unchanged(name)
+            self._reader(read.first.blob, direct=False).read(read.offset, buffers, read.first.name)
 
     def _reader(self, blob: Blob, direct: bool) -> Reader:
         key = (blob.location, direct)

@@ -63,7 +63,8 @@ class Side(NamedTuple):
     entry_bytes: int  # for each index of that span
 
 
-class Matrix(NamedTuple):
+@dataclass(frozen=True, eq=False)  # found by its address, as a Decoding is
+class Matrix:
     """A scaled weight's geometry. Its codes are cut between their stored rows: along N, or for AWQ and GPTQ along K."""
 
     rows: int
@@ -76,7 +77,37 @@ class Matrix(NamedTuple):
     sides: tuple[Side, ...]  # as the format's parts after the codes
 
 
-class Form(NamedTuple):
+class Tile(NamedTuple):
+    """Some of a matrix's rows or columns."""
+
+    rows: int
+    columns: int
+    target: int  # in elements from the matrix's corner
+    sides: tuple[range, ...]  # its bytes of each of the matrix's sides
+
+
+@functools.lru_cache(maxsize=4096)
+def tile_of(matrix: Matrix, start: int, count: int) -> Tile:
+    """What `count` stored rows of codes, from number `start`, decode to."""
+    first = start * matrix.codes.values // matrix.codes.indices
+    beyond = (start + count) * matrix.codes.values // matrix.codes.indices
+    if not matrix.cut_by_rows:
+        beyond = min(beyond, matrix.columns)  # the last word may be part padding
+    sides = []
+    for side in matrix.sides:
+        if side.span:
+            sides.append(
+                range(side.span.entries(first) * side.entry_bytes, side.span.entries(beyond) * side.entry_bytes)
+            )
+        else:
+            sides.append(range(side.matrix_bytes))
+    if matrix.cut_by_rows:
+        return Tile(beyond - first, matrix.columns, first * matrix.row_stride, tuple(sides))
+    return Tile(matrix.rows, beyond - first, first * matrix.column_stride, tuple(sides))
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
     """A piece is some equal *boxes* in each of its stored tensors. A box is one range of the file, perhaps with gaps.
 
     A window takes a whole box, or some iterations of its outer loop.
@@ -94,12 +125,12 @@ class Form(NamedTuple):
     step: int = 1  # from one value of a block or a run to the next in the destination, in elements
     matrix: Matrix | None = None
 
-    @property
+    @functools.cached_property
     def least_span(self) -> int:
         """The bytes of the file under the smallest cut."""
         return min(self.granule, self.outer.size) * self.outer.pitch
 
-    @property
+    @functools.cached_property
     def is_small_copy(self) -> bool:
         return self.decoding is None and self.outer.size * self.nbytes < SMALL_BYTES
 

@@ -1,10 +1,5 @@
 """A worker thread's buffers and stream, and the path of one window through them."""
 
-import itertools
-import threading
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -14,43 +9,12 @@ from gpuload.runtime import devices, native
 from gpuload.storage.store import PAGE
 from gpuload.transfer import checks, tables
 from gpuload.transfer.fetch import Fetcher
+from gpuload.transfer.flight import Flight
 from gpuload.transfer.forms import Decoding
 from gpuload.transfer.place import place
 from gpuload.transfer.staging import Staging
 from gpuload.transfer.tables import ROW_BYTES, TABLE_BYTES
 from gpuload.transfer.windows import STAGED, Job, Window
-
-
-@dataclass(eq=False)
-class Flight:
-    """A batch that is with the lanes: its memory, and what they have to tell the caller."""
-
-    device: torch.device
-    tensors: dict[int, torch.Tensor]  # by destination
-    addresses: dict[int, int]
-    allocated: Any  # an event, after which they are free to write
-    side_windows: int  # these are the first to be handed out
-    windows: int = 0
-    outcomes: SimpleQueue[int | BaseException] = field(default_factory=SimpleQueue)  # for each, its bytes or its error
-    warnings: list[str] = field(default_factory=list)
-    overflowed: set[int] = field(default_factory=set)  # destinations
-    failed: bool = False
-    sides_ready: threading.Event | None = None  # or `failed`
-    _sides_done: Iterator[int] = field(default_factory=lambda: itertools.count(1))
-
-    def __post_init__(self) -> None:
-        if self.side_windows:
-            self.sides_ready = threading.Event()
-
-    def side_window_done(self) -> None:
-        if next(self._sides_done) == self.side_windows and self.sides_ready:
-            self.sides_ready.set()
-
-    def abandon(self) -> None:
-        """No window of it is to wait, or to decode with sides that may be missing."""
-        self.failed = True
-        if self.sides_ready:
-            self.sides_ready.set()
 
 
 class Lane:
@@ -64,7 +28,7 @@ class Lane:
         self.flight: Flight | None = None
         self.device: torch.device | None = None
 
-        self.pinned = [_host_buffer(nbytes, staging.uses_cuda) for nbytes in (staging.sizes.buffer, TABLE_BYTES)]
+        self.pinned = [devices.host_buffer(nbytes, staging.uses_cuda) for nbytes in (staging.sizes.buffer, TABLE_BYTES)]
         buffer, table = self.pinned
         skipped = -buffer.data_ptr() % PAGE
         self.host_address = buffer.data_ptr() + skipped
@@ -85,7 +49,8 @@ class Lane:
                 self.fetcher.into_destinations(window, self.host, self.addresses)
             else:
                 self.fetcher.into_buffer(window, self.host, direct)
-                self._screen(window, flight)
+                if window.screenings:
+                    self._screen(window, flight)
                 self._send(window)
             if window.jobs:
                 self._decode(window, flight)
@@ -128,15 +93,13 @@ class Lane:
                     self.copier.send(target, source, copy.nbytes)
 
     def _decode(self, window: Window, flight: Flight) -> None:
-        if window.needs_sides and flight.sides_ready:
-            flight.sides_ready.wait()
-            if flight.failed:
-                return
         used = 0  # bytes of the table
         for decoding, jobs in window.jobs.items():
             if decoding not in self.kernels:
                 self.kernels[decoding] = tables.kernel_for(decoding, flight.device, self.backend)
             kernel = self.kernels[decoding]
+            if decoding.format.scheme and not flight.wait_for_sides():
+                return
             if kernel is None:
                 self._place(decoding, jobs, flight)
             else:
@@ -161,9 +124,3 @@ class Lane:
             for job in jobs:
                 if place(decoding, job, tensors, self.backend):
                     flight.overflowed.add(job.task.destination)
-
-
-def _host_buffer(nbytes: int, pinned: bool) -> torch.Tensor:
-    if pinned:
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-    return devices.empty([nbytes], torch.uint8, "cpu")

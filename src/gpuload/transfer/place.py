@@ -9,9 +9,9 @@ from gpuload.quant import decode
 from gpuload.quant.backends import KERNEL_DTYPES
 from gpuload.quant.scaled import decode_scaled
 from gpuload.runtime.devices import DTYPES
-from gpuload.transfer.forms import GATHER, Decoding
+from gpuload.transfer.forms import GATHER, Decoding, tile_of
 from gpuload.transfer.plan import SIDES
-from gpuload.transfer.windows import STAGED, Job, tile_of
+from gpuload.transfer.windows import STAGED, Job
 
 _SCRATCH_VALUES = 1 << 21  # decoded at once, where the result cannot be written in place
 
@@ -86,11 +86,15 @@ def _place_scaled(decoding: Decoding, job: Job, codes: Tensor, destination: Tens
     format = decoding.format
     matrix = job.task.form.matrix
     assert matrix and format.scheme
-    tile = tile_of(job, decoding.dtype.itemsize)
-    raw = [codes, *(sides[side.start : side.stop] for side in tile.sides)]
+    tile = tile_of(matrix, job.start, job.iterations)
+    raw = [codes]
+    for first_matrix, side, own in zip(job.task.sides, matrix.sides, tile.sides, strict=True):
+        start = first_matrix + job.box * side.matrix_bytes
+        raw.append(sides[start + own.start : start + own.stop])
     parts = {part.name: data.view(DTYPES[part.format]) for part, data in zip(format.parts, raw, strict=True)}
     sizes = [1, tile.rows, tile.columns]
-    out = _view(destination, tile.target, decoding.dtype, sizes, [0, matrix.row_stride, matrix.column_stride])
+    target = job.target + tile.target * decoding.dtype.itemsize
+    out = _view(destination, target, decoding.dtype, sizes, [0, matrix.row_stride, matrix.column_stride])
     roles = decode.by_role(format, parts, out.shape)
     decode_scaled(format.scheme, out, **roles)
     if not _may_have_overflowed(out):

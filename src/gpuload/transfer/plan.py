@@ -19,7 +19,7 @@ from gpuload.transfer.forms import VECTOR, Form, Limits
 from gpuload.transfer.targets import Target
 
 STREAM_BATCH = 64 << 20  # the results of one batch of a stream
-LOAD_BATCH = 512 << 20  # of a load: reading starts once these are allocated
+LOAD_BATCH = 512 << 20  # of a load's first batch, which is allocated before any reading; each next one is twice that
 SIDE_BYTES = 16 << 20  # the scales, zero points and group indices of one batch
 
 SIDES = -1  # the destination that holds those
@@ -86,7 +86,7 @@ def batches(targets: Sequence[Target], limits: Limits, bounded: bool) -> list[Ba
     for first, index, last in sorted(extents):
         target = targets[index]
         nbytes = sum(target.allocations)
-        if not planned or planned[-1].device != target.device or _is_full(planned[-1], nbytes, first, bounded):
+        if not planned or planned[-1].device != target.device or _is_full(planned, nbytes, first, bounded):
             planned.append(Batch(target.device))
         count = len(target.packed.parts) if target.packed else 1
         result = Result(index, range(destinations, destinations + count), nbytes)
@@ -104,11 +104,12 @@ def batches(targets: Sequence[Target], limits: Limits, bounded: bool) -> list[Ba
     return planned
 
 
-def _is_full(batch: Batch, nbytes: int, first: tuple[str, int], bounded: bool) -> bool:
+def _is_full(planned: list[Batch], nbytes: int, first: tuple[str, int], bounded: bool) -> bool:
+    batch = planned[-1]
     if bounded:
         return batch.nbytes + nbytes > STREAM_BATCH
     # Stacked experts interleave in the file. Kept together, they are read in one sweep.
-    return batch.nbytes > LOAD_BATCH and first > batch.reach
+    return batch.nbytes > LOAD_BATCH << (len(planned) - 1) and first > batch.reach
 
 
 @functools.lru_cache(maxsize=1024)
@@ -126,8 +127,10 @@ def _add_packed(batch: Batch, target: Target, result: Result, limits: Limits) ->
 
 def _part_tasks(part: LazyTensor, number: int, start: int, limits: Limits, check: Check | None) -> list[Task]:
     """Load a part as it is stored, back to back from byte `start` of a destination."""
+    if 0 in part.shape:
+        return []
     destination = Destination(number, DTYPES[part.format], _strides(part.shape), True, start)
-    return [_runs_task(piece, destination, limits, check) for piece in part.pieces if piece.elements]
+    return [_runs_task(piece, destination, limits, check) for piece in part.pieces]
 
 
 def _add_decoded(planned: list[Batch], target: Target, result: Result, limits: Limits) -> None:
@@ -143,9 +146,9 @@ def _add_decoded(planned: list[Batch], target: Target, result: Result, limits: L
             planned[-1].tasks.append(_runs_task(piece, destination, limits, None))
             continue
         for slab, side_bytes in _slabs(piece):
-            if planned[-1].side_bytes and planned[-1].side_bytes + side_bytes > SIDE_BYTES:
+            if planned[-1].side_bytes and planned[-1].side_bytes + sum(side_bytes) > SIDE_BYTES:
                 planned.append(Batch(target.device))
-            _add_scaled(planned[-1], slab, destination, limits)
+            _add_scaled(planned[-1], slab, side_bytes, destination, limits)
 
 
 def _landing(piece: Piece, destination: Destination) -> tuple[int, int, bool]:
@@ -169,10 +172,10 @@ def _runs_task(piece: Piece, destination: Destination, limits: Limits, check: Ch
     return Task(form, piece.stored, piece.offset, destination.number, target, stride, (), check)
 
 
-def _slabs(piece: Piece) -> Iterator[tuple[Piece, int]]:
-    """Halve a scaled piece until each slab's sides fit a batch, or halving gains nothing. Gives their bytes too."""
-    side_bytes = sum([round_up(part.nbytes, VECTOR) for part in piece.parts[1:]])
-    if side_bytes > SIDE_BYTES:
+def _slabs(piece: Piece) -> Iterator[tuple[Piece, list[int]]]:
+    """Halve a scaled piece until each slab's sides fit a batch, or halving gains nothing. Gives their sizes too."""
+    side_bytes = [round_up(math.prod(part.shape) * part.stored_as.block_bytes, VECTOR) for part in piece.parts[1:]]
+    if sum(side_bytes) > SIDE_BYTES:
         cuttable = list(range(len(piece.axes) - 2))
         if not any(part.role == "groups" for part in piece.format.parts) or forms.cut_axis(piece) < len(piece.axes) - 1:
             cuttable.append(forms.cut_axis(piece))
@@ -186,13 +189,13 @@ def _slabs(piece: Piece) -> Iterator[tuple[Piece, int]]:
     yield piece, side_bytes
 
 
-def _add_scaled(batch: Batch, piece: Piece, destination: Destination, limits: Limits) -> None:
+def _add_scaled(batch: Batch, piece: Piece, side_bytes: list[int], destination: Destination, limits: Limits) -> None:
     """The small parts are loaded first, and then the codes stream as blocks do."""
     sides = []
-    for part, tensor in zip(piece.format.parts[1:], piece.parts[1:], strict=True):
+    for part, tensor, nbytes in zip(piece.format.parts[1:], piece.parts[1:], side_bytes, strict=True):
         sides.append(batch.side_bytes)
         batch.side_tasks += _part_tasks(tensor, SIDES, batch.side_bytes, limits, check_for(part, piece))
-        batch.side_bytes += round_up(tensor.nbytes, VECTOR)
+        batch.side_bytes += nbytes
     target, stride, aligned = _landing(piece, destination)
     form = forms.scaled_form(piece, destination.dtype, destination.strides, aligned)
     (codes,) = piece.parts[0].pieces

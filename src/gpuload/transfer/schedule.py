@@ -45,12 +45,12 @@ def default_lanes(tuning: Tuning) -> int:
     return min(max(cores(), tuning.fewest_lanes), tuning.most_lanes)
 
 
-def _default_window(tuning: Tuning, nbytes: int, lanes: int, bounded: bool) -> int:
+def _default_window(largest: int, nbytes: int, lanes: int, bounded: bool) -> int:
     """With its slack it is a power of two, as torch rounds pinned memory up to one."""
     wanted = nbytes // (lanes * _WINDOWS_FOR_A_LANE)
     if bounded:  # so that what a stream reads ahead keeps its lanes busy
         wanted = min(wanted, READ_AHEAD // (2 * lanes))
-    buffer = min(max(wanted, _SMALLEST_BUFFER), tuning.window)
+    buffer = min(max(wanted, _SMALLEST_BUFFER), largest)
     return (1 << (buffer.bit_length() - 1)) - SLACK
 
 
@@ -58,7 +58,8 @@ def schedule(targets: Sequence[Target], settings: Settings, backend: str, bounde
     tuning = _tuning(targets)
     nbytes = sum([target.tensor.nbytes for target in targets])
     lanes = settings.threads or default_lanes(tuning)
-    window = settings.staging_bytes or _default_window(tuning, nbytes, lanes, bounded)
+    largest = tuning.window if any(target.device.type == "cuda" for target in targets) else tuning.cpu_window
+    window = settings.staging_bytes or _default_window(largest, nbytes, lanes, bounded)
     batches = plan.batches(targets, Limits(window, tuning.gap, tuning.row_gap), bounded)
 
     decodings: dict[tuple[Decoding, torch.device], None] = {}

@@ -98,6 +98,7 @@ class Staging:
         self._slots: dict[torch.device, torch.Tensor] = {}
         self._took_segments = False
         self._scratch_turn = threading.Lock()
+        self._cores = threading.Semaphore(limits.cores())  # more threads would only evict each other's temporaries
 
     def allocate(self) -> None:
         for device in self.sizes.staged:
@@ -132,7 +133,8 @@ class Staging:
         On a GPU, lanes take turns on one stream for this, since torch keeps temporaries apart for each stream.
         """
         if device.type == "cpu":
-            yield
+            with self._cores:
+                yield
             return
         stream = native.side_stream(device, _SCRATCH_STREAM)
         with self._scratch_turn, torch.cuda.stream(stream):

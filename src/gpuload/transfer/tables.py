@@ -8,12 +8,13 @@ import torch
 
 from gpuload.quant.backends import kernels, with_triton
 from gpuload.runtime.devices import DTYPES
-from gpuload.transfer.forms import Decoding, Form, Loop
+from gpuload.transfer.forms import Decoding, Form, Loop, tile_of
 from gpuload.transfer.plan import SIDES
-from gpuload.transfer.windows import MOST_JOBS, STAGED, Job, tile_of
+from gpuload.transfer.windows import MOST_JOBS, STAGED, Job
 
 ROW_BYTES = 128
 TABLE_BYTES = MOST_JOBS * ROW_BYTES
+_NO_LOOP = Loop(1, 0, 0)
 _SIDE_COLUMNS = {"scales": 0, "zeros": 1, "groups": 2, "global_scale": 3}
 
 _compiled: dict[tuple[Decoding, torch.device], Any] = {}
@@ -51,42 +52,53 @@ def _compile(decoding: Decoding, device: torch.device) -> Any:
 
 def rows(kernel: Any, decoding: Decoding, jobs: list[Job], addresses: Mapping[int, int]) -> tuple[bytes, int]:
     """The table for jobs of one decoding, and the tiles in all."""
-    make_row = _scaled_row if decoding.format.scheme else _runs_row
+    make_rows = _scaled_rows if decoding.format.scheme else _runs_rows
+    return make_rows(kernel, decoding, jobs, addresses)
+
+
+def _runs_rows(kernel: Any, decoding: Decoding, jobs: list[Job], addresses: Mapping[int, int]) -> tuple[bytes, int]:
+    block, block_bytes = decoding.format.block, decoding.format.block_bytes
+    buffer = addresses[STAGED]
     table = []
     tiles = 0
     for job in jobs:
-        row, own_tiles = make_row(kernel, decoding, job, tiles, addresses)
+        form = job.task.form
+        target = addresses[job.task.destination] + job.target + job.start * form.outer.stride
+        values = job.iterations * form.nbytes // block_bytes * block
+        if form.inner and form.decoding:
+            run, loops = form.inner[-1].size * block, _around_runs(form)
+        else:
+            run, loops = values, (form.step, 1, 0, 1, 0, 0)
+        row, own_tiles = kernel.row(tiles, buffer + job.staged, target, values, run, loops)
         table.append(row)
         tiles += own_tiles
     return b"".join(table), tiles
 
 
-def _runs_row(kernel: Any, decoding: Decoding, job: Job, first_tile: int, addresses: Mapping[int, int]) -> Any:
-    form = job.task.form
-    source = addresses[STAGED] + job.staged
-    target = addresses[job.task.destination] + job.target + job.start * form.outer.stride
-    values = job.iterations * form.nbytes // decoding.format.block_bytes * decoding.format.block
-    if form.decoding is None or not form.inner:
-        return kernel.row(first_tile, source, target, values, values, (form.step, 1, 0, 1, 0, 0))
-    run = form.inner[-1].size * decoding.format.block
-    return kernel.row(first_tile, source, target, values, run, _around_runs(form))
-
-
 def _around_runs(form: Form) -> tuple[int, ...]:
     """The step, and the three loops that place runs. The outermost of them needs no size."""
-    unused = Loop(1, 0, 0)
-    inner, middle, outer, *_ = *reversed(form.inner[:-1]), form.outer, unused, unused
+    inner, middle, outer, *_ = *reversed(form.inner[:-1]), form.outer, _NO_LOOP, _NO_LOOP
     return form.step, inner.size, inner.stride, middle.size, middle.stride, outer.stride
 
 
-def _scaled_row(kernel: Any, decoding: Decoding, job: Job, first_tile: int, addresses: Mapping[int, int]) -> Any:
-    form = job.task.form
-    assert form.matrix
-    tile = tile_of(job, decoding.dtype.itemsize)
-    parts = [0] * len(_SIDE_COLUMNS)
-    for part, side in zip(decoding.format.parts[1:], tile.sides, strict=True):
-        parts[_SIDE_COLUMNS[part.role]] = addresses[SIDES] + side.start
-    codes = addresses[STAGED] + job.staged
-    target = addresses[job.task.destination] + tile.target
-    layout = (form.row_bytes, form.matrix.groups, form.matrix.row_stride, form.matrix.column_stride)
-    return kernel.row(first_tile, codes, target, tile.rows, tile.columns, layout, parts)
+def _scaled_rows(kernel: Any, decoding: Decoding, jobs: list[Job], addresses: Mapping[int, int]) -> tuple[bytes, int]:
+    columns = [_SIDE_COLUMNS[part.role] for part in decoding.format.parts[1:]]
+    side_addresses = [0] * len(_SIDE_COLUMNS)
+    itemsize = decoding.dtype.itemsize
+    buffer, slot = addresses[STAGED], addresses[SIDES]
+    table = []
+    tiles = 0
+    for job in jobs:
+        task = job.task
+        matrix = task.form.matrix
+        assert matrix
+        tile = tile_of(matrix, job.start, job.iterations)
+        for number, column in enumerate(columns):
+            own_matrix = task.sides[number] + job.box * matrix.sides[number].matrix_bytes
+            side_addresses[column] = slot + own_matrix + tile.sides[number].start
+        target = addresses[task.destination] + job.target + tile.target * itemsize
+        layout = (task.form.row_bytes, matrix.groups, matrix.row_stride, matrix.column_stride)
+        row, own_tiles = kernel.row(tiles, buffer + job.staged, target, tile.rows, tile.columns, layout, side_addresses)
+        table.append(row)
+        tiles += own_tiles
+    return b"".join(table), tiles

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuload.lazy import Stored
 from gpuload.storage.store import PAGE
-from gpuload.transfer.forms import GATHER, VECTOR, Decoding, Limits
+from gpuload.transfer.forms import GATHER, VECTOR, Decoding, Form, Limits
 from gpuload.transfer.plan import Task
 
 MOST_JOBS = 512  # in one window
@@ -38,7 +38,8 @@ class Read:
     copies: list[Copy]
 
 
-class Job(NamedTuple):
+@dataclass(slots=True)
+class Job:
     """Some iterations of a box's outer loop from `start`, whose bytes lie at `staged` in the device's buffer."""
 
     task: Task
@@ -65,7 +66,6 @@ class Window:
     screenings: list[Screening] = field(default_factory=list)
     nbytes: int = 0  # that are wanted
     has_gaps: bool = False  # between rows
-    needs_sides: bool = False
     boxes: int = 0
     staged_bytes: int = 0
 
@@ -79,11 +79,22 @@ def windows(tasks: Sequence[Task], limits: Limits, gather: bool) -> Iterator[Win
         size, pitch, _ = form.outer
         start = 0
         while start < size:
-            taken = _add(window, limits, decoding, stored, offset + start * pitch, task, box, target, start)
-            start += taken
-            if not taken:
+            at, iterations = _read(window, limits, form, stored, offset + start * pitch, size - start)
+            if not iterations:
                 yield window
                 window = Window()
+                continue
+            nbytes = iterations * form.nbytes
+            window.nbytes += nbytes
+            if task.check:
+                window.screenings.append(Screening(task, stored, at, iterations * pitch - form.gap))
+            if decoding is None:
+                copy = Copy(at, nbytes, task.destination, target + start * form.nbytes, form.row_bytes, form.gap)
+                window.reads[-1].copies.append(copy)
+            else:
+                staged = _stage(window, at, nbytes, form)
+                window.jobs.setdefault(decoding, []).append(Job(task, box, target, start, iterations, staged))
+            start += iterations
     if window.reads:
         yield window
 
@@ -104,73 +115,47 @@ def _boxes(tasks: Sequence[Task]) -> list[tuple[str, int, Stored, Task, int, int
     return boxes
 
 
-def _add(
-    window: Window,
-    limits: Limits,
-    decoding: Decoding | None,
-    stored: Stored,
-    offset: int,
-    task: Task,
-    box: int,
-    target: int,
-    start: int,
-) -> int:
-    """Add as many of a box's iterations as fit, from number `start`, which is at `offset`. Returns how many."""
-    form = task.form
-    read = _read_to_extend(window, limits, stored, offset)
-    at = read.at + offset - read.offset
+def _read(window: Window, limits: Limits, form: Form, stored: Stored, offset: int, iterations: int) -> tuple[int, int]:
+    """Have the window read as many of these iterations as fit. Returns where in its buffer, and how many."""
+    last = window.reads[-1] if window.reads else None
+    if last and last.first.blob is stored.blob and 0 <= offset - last.offset - last.nbytes < limits.gap:
+        at = last.at + offset - last.offset
+    else:  # a new read, on a page of its own
+        end = last.at + last.nbytes if last else 0
+        at = end + -end % PAGE + offset % PAGE
+        last = None
+
     room = limits.window - (at - window.reads[0].at) if window.reads else limits.window
-    iterations = form.outer.size - start
-    fitting = (room + form.gap) // form.outer.pitch
-    if fitting < iterations:
+    pitch = form.outer.pitch
+    if iterations * pitch - form.gap > room:
+        fitting = (room + form.gap) // pitch
         iterations = fitting - fitting % form.granule
     if iterations <= 0 or window.boxes == MOST_JOBS:
-        return 0
+        return 0, 0
 
-    if not read.nbytes:
-        window.reads.append(read)
-    span = iterations * form.outer.pitch - form.gap
-    read.nbytes = offset + span - read.offset
-    nbytes = iterations * form.nbytes
-    window.nbytes += nbytes
+    span = iterations * pitch - form.gap
+    if last:
+        last.nbytes = at + span - last.at
+    else:
+        window.reads.append(Read(stored, offset, at, span, []))
     window.boxes += 1
     if form.gap:
         window.has_gaps = True
-    if task.sides:
-        window.needs_sides = True
-    if task.check:
-        window.screenings.append(Screening(task, stored, at, span))
-    if decoding is None:
-        read.copies.append(Copy(at, nbytes, task.destination, target + start * form.nbytes, form.row_bytes, form.gap))
-    else:
-        staged = _stage(window, read, at, nbytes, task)
-        window.jobs.setdefault(decoding, []).append(Job(task, box, target, start, iterations, staged))
-    return iterations
+    return at, iterations
 
 
-def _read_to_extend(window: Window, limits: Limits, stored: Stored, offset: int) -> Read:
-    """The window's last read if it ends just before `offset`, or else a new one, empty and on a page of its own."""
-    if not window.reads:
-        return Read(stored, offset, offset % PAGE, 0, [])
-    last = window.reads[-1]
-    if last.first.blob is stored.blob and 0 <= offset - last.offset - last.nbytes < limits.gap:
-        return last
-    end = last.at + last.nbytes
-    return Read(stored, offset, end + -end % PAGE + offset % PAGE, 0, [])
-
-
-def _stage(window: Window, read: Read, at: int, nbytes: int, task: Task) -> int:
+def _stage(window: Window, at: int, nbytes: int, form: Form) -> int:
     """Have these bytes copied to the device's buffer, with the ones before them if they stay aligned. Returns where."""
-    form = task.form
-    if read.copies and not form.gap:
-        last = read.copies[-1]
+    copies = window.reads[-1].copies
+    if copies and not form.gap:
+        last = copies[-1]
         staged = last.target + at - last.at
         if last.destination == STAGED and not last.gap and staged % form.alignment == 0:
             last.nbytes = at + nbytes - last.at
             window.staged_bytes = staged + nbytes
             return staged
     staged = window.staged_bytes + -window.staged_bytes % VECTOR
-    read.copies.append(Copy(at, nbytes, STAGED, staged, form.row_bytes, form.gap))
+    copies.append(Copy(at, nbytes, STAGED, staged, form.row_bytes, form.gap))
     window.staged_bytes = staged + nbytes
     return staged
 
@@ -179,34 +164,3 @@ def spread(ordered: list[Window], lanes: int) -> list[Window]:
     """Give each lane a stretch of its own. On the CPU, neighbours share huge pages, which both lanes would clear."""
     stretch = -(-len(ordered) // lanes)
     return [window for first in range(stretch) for window in ordered[first::stretch]]
-
-
-class Tile(NamedTuple):
-    """The rows and columns that a scaled job decodes."""
-
-    rows: int
-    columns: int
-    target: int  # in bytes from the start of the destination
-    sides: list[range]  # the bytes of SIDES that hold each of its other parts
-
-
-def tile_of(job: Job, itemsize: int) -> Tile:
-    matrix = job.task.form.matrix
-    assert matrix
-    _, values, indices = matrix.codes
-    first = job.start * values // indices
-    beyond = (job.start + job.iterations) * values // indices
-    if matrix.cut_by_rows:
-        rows, columns, stride = beyond - first, matrix.columns, matrix.row_stride
-    else:
-        beyond = min(beyond, matrix.columns)  # the last word may be part padding
-        rows, columns, stride = matrix.rows, beyond - first, matrix.column_stride
-
-    sides = []
-    for start, (matrix_bytes, span, entry_bytes) in zip(job.task.sides, matrix.sides, strict=True):
-        start += job.box * matrix_bytes
-        if span:
-            sides.append(range(start + span.entries(first) * entry_bytes, start + span.entries(beyond) * entry_bytes))
-        else:
-            sides.append(range(start, start + matrix_bytes))
-    return Tile(rows, columns, job.target + first * stride * itemsize, sides)

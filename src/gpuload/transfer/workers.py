@@ -6,7 +6,8 @@ from queue import SimpleQueue
 
 from gpuload.errors import clear_frames
 from gpuload.runtime.native import run_alone
-from gpuload.transfer.lane import Flight, Lane
+from gpuload.transfer.flight import Flight
+from gpuload.transfer.lane import Lane
 from gpuload.transfer.windows import Window
 
 
@@ -25,7 +26,6 @@ class Workers:
             thread = threading.Thread(target=self._serve, args=[len(self._threads)], name="gpuload", daemon=True)
             self._threads.append(thread)
             thread.start()
-        flight.windows += 1
         self._queue.put((window, flight, is_side))
 
     def stop(self) -> None:
@@ -41,17 +41,15 @@ class Workers:
         lane = None
         while order := self._queue.get():
             window, flight, is_side = order
+            if flight.failed:
+                continue
             try:
-                if not flight.failed:
-                    lane = lane or self._make_lane(number)
-                    lane.run(window, flight)
+                lane = lane or self._make_lane(number)
+                lane.run(window, flight)
             except BaseException as error:
-                flight.abandon()
                 clear_frames(error)
-                flight.outcomes.put(error)
+                flight.abandon(error)
             else:
-                flight.outcomes.put(window.nbytes)
-            if is_side:
-                flight.side_window_done()
+                flight.finish(window.nbytes, is_side)
         if lane:
             lane.close()

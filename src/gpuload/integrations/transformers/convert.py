@@ -11,7 +11,7 @@ import torch
 
 from gpuload import checkpoint as checkpoints
 from gpuload.checkpoint import Checkpoint, origin_of, settings_of, with_experts, with_tensors
-from gpuload.integrations.transformers import models
+from gpuload.integrations.transformers import configuration, models
 from gpuload.layout.quantized import is_activation_part, is_scaled
 from gpuload.readers.locate import locate
 from gpuload.readers.source import read
@@ -42,10 +42,10 @@ def _json_files(checkpoint: Checkpoint, given: str | None, dtype: torch.dtype) -
                 part.pop(key, None)
             part["dtype"] = name
         return {"config.json": json.dumps(config, indent=2).encode()}
-    settings = models.model_config(checkpoint, given)
+    settings = configuration.model_config(checkpoint, given)
     model = models.empty_model(checkpoint, copy.deepcopy(settings), dtype).module
     settings.architectures, settings.dtype = [type(model).__name__], name
-    generation = models.generation_config(checkpoint, settings, given)
+    generation = configuration.generation_config(checkpoint, settings, given)
     return {
         "config.json": settings.to_json_string().encode(),
         "generation_config.json": generation.to_json_string().encode(),

@@ -1,7 +1,7 @@
 """How the parts of a scaled weight follow its rows and columns. That one rule checks their shapes, and cuts them."""
 
 from gpuload import lazy
-from gpuload.formats import Part, Scheme, Span, scaled_format
+from gpuload.formats import Format, Part, Scheme, Span, scaled_format
 from gpuload.layout.schemes.layer import AS_STORED, Recipe, UnsupportedError
 from gpuload.lazy import Axis, LazyTensor, Piece
 
@@ -86,16 +86,31 @@ def _declared(role: str, tensor: LazyTensor, batch: tuple[int, ...], recipe: Rec
     return part
 
 
-def weight(recipe: Recipe) -> LazyTensor:
+_formats: dict[object, tuple[Format, tuple[Axis, ...]]] = {}  # most layers are like many others
+
+
+def _checked_format(recipe: Recipe) -> tuple[Format, tuple[Axis, ...]]:
     codes = recipe.parts["codes"]
     if 0 in codes.shape or min(recipe.shape) < 1:
         raise UnsupportedError("a quantized weight cannot be empty")
     batch = codes.shape[:1] if recipe.batched else ()
     parts = [_declared(role, tensor, batch, recipe) for role, tensor in recipe.parts.items()]
-    format = scaled_format(recipe.name, recipe.scheme, parts)
+    axes = tuple(Axis(size, 0, dim) for dim, size in enumerate((*batch, *recipe.shape)))
+    return scaled_format(recipe.name, recipe.scheme, parts), axes
 
-    shape = (*batch, *recipe.shape)
-    axes = tuple(Axis(size, 0, dim) for dim, size in enumerate(shape))
-    piece = Piece(codes.pieces[0].stored, format, axes, (0,) * len(shape), parts=tuple(recipe.parts.values()))
+
+def weight(recipe: Recipe) -> LazyTensor:
+    stored = [(role, t.pieces[0].name.rpartition(".")[2], t.format, t.shape) for role, t in recipe.parts.items()]
+    key = (recipe.name, recipe.scheme, recipe.shape, recipe.batched, *stored)
+    known = _formats.get(key)
+    if known is None:
+        if len(_formats) > 4096:
+            _formats.clear()
+        known = _formats[key] = _checked_format(recipe)
+    format, axes = known
+
+    shape = tuple([axis.size for axis in axes])
+    parts = tuple(recipe.parts.values())
+    piece = Piece(parts[0].pieces[0].stored, format, axes, (0,) * len(shape), parts=parts)
     upright = LazyTensor(shape, format, (piece,))
     return lazy.transpose(upright) if recipe.transposed else upright
