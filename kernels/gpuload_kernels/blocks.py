@@ -18,6 +18,8 @@ ROWS, WARPS = 512, 4
 OUTPUTS = (torch.float32, torch.float16, torch.bfloat16)
 
 DECODERS = {
+    "Q1_0": linear.q1_0,
+    "Q2_0": linear.q2_0,
     "Q4_0": linear.q4_0,
     "Q4_1": linear.q4_1,
     "Q5_0": linear.q5_0,
@@ -42,7 +44,9 @@ DECODERS = {
     "MXFP4": lookup.mxfp4,
     "NVFP4": lookup.nvfp4,
 }
-SIZES = {name: gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]] for name in DECODERS}
+_KNOWN_SIZES = {kind.name: sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
+_KNOWN_SIZES |= {"Q1_0": (128, 18), "Q2_0": (64, 18)}  # newer than gguf 0.19
+SIZES = {name: _KNOWN_SIZES[name] for name in DECODERS}
 
 _codebooks: dict[tuple[str, torch.device], torch.Tensor | None] = {}
 
@@ -103,7 +107,7 @@ def table_kernel(format: str, wanted: torch.dtype, aligned: bool, device: torch.
     """Its jobs' sources must be aligned to the words that the type's decoder loads; 4 bytes suit all."""
     constants = (tables.FLOATS[wanted], aligned, DECODERS[format], *SIZES[format], ROWS)
     launcher = tables.Launcher(_table_kernel, constants, device, num_warps=WARPS, enable_fp_fusion=True)
-    codebook = _codebook(format, device)
+    codebook = device_codebook(format, device)
     return tables.RunsKernel(launcher, ROWS * 16 // wanted.itemsize, 0 if codebook is None else codebook.data_ptr())
 
 
@@ -127,13 +131,13 @@ def launch(format: str, blocks: torch.Tensor, out: torch.Tensor, rows: int = ROW
     grid = (-(-out.nbytes // (16 * rows)),)
     with launching((format, out.dtype), out):
         dequantize_kernel[grid](
-            *(blocks, out, _codebook(format, out.device), count, DECODERS[format], block, block_bytes, rows),
+            *(blocks, out, device_codebook(format, out.device), count, DECODERS[format], block, block_bytes, rows),
             num_warps=warps,
             enable_fp_fusion=True,
         )
 
 
-def _codebook(format: str, device: torch.device) -> torch.Tensor | None:
+def device_codebook(format: str, device: torch.device) -> torch.Tensor | None:
     """It is never freed, since kernels hold its address."""
     if (format, device) not in _codebooks:
         _codebooks.setdefault((format, device), _uploaded_codebook(format, device))
@@ -141,6 +145,8 @@ def _codebook(format: str, device: torch.device) -> torch.Tensor | None:
 
 
 def _uploaded_codebook(format: str, device: torch.device) -> torch.Tensor | None:
+    if format in ("Q1_0", "Q2_0"):
+        return None
     reference = getattr(gguf.quants, "IQ4_NL" if format == "IQ4_XS" else format)
     reference.init_grid()
     entries = getattr(reference, "kvalues", reference.grid)

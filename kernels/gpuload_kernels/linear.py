@@ -10,7 +10,7 @@ Every product that feeds a sum is exact in float32, so fusing the two changes no
 import triton
 import triton.language as tl
 
-from gpuload_kernels.words import centred, f16, own_byte, u8, words
+from gpuload_kernels.words import centred, f16, own_byte, u8, u16, words
 
 
 @triton.jit
@@ -39,6 +39,21 @@ def scale_and_min(block: tl.tensor, at: tl.tensor) -> tuple[tl.tensor, tl.tensor
     scale = tl.where(at < 128, scale & 63, nibbles & 15 | scale >> 2 & 48)
     minimum = tl.where(at < 128, minimum & 63, nibbles >> 4 | minimum >> 2 & 48)
     return f16(block) * scale.to(tl.float32), f16(block + 2) * minimum.to(tl.float32)
+
+
+@triton.jit
+def q1_0(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl.tensor:
+    # 0: d | 2: a bit for each value, in order: set for d, and clear for -d
+    bit = (u8(block + 2 + at // 8) >> (at % 8 + lane)) & 1
+    return f16(block) * tl.where(bit == 1, 1.0, -1.0)
+
+
+@triton.jit
+def q2_0(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl.tensor:
+    # 0: d | 2: 2-bit codes, in order
+    eight = u16(block + 2 + (at // 8) * 2)
+    code = (eight >> ((at % 8 + lane) * 2)) & 3
+    return f16(block) * (code - 1).to(tl.float32)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import gpuload_kernels
-from gpuload.benchmarks.synthetic_blocks import random_blocks
+from gpuload.benchmarks.synthetic_blocks import random_blocks, reference_values
 from gpuload.formats import DECODABLE
 from gpuload.quant import blocks as twin
 from gpuload_kernels import blocks as kernels
@@ -38,7 +38,7 @@ def hard_blocks(name, values=4096 + 3 * 256):
 
 
 def reference(name, blocks, dtype):
-    return torch.from_numpy(gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[name])).to(dtype)
+    return torch.from_numpy(reference_values(name, blocks)).to(dtype)
 
 
 def assert_same_bits(got, expected):

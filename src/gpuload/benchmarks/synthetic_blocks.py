@@ -1,5 +1,6 @@
-"""Random GGUF blocks, for the benchmark, the demo and the tests."""
+"""Random GGUF blocks and their values, for the benchmark, the demo and the tests."""
 
+import gguf
 import numpy as np
 from numpy.typing import NDArray
 
@@ -37,3 +38,15 @@ def random_blocks(format: str, count: int, seed: int = 0) -> NDArray[np.uint8]:
         for offset in _SCALE_OFFSETS.get(format, (0,)):
             blocks[:, offset + 1] &= 0x9F
     return blocks
+
+
+def reference_values(format: str, data: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """What `data`, whose last dimension is whole blocks, must decode to. It owes nothing to gpuload's decoders."""
+    if format not in ("Q1_0", "Q2_0"):
+        return gguf.quants.dequantize(data, gguf.GGMLQuantizationType[format])
+    # These are newer than gguf 0.19, so they follow ggml's definitions.
+    blocks = data.reshape(-1, DECODABLE[format].block_bytes)
+    scale = blocks[:, :2].copy().view(np.float16).astype(np.float32)
+    bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
+    codes = 2 * bits - 1 if format == "Q1_0" else bits[:, 0::2] + 2 * bits[:, 1::2] - 1
+    return np.reshape(scale * codes, (*data.shape[:-1], -1))

@@ -106,6 +106,18 @@ def _scales_and_offsets(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return scales, mins.neg_()
 
 
+def _q1_0(blocks: Tensor) -> Fields:
+    return _codes(_bits(blocks[:, 2:]).mul_(2), 1), _half(blocks, 0), None
+
+
+def _q2_0(blocks: Tensor) -> Fields:
+    # Spread each byte over four: first its nibbles, and then their halves.
+    words = _gathered(blocks[:, 2:]).int()
+    words = (words | (words << 12)) & 0x000F000F
+    words = (words | (words << 6)) & 0x03030303
+    return _codes(words, 1), _half(blocks, 0), None
+
+
 def _q4_0(blocks: Tensor) -> Fields:
     return _codes(_planes(blocks[:, 2:], 4, 16), 8), _half(blocks, 0), None
 
@@ -156,6 +168,8 @@ def _q6_k(blocks: Tensor) -> Fields:
 
 # The other types go through gguf.quants, on the host.
 DECODERS: dict[str, Callable[[Tensor], Fields]] = {
+    "Q1_0": _q1_0,
+    "Q2_0": _q2_0,
     "Q4_0": _q4_0,
     "Q4_1": _q4_1,
     "Q5_0": _q5_0,
