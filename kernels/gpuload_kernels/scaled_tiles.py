@@ -1,6 +1,6 @@
 """A tile of a weight that is stored as codes, scales and zero points: W[n, k] = (code - zero) * scale, in float32.
 
-Two functions cover every scheme: one for codes that lie as the output does, and one for codes that lie across it.
+Three functions cover every scheme: for codes that lie as the output does, across it, and as one flat run.
 Each decodes the tile at (`n0`, `k0`) of matrix `batch`, and returns the values, their rows and columns, and a mask.
 """
 
@@ -16,6 +16,11 @@ def _e4m3(byte: tl.tensor) -> tl.tensor:
     bits = (byte.to(tl.int8, bitcast=True).to(tl.int32) << 20).to(tl.uint32, bitcast=True) & 0x87F00000
     value = bits.to(tl.float32, bitcast=True) * 2.0**120
     return tl.where(tl.abs(value) == 480.0, float("nan"), value)
+
+
+@triton.jit
+def _e5m2(byte: tl.tensor) -> tl.tensor:
+    return (byte.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
@@ -44,6 +49,17 @@ def _block_of(index: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def scaled_by_column(
+    values: tl.tensor, column_scales: tl.tensor, batch: tl.tensor, k: tl.tensor, K: tl.tensor, DIVIDE: tl.constexpr
+) -> tl.tensor:
+    """The last step for any tile, if the weight has a scale for each input. `k` counts from 0."""
+    if column_scales is not None:
+        factor = widened(tl.load(column_scales + batch * K + k, k < K, other=1.0))
+        values = tl.div_rn(values, factor) if DIVIDE else values * factor
+    return values
+
+
+@triton.jit
 def rows_tile(
     codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, groups: tl.tensor, global_scale: tl.tensor,
     batch: tl.tensor, n0: tl.tensor, k0: tl.tensor,
@@ -55,7 +71,7 @@ def rows_tile(
 
     The rows that it returns count from `n0`, and the columns from 0.
     """
-    RUN_BYTES: tl.constexpr = RUN * BITS // 8
+    RUN_BYTES: tl.constexpr = RUN if CODE == "int4" else RUN * BITS // 8
     MIDDLE: tl.constexpr = 1 << (BITS - 1)
     index = tl.arange(0, TILE_N * TILE_K // RUN)[:, None]
     n, run = index // (TILE_K // RUN), k0 // RUN + index % (TILE_K // RUN)
@@ -64,12 +80,20 @@ def rows_tile(
     inside = n_inside & (k < K)
 
     byte = run * RUN_BYTES + tl.arange(0, RUN_BYTES)[None, :]
-    codes += (batch * N + n0) * pitch
-    code = tl.load(codes + byte + n.to(tl.int64) * pitch, n_inside & (byte < pitch))
-    if BITS == 4:
-        code = tl.interleave(code.to(tl.int32) & 15, code.to(tl.int32) >> 4)
-    if CODE == "e4m3":
+    if CODE == "int4":  # N and n0 are even
+        codes += ((batch * N + n0) // 2) * pitch
+        code = tl.load(codes + byte + (n // 2).to(tl.int64) * pitch, n_inside & (byte < pitch))
+    else:
+        codes += (batch * N + n0) * pitch
+        code = tl.load(codes + byte + n.to(tl.int64) * pitch, n_inside & (byte < pitch))
+        if BITS == 4:
+            code = tl.interleave(code.to(tl.int32) & 15, code.to(tl.int32) >> 4)
+    if CODE == "int4":  # move the nibble to the top of the word, so that shifting back extends its sign
+        value = ((code.to(tl.int32) << (28 - (n % 2) * 4)) >> 28).to(tl.float32)
+    elif CODE == "e4m3":
         value = _e4m3(code)
+    elif CODE == "e5m2":
+        value = _e5m2(code)
     elif CODE == "e2m1":
         value = _e2m1(code)
     elif CODE == "int8":
@@ -95,6 +119,58 @@ def rows_tile(
         value -= zero.to(tl.float32)
     value *= _scale(tl.load(scales + cell, wanted), global_scale, batch, DIVIDES)
     return value, n, k, inside
+
+
+@triton.jit
+def _flat_scale(
+    scales: tl.tensor, scale_codebook: tl.tensor, scale_scales: tl.tensor, scale_offset: tl.tensor,
+    batch: tl.tensor, blocks: tl.tensor, block: tl.tensor, mask: tl.tensor, NESTED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The scale of `block`, in a matrix that has `blocks` of them."""
+    stored = tl.load(scales + batch * blocks + block, mask, other=0)
+    if NESTED:
+        entry = tl.load(scale_codebook + batch * 256 + stored.to(tl.int32))
+        factor = tl.load(scale_scales + batch * ((blocks + NESTED - 1) // NESTED) + block // NESTED, mask)
+        scale = entry * factor + tl.load(scale_offset + batch)
+    else:
+        scale = stored
+    return scale
+
+
+@triton.jit
+def flat_tile(
+    codes: tl.tensor, scales: tl.tensor, codebook: tl.tensor,
+    scale_codebook: tl.tensor, scale_scales: tl.tensor, scale_offset: tl.tensor,
+    batch: tl.tensor, n0: tl.tensor, k0: tl.tensor, N: tl.tensor, K: tl.tensor,
+    BLOCK: tl.constexpr, NESTED: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, RUN: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Nibbles index a codebook, and blocks run on from one row into the next. K is even, and BLOCK at least RUN.
+
+    The rows that it returns count from `n0`, and the columns from 0.
+    """
+    index = tl.arange(0, TILE_N * TILE_K // RUN)[:, None]
+    n = index // (TILE_K // RUN)
+    start = k0 + (index % (TILE_K // RUN)) * RUN
+    lane = tl.arange(0, RUN)[None, :]
+    n_inside = n < N - n0
+    run_inside = n_inside & (start < K)
+
+    pitch = K // 2
+    byte = start // 2 + tl.arange(0, RUN // 2)[None, :]
+    codes += (batch * N + n0) * pitch
+    pair = tl.load(codes + byte + n.to(tl.int64) * pitch, n_inside & (byte < pitch), other=0).to(tl.int32)
+    value = tl.load(codebook + batch * 16 + tl.interleave(pair >> 4, pair & 15))
+
+    # A run begins in one block, and may end in the next.
+    position = ((n0 + n).to(tl.int64) * K + start).to(tl.uint64)
+    block = (position // BLOCK).to(tl.int64)
+    left = BLOCK - (position % BLOCK).to(tl.int32)
+    blocks = (tl.cast(N, tl.int64) * K + BLOCK - 1) // BLOCK
+    crosses = run_inside & (left < RUN) & (block + 1 < blocks)
+    first = _flat_scale(scales, scale_codebook, scale_scales, scale_offset, batch, blocks, block, run_inside, NESTED)
+    second = _flat_scale(scales, scale_codebook, scale_scales, scale_offset, batch, blocks, block + 1, crosses, NESTED)
+    k = start + lane
+    return value * tl.where(lane < left, first, second), n, k, n_inside & (k < K)
 
 
 @triton.jit

@@ -7,15 +7,26 @@ from typing import Literal, NamedTuple
 
 
 class Scheme(NamedTuple):
-    """The arithmetic of a scaled weight: W[n, k] = (code - zero) * scale, in float32, rounded once."""
+    """The arithmetic of a scaled weight: W[n, k] = (code - zero) * scale, in float32, rounded once.
 
-    code: str  # "uint" (bit fields; with no zeros, zero is 2^(bits-1)), "int8", "e4m3" or "e2m1"
+    A global scale multiplies the scale first, and a scale for each column multiplies the result last. The codes:
+
+        uint         bit fields of int32 words. With no zero points, zero is 2^(bits-1).
+        int8, e4m3, e5m2
+        e2m1         two columns to a byte, the even one low
+        int4         two rows to a byte, the even one low, in two's complement
+        table        two columns to a byte, the even one high, that index a codebook. A block runs on into the next row.
+    """
+
+    code: str
     bits: int
     packing: str  # "rows": codes [N, K packed], scales [N, G]; "awq": [K, N packed], "gptq": [K packed, N], both [G, N]
     block: tuple[int, int]  # the outputs and inputs that share a scale; 0 means all of them
     zeros_minus_one: bool = False  # GPTQ v1
     global_divides: bool = False
     zeros_check: str = ""  # what GPTQ zero points are screened for: "mislabelled" or "wrapped"
+    columns_divide: bool = False
+    nested_block: int = 0  # if set, the scales are table codes too, and so many of them share a scale of their own
 
 
 class Span(NamedTuple):
@@ -31,9 +42,13 @@ class Span(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One stored tensor of a scaled weight. The parts of a QuantTensor are in memory, and need only role and name."""
+    """One stored tensor of a scaled weight. The parts of a QuantTensor are in memory, and need only role and name.
 
-    role: str  # "codes", "scales", "zeros", "groups" or "global_scale"
+    The roles are "codes", "scales", "zeros", "groups", "global_scale", "column_scales" and "codebook". A nested scale
+    is `scale_codebook[scales] * scale_scales + scale_offset`.
+    """
+
+    role: str
     name: str  # the last segment of its stored name
     format: str = ""  # a key of DENSE
     rows: Span | None = None  # None if all rows share it
@@ -141,7 +156,8 @@ GGUF_TYPES = {
     40: Format("NVFP4", "blocks", 64, 36),
     41: Format("Q1_0", "blocks", 128, 18),
     42: Format("Q2_0", "blocks", 64, 18),
+    43: DENSE["F8_E4M3"],
 }
 BLOCKS = {format.name: format for format in GGUF_TYPES.values() if format.kind == "blocks"}
-# `gguf.quants` has no decoder for the others, so there is nothing to be exact against.
-DECODABLE = {name: format for name, format in BLOCKS.items() if name not in ("Q8_1", "Q8_K", "Q1_0", "Q2_0")}
+# The other two hold activations, and llama.cpp writes no weights in them.
+DECODABLE = {name: format for name, format in BLOCKS.items() if name not in ("Q8_1", "Q8_K")}

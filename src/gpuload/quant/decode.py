@@ -24,7 +24,7 @@ def undecodable(format: Format) -> str | None:
         return f"its {format} is unknown to gpuload or to torch; {remedy}"
     if format.kind == "blocks" and format.name not in DECODABLE:
         remedy = "dequantize=False keeps it packed"
-        return f"{format} cannot be decoded, as the gguf package has no reference for it; {remedy}"
+        return f"{format} cannot be decoded, as it is a type for activations; {remedy}"
     return None
 
 
@@ -49,10 +49,11 @@ def decode(format: Format, parts: Mapping[str, torch.Tensor], out: torch.Tensor,
 
     if with_triton(backend, out.device, by_triton):
         return
-    if format.scheme:
-        decode_scaled(format.scheme, out, **inputs)
-    else:
-        decode_blocks(format, inputs["blocks"], out)
+    with torch.autocast(out.device.type, enabled=False):  # it would promote what the decoders stack
+        if format.scheme:
+            decode_scaled(format.scheme, out, **inputs)
+        else:
+            decode_blocks(format, inputs["blocks"], out)
 
 
 def by_role(format: Format, parts: Mapping[str, torch.Tensor], shape: torch.Size) -> dict[str, torch.Tensor]:
@@ -60,11 +61,16 @@ def by_role(format: Format, parts: Mapping[str, torch.Tensor], shape: torch.Size
     assert format.scheme
     batch, n, k = shape
     stored = {part.role: parts[part.name] for part in format.parts}
+    if format.scheme.code == "table":  # its other parts are flat
+        return {
+            role: part.reshape(batch, n if role == "codes" else 1, -1).contiguous() for role, part in stored.items()
+        }
     block_rows, _ = format.scheme.block
+    code_rows = n // 2 if format.scheme.code == "int4" else n
     scale_rows = math.ceil(n / block_rows) if block_rows else 1
     groups = stored["scales"].numel() // (batch * scale_rows)
     shapes = {
-        "rows": {"codes": (n, -1), "scales": (scale_rows, groups), "zeros": (-1, groups)},
+        "rows": {"codes": (code_rows, -1), "scales": (scale_rows, groups), "zeros": (-1, groups)},
         "awq": {"codes": (k, -1), "scales": (groups, n), "zeros": (groups, -1)},
         "gptq": {"codes": (-1, n), "scales": (groups, n), "zeros": (groups, -1)},
     }[format.scheme.packing]

@@ -3,6 +3,9 @@
 Version 1 is the arguments of `gpuload.quant.tensor._restore`: the version, the parts by name, the tuple that `write`
 gives, and whether the tensor is a parameter. Every field is spelled out here, so that no change to a type in memory
 changes a file.
+
+Version 2 has the same form, with schemes that the readers of version 1 would decode wrongly. A tensor is saved in the
+lowest version that holds it.
 """
 
 import functools
@@ -16,6 +19,9 @@ from gpuload.errors import CheckpointError
 from gpuload.formats import BLOCKS, Format, Part, Scheme, scaled_format
 
 VERSION = 1
+_LATEST_VERSION = 2
+_FIRST_CODES = ("uint", "int8", "e4m3", "e2m1")
+_FIRST_ROLES = ("codes", "scales", "zeros", "groups", "global_scale")
 
 
 class Layout(NamedTuple):
@@ -30,12 +36,23 @@ class Layout(NamedTuple):
     dtype: torch.dtype
 
 
+def version_of(layout: Layout) -> int:
+    """The version to save it as."""
+    return VERSION if _is_of_version_1(format_of(layout.format)) else _LATEST_VERSION
+
+
+def _is_of_version_1(format: Format) -> bool:
+    if format.scheme is None:
+        return True
+    return format.scheme.code in _FIRST_CODES and all(part.role in _FIRST_ROLES for part in format.parts)
+
+
 def write(layout: Layout) -> tuple[Any, ...]:
     return layout.format, layout.base, layout.transposed, layout.size, layout.stride, layout.offset, layout.dtype
 
 
 def read(version: int, fields: Sequence[Any]) -> Layout:
-    if version != VERSION:
+    if version not in (VERSION, _LATEST_VERSION):
         raise CheckpointError(f"this QuantTensor was saved in format {version}, by a later gpuload; upgrade")
     format, base, transposed, size, stride, offset, dtype = fields
     return Layout(format=format, base=base, transposed=transposed, size=size, stride=stride, offset=offset, dtype=dtype)
@@ -57,6 +74,8 @@ def spelled(format: Format) -> str:
         "global_divides": scheme.global_divides,
         "zeros_check": scheme.zeros_check,
     }
+    if not _is_of_version_1(format):
+        fields |= {"columns_divide": scheme.columns_divide, "nested_block": scheme.nested_block}
     return json.dumps([format.name, fields])
 
 
@@ -75,5 +94,7 @@ def format_of(text: str) -> Format:
         zeros_minus_one=fields["zeros_minus_one"],
         global_divides=fields["global_divides"],
         zeros_check=fields["zeros_check"],
+        columns_divide=fields.get("columns_divide", False),
+        nested_block=fields.get("nested_block", 0),
     )
     return scaled_format(name, scheme, [Part(role, part_name) for role, part_name in fields["roles"]])

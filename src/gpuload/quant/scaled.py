@@ -1,5 +1,6 @@
 """The torch twin of `gpuload_kernels.scaled`: W[n, k] = (code - zero) * scale, in float32, rounded once."""
 
+import math
 from collections.abc import Iterator
 from itertools import product
 
@@ -12,6 +13,7 @@ from gpuload.formats import Scheme
 _CPU_CHUNK, _DEVICE_CHUNK = 2**19, 2**21
 _AWQ_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+_FLOAT8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 
 def decode_scaled(
@@ -22,6 +24,8 @@ def decode_scaled(
     zeros: Tensor | None = None,
     groups: Tensor | None = None,
     global_scale: Tensor | None = None,
+    column_scales: Tensor | None = None,
+    **tables: Tensor,
 ) -> None:
     """Decode into `out`, [B, N, K].
 
@@ -30,6 +34,8 @@ def decode_scaled(
     """
     if not out.numel():
         return
+    if scheme.code == "table":
+        return _decode_flat(scheme, out, codes, scales, **tables)
     if scheme.packing != "rows":  # from here on, every part has the outputs on axis 1
         codes, scales, zeros = codes.mT, scales.mT, None if zeros is None else zeros.mT
     if scales.dtype == torch.uint8:
@@ -64,7 +70,44 @@ def decode_scaled(
                 apply(values.view(*cells.shape, -1), cells[..., None])
             else:
                 apply(values.flatten(0, 1), torch.index_select(cells, 1, column_of, out=spare.flatten(0, 1)))
+        if column_scales is not None:
+            factors = column_scales[b, :, k].float()
+            values = values.div_(factors) if scheme.columns_divide else values.mul_(factors)
         box.copy_(values)
+
+
+def _decode_flat(
+    scheme: Scheme,
+    out: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    codebook: Tensor,
+    scale_codebook: Tensor | None = None,
+    scale_scales: Tensor | None = None,
+    scale_offset: Tensor | None = None,
+) -> None:
+    """Table codes, whose blocks run on from one row into the next."""
+    _, N, K = out.shape
+    _, block = scheme.block
+    whole_blocks = block // math.gcd(block, K)  # so many rows end where a block does
+    chunk = _CPU_CHUNK if out.is_cpu else _DEVICE_CHUNK
+    height = min(N, whole_blocks * max(1, chunk // (whole_blocks * K)))
+    scratch = out.new_empty((-(-height * K // block), block), dtype=torch.float32)
+    for b, first_row in product(range(len(out)), range(0, N, height)):
+        box = out[b, first_row : first_row + height]
+        blocks = slice(first_row * K // block, -(-(first_row + len(box)) * K // block))
+        scale = scales[b, 0, blocks]
+        if scale_codebook is not None and scale_scales is not None and scale_offset is not None:
+            outer_blocks, outer_of = _blocks(blocks, scheme.nested_block, out.device)
+            scale = scale_codebook[b, 0][scale.int()] * scale_scales[b, 0, outer_blocks][outer_of] + scale_offset[b, 0]
+
+        # One lookup gives both values of a byte, as the halves of an int64.
+        pairs = torch.cartesian_prod(codebook[b, 0], codebook[b, 0]).view(torch.int64).view(-1)
+        values = scratch.view(-1)[: box.numel()]
+        stored = codes[b, first_row : first_row + height].view(-1)
+        torch.index_select(pairs, 0, stored.int(), out=values.view(torch.int64))
+        scratch[: len(scale)].mul_(scale[:, None])
+        box.copy_(values.view(box.shape))
 
 
 def _boxes(out: Tensor, indexed_groups: int) -> Iterator[tuple[slice, ...]]:
@@ -89,12 +132,17 @@ def _blocks(span: slice, block: int, device: torch.device) -> tuple[slice, Tenso
 
 
 def _decode_codes(scheme: Scheme, codes: Tensor, n: slice, k: slice, values: Tensor, spare: Tensor) -> None:
+    if scheme.code == "int4":
+        pairs = codes[:, n.start // 2 : n.stop // 2, k].view(torch.int8)
+        values[:, 0::2] = (pairs << 4) >> 4
+        values[:, 1::2] = pairs >> 4
+        return
     if scheme.packing == "awq":
         fields = _awq_fields(codes[:, :, k], n, spare)
     else:
         fields = _fields(codes[:, n], k, scheme.bits) if scheme.code in ("uint", "e2m1") else codes[:, n, k]
-    if scheme.code == "e4m3":  # a table is faster than torch's own cast
-        table = torch.arange(256, dtype=torch.uint8, device=codes.device).view(torch.float8_e4m3fn).float()
+    if scheme.code in _FLOAT8:  # a table is faster than torch's own cast
+        table = torch.arange(256, dtype=torch.uint8, device=codes.device).view(_FLOAT8[scheme.code]).float()
     elif scheme.code == "e2m1":
         table = values.new_tensor(_E2M1)
     else:

@@ -15,7 +15,6 @@ from gpuload.transfer.windows import MOST_JOBS, STAGED, Job
 ROW_BYTES = 128
 TABLE_BYTES = MOST_JOBS * ROW_BYTES
 _NO_LOOP = Loop(1, 0, 0)
-_SIDE_COLUMNS = {"scales": 0, "zeros": 1, "groups": 2, "global_scale": 3}
 
 _compiled: dict[tuple[Decoding, torch.device], Any] = {}
 _compiling = threading.Lock()
@@ -82,8 +81,6 @@ def _around_runs(form: Form) -> tuple[int, ...]:
 
 
 def _scaled_rows(kernel: Any, decoding: Decoding, jobs: list[Job], addresses: Mapping[int, int]) -> tuple[bytes, int]:
-    columns = [_SIDE_COLUMNS[part.role] for part in decoding.format.parts[1:]]
-    side_addresses = [0] * len(_SIDE_COLUMNS)
     itemsize = decoding.dtype.itemsize
     buffer, slot = addresses[STAGED], addresses[SIDES]
     table = []
@@ -93,9 +90,9 @@ def _scaled_rows(kernel: Any, decoding: Decoding, jobs: list[Job], addresses: Ma
         matrix = task.form.matrix
         assert matrix
         tile = tile_of(matrix, job.start, job.iterations)
-        for number, column in enumerate(columns):
-            own_matrix = task.sides[number] + job.box * matrix.sides[number].matrix_bytes
-            side_addresses[column] = slot + own_matrix + tile.sides[number].start
+        side_addresses = []
+        for first_matrix, side, own in zip(task.sides, matrix.sides, tile.sides, strict=True):
+            side_addresses.append(slot + first_matrix + job.box * side.matrix_bytes + own.start)
         target = addresses[task.destination] + job.target + tile.target * itemsize
         layout = (task.form.row_bytes, matrix.groups, matrix.row_stride, matrix.column_stride)
         row, own_tiles = kernel.row(tiles, buffer + job.staged, target, tile.rows, tile.columns, layout, side_addresses)

@@ -27,11 +27,11 @@ class Target(NamedTuple):
     @property
     def allocations(self) -> list[int]:
         """The bytes of each new tensor that it takes."""
+        if self.into is not None:
+            return []
         if self.packed:
             return [part.nbytes for part in self.packed.parts.values()]
-        if self.into is None:
-            return [math.prod(self.tensor.shape) * self.dtype.itemsize]
-        return []
+        return [math.prod(self.tensor.shape) * self.dtype.itemsize]
 
 
 def check_dtype(dtype: torch.dtype | None) -> None:
