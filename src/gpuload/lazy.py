@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 from gpuload.errors import CheckpointError, fault
 from gpuload.formats import WIDE_FLOATS, Format, Span, mixed_format
@@ -28,13 +30,24 @@ class Stored(NamedTuple):
 class Axis(NamedTuple):
     """One loop over a piece: each iteration moves `pitch` bytes in the file and `step` places along the result's `dim`.
 
-    The axis inside a quantized block has pitch 0, and cannot be cut.
+    An axis inside a quantized block has pitch 0, and cannot be cut.
     """
 
     size: int
     pitch: int
     dim: int
     step: int = 1
+
+
+class Fixup(NamedTuple):
+    """A change to each value of a piece. It is made in float32, after decoding and before any cast."""
+
+    kind: Literal["minus one", "log of minus", "scale"]
+    factor: float = 1.0  # a scale's
+
+
+MINUS_ONE = Fixup("minus one")
+LOG_OF_MINUS = Fixup("log of minus")
 
 
 class Piece(NamedTuple):
@@ -51,12 +64,16 @@ class Piece(NamedTuple):
     axes: tuple[Axis, ...]  # in file order, outermost first
     corner: tuple[int, ...]  # where its first element lands
     offset: int = 0  # of that element, from the start of each stored tensor
-    minus_one: bool = False  # llama.cpp stores Gemma's norms with 1 added
+    fixup: Fixup | None = None
     parts: tuple[LazyTensor, ...] = ()
 
     @property
     def name(self) -> str:
         return self.stored[0].name
+
+    @property
+    def minus_one(self) -> Fixup | None:
+        return self.fixup
 
     @property
     def elements(self) -> int:
@@ -69,7 +86,7 @@ class Piece(NamedTuple):
         return self.elements * self.format.block_bytes // self.format.block
 
     def moved(self, axes: Sequence[Axis], corner: Sequence[int]) -> Piece:
-        return Piece(self.stored, self.format, tuple(axes), tuple(corner), self.offset, self.minus_one, self.parts)
+        return Piece(self.stored, self.format, tuple(axes), tuple(corner), self.offset, self.fixup, self.parts)
 
     def fault(self, cause: str) -> CheckpointError:
         return fault(self.stored[0].blob, cause, self.name)
@@ -83,6 +100,7 @@ class LazyTensor:
     stored_as: Format
     pieces: tuple[Piece, ...]
     fused_dim: int | None = None  # the dimension that holds gate, then up
+    _share_of: LazyTensor | None = None  # what a rank's share was cut from, so that all ranks load in one order
 
     @property
     def format(self) -> str:
@@ -91,6 +109,14 @@ class LazyTensor:
     @property
     def nbytes(self) -> int:
         return sum([piece.nbytes for piece in self.pieces])
+
+    def __getitem__(self, index: Any) -> Any:
+        """A part of it, by integers and unit-step slices. Its `load` reads only that part."""
+        return importlib.import_module("gpuload.slices").whole(self)[index]
+
+    def load(self, device: Any = None, dtype: Any = None) -> Any:
+        """Read it into a dense tensor. `device` and `dtype` are as in `gpuload.load`."""
+        return self[...].load(device, dtype)
 
     def __repr__(self) -> str:
         return f"LazyTensor({self.format}, {list(self.shape)})"
@@ -133,10 +159,7 @@ def blame(tensor: LazyTensor, cause: str) -> CheckpointError:
 def require_whole_rows(tensor: LazyTensor) -> None:
     """Refuse a tensor whose blocks cross rows: it can only be decoded whole, into contiguous memory."""
     for piece in tensor.pieces:
-        if piece.format.kind != "blocks":
-            continue
-        blocks = piece.axes[-2]
-        if blocks.size * piece.format.block > tensor.shape[blocks.dim]:
+        if piece.format.kind == "blocks" and piece.stored[0].shape[-1] % piece.format.block:
             raise piece.fault(f"its {piece.format} blocks cross rows, so it cannot be cut or reordered; load it whole")
 
 
@@ -326,29 +349,107 @@ def unbind(tensor: LazyTensor) -> list[LazyTensor]:
     return rows
 
 
+def permute(tensor: LazyTensor, order: Sequence[int]) -> LazyTensor:
+    """`tensor.permute(order)`."""
+
+    def reordered(at: Sequence[int]) -> list[int]:
+        return [at[dim] for dim in order]
+
+    return remap(tensor, lambda axis: axis._replace(dim=order.index(axis.dim)), reordered, reordered(tensor.shape))
+
+
 def transpose(tensor: LazyTensor) -> LazyTensor:
     """Swap the last two dimensions."""
     last = len(tensor.shape) - 1
     if last < 1:
         raise blame(tensor, f"its shape {list(tensor.shape)} is not a matrix's")
-    other = {last: last - 1, last - 1: last}
+    return permute(tensor, [*range(last - 1), last, last - 1])
 
-    def swapped(at: Sequence[int]) -> tuple[int, ...]:
-        return (*at[:-2], at[-1], at[-2])
 
-    return remap(tensor, lambda a: a._replace(dim=other.get(a.dim, a.dim)), swapped, swapped(tensor.shape))
+def split(tensor: LazyTensor, dim: int, sizes: Sequence[int]) -> list[LazyTensor]:
+    """`tensor.split(sizes, dim)`."""
+    if dim >= len(tensor.shape) or sum(sizes) != tensor.shape[dim] or min(sizes) < 0:
+        raise blame(tensor, f"its shape {list(tensor.shape)} does not split into {list(sizes)} along dimension {dim}")
+    bounds = itertools.accumulate(sizes, initial=0)
+    return [narrow(tensor, dim, start, stop) for start, stop in itertools.pairwise(bounds)]
+
+
+def _in_runs(piece: Piece, dim: int, run: int) -> Piece | None:
+    """The piece with `dim` made two, the second of size `run`. None if that is no longer one box."""
+    axes = []
+    for axis in piece.axes:
+        per_run, rest = divmod(run, axis.step)
+        if axis.dim != dim:
+            axes.append(axis._replace(dim=axis.dim + 1) if axis.dim > dim else axis)
+        elif axis.size == 1 or axis.size * axis.step <= run:
+            axes.append(axis._replace(dim=dim + 1))
+        elif axis.step % run == 0:
+            axes.append(axis._replace(step=axis.step // run))
+        elif rest or axis.size % per_run or piece.parts or axis.pitch == LISTED:
+            return None
+        else:
+            axes.append(Axis(axis.size // per_run, axis.pitch * per_run, dim))
+            axes.append(Axis(per_run, axis.pitch, dim + 1, axis.step))
+    moved = piece.moved(axes, _replaced(piece.corner, dim, *divmod(piece.corner[dim], run)))
+    return moved if _extent(moved, dim + 1).stop <= run else None
+
+
+def unflatten(tensor: LazyTensor, dim: int, sizes: Sequence[int]) -> LazyTensor:
+    """`tensor.unflatten(dim, sizes)`. It may divide a block, whose values are then moved after decoding."""
+    if dim >= len(tensor.shape) or math.prod(sizes) != tensor.shape[dim] or min(sizes) < 1:
+        raise blame(tensor, f"its shape {list(tensor.shape)} does not unfold into {list(sizes)} along dimension {dim}")
+    require_whole_rows(tensor)
+    for count in sizes[:-1]:
+        run = tensor.shape[dim] // count
+        pieces = [moved for piece in tensor.pieces if (moved := _in_runs(piece, dim, run))]
+        if len(pieces) == len(tensor.pieces):
+            tensor = LazyTensor(_replaced(tensor.shape, dim, count, run), tensor.stored_as, tuple(pieces))
+        else:
+            tensor = stack(split(tensor, dim, [run] * count), dim)
+        dim += 1
+    return tensor
+
+
+def reshape(tensor: LazyTensor, shape: Sequence[int]) -> LazyTensor:
+    """`tensor.reshape(shape)`, with every size given."""
+    shape = tuple(shape)
+    if math.prod(shape) != math.prod(tensor.shape):
+        raise blame(tensor, f"its shape {list(tensor.shape)} cannot become {list(shape)}")
+    if shape == tensor.shape:
+        return tensor
+    if 0 in shape:
+        return LazyTensor(shape, tensor.stored_as, ())
+    if not shape:
+        return unbind(reshape(tensor, [1]))[0]
+    if not tensor.shape:
+        tensor = stack([tensor])
+    # The last dimensions that both shapes share are left alone, and so are their blocks.
+    kept = 0
+    while kept + 1 < min(len(shape), len(tensor.shape)) and shape[-1 - kept] == tensor.shape[-1 - kept]:
+        kept += 1
+    while len(tensor.shape) > kept + 1:
+        tensor = flatten(tensor, 0)
+    return unflatten(tensor, 0, shape[: len(shape) - kept])
+
+
+def transpose_runs(tensor: LazyTensor, dim: int, sizes: tuple[int, int, int, int]) -> LazyTensor:
+    """See `dim` as these four dimensions, swap the middle two, and merge them again."""
+    unfolded = unflatten(tensor, dim, sizes)
+    order = list(range(len(unfolded.shape)))
+    order[dim + 1 : dim + 3] = dim + 2, dim + 1
+    return flatten(flatten(flatten(permute(unfolded, order), dim), dim), dim)
 
 
 def unzip_rows(tensor: LazyTensor, groups: int) -> LazyTensor:
-    """In each of `groups` runs of rows, put the even rows before the odd. Takes one stored tensor, or its rows."""
-    (piece,) = tensor.pieces
-    rows, *rest = piece.axes
-    half, odd = divmod(rows.size, 2 * groups)
-    if odd or rows.step != 1:
-        raise piece.fault(f"its {tensor.shape[0]} rows do not make {groups} heads of paired rows")
-    axes = [
-        Axis(groups, 2 * half * rows.pitch, 0, 2 * half),
-        Axis(half, 2 * rows.pitch, 0),
-        Axis(2, rows.pitch, 0, half),
-    ]
-    return LazyTensor(tensor.shape, tensor.stored_as, (piece.moved(axes + rest, piece.corner),))
+    """In each of `groups` runs of rows, put the even rows before the odd."""
+    pairs, odd = divmod(tensor.shape[0], 2 * groups)
+    if odd:
+        raise blame(tensor, f"its {tensor.shape[0]} rows do not make {groups} heads of paired rows")
+    return transpose_runs(tensor, 0, (groups, pairs, 2, 1))
+
+
+def fixed_up(tensor: LazyTensor, fixup: Fixup) -> LazyTensor:
+    """The tensor with one change to each of its values."""
+    if any(piece.fixup or piece.parts for piece in tensor.pieces):
+        raise blame(tensor, "it has a scale, and its values need a second change; try names='stored'")
+    return replace(tensor, pieces=tuple(piece._replace(fixup=fixup) for piece in tensor.pieces))

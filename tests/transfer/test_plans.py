@@ -22,7 +22,7 @@ def grow(rng, leaves, depth):
     other, other_eager = rng.choice(leaves)
     if other.shape != tensor.shape:
         other, other_eager = tensor, eager
-    match rng.choice(["stack", "fuse", "slice", "slice", "transpose", "flatten", "index"]):
+    match rng.choice(["stack", "fuse", "slice", "slice", "transpose", "flatten", "index", "shuffle", "reshape"]):
         case "stack" if eager.dim() < 4:
             return lazy.stack([tensor, other, tensor], dim), torch.stack([eager, other_eager, eager], dim)
         case "fuse":
@@ -35,6 +35,17 @@ def grow(rng, leaves, depth):
             return lazy.transpose(tensor), eager.mT
         case "flatten" if dim + 1 < eager.dim():
             return lazy.flatten(tensor, dim), eager.flatten(dim, dim + 1)
+        case "shuffle" if eager.shape[dim] % 6 == 0:
+            sizes = (1, *rng.sample([2, 3], 2), eager.shape[dim] // 6)
+            shuffled = eager.unflatten(dim, sizes).transpose(dim + 1, dim + 2).flatten(dim, dim + 3)
+            return lazy.transpose_runs(tensor, dim, sizes), shuffled
+        case "shuffle" if eager.shape[dim] % 32 == 0:
+            sizes = (eager.shape[dim] // 32, 2, 4, 4)
+            shuffled = eager.unflatten(dim, sizes).transpose(dim + 1, dim + 2).flatten(dim, dim + 3)
+            return lazy.transpose_runs(tensor, dim, sizes), shuffled
+        case "reshape":
+            reshaped = eager.reshape(rng.choice([n for n in (1, 2, 3, 4) if eager.numel() % n == 0]), 1, -1)
+            return lazy.reshape(tensor, reshaped.shape), reshaped
         case "index" if eager.dim() > 1:
             row = rng.randrange(len(eager))
             return lazy.unbind(lazy.narrow(tensor, 0, row, row + 1))[0], eager[row]
@@ -58,6 +69,11 @@ def test_random_plans(seed, tmp_path, device, backend, monkeypatch):
     leaves = [(checkpoint[name], eager.float()) for name, eager in values.items()]
     for tensor, eager in leaves[:2]:
         leaves.append((lazy.unzip_rows(tensor, 2), eager.unflatten(0, (2, 3, 2)).transpose(1, 2).flatten(0, 2)))
+
+    for tensor, eager in leaves[:1] if seed % 2 else ():
+        sizes = (3, 2, 4, 4)
+        leaves.append((lazy.transpose_runs(tensor, 1, sizes), eager.unflatten(1, sizes).transpose(2, 3).flatten(1)))
+        leaves.append((lazy.fixed_up(tensor, lazy.Fixup("scale", 0.375)), eager * 0.375))
 
     plans = {}
     while len(plans) < (2 if interpreted else 40):

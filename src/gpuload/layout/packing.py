@@ -22,7 +22,7 @@ def packed(tensor: LazyTensor) -> Packed | None:
     first = tensor.pieces[0]
     if first.format.kind not in ("blocks", "scaled"):
         return None
-    if any(piece.minus_one or piece.format != first.format for piece in tensor.pieces):
+    if any(piece.fixup or piece.format != first.format for piece in tensor.pieces):
         return None
     pack = _scaled if first.parts else _blocks
     if first.axes[-1].dim == len(tensor.shape) - 1:
@@ -44,10 +44,11 @@ def _blocks(tensor: LazyTensor) -> Packed | None:
     pieces = []
     for piece in tensor.pieces:
         *outer, inside = piece.axes
-        along_rows = [axis.step for axis in piece.axes if axis.dim == last]
-        if along_rows != [format.block, 1] or inside.dim != last or tensor.shape[last] % format.block:
+        along_rows = [axis.step for axis in outer if axis.dim == last and axis.size > 1]
+        places = [*along_rows, piece.corner[last], tensor.shape[last]]
+        if inside != Axis(format.block, 0, last) or any(place % format.block for place in places):
             return None
-        axes = [axis._replace(step=format.block_bytes) if axis.dim == last else axis for axis in outer]
+        axes = [axis._replace(step=in_bytes(axis.step) or 1) if axis.dim == last else axis for axis in outer]
         axes.append(Axis(format.block_bytes, 1, last))
         corner = (*piece.corner[:-1], in_bytes(piece.corner[-1]))
         pieces.append(piece._replace(format=DENSE["U8"], axes=tuple(axes), corner=corner))

@@ -10,7 +10,7 @@ import torch
 
 from gpuload import lazy
 from gpuload.formats import DENSE, Format, Span
-from gpuload.lazy import LISTED, Axis, Piece
+from gpuload.lazy import LISTED, Axis, Fixup, Piece
 from gpuload.quant.backends import KERNEL_DTYPES
 from gpuload.runtime.devices import DTYPES
 from gpuload.storage.store import PAGE
@@ -48,7 +48,7 @@ class Decoding:
     dtype: torch.dtype
     kernel: str  # the module of gpuload_kernels that can do it from a table, or "" if only torch can
     aligned: bool = False  # the kernel's variant with wide stores will do
-    minus_one: bool = False
+    fixup: Fixup | None = None
 
 
 decoding_of = functools.cache(Decoding)
@@ -124,6 +124,7 @@ class Form:
     inner: tuple[Loop, ...] = ()  # the other loops, outermost first; the last loop of all is over blocks or values
     step: int = 1  # from one value of a block or a run to the next in the destination, in elements
     matrix: Matrix | None = None
+    in_block: tuple[Loop, ...] = ()  # over a block's values; there are several if a conversion reordered them
 
     @functools.cached_property
     def least_span(self) -> int:
@@ -193,9 +194,7 @@ def _alignment(format: Format, box_bytes: int) -> int:
     return VECTOR if box_bytes >= PAGE else format.block_bytes
 
 
-def _decoding(format: Format, dtype: torch.dtype, minus_one: bool, aligned: bool) -> Decoding:
-    if minus_one:
-        return decoding_of(format, dtype, "", False, True)
+def _decoding(format: Format, dtype: torch.dtype, aligned: bool) -> Decoding:
     if DTYPES.get(format.name) == dtype:  # only reordered, which is not worth importing Triton for
         bits = _BITS[dtype.itemsize]
         return decoding_of(bits, DTYPES[bits.name], "")
@@ -210,7 +209,7 @@ def _decoding(format: Format, dtype: torch.dtype, minus_one: bool, aligned: bool
 def runs_form(
     axes: tuple[Axis, ...],
     format: Format,
-    minus_one: bool,
+    fixup: Fixup | None,
     dtype: torch.dtype,
     strides: tuple[int, ...],
     aligned: bool,
@@ -223,17 +222,20 @@ def runs_form(
     step = 1
     if moving and moving[-1].pitch in (0, format.block_bytes):  # the axis inside a block, or along a dense row
         step = moving[-1].step * strides[moving[-1].dim]
+    in_block = tuple(Loop(axis.size, 0, axis.step * strides[axis.dim] * itemsize) for axis in moving if not axis.pitch)
     outer = [Loop(axis.size, axis.pitch, axis.step * strides[axis.dim] * itemsize) for axis in moving if axis.pitch]
     loops = _merged(Loop(1, format.block_bytes, format.block * step * itemsize), outer)
 
     kept = min(_in_one_range(loops, limits.row_gap), _MOST_LOOPS)
-    in_one_copy = _in_one_copy(loops) if DTYPES.get(format.name) == dtype and not minus_one else 0
+    in_one_copy = _in_one_copy(loops) if DTYPES.get(format.name) == dtype and not fixup else 0
     if in_one_copy:
         kept = min(kept, in_one_copy)
         decoding = None
+    elif fixup or len(in_block) > 1:  # no table kernel changes values, or moves them within a block
+        decoding = Decoding(format, dtype, "", fixup=fixup)
     else:
         aligned = aligned and step == 1 and all(loop.stride % VECTOR == 0 for loop in loops)
-        decoding = _decoding(format, dtype, minus_one, aligned)
+        decoding = _decoding(format, dtype, aligned)
     # A large iteration would leave much of a window empty.
     while kept > 1 and loops[-kept].pitch > limits.window // 4 and not uncut:
         kept -= 1
@@ -253,6 +255,7 @@ def runs_form(
         alignment=_alignment(format, first.size * nbytes),
         inner=tuple(inner),
         step=step,
+        in_block=in_block,
     )
 
 
@@ -314,7 +317,7 @@ def _scaled_form(piece: Piece, codes: Piece, dtype: torch.dtype, strides: tuple[
     if not cut_by_rows:  # a cut along K must keep that promise
         values = math.lcm(values, VECTOR)
     return Form(
-        decoding=_decoding(piece.format, dtype, False, aligned),
+        decoding=_decoding(piece.format, dtype, aligned),
         boxes=_boxes(batch),
         outer=Loop(stored_rows.size, stored_rows.pitch, 0),
         granule=codes_span.entries(values),

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from gpuload.lazy import Fixup
 from gpuload.quant import decode
 from gpuload.quant.backends import KERNEL_DTYPES
 from gpuload.quant.scaled import decode_scaled
 from gpuload.runtime.devices import DTYPES
-from gpuload.transfer.forms import GATHER, Decoding, tile_of
+from gpuload.transfer.forms import GATHER, Decoding, Loop, tile_of
 from gpuload.transfer.plan import SIDES
 from gpuload.transfer.windows import STAGED, Job
 
@@ -30,16 +31,18 @@ def place(decoding: Decoding, job: Job, tensors: Mapping[int, Tensor], backend: 
 
     format = decoding.format
     sizes = [job.iterations, *(loop.size for loop in form.inner)]
-    strides = [loop.stride // decoding.dtype.itemsize for loop in (form.outer, *form.inner)]
-    whole = _view(destination, target, decoding.dtype, [*sizes, format.block], [*strides, form.step])
+    in_block = form.in_block or (Loop(1, 0, 0),)
+    strides = [loop.stride // decoding.dtype.itemsize for loop in (form.outer, *form.inner, *in_block)]
+    whole = _view(destination, target, decoding.dtype, [*sizes, *(loop.size for loop in in_block)], strides)
+    is_plain = format.kind == "blocks" and len(in_block) == 1 and not decoding.fixup
     overflowed = False
     for blocks, out in _slices(raw.view(*sizes, format.block_bytes), whole):
-        if format.kind == "blocks" and out.dtype in KERNEL_DTYPES and out.is_contiguous() and not decoding.minus_one:
+        if is_plain and out.dtype in KERNEL_DTYPES and out.is_contiguous():
             decode.decode(format, {"blocks": blocks}, out, backend)
         else:
-            assign(out, _exact(decoding, blocks, backend))
+            assign(out, _exact(decoding, blocks, backend).view(out.shape))
         if _may_have_overflowed(out):
-            overflowed |= _overflows(_exact(decoding, blocks, backend), out)
+            overflowed |= _overflows(_exact(decoding, blocks, backend).view(out.shape), out)
     return overflowed
 
 
@@ -69,7 +72,17 @@ def _exact(decoding: Decoding, blocks: Tensor, backend: str) -> Tensor:
     else:
         values = blocks.new_empty((*blocks.shape[:-1], format.block), dtype=torch.float32)
         decode.decode(format, {"blocks": blocks}, values, backend)
-    return values.float() - 1 if decoding.minus_one else values
+    return _fixed_up(values.float(), decoding.fixup) if decoding.fixup else values
+
+
+def _fixed_up(values: Tensor, fixup: Fixup) -> Tensor:
+    match fixup.kind:
+        case "minus one":
+            return values - 1
+        case "log of minus":  # in float64, so that every device rounds to the same float32
+            return values.double().neg().log().float()
+        case "scale":
+            return values * fixup.factor
 
 
 def assign(out: Tensor, values: Tensor) -> None:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from gpuload.errors import fault, warn
 from gpuload.layout.llama_cpp.architectures import ARCHITECTURES, Names
 from gpuload.layout.llama_cpp.undo import Block, Settings, UnknownConversionError
 from gpuload.lazy import LazyTensor
@@ -24,6 +25,19 @@ def gguf_settings(metadata: Mapping[str, Any]) -> Settings:
 
 def has_llama_cpp_names(tensors: Tensors) -> bool:
     return any(name == "token_embd.weight" or _BLOCK.fullmatch(name) for name in tensors)
+
+
+def hugging_face_form(tensors: Tensors, metadata: Mapping[str, Any], file: object, required: bool) -> Tensors | None:
+    """None if the conversion is not known, and the file's own names will do."""
+    try:
+        return from_llama_cpp(tensors, metadata)
+    except UnknownConversionError as error:
+        if required:
+            cause = f"its Hugging Face form is not known: {error}"
+            raise fault(file, f"{cause}; names='stored' gives the file's own") from None
+        if has_llama_cpp_names(tensors):
+            warn(f"{file}: keeping llama.cpp's names and layout, as {error}; names='stored' pins them")
+        return None
 
 
 def from_llama_cpp(tensors: Tensors, metadata: Mapping[str, Any]) -> Tensors:

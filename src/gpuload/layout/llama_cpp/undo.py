@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from gpuload import lazy
@@ -110,7 +109,7 @@ def shared_gate_as_row(block: Block, settings: Settings) -> None:
 def norms_minus_one(block: Block, settings: Settings) -> None:
     for name, tensor in block.items():
         if name.endswith("norm.weight"):
-            block[name] = replace(tensor, pieces=tuple(piece._replace(minus_one=True) for piece in tensor.pieces))
+            block[name] = lazy.fixed_up(tensor, lazy.MINUS_ONE)
 
 
 def transposed(*stems: str) -> Step:
