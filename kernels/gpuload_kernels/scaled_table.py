@@ -20,10 +20,8 @@ _SIDES = tl.constexpr(10)  # the addresses of the other parts, from here to the 
 _ROW = struct.Struct("<16q")
 
 # Which of those holds each role. Table codes have none of the roles whose places theirs take.
-_SIDE_COLUMNS = {
-    **{"scales": 0, "zeros": 1, "groups": 2, "global_scale": 3, "column_scales": 4},
-    **{"codebook": 1, "scale_codebook": 2, "scale_scales": 3, "scale_offset": 4},
-}
+_SIDE_COLUMNS = {"scales": 0, "zeros": 1, "groups": 2, "global_scale": 3, "column_scales": 4}
+_SIDE_COLUMNS |= {"codebook": 1, "scale_codebook": 2, "scale_scales": 3, "scale_offset": 4}
 
 _TYPES = FLOATS | {torch.int8: tl.int8, torch.uint8: tl.uint8, torch.int32: tl.int32}
 

@@ -4,6 +4,7 @@ import random
 import re
 
 import pytest
+import regex
 
 from gpuload.layout.schemes import patterns
 from gpuload.layout.schemes.layer import UnsupportedError
@@ -47,3 +48,31 @@ def test_a_pattern_that_backtracks_for_ever_is_refused(monkeypatch):
     monkeypatch.setattr(patterns, "SECONDS", 0.05)
     with pytest.raises(UnsupportedError, match="too long"):
         Patterns(["(a|aa)+$"]).first_match("a" * 80 + "b")
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "(?:a{60000}){60000}",
+        "((a{999}){999}){999}",
+        "(" * 40 + "a" + ")+" * 40,
+        "(?x)(a{60000}) {60000}",
+        "a" * (patterns.MOST_CHARACTERS + 1),
+    ],
+    ids=range(5),
+)
+def test_a_pattern_that_would_not_fit_in_memory_is_never_compiled(pattern, monkeypatch):
+    monkeypatch.setattr(regex, "compile", None)
+    with pytest.raises(UnsupportedError, match="too long"):
+        Patterns([pattern]).first_match("a")
+
+
+def test_a_long_list_of_layers_with_counted_digits_is_ordinary():
+    pattern = "|".join(rf"layers\.{n}\.experts\.\d{{1,3}}\.(up|down)+_proj" for n in range(200))
+    assert Patterns([pattern]).first_match("layers.199.experts.12.up_proj") == 0
+
+
+def test_a_flood_of_patterns_is_refused(monkeypatch):
+    monkeypatch.setattr(patterns, "SECONDS", 0.01)
+    with pytest.raises(UnsupportedError, match="too many"):
+        Patterns([f".*{n}.*" for n in range(10**6)])

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gguf
 import torch
 
 from gpuload.benchmarks import timing
-from gpuload.benchmarks.synthetic_blocks import random_blocks
+from gpuload.benchmarks.synthetic_blocks import random_blocks, reference_values
 from gpuload.benchmarks.synthetic_scaled import SCALED_CASES
 from gpuload.formats import DECODABLE, Format
 from gpuload.quant.backends import choose_backend
@@ -52,7 +51,7 @@ def make_case(name: str, shape: tuple[int, int], device: torch.device) -> Case:
     period = random_blocks(name, min(count, _PERIOD))
     packed, reference = (
         torch.from_numpy(array).to(device).repeat(math.ceil(count / _PERIOD), 1)[:count]
-        for array in (period, gguf.quants.dequantize(period, gguf.GGMLQuantizationType[name]))
+        for array in (period, reference_values(name, period))
     )
     return Case(format, {"blocks": packed.view(-1)}, reference.view(1, *shape))
 

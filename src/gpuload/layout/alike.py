@@ -6,7 +6,11 @@ from typing import NamedTuple
 
 from gpuload import lazy
 from gpuload.layout.experts import NUMBERED, collected
+from gpuload.layout.schemes import bitsandbytes, comfy
 from gpuload.lazy import LazyTensor, Stored
+
+# These hold JSON, so experts that have them may differ in ways that no header shows.
+_DESCRIPTIONS = (comfy.DESCRIPTION, *bitsandbytes.STATES.values())
 
 
 class Folded(NamedTuple):
@@ -50,7 +54,7 @@ def _if_alike(
             return []
         experts = tuple([by_number[number] for number in numbers])
         first = experts[0]
-        if not NUMBERED.fullmatch(first.name):
+        if not NUMBERED.fullmatch(first.name) or first.name.endswith(_DESCRIPTIONS):
             return []
         if any(stored.shape != first.shape or stored.format is not first.format for stored in experts):
             return []

@@ -1,88 +1,109 @@
-"""Join the codes, scales and zero points of a quantized safetensors layer into one weight."""
+"""Join the codes, scales and zero points of a quantized safetensors layer into one weight.
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+A tensor beside a quantized weight is used, known to be harmless, or refused by name.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
 
 from gpuload import lazy
 from gpuload.errors import CheckpointError, fault
-from gpuload.formats import WIDE_FLOATS
-from gpuload.layout.schemes import METHODS, parts, quantization_config
-from gpuload.layout.schemes.layer import AS_STORED, Config, Layer, Method, UnsupportedError
+from gpuload.layout.schemes import METHODS, PACKING_METHODS, bitsandbytes, comfy, parts, quantization_config
+from gpuload.layout.schemes.companions import (
+    PART_NAMES,
+    foreign_format,
+    is_activation_part,
+    is_narrow,
+    is_part,
+    layer_of,
+)
+from gpuload.layout.schemes.layer import AS_STORED, Config, Layer, Method, UnsupportedError, ancestors
 from gpuload.lazy import LazyTensor, Stored
 from gpuload.readers.source import Origin
 
+__all__ = ["configured", "grouped", "is_activation_part", "is_scaled", "uncast", "variation"]
+
 Tensors = dict[str, LazyTensor]
 
-# Last segments that mark a part of a quantized weight, in any library's scheme.
-_PART_NAMES = {
-    *("qweight", "qzeros", "g_idx", "scale_weight", "qscale_weight", "absmax", "SCB", "W_q"),
-    *(f"weight_{end}" for end in ("packed", "shape", "zero_point", "g_idx")),
-    *(f"weight_{end}" for end in ("scale", "scale_inv", "scale_2", "global_scale")),
-    *(f"{stem}_proj_{end}" for stem in ("gate_up", "down") for end in ("blocks", "scales", "scale_inv")),
-}
-_ACTIVATION_PARTS = ("input_scale", "input_zero_point", "input_global_scale", "k_scale", "v_scale", "q_scale")
-
-
-def is_activation_part(name: str) -> bool:
-    """These quantize a layer's inputs, and play no part in its weight."""
-    return name.rpartition(".")[2] in _ACTIVATION_PARTS
+# In a checkpoint with no configuration, only these can begin a quantized weight, unless its metadata lists some.
+_DESCRIPTIONS = (comfy.MARKER, comfy.DESCRIPTION, *bitsandbytes.STATES.values())
 
 
 def is_scaled(tensor: LazyTensor) -> bool:
     return any(format.kind == "scaled" for format in tensor.stored_as.ingredients)
 
 
-def _is_narrow(tensor: LazyTensor | None) -> bool:
-    return tensor is not None and tensor.format not in WIDE_FLOATS
-
-
-def _is_part(tensors: Tensors, name: str) -> bool:
-    layer, dot, last = name.rpartition(".")
-    if last not in _PART_NAMES and last not in ("scale", "scales"):
-        return False
-    weight = tensors.get(layer if last == "absmax" else f"{layer}{dot}weight")
-    return _is_narrow(weight) or (weight is None and last in _PART_NAMES)
-
-
 def uncast(tensors: Tensors) -> Tensors:
     """The stored tensors, with the parts of quantized weights marked so that `dtype=` passes them by."""
-    layers = {name.rpartition(".")[0] for name in tensors if _is_part(tensors, name)}
+    layers = {layer_of(name) for name in tensors if is_part(tensors, name)}
+    if not layers:
+        return tensors
     result = dict(tensors)
-    for name, tensor in tensors.items() if layers else ():
-        if name.rpartition(".")[0] in layers and not name.endswith("bias"):
-            stored = tensor.pieces[0].stored[0]
-            result[name] = lazy.whole(stored._replace(format=stored.format._replace(castable=False)))
+    for name, tensor in tensors.items():
+        is_of_a_layer = layer_of(name) in layers and not name.endswith("bias")
+        # Codes may have their scales in a file that was not opened.
+        is_apart = tensor.format.startswith("F8") or is_activation_part(name) or _is_activation_divisor(name)
+        if tensor.stored_as.kind == "dense" and (is_of_a_layer or is_apart):
+            format = tensor.stored_as._replace(castable=False)
+            pieces = tuple(piece._replace(format=format) for piece in tensor.pieces)
+            result[name] = dataclasses.replace(tensor, stored_as=format, pieces=pieces)
     return result
 
 
+def _is_activation_divisor(name: str) -> bool:
+    return name.endswith((".act.scales", ".gelu_impl.scales"))
+
+
 class Quantization(NamedTuple):
-    config: Config
+    config: Config | None  # without one, the method finds the weights that describe themselves
     method: Method
 
 
 # A method takes its configuration on trust, so Python's own errors in it mean that the file is malformed.
-_METHOD_ERRORS = (UnsupportedError, TypeError, AttributeError, KeyError, IndexError)
+_METHOD_ERRORS = (UnsupportedError, TypeError, AttributeError, LookupError, ArithmeticError, ValueError, RecursionError)
 
 
 def _in_words(error: Exception, file: object, tensor: str | None = None) -> CheckpointError:
+    if isinstance(error, CheckpointError):
+        return error
     cause = str(error)
     if not isinstance(error, UnsupportedError):
-        cause = f"its shape or its quantization configuration is malformed ({error!r})"
+        cause = f"its shape or its quantization configuration is malformed ({type(error).__name__}: {cause[:200]})"
     return fault(file, f"{cause}; {AS_STORED}", tensor)
 
 
 def configured(origin: Origin) -> Quantization | None:
+    """None if the checkpoint has neither a configuration nor metadata that lists quantized layers."""
     config = quantization_config(origin.sidecars)
-    if not config:
-        return None
-    method = METHODS.get(str(config.get("quant_method")).lower())
-    if method is None:
-        name = config.get("quant_method", "of this configuration")
-        raise fault(origin.blob, f"the quantization method {name} is not supported; {AS_STORED}")
     try:
-        return Quantization(config, method(config))
+        if config:
+            return Quantization(config, _method(config))
+        if comfy.METADATA_KEY in origin.metadata:
+            return Quantization(None, _undeclared(comfy.method(origin.metadata)))
     except _METHOD_ERRORS as error:
         raise _in_words(error, origin.blob) from None
+    return None
+
+
+def _method(config: Config) -> Method:
+    name = config["quant_method"]
+    if name in METHODS:
+        return METHODS[name](config)
+    unsupported = UnsupportedError(f"the quantization method {name[:100]} is not supported")
+    if name not in PACKING_METHODS:
+        raise unsupported
+
+    def refuse_codes(layer: Layer) -> None:
+        is_buffer = layer.codes.format in ("I64", "BOOL")
+        if is_narrow(layer.codes) and not is_buffer:
+            raise UnsupportedError(foreign_format(layer.tensors, f"{layer.prefix}scales") or unsupported)
+
+    return Method(refuse_codes)
+
+
+def _undeclared(comfy_method: Method) -> Method:
+    return comfy_method._replace(recipe=lambda layer: bitsandbytes.recipe(layer) or comfy_method.recipe(layer))
 
 
 def variation(quantization: Quantization | None) -> Callable[[Stored], object] | None:
@@ -101,10 +122,13 @@ def variation(quantization: Quantization | None) -> Callable[[Stored], object] |
 
 
 def grouped(tensors: Tensors, quantization: Quantization | None) -> Tensors:
-    """Whether a layer is quantized follows from its tensors; how, from the configuration."""
+    """Whether a layer is quantized follows from its tensors; how, from those and the configuration."""
+    if quantization is None and any(name.endswith(_DESCRIPTIONS) for name in tensors):
+        quantization = Quantization(None, _undeclared(comfy.method({})))
     if quantization is None:
-        _refuse_leftovers(tensors, {}, None)
+        _refuse_undescribed(tensors)
         return tensors
+
     rest = dict(tensors)
     weights = {}
     for name, tensor in tensors.items():
@@ -115,23 +139,54 @@ def grouped(tensors: Tensors, quantization: Quantization | None) -> Tensors:
                 weights[recipe.weight] = parts.weight(recipe)
         except _METHOD_ERRORS as error:
             raise _in_words(error, tensor.pieces[0].stored[0].blob, name) from None
-    _refuse_leftovers(rest, weights, quantization.config)
+
+    if quantization.config:
+        _refuse_orphans(rest, weights, quantization.config)
+    elif weights:
+        rest = {name: tensor for name, tensor in rest.items() if name.rpartition(".")[2] != comfy.MARKER}
+    _refuse_undescribed(rest)
+    _refuse_strangers(rest, weights)
     return rest | weights
 
 
-def _refuse_leftovers(rest: Tensors, weights: Tensors, config: Mapping[str, Any] | None) -> None:
+def _refuse_undescribed(tensors: Tensors) -> None:
     """Codes without their scales would load as plausible garbage."""
-    plain_fp8 = config and config["quant_method"] == "fp8" and not config.get("weight_block_size") and not weights
-    for name, tensor in rest.items():
-        if not config and name.endswith(".weight"):  # nearly all of an ordinary checkpoint
+    for name, tensor in tensors.items():
+        if name.endswith(".weight") or not is_part(tensors, name):  # the first is nearly all of most checkpoints
             continue
+        if cause := foreign_format(tensors, name):
+            raise lazy.blame(tensor, f"{cause}; {AS_STORED}")
+        cause = "it is part of a quantized weight that no quantization_config beside the file describes"
+        raise lazy.blame(tensor, f"{cause}; restore config.json, or note that {AS_STORED}")
+
+
+def _refuse_orphans(rest: Tensors, weights: Tensors, config: Config) -> None:
+    """The parts that the configured method left behind."""
+    for name, tensor in rest.items():
+        if cause := foreign_format(rest, name):
+            raise lazy.blame(tensor, f"{cause}; {AS_STORED}")
+
+    method = config["quant_method"]
+    plain_fp8 = method == "fp8" and not config.get("weight_block_size") and not weights
+    for name, tensor in rest.items():
+        last = name.rpartition(".")[2]
+        is_codes = tensor.format.startswith("F8") or (last == "weight" and is_narrow(tensor))
+        is_orphan = last in PART_NAMES or (last == "scales" and method in ("awq", "gptq", "auto-round"))
+        if is_orphan or (is_codes and len(tensor.shape) > 1 and not plain_fp8):
+            cause = f"the other parts of its quantized weight are missing, or are not those of the method {method}"
+            raise lazy.blame(tensor, f"{cause}; {AS_STORED}")
+
+
+def _refuse_strangers(rest: Tensors, weights: Tensors) -> None:
+    """Whatever else a quantized layer holds may change its result, as a low-rank correction does."""
+    # A layer holds all that lies below its name. Stacked experts share theirs, so each has what begins as it does.
+    layers = {name.removesuffix(".weight"): name for name in weights}
+    for name, tensor in rest.items() if weights else ():
         if name in weights:
             raise lazy.blame(tensor, f"it is stored both dense and quantized; {AS_STORED}")
-        last = name.rpartition(".")[2]
-        is_codes = tensor.format.startswith("F8") or (last == "weight" and _is_narrow(tensor))
-        is_orphan = last in _PART_NAMES or (last == "scales" and str((config or {}).get("quant_method")) == "gptq")
-        if config and (is_orphan or (is_codes and len(tensor.shape) > 1 and not plain_fp8)):
-            raise lazy.blame(tensor, f"the other parts of its quantized weight are missing or unknown; {AS_STORED}")
-        if _is_part(rest, name):
-            cause = "it is part of a quantized weight that no quantization_config beside the file describes"
-            raise lazy.blame(tensor, f"{cause}; restore config.json, or note that {AS_STORED}")
+        stem, is_of_experts, _ = name.rpartition("_proj_")
+        owners = [f"{stem}_proj", *ancestors(name)] if is_of_experts else ancestors(name)
+        owner = next((layers[layer] for layer in owners if layer in layers), None)
+        if owner and not name.endswith("bias") and not is_activation_part(name):
+            cause = f"gpuload does not know how it changes the quantized weight '{owner}'"
+            raise lazy.blame(tensor, f"{cause}; {AS_STORED}")

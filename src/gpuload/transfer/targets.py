@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -45,7 +46,12 @@ def _casts(dtype: torch.dtype) -> bool:
 
 def decoded_dtype(checkpoint: Checkpoint) -> torch.dtype:
     """What quantized weights decode to, unless the caller says."""
-    name = str(settings_of(checkpoint).get("dtype")).removeprefix("torch.")
+    return configured_dtype(settings_of(checkpoint))
+
+
+def configured_dtype(settings: Mapping[str, Any]) -> torch.dtype:
+    """The same, from config.json as one flat table."""
+    name = str(settings.get("dtype")).removeprefix("torch.")
     configured = vars(torch).get(name)
     return configured if configured in KERNEL_DTYPES else torch.bfloat16
 

@@ -13,12 +13,13 @@ from gpuload.layout.schemes.layer import (
     block_size,
     group_size,
     setting,
+    stored_of,
 )
 from gpuload.layout.schemes.patterns import Patterns
-from gpuload.lazy import LazyTensor, Stored
+from gpuload.lazy import Stored
 
 _PACKED_FORMATS = ("pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized")
-_UNPACKED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized")
+_UNPACKED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
 _UNFILLED_INDEX = struct.pack("<i", -1)
 
 
@@ -27,7 +28,7 @@ class _Groups:
 
     def __init__(self, config: Config) -> None:
         self.by_name: dict[str, Config] = {}
-        self.by_class: list[tuple[str, Config]] = []
+        self.by_class: dict[bool, Config] = {}  # the first for embeddings, and the first for anything else
         by_pattern: dict[str, Config] = {}
         for group in (config.get("config_groups") or {}).values():
             for target in group["targets"] if group.get("weights") else ():
@@ -35,7 +36,7 @@ class _Groups:
                 if target.startswith("re:"):
                     by_pattern.setdefault(target.removeprefix("re:"), group)
                 elif target.isidentifier() and target[0].isupper():
-                    self.by_class.append((target, group))
+                    self.by_class.setdefault("Embedding" in target, group)
         self.patterns = Patterns(list(by_pattern))
         self.of_patterns = list(by_pattern.values())
 
@@ -46,10 +47,8 @@ class _Groups:
         number = self.patterns.first_match(layer_name)
         if number is not None:
             return self.of_patterns[number]
-        for class_name, group in self.by_class:
-            if ("Embedding" in class_name) == ("embed" in layer_name):
-                return group
-        return self.by_class[0][1] if self.by_class else None
+        is_embedding = "embed" in layer_name
+        return self.by_class.get(is_embedding) or self.by_class.get(not is_embedding)
 
 
 def method(config: Config) -> Method:
@@ -109,9 +108,9 @@ def _recipe(group: Config, default_format: object, layer: Layer) -> Recipe:
         groups="weight_g_idx" if indexed else None,
         shape="weight_shape" if is_packed else None,
     )
-    if indexed and _is_unfilled(_stored(parts["groups"])):
+    if indexed and _is_unfilled(stored_of(parts["groups"])):
         del parts["groups"]
-    shape = _shape_held(_stored(parts.pop("shape"))) if is_packed else layer.codes.shape
+    shape = _shape_held(stored_of(parts.pop("shape"))) if is_packed else layer.codes.shape
     return layer.recipe(name, scheme, shape, parts)
 
 
@@ -125,10 +124,6 @@ def _scale_block(weights: Config) -> tuple[int, int]:
     if strategy == "group":
         return 1, group_size(size)
     return (1, 0) if strategy == "channel" else (0, 0)
-
-
-def _stored(tensor: LazyTensor) -> Stored:
-    return tensor.pieces[0].stored[0]
 
 
 def _is_unfilled(index: Stored) -> bool:

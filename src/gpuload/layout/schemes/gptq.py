@@ -1,5 +1,7 @@
 """auto-gptq and GPTQModel."""
 
+from collections import ChainMap
+
 from gpuload.formats import Scheme
 from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, group_size, setting
 from gpuload.layout.schemes.patterns import Patterns
@@ -7,6 +9,7 @@ from gpuload.lazy import Stored
 
 
 def method(config: Config) -> Method:
+    is_from_gptqmodel = "gptqmodel" in str(config.get("meta"))
     dynamic = config.get("dynamic") or {}
     overrides = list(dynamic.values())
     patterns = Patterns([pattern.removeprefix("+:").removeprefix("-:") for pattern in dynamic])
@@ -15,19 +18,20 @@ def method(config: Config) -> Method:
         number = patterns.first_match(layer_name)
         return {} if number is None else overrides[number]
 
-    def recipe(layer: Layer) -> Recipe | None:
+    def layer_recipe(layer: Layer) -> Recipe | None:
         if layer.last != "qweight":
             return None
-        return _recipe({**config, **own_settings(layer.name)}, layer)
+        settings = ChainMap(own_settings(layer.name), config)  # type: ignore[arg-type]
+        return recipe(settings, layer, is_from_gptqmodel)
 
     def variation(stored: Stored) -> object:
         layer_name, _, last = stored.name.rpartition(".")
         return own_settings(layer_name) if last == "qweight" else None
 
-    return Method(recipe, variation if dynamic else None)
+    return Method(layer_recipe, variation if dynamic else None)
 
 
-def _recipe(config: Config, layer: Layer) -> Recipe:
+def recipe(config: Config, layer: Layer, is_from_gptqmodel: bool = False) -> Recipe:
     version = setting(config, "checkpoint_format", "gptq", "gptq_v2", default=config.get("format") or "gptq")
     setting(config, "format", version, default=version)
     setting(config, "is_marlin_format", False, default=False)
@@ -45,7 +49,7 @@ def _recipe(config: Config, layer: Layer) -> Recipe:
 
     if config.get("sym", True):
         zeros_check = "mislabelled"
-    elif version == "gptq_v2" or "gptqmodel" in str(config.get("meta")):
+    elif version == "gptq_v2" or is_from_gptqmodel:
         zeros_check = ""
     else:  # auto-gptq cannot store a zero point of 0
         zeros_check = "wrapped"

@@ -1,18 +1,107 @@
-"""NVIDIA's Model Optimizer."""
+"""NVIDIA's Model Optimizer. A layer's dtypes say how it is stored, and its `quant_algo` has to agree."""
 
-import functools
+from collections import ChainMap
 
-from gpuload.layout.schemes import fp4, fp8
-from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, setting
+from gpuload.formats import WIDE_FLOATS, Scheme
+from gpuload.layout.schemes import fp4
+from gpuload.layout.schemes.layer import (
+    Config,
+    Layer,
+    Method,
+    Recipe,
+    UnsupportedError,
+    ancestors,
+    group_size,
+    reshaped,
+    row_or_tensor,
+    setting,
+)
+from gpuload.lazy import Stored
+
+# The algorithms of one row differ only in what they do to activations, or in how they found their scales.
+_ALGORITHMS = {
+    "FP8": ("fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "fp8_pb_real", "fp8_block_scales"),
+    "MXFP8": ("mxfp8",),
+    "INT8": ("w8a16", "w8a8_sq_per_channel"),
+    "INT4": ("w4a16_awq", "w4a8_awq"),
+    "NVFP4": ("nvfp4", "w4a16_nvfp4", "nvfp4_awq", "w4a8_nvfp4_fp8"),
+    "MXFP4": ("mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"),
+}
+_KINDS = {algorithm: kind for kind, algorithms in _ALGORITHMS.items() for algorithm in algorithms}
+# By the dtypes of the codes and of the scales.
+_STORED_KINDS = {
+    ("F8_E4M3", "float"): "FP8",
+    ("F8_E4M3", "U8"): "MXFP8",
+    ("F8_E4M3", "F8_E8M0"): "MXFP8",
+    ("I8", "float"): "INT8",
+    ("U8", "float"): "INT4",
+    ("U8", "F8_E4M3"): "NVFP4",
+    ("U8", "U8"): "MXFP4",
+    ("U8", "F8_E8M0"): "MXFP4",
+}
+_USUAL_GROUPS = {"FP8": 128, "MXFP8": 32, "INT8": -1, "INT4": 128, "NVFP4": 16, "MXFP4": 32}
 
 
 def method(config: Config) -> Method:
-    return Method(functools.partial(_recipe, config))
+    layers = config.get("quantized_layers") or {}
+
+    def own_settings(layer_name: str) -> Config:
+        """An entry may stand for a whole module, such as a layer's experts."""
+        return next((layers[name] for name in (layer_name, *ancestors(layer_name)) if name in layers), {})
+
+    def recipe(layer: Layer) -> Recipe | None:
+        if layer.last != "weight" or not layer.has("weight_scale") or layer.codes.format in WIDE_FLOATS:
+            return None
+        found = _recipe(ChainMap(own_settings(layer.name), config), layer)  # type: ignore[arg-type]
+        if layer.has("pre_quant_scale"):  # it multiplies the layer's inputs
+            found.parts["column_scales"] = layer.remove("pre_quant_scale")
+        return found
+
+    def variation(stored: Stored) -> object:
+        layer_name, _, last = stored.name.rpartition(".")
+        return own_settings(layer_name) if last == "weight_scale" else None
+
+    return Method(recipe, variation if layers else None)
 
 
-def _recipe(config: Config, layer: Layer) -> Recipe | None:
-    if setting(config, "quant_algo", "nvfp4", "fp8") == "fp8":
-        return fp8.recipe({}, layer)
-    if layer.last != "weight" or not layer.has("weight_scale"):
-        return None
-    return fp4.recipe(layer, "NVFP4", setting(config, "group_size", 16, default=16), "weight_scale_2")
+def _kind(settings: Config, layer: Layer) -> tuple[str, str]:
+    """The kind of weight that the tensors hold, and its algorithm."""
+    algorithm = setting(settings, "quant_algo", *_KINDS, "mixed_precision")
+    scales = layer.tensors[f"{layer.prefix}weight_scale"].format
+    kind = _STORED_KINDS.get((layer.codes.format, "float" if scales in WIDE_FLOATS else scales))
+    # `quantized_layers` may name layers as transformers does in memory, and so not name this one.
+    if kind is None or kind != _KINDS.get(algorithm, kind):
+        raise UnsupportedError(f"{layer.codes.format} codes with {scales} scales are not quant_algo={algorithm!r}")
+    return kind, algorithm
+
+
+def _recipe(settings: Config, layer: Layer) -> Recipe:
+    kind, algorithm = _kind(settings, layer)
+    if len(layer.codes.shape) != 2:
+        raise UnsupportedError(f"its shape {list(layer.codes.shape)} is not a matrix's")
+    rows, columns = layer.codes.shape
+    usual_group = 32 if algorithm == "w4a8_nvfp4_fp8" else _USUAL_GROUPS[kind]
+    group = group_size(settings.get("group_size") or usual_group)
+    if kind == "NVFP4":
+        return fp4.recipe(layer, kind, group, "weight_scale_2")
+    if kind == "MXFP4":
+        return fp4.recipe(layer, kind, group)
+
+    parts = layer.take(scales="weight_scale")
+    scales = parts["scales"]
+    if kind == "INT4":
+        if layer.has("weight_scale_2"):  # W4A8 takes the decoded weight to FP8 by this, and back again
+            layer.remove("weight_scale_2")
+        return layer.recipe(kind, Scheme("int4", 4, "rows", (1, group)), (2 * rows, columns), parts)
+    if kind == "MXFP8":
+        block = (1, group)
+    elif len(scales.shape) == 4 and scales.shape[1::2] == (1, 1):  # [blocks down, 1, blocks across, 1]
+        parts["scales"] = reshaped(scales, scales.shape[::2])
+        block = (group, group)
+    elif algorithm in ("fp8_pb_wo", "fp8_pb_real", "fp8_block_scales"):
+        block = (group, group)
+    else:
+        block = row_or_tensor(scales.shape)
+    if kind == "INT8":
+        return layer.recipe("INT8", Scheme("int8", 8, "rows", block), (rows, columns), parts)
+    return layer.recipe("FP8", Scheme("e4m3", 8, "rows", block), (rows, columns), parts)

@@ -1,11 +1,22 @@
 """How the parts of a scaled weight follow its rows and columns. That one rule checks their shapes, and cuts them."""
 
+import math
+
 from gpuload import lazy
 from gpuload.formats import Format, Part, Scheme, Span, scaled_format
 from gpuload.layout.schemes.layer import AS_STORED, Recipe, UnsupportedError
 from gpuload.lazy import Axis, LazyTensor, Piece
 
-_CODE_FORMATS = {"uint": ("I32",), "int8": ("I8",), "e4m3": ("F8_E4M3",), "e2m1": ("U8",)}
+_CODE_FORMATS = {
+    "uint": "I32",
+    "int8": "I8",
+    "int4": "U8",
+    "e4m3": "F8_E4M3",
+    "e5m2": "F8_E5M2",
+    "e2m1": "U8",
+    "table": "U8",
+}
+_TABLE_SIZES = {"codebook": 16, "scale_codebook": 256, "scale_offset": 1}  # parts that all of a matrix shares
 _FLOAT_SCALES = ("F32", "F16", "BF16")
 _BYTE_SCALES = ("F8_E4M3", "F8_E8M0", "U8")
 _IN_BLOCKS = Span(1, 32)  # gpt-oss gives each 32 codes a dimension of their own, of 16 bytes
@@ -18,13 +29,27 @@ def _in_words(dim: int, bits: int) -> Span:
     return Span(dim, values=32 // bits)
 
 
-def _spans(role: str, scheme: Scheme, format: str, rank: int) -> tuple[Span | None, Span | None]:
+def _flat_spans(role: str, scheme: Scheme, columns: int) -> tuple[Span | None, Span | None]:
+    """Blocks run on from one row into the next. So rows can be cut where a block ends too, and columns not at all."""
+    if role == "codes":
+        return Span(0), Span(1, values=columns, indices=columns // 2)
+    _, block = scheme.block
+    if role == "scale_scales":
+        block *= scheme.nested_block
+    common = math.gcd(block, columns)
+    return Span(0, values=block // common, indices=columns // common), None
+
+
+def _spans(role: str, recipe: Recipe, format: str, rank: int) -> tuple[Span | None, Span | None]:
     """How a part follows the weight's rows, and its columns."""
+    scheme = recipe.scheme
     out_dim, in_dim = (0, 1) if scheme.packing == "rows" else (1, 0)
-    if role == "global_scale":
+    if role == "global_scale" or role in _TABLE_SIZES:
         return None, None
-    if role == "groups":
+    if role in ("groups", "column_scales"):
         return None, Span(0)
+    if scheme.code == "table":
+        return _flat_spans(role, scheme, recipe.shape[1])
     if role == "codes":
         if scheme.packing == "awq":  # [in, out / 8]
             return _in_words(out_dim, scheme.bits), Span(in_dim)
@@ -32,6 +57,8 @@ def _spans(role: str, scheme: Scheme, format: str, rank: int) -> tuple[Span | No
             return Span(out_dim), _in_words(in_dim, scheme.bits)
         if scheme.code == "e2m1":
             return Span(0), _IN_BLOCKS if rank == 3 else Span(1, 2)
+        if scheme.code == "int4":
+            return Span(0, 2), Span(1)
         return Span(0), Span(1)
 
     block_rows, block_columns = scheme.block
@@ -42,19 +69,24 @@ def _spans(role: str, scheme: Scheme, format: str, rank: int) -> tuple[Span | No
 
 
 def _allowed_formats(role: str, scheme: Scheme) -> tuple[str, ...]:
+    if role == "codes":
+        return (_CODE_FORMATS[scheme.code],)
+    if scheme.code == "table":
+        return ("U8",) if role == "scales" and scheme.nested_block else ("F32",)
     by_row = scheme.packing == "rows"
     return {
-        "codes": _CODE_FORMATS[scheme.code],
         "scales": _FLOAT_SCALES + _BYTE_SCALES if by_row else _FLOAT_SCALES,
         "zeros": ("I32", "I8") if by_row else ("I32",),
         "groups": ("I32",),
         "global_scale": ("F32",),
+        "column_scales": _FLOAT_SCALES,
     }[role]
 
 
 def _check_shape(part: Part, tensor: LazyTensor, shape: tuple[int, ...], recipe: Recipe) -> None:
     """`shape` is the tensor's, for one matrix."""
-    expected = [1] if part.role == "groups" else [1, 1]
+    is_vector = part.role in ("groups", "column_scales") or (recipe.scheme.code == "table" and part.role != "codes")
+    expected = [_TABLE_SIZES.get(part.role, 1)] if is_vector else [1, 1]
     needed_rank = 0
     for span, size in zip((part.rows, part.columns), recipe.shape, strict=True):
         if span:
@@ -79,7 +111,9 @@ def _declared(role: str, tensor: LazyTensor, batch: tuple[int, ...], recipe: Rec
         raise lazy.blame(tensor, f"its shape {list(tensor.shape)} does not cover {batch[0]} experts; {AS_STORED}")
     shape = tensor.shape[len(batch) :]
     name = tensor.pieces[0].name.rpartition(".")[2]
-    part = Part(role, name, tensor.format, *_spans(role, recipe.scheme, tensor.format, len(shape)))
+    if role == "column_scales" and name == "scales":  # AWQ's `act.scales`, whose last segment is taken
+        name = "act_scales"
+    part = Part(role, name, tensor.format, *_spans(role, recipe, tensor.format, len(shape)))
     _check_shape(part, tensor, shape, recipe)
     if "groups" in recipe.parts and role in ("scales", "zeros"):
         return part._replace(columns=None)  # any column may use any group, so a column shard keeps them all
