@@ -5,7 +5,7 @@ PYTEST_FLAGS = -q -n auto --maxprocesses 4
 PYTEST = $(BIN)/pytest $(PYTEST_FLAGS)
 SOFTCUDA = $(or $(GPULOAD_SHARED),../shared)/tools/softcuda/run.py
 PEERS = instanttensor fastsafetensors runai-model-streamer safetensors==0.9.0rc1 vllm-gguf-plugin==0.0.3 diffusers
-TOOLS = gguf regex humanize accelerate psutil rich markdown-it-py mdurl pygments pytest pluggy iniconfig importlib-metadata zipp
+TOOLS = gguf regex obstore peft humanize accelerate psutil rich markdown-it-py mdurl pygments pytest pluggy iniconfig importlib-metadata zipp
 
 .PHONY: demo test test-cuda lint test-triton-3.6 test-oldest host-costs wheels
 

@@ -25,6 +25,7 @@ from gpuload.quant.decode import decode
 from gpuload.runtime.devices import empty, resolve_device
 
 Decoder = Callable[[torch.Tensor], torch.Tensor]  # flat blocks to bfloat16 values
+TYPES = [name for name in DECODABLE if name not in ("Q1_0", "Q2_0")]  # no peer decodes those
 DTYPE = torch.bfloat16
 TOLERANCE = 1e-2  # of the relative error's norm, for peers that compute in float16
 
@@ -125,7 +126,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here as they come")
     parser.add_argument("--toy", action="store_true", help="a few seconds on the CPU, to show that this script runs")
-    parser.add_argument("--types", nargs="+", choices=DECODABLE, metavar="TYPE", help="default: those with a target")
+    parser.add_argument("--types", nargs="+", choices=TYPES, metavar="TYPE", help="default: those with a target")
     parser.add_argument("--size", type=size, metavar="ROWSxCOLS", help="default: 8192x8192, or 4096x4096 on the CPU")
     args = parser.parse_args()
 

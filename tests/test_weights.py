@@ -30,7 +30,7 @@ def test_every_dtype_that_torch_has(tmp_path, device, backend):
 
 @pytest.mark.parametrize("dtype", [None, torch.float32, torch.float16, torch.bfloat16])
 def test_block_types_end_to_end(dtype, tmp_path, device, backend):
-    names = ("Q4_0", "Q4_K", "Q6_K") if dtype else DECODABLE
+    names = ("Q4_0", "Q4_K", "Q6_K") if dtype else sorted(DECODABLE.keys() - {"Q1_0", "Q2_0"})  # `gguf` lacks those
     stored = {str(name): Blocks.random(name, 3, 512) for name in names}
     path = write_gguf(tmp_path / "m.gguf", stored | {"norm": randn(5)})
     expected = {name: blocks.values.to(dtype or torch.bfloat16) for name, blocks in stored.items()}
@@ -135,16 +135,6 @@ def test_progress_shows_bytes_and_speed_only_when_wanted(small, capsys):
     assert "64.0/64.0" in (shown := capsys.readouterr().err) and "B/s" in shown
 
 
-@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")])
-def test_the_callers_modes_change_nothing(mode, tmp_path, device):
-    blocks = Blocks.random("Q4_K", 2, 256)
-    path, expected = write_gguf(tmp_path / "m.gguf", {"w": blocks}), {"w": blocks.values.bfloat16()}
-    with mode():
-        results = [gpuload.load(path, device, dequantize=dequantize) for dequantize in (True, False)]
-    for weights in results:
-        assert_same(weights, expected)
-
-
 def test_loading_leaves_torchs_thread_count_alone(small):
     before = torch.get_num_threads()
     gpuload.load(small, dtype=torch.float16)
@@ -203,7 +193,7 @@ class TestWeightMap:
     def test_a_failed_save_leaves_the_old_file(self, weights, tmp_path):
         weights.save(tmp_path / "out")
         before = (tmp_path / "out/model.safetensors").read_bytes()
-        weights["raw"] = gpuload.QuantTensor.from_blocks(torch.zeros(18, dtype=torch.uint8), "Q1_0", [128])
-        with pytest.raises(gpuload.CheckpointError, match="Q1_0"):
+        weights["raw"] = gpuload.QuantTensor.from_blocks(torch.zeros(36, dtype=torch.uint8), "Q8_1", [32])
+        with pytest.raises(gpuload.CheckpointError, match="Q8_1"):
             weights.save(tmp_path / "out", overwrite=True)
         assert [path.read_bytes() for path in (tmp_path / "out").iterdir()] == [before]

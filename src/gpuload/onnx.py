@@ -82,14 +82,16 @@ class Session:
         # The binding holds only addresses, so this keeps the tensors alive.
         tensors = {name: self._checked(name, value) for name, value in self._match(ordered, named).items()}
         place = self.device.type, self.device.index or 0
+        if (
+            self.device.type == "cuda"
+        ):  # onnxruntime does not wait for torch's stream, and copies some inputs on binding
+            torch.cuda.current_stream(self.device).synchronize()
         try:
             binding = self._session.io_binding()  # a reused one would overwrite earlier results
             for name, tensor in tensors.items():
                 binding.bind_input(name, *place, self._inputs[name].type_number, tensor.shape, tensor.data_ptr())
             for name in self._outputs:
                 binding.bind_output(name, *place)
-            if self.device.type == "cuda":  # onnxruntime's stream does not wait for torch's
-                torch.cuda.current_stream(self.device).synchronize()
             self._session.run_with_iobinding(binding)
         except Exception as error:  # onnxruntime's exceptions share no other base
             raise RuntimeError(printable(f"{self._path}: the run failed: {error}")) from error

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import difflib
+import time
 from collections import OrderedDict
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -14,19 +15,27 @@ import torch
 from gpuload import manifest
 from gpuload.checkpoint import Checkpoint, Source, opened
 from gpuload.errors import clear_frames
+from gpuload.layout.quantized import is_scaled
+from gpuload.lazy import LazyTensor
 from gpuload.quant.backends import check_backend
 from gpuload.quant.tensor import QuantTensor
 from gpuload.readers.locate import PathLike
+from gpuload.readers.sidecars import Sidecars
 from gpuload.runtime.devices import DTYPES, Device, resolve_device
 from gpuload.saving import write_weights
-from gpuload.transfer.executor import Named, transfer
-from gpuload.transfer.targets import Target, check_dtype, decoded_dtype, result_dtype, target
+from gpuload.transfer.executor import Call, Named, transfer
+from gpuload.transfer.progress import Progress, check_progress
+from gpuload.transfer.ranks import together
+from gpuload.transfer.report import Report
+from gpuload.transfer.targets import Target, check_dtype, configured_dtype, decoded_dtype, result_dtype, target
 
 _FORMAT_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class WeightMap(dict[str, torch.Tensor]):
-    """A dict of loaded tensors, dense or packed, with the checkpoint's `metadata`."""
+    """A dict of loaded tensors, dense or packed, with the checkpoint's `metadata` and the load's `report`."""
+
+    report: Report | None = None  # only on the map that `load` returned
 
     def __init__(
         self, tensors: Mapping[str, torch.Tensor] | Iterable[Named] = (), metadata: Mapping[str, Any] | None = None
@@ -89,7 +98,7 @@ class WeightMap(dict[str, torch.Tensor]):
         return manifest.as_html("WeightMap", self._rows())
 
 
-def _planned(
+def _targets(
     source: Source, device: Device | None, dtype: torch.dtype | None, dequantize: bool, backend: str, **options: Any
 ) -> tuple[Checkpoint, list[Target]]:
     where = resolve_device(device)
@@ -104,13 +113,34 @@ def _planned(
     return checkpoint, targets
 
 
-def load_targets(targets: Sequence[Target], backend: str, progress: bool | None) -> dict[str, torch.Tensor]:
+def load_targets(
+    targets: Sequence[Target], backend: str, progress: Progress, group: Any = None, started: float | None = None
+) -> WeightMap:
+    """`started` is the `perf_counter` at the user's call. Without it the load is gpuload's own, and is not logged."""
+    opening_seconds = None if started is None else time.perf_counter() - started
+    weights = WeightMap()
     try:
-        with closing(transfer(targets, backend, progress)) as tensors:
-            return dict(tensors)
+        with closing(transfer(targets, Call(backend, progress, group, opening_seconds))) as tensors:
+            while True:
+                weights.update([next(tensors)])
+    except StopIteration as end:
+        weights.report = end.value
+        return weights
     except BaseException as error:
+        weights.clear()  # a notebook keeps the traceback, and with it this frame
         clear_frames(error)
         raise
+
+
+def load_part(part: LazyTensor, whole: LazyTensor, device: Device | None, dtype: torch.dtype | None) -> torch.Tensor:
+    """In the dtype that `load` would give the whole."""
+    check_dtype(dtype)
+    decoded = torch.bfloat16
+    if is_scaled(whole):
+        decoded = configured_dtype(Sidecars(whole.pieces[0].stored[0].blob.folder).settings())
+    name = whole.pieces[0].name if whole.pieces else ""
+    wanted = target(name, part, resolve_device(device), result_dtype(whole.stored_as, dtype, decoded))
+    return load_targets([wanted], "auto", progress=False)[name]
 
 
 def load(
@@ -120,12 +150,31 @@ def load(
     *,
     dequantize: bool = True,
     backend: str = "auto",
-    progress: bool | None = None,
+    progress: Progress = None,
+    group: Any = None,
     **open_options: Any,
 ) -> WeightMap:
-    """Load every tensor of a checkpoint onto a device. `open_options` are those of `gpuload.open`."""
-    checkpoint, targets = _planned(source, device, dtype, dequantize, backend, **open_options)
-    return WeightMap(load_targets(targets, backend, progress), checkpoint.metadata)
+    """Load every tensor of a checkpoint onto a device.
+
+        weights = gpuload.load("model.gguf", "cuda", torch.bfloat16)
+
+    Args:
+        source: A file, a folder, a list of files, a URL, a Hub id or a `Checkpoint`.
+        device: None is CUDA if there is one, and otherwise the CPU.
+        dtype: What floating weights are cast to, rounding once. With None, dense ones stay as they are stored.
+        dequantize: False keeps quantized weights packed, as `QuantTensor`s.
+        backend: "triton", "torch", or "auto" for Triton on CUDA.
+        progress: Whether to show a bar, or a function of (done, total) bytes, which stops the load if it raises.
+        group: A process group whose ranks all make this call, and so read each byte once between them.
+        open_options: Those of `gpuload.open`.
+    """
+    started = time.perf_counter()
+    with together(group, device):
+        check_progress(progress)
+        checkpoint, targets = _targets(source, device, dtype, dequantize, backend, **open_options)
+        weights = load_targets(targets, backend, progress, group, started)
+    weights.metadata = checkpoint.metadata
+    return weights
 
 
 def stream(
@@ -135,9 +184,19 @@ def stream(
     *,
     dequantize: bool = True,
     backend: str = "auto",
-    progress: bool | None = None,
+    progress: Progress = None,
+    group: Any = None,
     **open_options: Any,
-) -> Generator[Named, None, None]:
-    """Yield `(name, tensor)` in file order, reading ahead in bounded memory. Each tensor is the caller's to keep."""
-    _, targets = _planned(source, device, dtype, dequantize, backend, **open_options)
-    return transfer(targets, backend, progress, bounded=True)
+) -> Generator[Named, None, Report]:
+    """Yield `(name, tensor)` in file order, reading ahead in bounded memory. Each tensor is the caller's to keep.
+
+        for name, tensor in gpuload.stream("my-model", names="stored"):
+            ...
+
+    The arguments are those of `gpuload.load`.
+    """
+    started = time.perf_counter()
+    with together(group, device):
+        check_progress(progress)
+        _, targets = _targets(source, device, dtype, dequantize, backend, **open_options)
+    return transfer(targets, Call(backend, progress, group, time.perf_counter() - started, bounded=True))

@@ -85,9 +85,9 @@ def test_a_failing_lane_leaves_no_copy_in_flight(lazy_copiers, model, monkeypatc
 def test_quantized_bytes_cross_packed_and_dense_ones_skip_staging(model, device, monkeypatch):
     copies, run = [], lane.Lane.run
 
-    def spy(self, window, flight):
+    def spy(self, window, *rest):
         copies.extend(copy for read in window.reads for copy in read.copies)
-        run(self, window, flight)
+        run(self, window, *rest)
 
     monkeypatch.setattr(lane.Lane, "run", spy)
     gpuload.load(model[0], device)

@@ -10,7 +10,6 @@ from files import Blocks, assert_same, randn, write_gguf, write_safetensors
 from gpuload.runtime import limits
 from gpuload.runtime.limits import MIB
 from gpuload.transfer import schedule, staging
-from gpuload.transfer.settings import Settings
 from gpuload.transfer.targets import target
 
 TENSORS = {f"t{n:02}": randn(256, 256, seed=n) for n in range(40)}
@@ -43,12 +42,14 @@ def test_tight_memory_costs_lanes_before_it_refuses(monkeypatch):
     assert staging.fitted(sizes, [(cpu, [1000 * MIB])]).lanes == 4
 
 
-def test_sixteen_lanes_stay_within_the_stated_bound(tmp_path):
+def test_sixteen_lanes_stay_within_the_stated_bound(tmp_path, monkeypatch):
     """The most that any load plans: full windows, full slots of scales, and torch's scratch memory."""
     header = write_safetensors(tmp_path / "m.safetensors", {"w": randn(1024, 1024)})
     gpu = torch.device("cuda", 0)
     targets = [target(str(n), gpuload.open(header)["w"], gpu, torch.float64) for n in range(2000)]
-    sizes = schedule.schedule(targets, Settings(16, None, "auto"), "torch", bounded=False).sizes
+    monkeypatch.setenv("GPULOAD_THREADS", "16")
+    monkeypatch.setattr(staging, "fitted", lambda sizes, _: sizes)
+    sizes = schedule.schedule(targets, "torch", bounded=False, ranks=None).sizes
     fullest = sizes._replace(side=schedule.plan.SIDE_BYTES, side_slots=staging.SIDE_SLOTS)
     assert sizes.lanes == 16
     assert 256 * MIB < sum(fullest.allocations(gpu)) + staging.SCRATCH_BYTES <= staging.MOST_BYTES

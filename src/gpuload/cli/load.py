@@ -1,14 +1,12 @@
 """`gpuload load`."""
 
 import argparse
-import time
 
 import torch
 
 from gpuload import checkpoint as checkpoints
 from gpuload.cli import options
 from gpuload.manifest import size_text
-from gpuload.quant.backends import choose_backend
 from gpuload.runtime.devices import resolve_device
 from gpuload.weights import load
 
@@ -24,13 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     device = resolve_device(args.device)
-    checkpoint = checkpoints.open(args.source, names=args.names, experts=args.experts, variant=args.variant)
     dtype = getattr(torch, args.dtype) if args.dtype else None
     torch.zeros(1, device=device)  # creating the CUDA context is no part of the load
-    start = time.perf_counter()
-    weights = load(checkpoint, device, dtype, dequantize=not args.packed, backend=args.backend)
-    seconds, stored = time.perf_counter() - start, checkpoint.stats.nbytes
-    sizes = f"{len(weights)} tensors, {size_text(stored)} read, {size_text(weights.nbytes)} on {device}"
-    speed = f"{seconds:.3f} s: {stored / seconds / 1e9:.2f} GB/s"
-    print(f"{sizes} in {speed} ({choose_backend(args.backend, device)} backend)")
+    open_options = {"names": args.names, "experts": args.experts, "variant": args.variant}
+    weights = load(args.source, device, dtype, dequantize=not args.packed, backend=args.backend, **open_options)
+    report = weights.report
+    assert report
+    sizes = f"{report.tensors} tensors, {size_text(report.bytes_read)} read, {size_text(weights.nbytes)} on {device}"
+    print(f"{sizes} in {report.timing}")
     return 0

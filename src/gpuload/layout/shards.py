@@ -18,4 +18,4 @@ def share(name: str, tensor: LazyTensor, dim: int, rank: int, world_size: int) -
     each = -(-size // world_size)
     start, stop = min(rank * each, size), min((rank + 1) * each, size)
     kept = [lazy.narrow(tensor, dim, half * size + start, half * size + stop) for half in range(halves)]
-    return replace(lazy.cat(kept, dim), fused_dim=tensor.fused_dim)
+    return replace(lazy.cat(kept, dim), fused_dim=tensor.fused_dim, _share_of=tensor._share_of or tensor)

@@ -20,7 +20,7 @@ _view_of_memory = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_size_t, c_int)
 )
 _WRITABLE = 0x200  # PyBUF_WRITE
 
-_TO_DEVICE, _TO_HOST = 1, 2  # cudaMemcpyKind
+_TO_HOST, _BY_ADDRESS = 2, 4  # cudaMemcpyKind: with the second, the source may be on the host or on the GPU
 _NON_BLOCKING = 1  # such a stream does not wait for the default one
 
 
@@ -29,6 +29,7 @@ def run_alone() -> None:
 
     Torch's threads wait for each other after every operation, which on a busy machine can take ten times the work.
     """
+    torch.set_flush_denormal(False)  # a thread inherits this from the one that started it, and it would change values
     torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
     if _set_omp_threads is not None:
         _set_omp_threads(1)
@@ -111,12 +112,12 @@ class CudaCopier(HostCopier):
         self._synchronize = _cuda("StreamSynchronize", c_void_p)
 
     def send(self, target: int, source: int, nbytes: int) -> None:
-        if code := self._copy(target, source, nbytes, _TO_DEVICE, self.handle):
+        if code := self._copy(target, source, nbytes, _BY_ADDRESS, self.handle):
             raise _cuda_error(code)
 
     def send_rows(self, target: int, source: int, rows: int, row_bytes: int, pitch: int) -> None:
         copy = _cuda("Memcpy2DAsync", c_void_p, c_size_t, c_void_p, c_size_t, c_size_t, c_size_t, c_int, c_void_p)
-        if code := copy(target, row_bytes, source, pitch, row_bytes, rows, _TO_DEVICE, self.handle):
+        if code := copy(target, row_bytes, source, pitch, row_bytes, rows, _BY_ADDRESS, self.handle):
             raise _cuda_error(code)
 
     def receive(self, target: int, source: int, nbytes: int) -> None:

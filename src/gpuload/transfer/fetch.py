@@ -13,6 +13,7 @@ class Fetcher:
     """One lane's open blobs. `is_cold` is shared among the lanes of a load, so that each blob is probed once."""
 
     def __init__(self, io: str, is_cold: dict[str, bool]) -> None:
+        self.bytes_read = 0
         self._io = io
         self._is_cold = is_cold
         self._readers: dict[tuple[str, bool], Reader] = {}
@@ -28,20 +29,24 @@ class Fetcher:
             self._is_cold[blob.location] = blob.store.is_cold(blob)
         return self._is_cold[blob.location]
 
-    def into_buffer(self, window: Window, buffer: memoryview, direct: bool) -> None:
-        """Fill a page-aligned buffer as the window lays it out."""
+    def into_buffer(self, window: Window, buffer: memoryview, direct: bool, share: range) -> None:
+        """Fill the bytes `share` of a page-aligned buffer, as the window lays it out."""
         for read in window.reads:
-            start = read.at
-            end = read.at + read.nbytes
+            start = max(read.at, share.start)
+            end = min(read.at + read.nbytes, share.stop)
+            if start >= end:
+                continue
+            self.bytes_read += end - start
             if direct:
                 start -= start % PAGE
                 end += -end % PAGE
-            offset = read.offset - (read.at - start)
+            offset = read.offset + start - read.at
             self._reader(read.first.blob, direct).read(offset, [buffer[start:end]], read.first.name)
 
     def into_destinations(self, window: Window, buffer: memoryview, addresses: Mapping[int, int]) -> None:
         """On the CPU, the reads themselves can do the window's copies. `buffer` takes what lies between those."""
         for read in window.reads:
+            self.bytes_read += read.nbytes
             buffers = []
             reached = read.at
             for copy in read.copies:

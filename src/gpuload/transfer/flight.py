@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from gpuload.transfer.sharing import Turn
+
 
 class Flight:
     def __init__(
@@ -23,6 +25,7 @@ class Flight:
         self.warnings: list[str] = []
         self.overflowed: set[int] = set()  # destinations
         self.failed = False
+        self.turns: list[Turn] = []  # one for each window, if ranks share the reading
 
         self._side_windows = side_windows  # these are the first to be handed out
         self._sides_done = itertools.count(1)

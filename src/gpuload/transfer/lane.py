@@ -12,6 +12,7 @@ from gpuload.transfer.fetch import Fetcher
 from gpuload.transfer.flight import Flight
 from gpuload.transfer.forms import Decoding
 from gpuload.transfer.place import place
+from gpuload.transfer.sharing import Turn
 from gpuload.transfer.staging import Staging
 from gpuload.transfer.tables import ROW_BYTES, TABLE_BYTES
 from gpuload.transfer.windows import STAGED, Job, Window
@@ -28,11 +29,13 @@ class Lane:
         self.flight: Flight | None = None
         self.device: torch.device | None = None
 
-        self.pinned = [devices.host_buffer(nbytes, staging.uses_cuda) for nbytes in (staging.sizes.buffer, TABLE_BYTES)]
-        buffer, table = self.pinned
-        skipped = -buffer.data_ptr() % PAGE
-        self.host_address = buffer.data_ptr() + skipped
-        self.host = native.memory_at(self.host_address, len(buffer) - skipped)
+        buffer = devices.host_buffer(staging.sizes.buffer, staging.uses_cuda)
+        buffer = buffer[-buffer.data_ptr() % PAGE :]
+        table = devices.host_buffer(TABLE_BYTES, staging.uses_cuda)
+        self.pinned = [buffer, table]
+        self.whole = range(len(buffer))
+        self.host_address = buffer.data_ptr()
+        self.host = native.memory_at(self.host_address, len(buffer))
         self.table_address = table.data_ptr()
         self.table = native.memory_at(self.table_address, TABLE_BYTES)
 
@@ -40,22 +43,46 @@ class Lane:
         self.fetcher.close()
         self.pinned.clear()
 
-    def run(self, window: Window, flight: Flight) -> None:
+    def run(self, window: Window, flight: Flight, turn: Turn | None) -> None:
         if flight is not self.flight:
             self._join(flight)
         direct = self.fetcher.goes_direct(window)
         try:
-            if self.on_cpu and not (direct or window.has_gaps or window.screenings):
+            if turn:
+                fetched = self._fetch_together(window, turn, direct)
+                if flight.failed:
+                    return
+                self._send(window, flight, fetched)
+            elif self.on_cpu and not (direct or window.has_gaps or window.screenings):
                 self.fetcher.into_destinations(window, self.host, self.addresses)
             else:
-                self.fetcher.into_buffer(window, self.host, direct)
-                if window.screenings:
-                    self._screen(window, flight)
-                self._send(window)
+                self.fetcher.into_buffer(window, self.host, direct, self.whole)
+                self._send(window, flight, self.host_address)
             if window.jobs:
                 self._decode(window, flight)
         finally:
             self.copier.synchronize()  # on errors too, since the buffers are about to be reused or freed
+
+    def _fetch_together(self, window: Window, turn: Turn, direct: bool) -> int:
+        """Returns the address at which the whole window then lies: on the host, or on the GPU that gathered it."""
+        self.fetcher.into_buffer(window, self.host, direct, turn.share)
+        wire = self.staging.sizes.wire
+        if wire is None:
+            turn.take(self.pinned[0])
+            return self.host_address
+
+        buffer = self.staging.wire_buffer(self.number)
+        with torch.cuda.device(wire):
+            copier = native.copier(wire, self.number)
+            copier.wait_for(self.staging.allocated[wire])
+            copier.send(buffer.data_ptr() + turn.share.start, self.host_address + turn.share.start, len(turn.share))
+            copier.synchronize()
+            turn.take(buffer)
+            if self.device == wire and not window.screenings:
+                return buffer.data_ptr()
+            copier.receive(self.host_address, buffer.data_ptr(), turn.nbytes)
+            copier.synchronize()
+        return self.host_address
 
     def _join(self, flight: Flight) -> None:
         if flight.device != self.device:
@@ -81,11 +108,14 @@ class Lane:
             if warning := checks.screen(task.check, stored, data, task.form.row_bytes, task.form.gap):
                 flight.warnings.append(warning)
 
-    def _send(self, window: Window) -> None:
+    def _send(self, window: Window, flight: Flight, fetched: int) -> None:
+        """`fetched` is the address of the window's bytes."""
+        if window.screenings:
+            self._screen(window, flight)
         for read in window.reads:
             for copy in read.copies:
                 target = self.addresses[copy.destination] + copy.target
-                source = self.host_address + copy.at
+                source = fetched + copy.at
                 if copy.gap:
                     rows = copy.nbytes // copy.row_bytes
                     self.copier.send_rows(target, source, rows, copy.row_bytes, copy.row_bytes + copy.gap)

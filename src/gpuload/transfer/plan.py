@@ -70,15 +70,16 @@ class Batch:
     reach: tuple[str, int] = ("", 0)  # the place of its last stored tensor
 
 
-def _places(target: Target) -> list[tuple[str, int]]:
-    return [(s.blob.location, s.offset + piece.offset) for piece in target.tensor.pieces for s in piece.stored]
+def _places(tensor: LazyTensor) -> list[tuple[str, int]]:
+    return [(s.blob.location, s.offset + piece.offset) for piece in tensor.pieces for s in piece.stored]
 
 
 def batches(targets: Sequence[Target], limits: Limits, bounded: bool) -> list[Batch]:
     """In file order. With `bounded`, batches are small, since a stream's results count against its read-ahead."""
     extents = []
     for index, target in enumerate(targets):
-        places = _places(target) or [("", 0)]
+        # A shard takes the place of its whole, so that every rank has the same order.
+        places = _places(target.tensor._share_of or target.tensor) or [("", 0)]
         extents.append((min(places), index, max(places)))
 
     planned: list[Batch] = []

@@ -8,11 +8,11 @@ import torch
 from gpuload.quant.backends import choose_backend
 from gpuload.runtime.limits import cores, round_up
 from gpuload.storage.local import Folder
-from gpuload.storage.store import Tuning
-from gpuload.transfer import plan
-from gpuload.transfer.forms import GATHER, Decoding, Limits
+from gpuload.storage.store import PAGE, Tuning
+from gpuload.transfer import agreement, plan, settings, staging
+from gpuload.transfer.forms import GATHER, VECTOR, Decoding, Limits
 from gpuload.transfer.plan import Batch
-from gpuload.transfer.settings import Settings
+from gpuload.transfer.ranks import Ranks, has_local_peers
 from gpuload.transfer.staging import SIDE_SLOTS, Sizes
 from gpuload.transfer.targets import Target
 from gpuload.transfer.windows import SLACK
@@ -32,6 +32,8 @@ class Schedule(NamedTuple):
     gathering: frozenset[torch.device]  # where small copies are placed by the stacking kernel
     decodings: list[tuple[Decoding, torch.device]]  # in the order of their first use
     nbytes: int  # stored
+    io: str
+    shared: bool = False  # ranks share the reading
 
 
 def _tuning(targets: Sequence[Target]) -> Tuning:
@@ -54,12 +56,59 @@ def _default_window(largest: int, nbytes: int, lanes: int, bounded: bool) -> int
     return (1 << (buffer.bit_length() - 1)) - SLACK
 
 
-def schedule(targets: Sequence[Target], settings: Settings, backend: str, bounded: bool) -> Schedule:
+def _proposal(targets: Sequence[Target], bounded: bool, ranks: Ranks | None) -> tuple[int, int]:
+    """The lanes and the window that this process would choose by itself."""
+    chosen = settings.current()
     tuning = _tuning(targets)
-    nbytes = sum([target.tensor.nbytes for target in targets])
-    lanes = settings.threads or default_lanes(tuning)
+    lanes = chosen.threads or default_lanes(tuning)
     largest = tuning.window if any(target.device.type == "cuda" for target in targets) else tuning.cpu_window
-    window = settings.staging_bytes or _default_window(largest, nbytes, lanes, bounded)
+    if ranks and ranks.wire.type == "cuda":  # each lane has a second buffer there
+        largest //= 2
+    return lanes, chosen.staging_bytes or _default_window(largest, _stored_bytes(targets), lanes, bounded)
+
+
+def _stored_bytes(targets: Sequence[Target]) -> int:
+    return sum([target.tensor.nbytes for target in targets])
+
+
+def schedule(targets: Sequence[Target], backend: str, bounded: bool, ranks: Ranks | None) -> Schedule:
+    """Raises if the results of a load that is not `bounded` would not fit."""
+    lanes, window = _proposal(targets, bounded, ranks)
+    if ranks is None:
+        return _alone(_fitted(targets, _sized(targets, lanes, window, backend, bounded), bounded))
+
+    agreement.require_same_call(ranks, targets, bounded)
+    files = agreement.files_of(targets)
+    same_slices = agreement.have_same_slices(ranks, targets)
+    agreement.require_same_files(ranks, files, same_slices)
+    lanes, window = map(min, zip(*ranks.exchange((lanes, window)), strict=True))
+    own = _sized(targets, lanes, window, backend, bounded)
+    plans = ranks.exchange((agreement.plan_digest(own.batches, files), own.limits))
+    if not same_slices or len(set(plans)) > 1:
+        return _alone(_fitted(targets, own, bounded))
+
+    # Shares are rounded up, so together they may reach a little past their window.
+    sizes = own.sizes._replace(buffer=own.sizes.buffer + max(VECTOR * ranks.size - PAGE, 0))
+    if ranks.wire.type == "cuda":
+        sizes = sizes._replace(wire=ranks.wire, used=sizes.used | {ranks.wire})
+    sizes = _fitted(targets, own._replace(sizes=sizes), bounded).sizes
+    return own._replace(sizes=sizes._replace(lanes=min(ranks.exchange(sizes.lanes))), shared=True)
+
+
+def _alone(own: Schedule) -> Schedule:
+    """Where other ranks may read the same bytes for themselves, the page cache at least spares the disk."""
+    return own._replace(io="buffered") if own.io == "auto" and has_local_peers() else own
+
+
+def _fitted(targets: Sequence[Target], own: Schedule, bounded: bool) -> Schedule:
+    if bounded:
+        return own
+    in_order = [targets[result.target] for batch in own.batches for result in batch.begun]
+    return own._replace(sizes=staging.fitted(own.sizes, [(target.device, target.allocations) for target in in_order]))
+
+
+def _sized(targets: Sequence[Target], lanes: int, window: int, backend: str, bounded: bool) -> Schedule:
+    tuning = _tuning(targets)
     batches = plan.batches(targets, Limits(window, tuning.gap, tuning.row_gap), bounded)
 
     decodings: dict[tuple[Decoding, torch.device], None] = {}
@@ -91,4 +140,5 @@ def schedule(targets: Sequence[Target], settings: Settings, backend: str, bounde
         staged=frozenset(device for _, device in in_order),
         by_torch=frozenset(device for decoding, device in in_order if not (decoding.kernel and device in by_triton)),
     )
-    return Schedule(batches, Limits(window, tuning.gap, tuning.row_gap), sizes, gathering, in_order, nbytes)
+    limits = Limits(window, tuning.gap, tuning.row_gap)
+    return Schedule(batches, limits, sizes, gathering, in_order, _stored_bytes(targets), settings.current().io)

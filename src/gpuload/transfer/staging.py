@@ -27,16 +27,17 @@ class Sizes(NamedTuple):
     used: frozenset[torch.device]
     staged: frozenset[torch.device]  # the devices that decode or cast; others get their bytes straight from the host
     by_torch: frozenset[torch.device]  # those on which torch does some of that
+    wire: torch.device | None = None  # the GPU on which ranks gather their shares
 
     @property
     def lane_bytes(self) -> int:
         return TABLE_BYTES + round_up(self.buffer, 256)
 
-    def allocations(self, device: torch.device) -> tuple[int, int]:
-        """The bytes that hold every lane's buffer, and those that hold the slots."""
-        if device not in self.staged:
-            return 0, 0
-        return _whole_segment(self.lanes * self.lane_bytes, device), _whole_segment(self.side_slots * self.side, device)
+    def allocations(self, device: torch.device) -> list[int]:
+        """The bytes of the lanes' buffers, of the slots, and of the buffers that ranks gather into."""
+        staged = [self.lanes * self.lane_bytes, self.side_slots * self.side] if device in self.staged else [0, 0]
+        gathered = self.lanes * self.lane_bytes if device == self.wire else 0
+        return [_whole_segment(nbytes, device) for nbytes in (*staged, gathered)]
 
 
 def _whole_segment(nbytes: int, device: torch.device) -> int:
@@ -87,6 +88,12 @@ def fitted(sizes: Sizes, allocations: Iterable[tuple[torch.device, Sequence[int]
     )
 
 
+class _Memory(NamedTuple):
+    lanes: torch.Tensor
+    slots: torch.Tensor
+    gathered: torch.Tensor
+
+
 class Staging:
     """The devices' part of that memory. The caller's thread allocates it, before any result."""
 
@@ -94,37 +101,42 @@ class Staging:
         self.sizes = sizes
         self.uses_cuda = any(device.type == "cuda" for device in sizes.used)
         self.allocated: dict[torch.device, Any] = {}
-        self._buffers: dict[torch.device, torch.Tensor] = {}
-        self._slots: dict[torch.device, torch.Tensor] = {}
+        self._memory: dict[torch.device, _Memory] = {}
         self._took_segments = False
         self._scratch_turn = threading.Lock()
         self._cores = threading.Semaphore(limits.cores())  # more threads would only evict each other's temporaries
 
+    @torch.inference_mode(False)  # a collective may write to it from another thread
     def allocate(self) -> None:
-        for device in self.sizes.staged:
-            buffer_bytes, slot_bytes = self.sizes.allocations(device)
-            watched = device.type == "cuda" and max(buffer_bytes, slot_bytes) > MIB
+        for device in self.sizes.used:
+            sizes = self.sizes.allocations(device)
+            watched = device.type == "cuda" and max(sizes) > MIB
             before = limits.allocator_bytes(device).reserved if watched else 0
-            self._buffers[device] = devices.empty([buffer_bytes], torch.uint8, device)
-            self._slots[device] = devices.empty([slot_bytes], torch.uint8, device)
+            if any(sizes):
+                self._memory[device] = _Memory(*(devices.empty([nbytes], torch.uint8, device) for nbytes in sizes))
             if watched and limits.allocator_bytes(device).reserved > before:
                 self._took_segments = True
-        self.allocated = {device: devices.allocated_event(device) for device in self.sizes.used}
+            self.allocated[device] = devices.allocated_event(device)
 
     def lane_addresses(self, device: torch.device, lane: int) -> tuple[int, int]:
         """Of a lane's table and of its buffer."""
-        if device not in self._buffers:
+        if device not in self.sizes.staged:
             return 0, 0
-        table = self._buffers[device].data_ptr() + lane * self.sizes.lane_bytes
+        table = self._memory[device].lanes.data_ptr() + lane * self.sizes.lane_bytes
         return table, table + TABLE_BYTES
 
     def lane_buffer(self, device: torch.device, lane: int) -> torch.Tensor:
         start = lane * self.sizes.lane_bytes
-        return self._buffers[device][start + TABLE_BYTES : start + self.sizes.lane_bytes]
+        return self._memory[device].lanes[start + TABLE_BYTES : start + self.sizes.lane_bytes]
 
     def side_slot(self, device: torch.device, slot: int) -> torch.Tensor:
         start = slot * self.sizes.side
-        return self._slots[device][start : start + self.sizes.side]
+        return self._memory[device].slots[start : start + self.sizes.side]
+
+    def wire_buffer(self, lane: int) -> torch.Tensor:
+        assert self.sizes.wire
+        start = lane * self.sizes.lane_bytes
+        return self._memory[self.sizes.wire].gathered[start : start + self.sizes.lane_bytes]
 
     @contextmanager
     def scratch(self, device: torch.device) -> Iterator[None]:
@@ -148,7 +160,6 @@ class Staging:
 
     def release(self) -> None:
         """Once the lanes have stopped. What came from torch's cache stays there; what came from the device returns."""
-        self._buffers.clear()
-        self._slots.clear()
+        self._memory.clear()
         if self._took_segments:
             torch.cuda.empty_cache()

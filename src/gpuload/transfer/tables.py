@@ -1,5 +1,6 @@
 """Jobs as the rows of a table, and the kernels that take them."""
 
+import os
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,15 @@ _NO_LOOP = Loop(1, 0, 0)
 
 _compiled: dict[tuple[Decoding, torch.device], Any] = {}
 _compiling = threading.Lock()
+
+
+def _renew_lock() -> None:
+    """The thread that may hold it does not exist in a forked child."""
+    global _compiling
+    _compiling = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def kernel_for(decoding: Decoding, device: torch.device, backend: str) -> Any:

@@ -3,12 +3,21 @@
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import NamedTuple
 
 from gpuload.errors import clear_frames
 from gpuload.runtime.native import run_alone
 from gpuload.transfer.flight import Flight
 from gpuload.transfer.lane import Lane
+from gpuload.transfer.sharing import Turn
 from gpuload.transfer.windows import Window
+
+
+class Order(NamedTuple):
+    window: Window
+    flight: Flight
+    is_side: bool
+    turn: Turn | None
 
 
 class Workers:
@@ -18,15 +27,15 @@ class Workers:
         self._most = most
         self._make_lane = make_lane
         self._threads: list[threading.Thread] = []
-        self._queue: SimpleQueue[tuple[Window, Flight, bool] | None] = SimpleQueue()
+        self._queue: SimpleQueue[Order | None] = SimpleQueue()
 
-    def submit(self, window: Window, flight: Flight, is_side: bool) -> None:
+    def submit(self, order: Order) -> None:
         if len(self._threads) < self._most:
             # A daemon, so that a stream that was never closed does not hold up the interpreter's exit.
             thread = threading.Thread(target=self._serve, args=[len(self._threads)], name="gpuload", daemon=True)
             self._threads.append(thread)
             thread.start()
-        self._queue.put((window, flight, is_side))
+        self._queue.put(order)
 
     def stop(self) -> None:
         """Wait for the threads to end. They pass over the windows of abandoned flights."""
@@ -40,12 +49,12 @@ class Workers:
         run_alone()
         lane = None
         while order := self._queue.get():
-            window, flight, is_side = order
+            window, flight, is_side, turn = order
             if flight.failed:
                 continue
             try:
                 lane = lane or self._make_lane(number)
-                lane.run(window, flight)
+                lane.run(window, flight, turn)
             except BaseException as error:
                 clear_frames(error)
                 flight.abandon(error)

@@ -1,0 +1,97 @@
+"""`checkpoint[name][2:9, :64].load()`: a look at a part of one tensor."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import operator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpuload import lazy
+from gpuload.errors import CheckpointError
+from gpuload.lazy import LazyTensor
+
+
+@dataclass(frozen=True, repr=False)
+class Slice:
+    """A part of a tensor that has not been read. It has a `shape`, can be indexed again, and can `load`."""
+
+    _tensor: LazyTensor
+    _ranges: tuple[range, ...]  # along each dimension of the tensor
+    _dims: tuple[int, ...]  # those that no integer has removed
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(self._ranges[dim]) for dim in self._dims)
+
+    def __repr__(self) -> str:
+        return f"{self._tensor!r}, sliced to {list(self.shape)}"
+
+    def __getitem__(self, index: Any) -> Slice:
+        ranges = list(self._ranges)
+        dims = []
+        for dim, item in zip(self._dims, _spelled_out(index, len(self._dims)), strict=True):
+            if isinstance(item, slice):
+                ranges[dim] = ranges[dim][item]
+                dims.append(dim)
+            elif -len(ranges[dim]) <= item < len(ranges[dim]):
+                position = ranges[dim][item]
+                ranges[dim] = range(position, position + 1)
+            else:
+                raise IndexError(f"index {item} is out of range for a dimension of size {len(ranges[dim])}")
+        return replace(self, _ranges=tuple(ranges), _dims=tuple(dims))
+
+    def load(self, device: Any = None, dtype: Any = None) -> Any:
+        """Read it into a dense tensor. `device` and `dtype` are as in `gpuload.load`."""
+        tensor = self._tensor
+        trimming = []
+        for dim, wanted in enumerate(self._ranges):
+            tensor, start = _covering(tensor, dim, wanted)
+            trimming.append(slice(wanted.start - start, wanted.start - start + len(wanted)))
+        loaded = importlib.import_module("gpuload.weights").load_part(tensor, self._tensor, device, dtype)
+        if loaded.numel() > math.prod(self.shape):
+            loaded = loaded[tuple(trimming)].clone()
+        return loaded.reshape(self.shape)
+
+
+def whole(tensor: LazyTensor) -> Slice:
+    return Slice(tensor, tuple(map(range, tensor.shape)), tuple(range(len(tensor.shape))))
+
+
+def _spelled_out(index: Any, rank: int) -> list[int | slice]:
+    """An integer or a slice for each dimension."""
+    items = [_checked(item) for item in (index if isinstance(index, tuple) else [index])]
+    if ... not in items:
+        items.append(...)
+    if items.count(...) > 1 or len(items) - 1 > rank:
+        raise IndexError(f"too many indices for {rank} dimensions")
+    at = items.index(...)
+    return [*items[:at], *[slice(None)] * (rank - len(items) + 1), *items[at + 1 :]]
+
+
+def _checked(item: Any) -> Any:
+    if item is ... or (isinstance(item, slice) and item.step in (None, 1)):
+        return item
+    if isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "ndim", 0):
+        raise TypeError(f"a tensor in a file takes integers and slices of step 1, not {item!r}; load it first")
+    return operator.index(item)
+
+
+def _covering(tensor: LazyTensor, dim: int, wanted: range) -> tuple[LazyTensor, int]:
+    """The whole blocks that hold these positions of a dimension, and the position at which they start."""
+    if len(wanted) == tensor.shape[dim]:
+        return tensor, 0
+    units = [
+        lazy.granule(piece, index) * axis.step
+        for piece in tensor.pieces
+        for index, axis in enumerate(piece.axes)
+        if axis.dim == dim and lazy.granule(piece, index) > 1
+    ]
+    unit = math.lcm(*units)
+    start = wanted.start - wanted.start % unit
+    stop = min(wanted.start + len(wanted) + -(wanted.start + len(wanted)) % unit, tensor.shape[dim])
+    try:
+        return lazy.narrow(tensor, dim, start, stop), start
+    except CheckpointError:  # its blocks cross rows, or do not line up from one piece to the next
+        return tensor, 0

@@ -1,0 +1,107 @@
+"""`group=`, on gloo. The scenarios are in ranks_worker.py, and run one after another on the same group."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gpuload
+from files import randn, write_safetensors
+from gpuload.storage import local
+
+WORLDS = [("cpu", 2), ("cpu", 3), ("cpu", 4), pytest.param(("cuda", 2), marks=pytest.mark.cuda)]
+
+
+@pytest.fixture(scope="module", params=WORLDS, ids=str)
+def outcomes(request, tmp_path_factory):
+    """For each scenario, what each rank returned or raised."""
+    device, world = request.param
+    folder, here = tmp_path_factory.mktemp("ranks"), Path(__file__).parent
+    search = os.pathsep.join(filter(None, [str(here.parent), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, here / "ranks_worker.py", folder, device, str(world)]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": search}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    each = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(world)]
+    return {name: [ranks[name] for ranks in each] for name in each[0]} | {"device": device, "world": world}
+
+
+def test_each_byte_is_read_once(outcomes):
+    world, replicas = outcomes["world"], outcomes["replicas"]
+    assert sum(rank["read"] for rank in replicas) == replicas[0]["stored"]
+    for rank in replicas:
+        assert rank["counted"] == rank["read"] <= 1.1 / world * rank["stored"]
+        assert rank["ranks"] == world
+
+
+def test_ranks_settle_on_the_least_of_their_settings(outcomes):
+    world = outcomes["world"]
+    assert outcomes["copies_on_each_host_with_settings_of_their_own"] == [[world, 2]] * world
+
+
+def test_quantized_weights_are_shared_too(outcomes):
+    world = outcomes["world"]
+    assert outcomes["quantized"] == [world] * world
+    assert outcomes["gathered_on_the_gpu"] == [world if outcomes["device"] == "cuda" else None] * world
+
+
+def test_staging_is_that_of_one_rank_alone(outcomes):
+    for together, alone in outcomes["staging_bytes"]:
+        assert together == alone
+
+
+def test_all_ranks_yield_in_one_order(outcomes):
+    orders = [order for rank in outcomes["stream_order"] for order in rank]
+    assert len(orders[0]) == 14 and orders == [orders[0]] * 3 * outcomes["world"]
+
+
+def test_shards_are_read_by_their_own_ranks(outcomes):
+    assert outcomes["own_shards"] == [1] * outcomes["world"]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "cause"),
+    [
+        ("failing_before", "FileNotFoundError: [Errno 2]"),
+        ("failing_during", "OSError: the disk is gone"),
+        ("failing_during_a_stream", "OSError: the disk is gone"),
+        ("failing_in_own_shards", "OSError: the disk is gone"),
+        ("failing_to_keep_the_file", "CheckpointError: "),
+        ("cancelled", "ZeroDivisionError"),
+    ],
+)
+def test_one_ranks_error_reaches_all_with_its_cause(scenario, cause, outcomes):
+    first, own, *others = outcomes[scenario]
+    assert own.startswith(cause)
+    assert {first, *others} == {f"RuntimeError: rank 1 of the group failed: {own}"}
+
+
+def test_a_rank_that_leaves_a_stream_does_not_strand_the_others(outcomes):
+    first, own, *others = outcomes["left_early"]
+    assert own is None
+    assert {first, *others} == {"RuntimeError: rank 1 of the group failed: it left the stream early"}
+
+
+@pytest.mark.parametrize(
+    ("scenario", "message"),
+    [("other_dtype", "rank 1 loads 'none' as torch.float16"), ("other_weights", "differs from rank 1's")],
+)
+def test_ranks_that_disagree_all_raise(scenario, message, outcomes):
+    assert all(message in outcome for outcome in outcomes[scenario]), outcomes[scenario]
+
+
+@pytest.mark.parametrize(("local_ranks", "direct"), [("1", True), ("4", False)])
+def test_local_ranks_with_no_group_share_the_page_cache(local_ranks, direct, tmp_path, monkeypatch):
+    opened, real = [], local.Folder.open
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", local_ranks)
+    monkeypatch.setattr(local.Folder, "is_cold", lambda *_: True)
+    monkeypatch.setattr(local.Folder, "open", lambda *args: opened.append(args[-1]) or real(*args))
+    gpuload.load(write_safetensors(tmp_path / "m.safetensors", {"w": randn(4)}), "cpu")
+    assert opened == [direct]
+
+
+def test_a_group_must_be_a_process_group(tmp_path):
+    with pytest.raises(TypeError, match="process group"):
+        gpuload.load(tmp_path, group="world")
