@@ -10,7 +10,9 @@ from gpuload.lazy import LazyTensor
 
 if TYPE_CHECKING:
     from gpuload.integrations.transformers.models import from_pretrained
+    from gpuload.integrations.transformers.tokenizer import load_tokenizer
     from gpuload.modules.fill import load_into
+    from gpuload.modules.unpack import unpack
     from gpuload.quant.tensor import QuantTensor, dequantize
     from gpuload.weights import WeightMap, load, stream
 
@@ -24,15 +26,19 @@ __all__ = [
     "from_pretrained",
     "load",
     "load_into",
+    "load_tokenizer",
     "open",
     "parse_name",
     "stream",
+    "unpack",
 ]
 
 # These import torch, which reading headers does not need.
 _ON_FIRST_USE = {
     "load_into": "modules.fill",
     "from_pretrained": "integrations.transformers.models",
+    "load_tokenizer": "integrations.transformers.tokenizer",
+    "unpack": "modules.unpack",
     "QuantTensor": "quant.tensor",
     "dequantize": "quant.tensor",
     "WeightMap": "weights",

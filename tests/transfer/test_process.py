@@ -89,7 +89,7 @@ def in_a_child(function):
 
 def loads_the_same():
     again = gpuload.load(sys.argv[1], "cpu")
-    return all((again[name].view(torch.uint8).numpy() == t.view(torch.uint8).numpy()).all() for name, t in first.items())
+    return all(bytes(again[name].untyped_storage()) == bytes(t.untyped_storage()) for name, t in first.items())
 
 torch.set_num_threads(2)
 plan.STREAM_BATCH = 1
