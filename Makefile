@@ -3,11 +3,12 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST_FLAGS = -q -n auto --maxprocesses 4
 PYTEST = $(BIN)/pytest $(PYTEST_FLAGS)
-SOFTCUDA = $(or $(GPULOAD_SHARED),../shared)/tools/softcuda/run.py
+SHARED = $(or $(GPULOAD_SHARED),../shared)
+SOFTCUDA = $(SHARED)/tools/softcuda/run.py
 PEERS = instanttensor fastsafetensors runai-model-streamer safetensors==0.9.0rc1 vllm-gguf-plugin==0.0.3 diffusers
 TOOLS = gguf regex obstore peft humanize accelerate psutil rich markdown-it-py mdurl pygments pytest pluggy iniconfig importlib-metadata zipp
 
-.PHONY: demo test test-cuda lint test-triton-3.6 test-oldest host-costs wheels
+.PHONY: demo test test-cuda lint test-triton-3.6 test-oldest test-vllm host-costs wheels
 
 demo: $(VENV)/.installed
 	$(BIN)/gpuload demo
@@ -40,6 +41,13 @@ test-triton-3.6: $(VENV)/.installed-dev
 
 test-oldest:
 	$(MAKE) test PYTHON=python3.12 VENV=.venv-oldest PINS="'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'"
+
+# vLLM pins its own torch. Its wheel has no CPU kernels, so a plug-in stands in for the few that generating needs.
+test-vllm:
+	test -d .venv-vllm || $(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install -q uv
+	.venv-vllm/bin/uv pip install -q --python .venv-vllm/bin/python vllm==0.35.0 $(SHARED)/tools/vllm_on_cpu pytest -e '.[remote]'
+	GPULOAD_HUB=1 .venv-vllm/bin/pytest -q tests/integrations/test_vllm.py
 
 host-costs: $(VENV)/.installed
 	$(BIN)/python $(SOFTCUDA) --null --memory 80 -- bench/host_costs.py

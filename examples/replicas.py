@@ -17,5 +17,7 @@ dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
 
 weights = gpuload.load(sys.argv[1], progress=False, group=dist.group.WORLD)
 report = weights.report
-sys.stdout.write(f"rank {dist.get_rank()} read {report.bytes_read / report.bytes_stored:.0%} of {len(weights)} tensors\n")
+sys.stdout.write(
+    f"rank {dist.get_rank()} read {report.bytes_read / report.bytes_stored:.0%} of {len(weights)} tensors\n"
+)
 dist.destroy_process_group()
