@@ -16,7 +16,7 @@ def randn(*shape, dtype=torch.float32, seed=0):
 
 
 def bits(tensor):
-    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+    return tensor.detach().cpu().clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)
 
 
 def assert_same(actual, expected):

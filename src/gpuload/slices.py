@@ -51,7 +51,7 @@ class Slice:
             trimming.append(slice(wanted.start - start, wanted.start - start + len(wanted)))
         loaded = importlib.import_module("gpuload.weights").load_part(tensor, self._tensor, device, dtype)
         if loaded.numel() > math.prod(self.shape):
-            loaded = loaded[tuple(trimming)].clone()
+            loaded = loaded[tuple(trimming)].flatten().clone()
         return loaded.reshape(self.shape)
 
 

@@ -86,7 +86,7 @@ def test_a_rank_that_leaves_a_stream_does_not_strand_the_others(outcomes):
 
 @pytest.mark.parametrize(
     ("scenario", "message"),
-    [("other_dtype", "rank 1 loads 'none' as torch.float16"), ("other_weights", "differs from rank 1's")],
+    [("other_dtype", "rank 1 loads 't00' as torch.float16"), ("other_weights", "differs from rank 1's")],
 )
 def test_ranks_that_disagree_all_raise(scenario, message, outcomes):
     assert all(message in outcome for outcome in outcomes[scenario]), outcomes[scenario]
