@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,12 +11,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpuload import lazy, manifest
-from gpuload.errors import fault, warn
-from gpuload.layout import alike, quantized, shards
+from gpuload.errors import fault
+from gpuload.layout import alike, gate_up, quantized, shards
 from gpuload.layout import experts as expert_layouts
 from gpuload.layout import names as naming
 from gpuload.layout.llama_cpp import names as llama_cpp
-from gpuload.layout.llama_cpp.undo import UnknownConversionError
 from gpuload.layout.roles import parse_name
 from gpuload.layout.selection import Names, Pattern
 from gpuload.lazy import LazyTensor
@@ -23,9 +23,12 @@ from gpuload.readers import source as sources
 from gpuload.readers.header import collector_paused
 from gpuload.readers.locate import PathLike
 from gpuload.readers.source import Contents, Origin
+from gpuload.storage.access import DEFAULT_ACCESS, Access
 
 NAMES = ("auto", "hf", "stored", "llama")
 EXPERTS = ("stacked", "fused", "separate")
+_ACCESS_OPTIONS = tuple(field.name for field in dataclasses.fields(Access))
+OPEN_OPTIONS = ("names", "experts", "variant", *_ACCESS_OPTIONS)
 
 Tensors = dict[str, LazyTensor]
 
@@ -46,6 +49,7 @@ class Options(NamedTuple):
     names: str = "auto"
     experts: str = "stacked"
     variant: str | None = None
+    access: Access = DEFAULT_ACCESS
 
 
 class _Opening(NamedTuple):
@@ -53,7 +57,8 @@ class _Opening(NamedTuple):
 
     origin: Origin
     options: Options
-    rope: Tensors  # the GGUF tensors that are configuration
+    has_stored_names: bool  # as asked, or because "auto" knew no better ones
+    stored: Tensors  # a GGUF's tensors under its own names
 
 
 class Checkpoint(Mapping[str, LazyTensor]):
@@ -134,15 +139,21 @@ def origin_of(checkpoint: Checkpoint) -> Origin:
 
 def settings_of(checkpoint: Checkpoint) -> Mapping[str, Any]:
     """config.json, flat, where it bears on the weights: not beside a GGUF, and not for stored names."""
-    origin, options, _ = checkpoint._opening
-    if origin.kind == "gguf" or options.names == "stored":
+    origin = origin_of(checkpoint)
+    if origin.kind == "gguf" or checkpoint._opening.has_stored_names:
         return {}
     return origin.sidecars.settings()
 
 
 def rope_tensors(checkpoint: Checkpoint) -> Checkpoint:
     """The tensors of a GGUF that belong to its configuration."""
-    return with_tensors(checkpoint, checkpoint._opening.rope)
+    stored = gguf_tensors(checkpoint)
+    return with_tensors(checkpoint, {name: stored[name] for name in llama_cpp.ROPE_TENSORS if name in stored})
+
+
+def gguf_tensors(checkpoint: Checkpoint) -> Tensors:
+    """A GGUF's tensors as its files have them, whatever was selected or renamed since."""
+    return checkpoint._opening.stored
 
 
 def with_tensors(checkpoint: Checkpoint, tensors: Tensors) -> Checkpoint:
@@ -152,52 +163,101 @@ def with_tensors(checkpoint: Checkpoint, tensors: Tensors) -> Checkpoint:
 
 def with_experts(checkpoint: Checkpoint, layout: str) -> Checkpoint:
     """The same weights with their experts in this layout, unless the names are the stored ones."""
-    if checkpoint._opening.options.names == "stored" or expert_layouts.layout_of(checkpoint) == layout:
+    if checkpoint._opening.has_stored_names or expert_layouts.layout_of(checkpoint) == layout:
         return checkpoint
     configured = expert_layouts.configured_count(settings_of(checkpoint))
-    return with_tensors(checkpoint, expert_layouts.arranged(checkpoint._tensors, layout, configured))
+    opening = checkpoint._opening._replace(options=checkpoint._opening.options._replace(experts=layout))
+    return Checkpoint(expert_layouts.arranged(checkpoint._tensors, layout, configured), opening)
 
 
 Source = PathLike | Sequence[PathLike] | Checkpoint
 
 
-def open(source: Source, *, names: str = "auto", experts: str = "stacked", variant: str | None = None) -> Checkpoint:
-    """Read and validate the headers of a file, a folder, a list of files or a Hub id."""
+def open(
+    source: Source,
+    *,
+    names: str | None = None,
+    experts: str | None = None,
+    variant: str | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: PathLike | None = None,
+    local_files_only: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Checkpoint:
+    """Read and validate a checkpoint's headers.
+
+    Args:
+        source: A file, a folder, a URL of either, a list of files, or a Hub id. A `Checkpoint` is returned as it is,
+            and refuses any option that would have made it another.
+        names: "auto" (the default), "hf", "stored" or "llama".
+        experts: "stacked" (the default), "fused" or "separate".
+        variant: Which of a folder's checkpoints, such as "Q4_K_M" or "fp16".
+        revision: A branch, tag or commit of a Hub repository.
+        subfolder: The checkpoint's folder within the source.
+        token: For the Hub. None takes the one that you logged in with, and False sends none.
+        cache_dir: Where a Hub id's files are kept.
+        local_files_only: Make no request. The Hub's repositories come from its cache.
+        storage_options: For a URL: obstore's configuration keys, `client_options`, `retry_config` and
+            `credential_provider`.
+    """
     for option, value, allowed in ("names", names, NAMES), ("experts", experts, EXPERTS):
-        if value not in allowed:
+        if value is not None and value not in allowed:
             raise ValueError(f"{option} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
-    options = Options(names, experts, variant)
+    access = Access(revision, subfolder, token, cache_dir, local_files_only, storage_options)
     if isinstance(source, Checkpoint):
-        given = {key: value for key, value in options._asdict().items() if value != Options._field_defaults[key]}
-        return opened(source, **given)
+        _require_opened_with(source._opening, names, experts, variant, access)
+        return source
     with collector_paused():
-        return laid_out(sources.read(source, variant), options)
+        contents = sources.read(source, variant, access)
+        return laid_out(contents, Options(names or "auto", experts or "stacked", variant, access))
 
 
 def opened(source: Source, **options: Any) -> Checkpoint:
+    """`open`, for a function that passes on its own keywords."""
+    if unknown := [key for key in options if key not in OPEN_OPTIONS]:
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}; a source's options are {', '.join(OPEN_OPTIONS)}")
+    return open(source, **options)
+
+
+def _require_opened_with(
+    opening: _Opening, names: str | None, experts: str | None, variant: str | None, access: Access
+) -> None:
     """A Checkpoint stays as it is, so an option that would change it is an error rather than ignored."""
-    if not isinstance(source, Checkpoint):
-        return open(source, **options)
-    opened_with = source._opening.options._asdict()
-    for key, value in options.items():
-        if opened_with.get(key) != value:
-            raise ValueError(f"this Checkpoint was not opened with {key}={value!r}; pass that to gpuload.open()")
-    return source
+    options = opening.options
+    same_names = {options.names}
+    if options.names == "auto":
+        same_names.add("stored" if opening.has_stored_names else "hf")
+    elif options.names == "hf":
+        same_names.add("auto")
+    holds = {
+        "names": names in same_names,
+        "experts": experts == options.experts or opening.has_stored_names,
+        "variant": (variant or "").lower() == (options.variant or "").lower(),
+        "revision": access.revision == (options.access.revision or "main"),
+        "subfolder": (access.subfolder or "") == (options.access.subfolder or ""),
+    }
+    given = {"names": names, "experts": experts, "variant": variant, **vars(access)}
+    for option, is_same in holds.items():
+        if given[option] is not None and not is_same:
+            cause = f"this Checkpoint was not opened with {option}={given[option]!r}"
+            raise ValueError(f"{cause}; pass that to gpuload.open() with its files")
 
 
 @collector_paused()
 def laid_out(contents: Contents, options: Options) -> Checkpoint:
     origin = contents.origin
-    rope = {name: lazy.whole(contents.tensors[name]) for name in llama_cpp.ROPE_TENSORS if name in contents.tensors}
+    stored = _whole(contents.tensors) if origin.kind == "gguf" else {}
     tensors = None
     if options.names != "stored":
         tensors = _from_gguf(contents, options) if origin.kind == "gguf" else _from_safetensors(contents, options)
     if tensors is None:
-        stored_names = options._replace(names="stored")
-        return Checkpoint(quantized.uncast(_whole(contents.tensors)), _Opening(origin, stored_names, rope))
+        raw = quantized.uncast({**_whole(contents.tensors), **contents.sliced})
+        return Checkpoint(gate_up.marked(raw), _Opening(origin, options, True, stored))
     if options.names == "llama":
         tensors = naming.in_llama_style(tensors, _model_type(origin))
-    return Checkpoint(tensors, _Opening(origin, options, rope))
+    return Checkpoint(tensors, _Opening(origin, options, False, stored))
 
 
 def _whole(stored: Mapping[str, lazy.Stored]) -> Tensors:
@@ -206,27 +266,22 @@ def _whole(stored: Mapping[str, lazy.Stored]) -> Tensors:
 
 def _from_gguf(contents: Contents, options: Options) -> Tensors | None:
     """None if the conversion is not known, and the file's own names will do."""
-    file = contents.origin.blob
-    stored = _whole(contents.tensors)
-    try:
-        tensors = llama_cpp.from_llama_cpp(stored, contents.origin.metadata)
-    except UnknownConversionError as error:
-        if options.names != "auto":
-            cause = f"its Hugging Face form is not known: {error}"
-            raise fault(file, f"{cause}; names='stored' gives the file's own") from None
-        if llama_cpp.has_llama_cpp_names(stored):
-            warn(f"{file}: keeping llama.cpp's names and layout, as {error}; names='stored' pins them")
-        return None
-    return expert_layouts.arranged(tensors, options.experts)
+    origin = contents.origin
+    required = options.names != "auto"
+    tensors = llama_cpp.hugging_face_form(_whole(contents.tensors), origin.metadata, origin.blob, required)
+    return None if tensors is None else expert_layouts.arranged(tensors, options.experts)
 
 
 def _from_safetensors(contents: Contents, options: Options) -> Tensors:
     configured = expert_layouts.configured_count(contents.origin.sidecars.settings())
     quantization = quantized.configured(contents.origin)
+    if quantization and contents.sliced:
+        remedy = "merge them first with torch.distributed.checkpoint's consolidation"
+        raise fault(contents.origin.blob, f"quantized weights cannot be decoded from several ranks' slices; {remedy}")
     folded = alike.Folded(contents.tensors, {})
     if options.experts != "separate":
         folded = alike.folded(contents.tensors, configured, quantized.variation(quantization))
-    tensors = quantized.grouped(_whole(folded.tensors), quantization)
+    tensors = quantized.grouped({**_whole(folded.tensors), **contents.sliced}, quantization)
     return expert_layouts.arranged(alike.unfolded(tensors, folded.alike), options.experts, configured)
 
 

@@ -50,7 +50,7 @@ def _components(folder: Location) -> list[str]:
     """Subfolders to report on; "" is the folder itself."""
     names = folder.store.names()
     parts = set(choose.components(names)) | {n.partition("/")[0] for n in names if n.endswith("/config.json")}
-    parts = {part for part in parts if not part.startswith(".") and part != "original" and "Pooling" not in part}
+    parts = {part for part in parts - choose.SECOND_COPIES if not part.startswith(".") and "Pooling" not in part}
     if _PIPELINE_INDEX in names:
         try:
             declared = Sidecars(folder.store).get(_PIPELINE_INDEX) or {}

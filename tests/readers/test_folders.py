@@ -139,7 +139,7 @@ def test_gguf_quantizations(tmp_path):
     names = ["m-Q4_K_M", "m-UD-Q4_K_XL", "m.Q4_K", "m-BF16", "m-F16", "m-Q4_0", "m-Q4_0_4_4", "Q8_0/m-Q8_0"]
     for n, name in enumerate([*names, "mmproj-F16", "m-mmproj-Q4_0", "imatrix", "m.imatrix", "._m-Q4_K_M"]):
         write_gguf(tmp_path / f"{name}.gguf", {"n": torch.tensor([float(n)])})
-    refused(tmp_path, r"several checkpoints: m-BF16\.gguf, .*variant=")
+    refused(tmp_path, r"several checkpoints: Q8_0/m-Q8_0\.gguf, m-BF16\.gguf, .*variant=")
     for n, variant in enumerate(["q4_k_m", "Q4_K_XL", "Q4_K", "bf16", "F16", "Q4_0", "Q4_0_4_4", "Q8_0"]):
         assert gpuload.load(tmp_path, variant=variant)["n"].item() == n
     assert gpuload.load(tmp_path / "mmproj-F16.gguf")["n"].item() == len(names)

@@ -54,7 +54,10 @@ BAD = {
     "key.gguf": (raw_gguf(keys=[("k", 4, ONE)] * 2), "duplicate key 'k'"),
     "align.gguf": (raw_gguf(keys=[("general.alignment", 4, struct.pack("<I", 24))]), "power of two"),
     "nest.gguf": (raw_gguf(keys=[("k", 9, nested(40))]), "'k'.*nested"),
-    "array.gguf": (raw_gguf(keys=[("k", 9, struct.pack("<IQ", 8, 2**50))]), "'k'.*bytes are missing"),
+    "array.gguf": (raw_gguf(keys=[("k", 9, struct.pack("<IQ", 8, 2**20))]), "'k'.*bytes are missing"),
+    "items.gguf": (raw_gguf(keys=[("k", 9, struct.pack("<IQ", 0, 2**50))]), "'k'.*items, over the limit"),
+    "lists.gguf": (raw_gguf(keys=[("k", 9, struct.pack("<IQ", 9, 2 * 10**7))]), "'k'.*nested arrays are over"),
+    "inner.gguf": (raw_gguf(keys=[("k", 9, struct.pack("<IQIQ", 9, 1, 0, 10**7))]), "'k'.*nested arrays are over"),
     "count.gguf": (b"GGUF" + struct.pack("<IQQ", 3, 2**40, 0), "tensors, over the limit"),
 }
 
@@ -74,11 +77,11 @@ def test_a_header_length_that_looks_like_a_pickle(tmp_path):
 
 def test_the_type_table_agrees_with_gguf():
     theirs = {kind.value: (kind.name, *size) for kind, size in gguf.GGML_QUANT_SIZES.items()}
-    theirs |= {9: ("Q8_1", 32, 36), 42: ("Q2_0", 64, 18)}  # ggml's own sizes
+    theirs |= {9: ("Q8_1", 32, 36), 42: ("Q2_0", 64, 18), 43: ("F8_E4M3", 1, 1)}  # ggml's own sizes
     assert {id: (f.name, f.block, f.block_bytes) for id, f in GGUF_TYPES.items()} == {
         id: theirs[id] for id in GGUF_TYPES
     }
-    assert set(theirs) & set(range(43)) == set(GGUF_TYPES)
+    assert set(theirs) & set(range(44)) == set(GGUF_TYPES)
 
 
 @pytest.mark.parametrize("version", [2, 3])

@@ -10,7 +10,7 @@ from gpuload.cli import options
 from gpuload.errors import printable
 from gpuload.inspection import Report, reports_on
 from gpuload.manifest import size_text
-from gpuload.readers.locate import locate
+from gpuload.readers.locate import locate_headers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    location = locate(args.source, args.variant)
+    location = locate_headers(args.source, args.variant, options.access(args))
     reports = reports_on(location, args.names, args.all)
     if args.json:
         print(json.dumps({"path": str(location), "components": reports}, indent=2))

@@ -14,10 +14,13 @@ from gpuload.storage.store import Blob
 MAX_HEADER_BYTES = 256 << 20
 MAX_KEYS = 1_000_000
 MAX_NESTING = 16
+MAX_ITEMS = 32_000_000  # in all arrays
+MAX_DECODED_ITEMS = 1_000_000  # in the short and the nested ones, which are decoded on opening
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # value type: struct code
 _STRING, _ARRAY = 8, 9
 _LONG_ARRAY = 1024  # longer ones are vocabularies, which most callers never look at
+_LEAST_READ = 256 << 10
 _LENGTH = struct.Struct("<Q")
 
 
@@ -40,6 +43,9 @@ class Metadata(Mapping[str, Any]):
             value = self._values[key] = _Cursor(value.blob, value.data).items(value.kind, value.length, 1)
         return value
 
+    def __contains__(self, key: object) -> bool:
+        return key in self._values
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
 
@@ -58,6 +64,8 @@ class _Cursor:
         self.data = bytearray(first_bytes)
         self.at = 0
         self.reading = "the header"
+        self.claimed_items = 0
+        self.decoded_items = 0
 
     def damaged(self, cause: str) -> CheckpointError:
         return fault(self.blob, f"in {self.reading}: {cause}; {REDOWNLOAD}")
@@ -67,7 +75,8 @@ class _Cursor:
         if end <= len(self.data):
             return
         if end <= min(self.blob.size, MAX_HEADER_BYTES):
-            self.data += self.blob.read(len(self.data), end - len(self.data) + (1 << 18))
+            ahead = max(len(self.data) // 2, _LEAST_READ)  # so that a long header takes few requests
+            self.data += self.blob.read(len(self.data), min(end + ahead, MAX_HEADER_BYTES) - len(self.data))
         elif end <= self.blob.size:
             raise self.damaged(f"the header is over the limit of {MAX_HEADER_BYTES} bytes")
         if end > len(self.data):
@@ -96,8 +105,14 @@ class _Cursor:
             return self.items(kind, 1, depth)[0]
         if depth == MAX_NESTING:
             raise self.damaged(f"arrays are nested over the limit of {MAX_NESTING} deep")
-        (kind,), (length,) = self.numbers("I"), self.numbers("Q")
+        kind, length = self.fields("<IQ")
+        self.claimed_items += length
+        if self.claimed_items > MAX_ITEMS:
+            raise self.damaged(f"its arrays claim {self.claimed_items} items, over the limit of {MAX_ITEMS}")
         if depth or length <= _LONG_ARRAY or kind not in (_STRING, *_NUMBERS):
+            self.decoded_items += length
+            if self.decoded_items > MAX_DECODED_ITEMS:
+                raise self.damaged(f"its short and nested arrays are over the limit of {MAX_DECODED_ITEMS} items")
             return self.items(kind, length, depth + 1)
         start = self.at
         self.skip(kind, length)

@@ -8,6 +8,7 @@ from gpuload.errors import fault
 from gpuload.formats import DENSE, Format, unknown_format
 from gpuload.lazy import Stored
 from gpuload.readers.header import MAX_TENSORS, REDOWNLOAD, Header, count_elements, truncated
+from gpuload.readers.sidecars import require_modest
 from gpuload.storage.store import Blob
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -38,6 +39,7 @@ def read_header(blob: Blob, head: bytes) -> Header:
 
 
 def _parse(blob: Blob, text: bytes) -> dict[str, Any]:
+    require_modest(blob, text, "its header")
     try:
         table = json.loads(text.decode())
         if isinstance(table, dict) and _may_have_dropped_keys(text, table):

@@ -2,28 +2,64 @@
 
 import json
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from gpuload.errors import fault
+from gpuload.readers import sniff
 from gpuload.storage.store import Blob, Store
 
 QUANTIZATION_SIDECARS = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
-SIDECARS = ("config.json", "generation_config.json", *QUANTIZATION_SIDECARS)
+SIDECARS = ("config.json", "generation_config.json", "adapter_config.json", *QUANTIZATION_SIDECARS)
 
+MAX_JSON_BYTES = 100_000_000
+MAX_JSON_VALUES = 16_000_000
+MAX_JSON_NESTING = 64
+
+_MEND = "mend it or download it again"
 _OLD_SPELLINGS = {"torch_dtype": "dtype", "compression_config": "quantization_config"}
 # These describe the files as a whole, and not the language model within them.
 _OF_THE_WHOLE = ("dtype", "quantization_config", "model_type", "architectures")
 
 
-def read_json(blob: Blob) -> dict[str, Any]:
-    text = blob.read(0, blob.size)
+def require_modest(blob: Blob, text: bytes, what: str) -> None:
+    """Python takes up to 30 times a JSON text's size for its values, so they are counted first, from above."""
+    if len(text) <= MAX_JSON_VALUES:
+        return
+    if sum(map(text.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
+        raise fault(blob, f"{what} is over the limit of {MAX_JSON_VALUES} JSON values; {_MEND}")
+
+
+def _is_too_deep(content: dict[str, Any]) -> bool:
+    """`json` reads twice the depth that `copy.deepcopy` can follow."""
+    level: list[Any] = [content]
+    for _ in range(MAX_JSON_NESTING):
+        members = chain.from_iterable(item.values() if type(item) is dict else item for item in level)
+        level = [member for member in members if type(member) in (dict, list)]
+    return bool(level)
+
+
+def parse_json(blob: Blob, text: bytes, what: str = "this") -> dict[str, Any]:
+    """An object, within the limits. `what` is the subject of a message."""
+    require_modest(blob, text, what)
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise fault(blob, f"this is not valid JSON ({error}); mend it or download it again") from None
+        raise fault(blob, f"{what} is not valid JSON ({error}); {_MEND}") from None
     if not isinstance(content, dict):
-        raise fault(blob, "this is not a JSON object; mend it or download it again")
+        raise fault(blob, f"{what} is not a JSON object; {_MEND}")
+    if _is_too_deep(content):
+        raise fault(blob, f"{what} is nested over the limit of {MAX_JSON_NESTING} deep; {_MEND}")
     return content
+
+
+def read_json(blob: Blob) -> dict[str, Any]:
+    if blob.size > MAX_JSON_BYTES:
+        raise fault(blob, f"its {blob.size} bytes are over the limit of {MAX_JSON_BYTES} for JSON; {_MEND}")
+    text = blob.read(0, blob.size)
+    if cause := sniff.impostor(text[: sniff.HEAD_BYTES], "JSON"):
+        raise fault(blob, cause)
+    return parse_json(blob, text)
 
 
 class Sidecars:

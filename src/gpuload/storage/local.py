@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpuload.errors import fault
+from gpuload.storage.replacing import is_placeholder
 from gpuload.storage.store import PAGE, Blob, Tuning
 
 _MOST_BUFFERS = 1024  # IOV_MAX
@@ -30,6 +31,11 @@ def _require_unchanged(blob: Blob, status: os.stat_result, tensor: str | None) -
     if status.st_size < blob.size:
         change = f"shrank from {blob.size} to {status.st_size} bytes"
     raise fault(blob, f"the file {change} after its header was read; open it again once it is complete", tensor)
+
+
+def _opener(path: str, flags: int) -> int:
+    """The path may have become a pipe since it was looked at, and opening that must not block."""
+    return os.open(path, flags | os.O_NONBLOCK)
 
 
 @dataclass(frozen=True)
@@ -58,10 +64,10 @@ class Folder:
                     names.append(entry.name)
                 elif os.access(entry, os.R_OK | os.X_OK):
                     names += [f"{entry.name}/{name}" for name in os.listdir(entry)]
-        return names
+        return [name for name in names if not is_placeholder(self.path / name)]
 
     def lists(self, name: str) -> bool:
-        return os.path.lexists(self.path / name)
+        return os.path.lexists(self.path / name) and not is_placeholder(self.path / name)
 
     def blob(self, name: str) -> Blob:
         location = self.location(name)
@@ -73,9 +79,10 @@ class Folder:
         return Blob(location, status.st_size, _version(status), self, name)
 
     def read(self, blob: Blob, offset: int, nbytes: int) -> bytes:
-        with open(blob.location, "rb") as file:
+        with open(blob.location, "rb", opener=_opener) as file:
+            _require_unchanged(blob, os.fstat(file.fileno()), None)
             file.seek(offset)
-            data = file.read(nbytes)
+            data = file.read(min(nbytes, max(blob.size - offset, 0)))
             _require_unchanged(blob, os.fstat(file.fileno()), None)
         return data
 
@@ -88,7 +95,7 @@ class Folder:
             return False
         places = random.Random()  # a probe caches its page, so no two loads may probe the same ones
         misses = 0
-        with open(blob.location, "rb", buffering=0) as file:
+        with open(blob.location, "rb", buffering=0, opener=_opener) as file:
             for _ in range(_PROBES):
                 try:
                     os.preadv(file.fileno(), [bytearray(1)], places.randrange(blob.size), os.RWF_NOWAIT)
@@ -109,18 +116,22 @@ class FileReader:
         self.blob = blob
         self.direct = direct and hasattr(os, "O_DIRECT")
         self.descriptor = self._open()
+        self.is_checked = False
 
     def _open(self) -> int:
         if self.direct:
             try:
-                return os.open(self.blob.location, os.O_RDONLY | os.O_DIRECT)
+                return _opener(self.blob.location, os.O_RDONLY | os.O_DIRECT)
             except OSError as error:
                 if error.errno not in _DIRECT_REFUSALS:
                     raise
                 self.direct = False
-        return os.open(self.blob.location, os.O_RDONLY)
+        return _opener(self.blob.location, os.O_RDONLY)
 
     def read(self, offset: int, buffers: list[memoryview], tensor: str) -> None:
+        if not self.is_checked:  # a link may have led elsewhere just as it was opened, and lead back by the end
+            _require_unchanged(self.blob, os.fstat(self.descriptor), tensor)
+            self.is_checked = True
         first = 0  # the first buffer that is not full
         while first < len(buffers) and offset < self.blob.size:
             got = self._read_once(offset, buffers[first : first + _MOST_BUFFERS])

@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, Protocol, TypeVar
 
 PAGE = 4096  # direct reads are aligned to this, in the blob and in memory
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class CannotListError(OSError):
+    """The store serves a blob by its name, but cannot say which it has."""
 
 
 class Tuning(NamedTuple):
@@ -16,6 +25,9 @@ class Tuning(NamedTuple):
     row_gap: int  # the same between the rows of a column shard, where the alternative is a read for each row
     fewest_lanes: int
     most_lanes: int
+    least_window: int = 512 << 10  # a small load is not cut finer than this to occupy more lanes
+    most_reads: int = 512  # ranges in one window, which its lane reads one after another
+    headers_at_once: int = 1
 
 
 class Blob(NamedTuple):
@@ -66,7 +78,7 @@ class Store(Protocol):
         """A subfolder, or for "" the store itself."""
 
     def names(self) -> list[str]:
-        """What the folder and its direct subfolders hold."""
+        """What the folder and its direct subfolders hold. May raise CannotListError."""
 
     def lists(self, name: str) -> bool:
         """Whether there is such an entry, even one that cannot be read."""
@@ -84,3 +96,18 @@ class Store(Protocol):
 
     def open(self, blob: Blob, direct: bool) -> Reader:
         """A direct reader is given whole, aligned pages."""
+
+
+def visible_from(folder: str, names: Iterable[str]) -> list[str]:
+    """What `Store.names` gives for a folder, from the full names of all the files."""
+    prefix = f"{folder}/" if folder else ""
+    below = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    return [name for name in below if name.count("/") <= 1]
+
+
+def concurrently(function: Callable[[Item], Result], items: Sequence[Item], at_once: int) -> list[Result]:
+    """Each item's result, in order. The first error in that order is raised, and the items not yet begun are not."""
+    if at_once == 1 or len(items) <= 1:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(at_once, thread_name_prefix="gpuload") as pool:
+        return list(pool.map(function, items))

@@ -1,0 +1,43 @@
+"""A lane's reader of a remote blob."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from gpuload.storage.store import Blob
+
+if TYPE_CHECKING:
+    from gpuload.storage.remote import Prefix
+
+
+class RangeReader(NamedTuple):
+    """A `Reader` that makes one request for each read."""
+
+    store: Prefix
+    blob: Blob
+
+    def read(self, offset: int, buffers: list[memoryview], tensor: str) -> None:
+        stop = min(offset + sum(map(len, buffers)), self.blob.size)
+        if offset < stop:
+            self.store.fetch(self.blob, offset, stop, lambda chunks: _scatter(chunks, buffers), tensor)
+
+    def close(self) -> None:
+        """Connections belong to the service, which keeps them for the next load."""
+
+
+def _scatter(chunks: Iterator[Any], buffers: list[memoryview]) -> None:
+    """NumPy copies without the GIL, which a memoryview would hold."""
+    targets = (np.frombuffer(buffer, np.uint8) for buffer in buffers)
+    target = np.empty(0, np.uint8)
+    for chunk in chunks:
+        source = np.frombuffer(chunk, np.uint8)
+        while len(source):
+            if not len(target):
+                target = next(targets)
+            count = min(len(source), len(target))
+            target[:count] = source[:count]
+            source = source[count:]
+            target = target[count:]
