@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from gpuload import lazy, manifest
 from gpuload.errors import fault
-from gpuload.layout import alike, gate_up, quantized, shards
+from gpuload.layout import alike, gate_up, quantized, shards, small_values
 from gpuload.layout import experts as expert_layouts
 from gpuload.layout import names as naming
 from gpuload.layout.llama_cpp import names as llama_cpp
@@ -251,6 +251,7 @@ def laid_out(contents: Contents, options: Options) -> Checkpoint:
     stored = _whole(contents.tensors) if origin.kind == "gguf" else {}
     tensors = None
     if options.names != "stored":
+        small_values.prefetch(contents)
         tensors = _from_gguf(contents, options) if origin.kind == "gguf" else _from_safetensors(contents, options)
     if tensors is None:
         raw = quantized.uncast({**_whole(contents.tensors), **contents.sliced})

@@ -29,6 +29,7 @@ _FACTS = {
     "context": ("context_length", "max_position_embeddings", "n_positions", "max_seq_len"),
 }
 _PIPELINE_INDEX = "model_index.json"
+_OTHER_RUNTIMES = (".onnx", ".xml", ".tflite", ".mlmodel")
 _TOKEN_TABLES = {"embed_tokens", "token_embd", "tok_embeddings", "wte", "embed_in", "word_embeddings"}
 
 
@@ -49,7 +50,9 @@ def reports_on(location: Location, names: str, unfolded: bool) -> list[Report]:
 def _components(folder: Location) -> list[str]:
     """Subfolders to report on; "" is the folder itself."""
     names = folder.store.names()
-    parts = set(choose.components(names)) | {n.partition("/")[0] for n in names if n.endswith("/config.json")}
+    configured = {name.partition("/")[0] for name in names if name.endswith("/config.json")}
+    exports = {name.partition("/")[0] for name in names if name.endswith(_OTHER_RUNTIMES)}
+    parts = set(choose.components(names)) | (configured - exports)
     parts = {part for part in parts - choose.SECOND_COPIES if not part.startswith(".") and "Pooling" not in part}
     if _PIPELINE_INDEX in names:
         try:

@@ -14,14 +14,25 @@ import torch
 from safetensors.torch import load_file
 
 import gpuload
-from files import Blocks, assert_same, randn, write_gguf, write_json, write_safetensors, write_shards
+from files import (
+    Blocks,
+    assert_equal_values,
+    assert_same,
+    randn,
+    write_gguf,
+    write_json,
+    write_safetensors,
+    write_shards,
+)
 from gpuload.cli.main import main
 from servers import serving
 
 # Each is larger than the first request for a file.
 A, B, C = ({name: randn(256, 256, seed=seed)} for seed, name in enumerate("abc"))
 MOMENT = timedelta(milliseconds=1)
-IMPATIENT = {"retry_config": {"max_retries": 2, "backoff": {"init_backoff": MOMENT, "max_backoff": MOMENT * 2, "base": 2}}}
+IMPATIENT = {
+    "retry_config": {"max_retries": 2, "backoff": {"init_backoff": MOMENT, "max_backoff": MOMENT * 2, "base": 2}}
+}
 SCHEMES = ["s3", "gs", "az", "http"]
 
 
@@ -123,10 +134,29 @@ def test_odd_names_lists_and_empty_objects(server):
 @pytest.mark.parametrize("key", ["checkpoint", "checkpoint/model.safetensors"])
 def test_sidecars_decide_the_decoding(name, key, request, device):
     folder = request.config.rootpath / "tests/data" / name
+    expected = load_file(folder / "expected.safetensors")
+    (dtype,) = {tensor.dtype for tensor in expected.values()}
     with serving(folder) as server:
-        weights = gpuload.load(opened(server, "http" if "." in key else "s3", key), device, torch.float32)
-    for key, expected in load_file(folder / "expected.safetensors").items():
-        assert torch.equal(weights[key].cpu(), expected)
+        weights = gpuload.load(opened(server, "http" if "." in key else "s3", key), device, dtype)
+    assert_equal_values(weights, expected)
+
+
+def test_the_values_that_layout_reads_are_fetched_together(server):
+    tensors = {}
+    for layer in range(6):
+        codes = torch.full((256, 64), 0x19191919, dtype=torch.int32)  # 1 and -7 in turn
+        parts = {"packed": codes, "scale": torch.ones(256, 4), "shape": torch.tensor([256, 512], dtype=torch.int32)}
+        tensors |= {f"layers.{layer}.weight_{part}": tensor for part, tensor in parts.items()}
+    group = {"weights": {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}}
+    quantization = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"g": group}}
+    write_safetensors(server.folder / "model.safetensors", tensors, {"quantization_config": quantization})
+    meeting(server, 6, beyond=0)
+    checkpoint = opened(server, "s3", "")
+    assert len(server.requests) == 3 + 6  # with the listing, the header and config.json
+    server.fault = lambda request: None
+    assert_same(
+        gpuload.load(checkpoint, "cpu", torch.float32)["layers.5.weight"], torch.tensor([1.0, -7]).repeat(256, 256)
+    )
 
 
 def test_only_selected_bytes_are_fetched_and_in_few_requests(server):
@@ -147,12 +177,12 @@ def test_only_selected_bytes_are_fetched_and_in_few_requests(server):
         assert server.bytes_served <= most_bytes and len(server.requests) <= most_requests
 
 
-def meeting(server, count):
-    """Requests for weights are answered only once so many are in flight."""
+def meeting(server, count, beyond=-1):
+    """Requests for weights that start `beyond` a byte are answered only once so many are in flight."""
     barrier = threading.Barrier(count, timeout=20)
 
     def wait(request):
-        if request.name.endswith(".safetensors"):
+        if request.name.endswith(".safetensors") and request.range[0] > beyond:
             barrier.wait()
 
     server.fault = wait
@@ -308,7 +338,9 @@ def test_credentials_from_an_aws_profile(server, tmp_path, monkeypatch):
     checkpoint = pickle.loads(pickle.dumps(gpuload.open("s3://bucket/m", storage_options=options)))
     assert_same(gpuload.load(checkpoint, "cpu"), A)
     for request in server.requests:
-        assert "=from-profile/" in request.headers["authorization"] and "/eu-north-1/" in request.headers["authorization"]
+        assert (
+            "=from-profile/" in request.headers["authorization"] and "/eu-north-1/" in request.headers["authorization"]
+        )
 
 
 def test_no_credentials_at_all(server):

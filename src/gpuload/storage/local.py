@@ -62,7 +62,7 @@ class Folder:
             for entry in entries:
                 if not os.path.isdir(entry):
                     names.append(entry.name)
-                elif os.access(entry, os.R_OK | os.X_OK):
+                elif not entry.name.startswith(".") and os.access(entry, os.R_OK | os.X_OK):
                     names += [f"{entry.name}/{name}" for name in os.listdir(entry)]
         return [name for name in names if not is_placeholder(self.path / name)]
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from gpuload.storage.service import Chunks
 from gpuload.storage.store import Blob
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class RangeReader(NamedTuple):
         """Connections belong to the service, which keeps them for the next load."""
 
 
-def _scatter(chunks: Iterator[Any], buffers: list[memoryview]) -> None:
+def _scatter(chunks: Chunks, buffers: list[memoryview]) -> None:
     """NumPy copies without the GIL, which a memoryview would hold."""
     targets = (np.frombuffer(buffer, np.uint8) for buffer in buffers)
     target = np.empty(0, np.uint8)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
-from gpuload.errors import CheckpointError, fault
-from gpuload.storage.service import ChangedError, CutShortError, Listing, RangeIgnoredError, Service, Version
-from gpuload.storage.store import Blob, CannotListError, Reader, Tuning, concurrently, visible_from
+from gpuload.errors import fault
+from gpuload.storage.service import ChangedError, Chunks, CutShortError, Listing, RangeIgnoredError, Service, Version
+from gpuload.storage.store import PAGE, Blob, CannotListError, Reader, Result, Tuning, concurrently, visible_from
 
 HEAD_BYTES = 64 << 10  # the request that finds an object brings this much, which is most safetensors headers
 _ATTEMPTS = 3  # at a range whose body is cut. Within each, obstore resumes it if there is an ETag.
@@ -20,6 +19,7 @@ class Pin:
 
     version: Version
     head: bytes = field(repr=False, compare=False)
+    pages: dict[int, bytes] = field(default_factory=dict, repr=False, compare=False)  # of small reads, by offset
 
 
 @dataclass(frozen=True)
@@ -117,35 +117,42 @@ class Prefix:
             raise OSError(f"{location}: {cause}; download the file, and load that")
         return Pin(version, b"".join(_exactly(location, response.chunks, response.span[1])))
 
-    def fetch(self, blob: Blob, start: int, stop: int, take: Callable[[Iterator[Any]], Any], tensor: str | None) -> Any:
-        """Give `take` the range's bytes as buffers. After a cut it is called again, from the range's start."""
-        assert isinstance(blob.version, Pin)
-        pinned = blob.version.version
+    def fetch(self, blob: Blob, start: int, stop: int, take: Callable[[Chunks], Result], tensor: str | None) -> Result:
+        """Give `take` the range's bytes. After a cut it is called again, from the range's start."""
+        try:
+            return _attempted(lambda: take(self._range(blob, start, stop)))
+        except ChangedError:
+            cause = "the object changed after its header was read; open it again once it is complete"
+            raise fault(blob, cause, tensor) from None
+
+    def _range(self, blob: Blob, start: int, stop: int) -> Chunks:
+        pinned = _pin(blob).version
         is_immutable = self.service.committed is not None
-
-        def attempt() -> Any:
-            try:
-                response = self.service.get(self._key(blob.name), (start, stop), None if is_immutable else pinned.etag)
-            except ChangedError:
-                raise _changed(blob, tensor) from None
-            # Not every server heeds If-Match.
-            if response.version.size != pinned.size or not (is_immutable or response.version == pinned):
-                raise _changed(blob, tensor)
-            if response.span != (start, stop):
-                raise RangeIgnoredError(f"{blob}: the server sent another range than the one asked for")
-            return take(_exactly(blob.location, response.chunks, stop - start))
-
-        return _attempted(attempt)
+        response = self.service.get(self._key(blob.name), (start, stop), None if is_immutable else pinned.etag)
+        # Not every server heeds If-Match.
+        if response.version.size != pinned.size or not (is_immutable or response.version == pinned):
+            raise ChangedError(blob.location)
+        if response.span != (start, stop):
+            raise RangeIgnoredError(f"{blob}: the server sent another range than the one asked for")
+        return _exactly(blob.location, response.chunks, stop - start)
 
     def read(self, blob: Blob, offset: int, nbytes: int) -> bytes:
-        assert isinstance(blob.version, Pin)
         stop = min(offset + nbytes, blob.size)
-        held = blob.version.head[offset:stop]
+        held = _pin(blob).head[offset:stop]
         start = offset + len(held)
         if start >= stop:
             return held
-        rest: bytes = self.fetch(blob, start, stop, b"".join, None)
-        return held + rest
+        if stop - start > PAGE:
+            return held + self.fetch(blob, start, stop, b"".join, None)
+        first = start - start % PAGE
+        pages = b"".join(self._page(blob, at) for at in range(first, stop, PAGE))
+        return held + pages[start - first : stop - first]
+
+    def _page(self, blob: Blob, offset: int) -> bytes:
+        pages = _pin(blob).pages
+        if offset not in pages:
+            pages[offset] = self.fetch(blob, offset, min(offset + PAGE, blob.size), b"".join, None)
+        return pages[offset]
 
     def require_unchanged(self, blob: Blob, tensor: str) -> None:
         """Each response was checked as it came."""
@@ -159,11 +166,12 @@ class Prefix:
         return RangeReader(self, blob)
 
 
-def _changed(blob: Blob, tensor: str | None) -> CheckpointError:
-    return fault(blob, "the object changed after its header was read; open it again once it is complete", tensor)
+def _pin(blob: Blob) -> Pin:
+    assert isinstance(blob.version, Pin)
+    return blob.version
 
 
-def _exactly(location: str, chunks: Iterator[Any], nbytes: int) -> Iterator[Any]:
+def _exactly(location: str, chunks: Chunks, nbytes: int) -> Chunks:
     """The chunks, if they come to this size."""
     for chunk in chunks:
         nbytes -= len(chunk)
@@ -174,7 +182,7 @@ def _exactly(location: str, chunks: Iterator[Any], nbytes: int) -> Iterator[Any]
         raise CutShortError(f"{location}: the server keeps sending less than the range asked for; try again later")
 
 
-def _attempted(request: Callable[[], Any]) -> Any:
+def _attempted(request: Callable[[], Result]) -> Result:
     for _ in range(_ATTEMPTS - 1):
         try:
             return request()

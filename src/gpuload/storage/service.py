@@ -8,11 +8,12 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from gpuload.storage.failures import for_status
+from gpuload.storage.store import Result
 
-Result = TypeVar("Result")
+Chunks = Iterator[Any]  # a body, as buffers
 
 # obstore's own default is 30 s for a whole body, which a slow link shared by 32 requests would miss.
 _CLIENT_OPTIONS = {"read_timeout": "30s", "timeout": "30m"}
@@ -53,7 +54,7 @@ class Version(NamedTuple):
 class Response(NamedTuple):
     version: Version
     span: tuple[int, int]  # start and stop
-    chunks: Iterator[Any]  # buffers
+    chunks: Chunks
 
 
 @dataclass(eq=False)
@@ -99,7 +100,7 @@ class Service:
         modified = 0 if facts["e_tag"] else facts["last_modified"].timestamp()
         return Response(Version(facts["size"], facts["e_tag"], modified), result.range, self._chunks(key, result))
 
-    def _chunks(self, key: str, result: Any) -> Iterator[Any]:
+    def _chunks(self, key: str, result: Any) -> Chunks:
         stream = iter(result.stream(_CHUNK))
         while (chunk := self._in_words(key, lambda: next(stream, None))) is not None:
             yield chunk

@@ -78,7 +78,7 @@ class Store(Protocol):
         """A subfolder, or for "" the store itself."""
 
     def names(self) -> list[str]:
-        """What the folder and its direct subfolders hold. May raise CannotListError."""
+        """What the folder and its direct subfolders, unless hidden, hold. May raise CannotListError."""
 
     def lists(self, name: str) -> bool:
         """Whether there is such an entry, even one that cannot be read."""
@@ -102,7 +102,7 @@ def visible_from(folder: str, names: Iterable[str]) -> list[str]:
     """What `Store.names` gives for a folder, from the full names of all the files."""
     prefix = f"{folder}/" if folder else ""
     below = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
-    return [name for name in below if name.count("/") <= 1]
+    return [name for name in below if "/" not in name or (name.count("/") == 1 and not name.startswith("."))]
 
 
 def concurrently(function: Callable[[Item], Result], items: Sequence[Item], at_once: int) -> list[Result]:
