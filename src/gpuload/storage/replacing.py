@@ -14,13 +14,17 @@ import errno
 import fcntl
 import os
 import shutil
+import socket
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 _SCRATCH_PREFIX = ".gpuload-save-"
 _FOLDER_LOCK = ".gpuload-lock"
+_LONGEST_SAVE_SECONDS = 24 * 3600
 # How file systems say that they have no links, no locks, or no way to sync a folder.
 _UNSUPPORTED = {errno.EPERM, errno.EINVAL, errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV}
 
@@ -38,7 +42,7 @@ def replacing(folder: Path, outdated: Callable[[], set[str]]) -> Iterator[Path]:
     called before the body and again after it, each time with other saves locked out.
     """
     _make_folder(folder)
-    scratch = folder / f"{_SCRATCH_PREFIX}{uuid.uuid4().hex[:12]}"
+    scratch = folder / f"{_SCRATCH_PREFIX}{uuid.uuid4().hex[:12]}{_this_host()}"
     with ExitStack() as cleanup:
         with _folder_locked(folder):
             _tidy(folder)
@@ -55,6 +59,7 @@ def replacing(folder: Path, outdated: Callable[[], set[str]]) -> Iterator[Path]:
             _sync(scratch / "new" / name)
         with _folder_locked(folder):
             _tidy(folder)
+            os.stat(scratch / "lock")  # if somebody cleared the scratch folder away, what is there now is only a part
             _commit(scratch, outdated())
 
 
@@ -174,13 +179,22 @@ def _tidy(folder: Path) -> None:
     for scratch in folder.glob(f"{_SCRATCH_PREFIX}*"):
         if scratch.is_symlink() or not scratch.is_dir():
             continue
-        _settle(scratch)
-        if _is_abandoned(scratch):
-            _remove_if_settled(scratch)
+        with suppress(PermissionError):  # another user's
+            _settle(scratch)
+            if _is_abandoned(scratch):
+                _remove_if_settled(scratch)
+
+
+def _this_host() -> str:
+    return f"@{socket.gethostname()}"
 
 
 def _is_abandoned(scratch: Path) -> bool:
     try:
+        # Some shared mounts keep each machine's locks to itself, so another machine's save gets time to finish.
+        age = time.time() - scratch.stat().st_mtime
+        if not scratch.name.endswith(_this_host()) and age < _LONGEST_SAVE_SECONDS:
+            return False
         with open(scratch / "lock", "r+") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except FileNotFoundError:
@@ -200,7 +214,7 @@ def _folder_locked(folder: Path) -> Iterator[None]:
     """The lock is a file, since NFS locks no folders, and its holder removes it."""
     path = folder / _FOLDER_LOCK
     while True:
-        with open(path, "a") as lock:
+        with _open_lock(path) as lock:
             _lock(lock.fileno())
             try:
                 is_current = os.path.samestat(os.fstat(lock.fileno()), os.stat(path))
@@ -211,9 +225,19 @@ def _folder_locked(folder: Path) -> Iterator[None]:
             try:
                 yield
             finally:
-                path.unlink(missing_ok=True)
+                with suppress(FileNotFoundError, PermissionError):
+                    path.unlink()
                 _lock(lock.fileno(), fcntl.LOCK_UN)  # closing is not enough if another thread has forked
             return
+
+
+def _open_lock(path: Path) -> IO[str]:
+    try:
+        return open(path, "a")
+    except PermissionError:
+        if not path.exists():
+            raise
+        return open(path)  # another user's, in a folder such as /tmp
 
 
 def _lock(descriptor: int, operation: int = fcntl.LOCK_EX) -> None:
