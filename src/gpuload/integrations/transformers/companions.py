@@ -1,0 +1,73 @@
+"""The files that belong with a model, besides its weights and its config.json."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from gpuload.readers.locate import matching
+from gpuload.storage.store import Store
+
+Files = dict[str, bytes]
+
+# Names are spelled out even where a glob covers them, since a plain HTTP server lists nothing.
+VOCABULARIES = (
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "tiktoken.model", "*.tiktoken"),
+    *("spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
+)
+TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+_TOKENIZER_SETTINGS = (
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("merges.txt", "bpe.codes", "normalizer.json"),
+)
+TOKENIZER = (*VOCABULARIES, *_TOKENIZER_SETTINGS, *TEMPLATES, "tokenizer*", "vocab.*", "chat_template.*")
+PROCESSORS = ("preprocessor_config.json", "processor_config.json", "*processor_config.json")
+SENTENCE_TRANSFORMERS = (
+    *("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json", "sentence_*_config.json"),
+    *("1_Pooling/config.json", "[0-9]_*Pooling/*", "[0-9]_Dense/*", "[0-9]_LayerNorm/*", "[0-9]_Normalize/*"),
+)
+CODE = ("*.py",)
+GENERATION = ("generation_config.json",)
+
+ALL = (*TOKENIZER, *PROCESSORS, *SENTENCE_TRANSFORMERS, *CODE, *GENERATION)
+# What a loader would apply to any model that it found beside them.
+APPLIED = (*VOCABULARIES, *_TOKENIZER_SETTINGS, *TEMPLATES, *PROCESSORS, *SENTENCE_TRANSFORMERS, *GENERATION)
+
+# A GGUF's `pooling_type`, as sentence-transformers' setting.
+_POOLING_MODES = {1: "pooling_mode_mean_tokens", 2: "pooling_mode_cls_token", 3: "pooling_mode_lasttoken"}
+
+
+def read_files(folder: Store, globs: Sequence[str]) -> Files:
+    """The content of each file that matches. A dangling link is an unfinished download, and raises."""
+    files = {}
+    for name in matching(folder, globs):
+        with suppress(IsADirectoryError):
+            blob = folder.blob(name)
+            files[name] = blob.read(0, blob.size)
+    return files
+
+
+def as_json(content: object) -> bytes:
+    return json.dumps(content, indent=2).encode()
+
+
+def pooling_files(metadata: Mapping[str, Any]) -> Files:
+    """What sentence-transformers needs to embed as llama.cpp does. Nothing, for a GGUF that is no embedder."""
+    architecture = metadata.get("general.architecture")
+    pooling_type = metadata.get(f"{architecture}.pooling_type")
+    if type(pooling_type) is not int or pooling_type not in _POOLING_MODES:
+        return {}
+    pooling = {mode: number == pooling_type for number, mode in _POOLING_MODES.items()}
+    width = metadata.get(f"{architecture}.embedding_length")
+
+    # No GGUF says whether its model ended by normalizing. Most do, and llama.cpp does so for all.
+    paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    modules = []
+    for number, (kind, path) in enumerate(paths.items()):
+        modules.append(
+            {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        )
+    return {
+        "modules.json": as_json(modules),
+        "1_Pooling/config.json": as_json({"word_embedding_dimension": width, **pooling}),
+    }

@@ -1,0 +1,104 @@
+"""`load_tokenizer`: a GGUF's own tokenizer, or that of a folder."""
+
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gpuload import checkpoint as checkpoints
+from gpuload.checkpoint import Checkpoint, Source, origin_of
+from gpuload.errors import CheckpointError, fault
+from gpuload.integrations.transformers.companions import TOKENIZER, VOCABULARIES, Files, read_files
+from gpuload.integrations.transformers.configuration import import_transformers
+from gpuload.readers.locate import companions, matching
+from gpuload.readers.source import Origin
+from gpuload.storage.access import Access
+from gpuload.storage.local import Folder
+from gpuload.storage.store import Store
+
+_NEEDED = (*TOKENIZER, "config.json")  # which may be all that names the tokenizer's class
+_OF_THE_WEIGHTS = ("names", "experts", "variant")  # the options of `open` that are not those of `Access`
+
+
+def load_tokenizer(source: Source, **open_options: Any) -> Any:
+    """A transformers tokenizer, with the model's special tokens and chat template.
+
+    `source` is as for `gpuload.open`. A GGUF gives the tokenizer in its metadata. A folder or a Hub id gives the one in
+    its tokenizer files, or else that of its GGUF. `open_options` are those of `gpuload.open`.
+
+        tokenizer = gpuload.load_tokenizer("model.gguf")
+    """
+    import_transformers()
+    if unknown := sorted(open_options.keys() - set(checkpoints.OPEN_OPTIONS)):
+        raise TypeError(f"load_tokenizer() got an unexpected keyword argument {unknown[0]!r}")
+
+    if isinstance(source, str | os.PathLike) and not _names_a_file(os.fspath(source)):
+        access = Access(**{key: value for key, value in open_options.items() if key not in _OF_THE_WEIGHTS})
+        with suppress(FileNotFoundError):  # a repository that has only GGUFs; `open` reports one that is absent
+            folder = companions(source, _NEEDED, access)
+            if matching(folder, (*VOCABULARIES, "tokenizer_config.json")):
+                return _from_folder(folder)
+
+    if not isinstance(source, Checkpoint):
+        open_options["names"] = "stored"  # the architecture need not be known
+    origin = origin_of(checkpoints.opened(source, **open_options))
+    if origin.kind == "gguf":
+        return from_gguf(origin)
+    return _from_folder(origin.sidecars.store)
+
+
+def from_gguf(origin: Origin) -> Any:
+    from gpuload.integrations.transformers import gguf_tokenizer  # it imports transformers
+
+    return gguf_tokenizer.build(origin.metadata, origin.blob)
+
+
+def saved_files(tokenizer: Any) -> Files:
+    """What `save_pretrained` writes."""
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer.save_pretrained(scratch)
+        return read_files(Folder(Path(scratch)), TOKENIZER)
+
+
+def from_files(files: Files, where: object) -> Any:
+    """What `AutoTokenizer` makes of a folder with these files. `where` is how errors name it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, content in files.items():
+            Path(scratch, name).parent.mkdir(exist_ok=True)
+            Path(scratch, name).write_bytes(content)
+        return _from_path(Path(scratch), where)
+
+
+def _names_a_file(source: str) -> bool:
+    path, _, _query = source.partition("?")
+    return os.path.isfile(os.path.expanduser(source)) or path.lower().endswith(".gguf")
+
+
+def _from_folder(folder: Store) -> Any:
+    names = set(matching(folder, TOKENIZER))
+    if not names:
+        raise _no_vocabulary(folder)
+    if isinstance(folder, Folder):
+        tokenizer = _from_path(folder.path, folder)
+    else:
+        tokenizer = from_files(read_files(folder, _NEEDED), folder)
+    # Given no vocabulary, transformers builds an empty tokenizer, which encodes every text to nothing.
+    expected = {*tokenizer.vocab_files_names.values()} - {"tokenizer_config.json"}
+    if expected and not names & expected and not matching(folder, VOCABULARIES):
+        raise _no_vocabulary(folder)
+    return tokenizer
+
+
+def _from_path(path: Path, where: object) -> Any:
+    try:
+        return import_transformers().AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+    except (OSError, ImportError):
+        raise
+    except Exception as error:  # each class, and `tokenizers`, fails in its own way
+        cause = " ".join(str(error).split())
+        raise fault(where, f"transformers cannot load its tokenizer ({cause})") from error
+
+
+def _no_vocabulary(folder: Store) -> CheckpointError:
+    return fault(folder, "it holds no tokenizer; take the tokenizer from the original model's folder or Hub id")
