@@ -15,7 +15,7 @@ from gpuload.saving import SHARD_BYTES
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_source(parser, "SOURCE")
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
-    parser.add_argument("--config", help="the original model's folder or Hub id, where a GGUF does not say enough")
+    parser.add_argument("--config", help="the original model's folder or Hub id, for its configuration and tokenizer")
     parser.add_argument("--dtype", choices=options.DTYPES)
     parser.add_argument("--shard-gb", type=options.positive, default=SHARD_BYTES / 1e9, help="default: %(default)s")
     parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint that OUT holds")
@@ -26,6 +26,7 @@ def run(args: argparse.Namespace) -> int:
         args.source,
         args.out,
         variant=args.variant,
+        access=options.access(args),
         config=args.config,
         dtype=getattr(torch, args.dtype) if args.dtype else None,
         shard_bytes=int(args.shard_gb * 1e9),

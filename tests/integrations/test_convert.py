@@ -1,0 +1,166 @@
+"""`gpuload convert` writes a folder that works, and not only its weights."""
+
+import json
+import shutil
+
+import pytest
+import transformers
+from safetensors.torch import load_file
+
+import vocabularies
+from files import assert_same, randn, write_json, write_safetensors
+from gpuload.cli.main import main
+
+CHAT = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture
+def convert(tmp_path, capsys):
+    """Converts into `tmp_path / "out"`, and returns the warnings."""
+
+    def run(source, *flags):
+        status = main(["convert", str(source), str(tmp_path / "out"), *map(str, flags)])
+        warnings = capsys.readouterr().err
+        assert status == 0, warnings
+        return warnings
+
+    return run
+
+
+@pytest.fixture
+def gguf(converted, tmp_path):
+    model = converted("llama")
+    return model.write(tmp_path / "in/m.gguf", model.tensors, **vocabularies.chat_metadata())
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def vocabulary(folder):
+    return transformers.AutoTokenizer.from_pretrained(folder).get_vocab()
+
+
+def test_pipeline_answers_from_a_converted_gguf(gguf, converted, convert, tmp_path):
+    assert "warning" not in convert(gguf)
+    pipeline = transformers.pipeline("text-generation", str(tmp_path / "out"), device="cpu")
+    (answer,) = pipeline(CHAT, max_new_tokens=8, do_sample=False, return_tensors=True)
+
+    tokens = vocabularies.chat_metadata()["tokenizer.ggml.tokens"]
+    prompt = ["<|turn|>", *"▁user:▁Hello", "</s>", "<|turn|>", "▁a", *"ssistant:"]
+    ids = transformers.BatchEncoding({"input_ids": [[tokens.index(token) for token in prompt]]}, tensor_type="pt")
+    expected = converted("llama").model.generate(**ids, max_new_tokens=8, do_sample=False)
+    assert answer["generated_token_ids"] == expected[0].tolist()
+
+
+def test_the_tokenizer_of_config_comes_first_and_whole(gguf, converted, convert, tmp_path):
+    original = shutil.copytree(converted("llama").hf, tmp_path / "original")
+    convert(gguf, "--config", original)
+    assert "<|turn|>" in vocabulary(tmp_path / "out")
+
+    tokenizer, _ = vocabularies.wordpiece()
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(original)
+    (gguf.parent / "tokenizer.model").write_text("beside")
+    convert(gguf, "--config", original / "config.json", "--overwrite")
+    assert vocabulary(tmp_path / "out") == tokenizer.get_vocab()
+    assert contents(tmp_path / "out").keys() == contents(original).keys()
+
+
+def test_the_tokenizer_beside_a_gguf_is_copied_unless_it_is_another_models(gguf, convert, tmp_path):
+    (gguf.parent / "chat_template.jinja").write_text("mended")
+    convert(gguf)
+    own = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert own.chat_template == "mended"
+
+    own.add_tokens(["<extra>"])
+    own.save_pretrained(gguf.parent)
+    assert "warning" not in convert(gguf, "--overwrite")
+    assert "<extra>" in vocabulary(tmp_path / "out")
+
+    for kind in "wordpiece", "unigram":
+        vocabularies.KINDS[kind]()[0].save_pretrained(gguf.parent)
+        assert "is another model's" in convert(gguf, "--overwrite")
+        assert len(vocabulary(tmp_path / "out")) == 96
+
+
+def test_a_folder_left_without_a_tokenizer_says_so(converted, convert, tmp_path):
+    model = converted("llama")
+    unknown = vocabularies.chat_metadata() | {"tokenizer.ggml.model": "rwkv"}
+    assert "'rwkv'" in convert(model.write(tmp_path / "in/m.gguf", model.tensors, **unknown))
+    for source in model.f32, model.hf:
+        warning = convert(source, "--overwrite")
+        assert "holds no tokenizer" in warning and "--config" in warning
+        assert_same(load_file(tmp_path / "out/model.safetensors"), model.saved)
+
+
+def test_what_belongs_with_a_model_is_copied_and_leaves_with_it(convert, tmp_path):
+    source, out = tmp_path / "in", tmp_path / "out"
+    config = {"model_type": "custom", "auto_map": {"AutoModel": "modeling.Model"}, "transformers_weights": "old"}
+    write_safetensors(source / "model.safetensors", {"w": randn(2)}, config | {"vision_config": {"dtype": "float16"}})
+    write_safetensors(source / "2_Dense/model.safetensors", {"linear.weight": randn(2, 2)}, {"out_features": 2})
+    modules = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense", "3_Normalize": "Normalize"}
+    write_json(source / "modules.json", [{"path": path, "type": f"st.{kind}"} for path, kind in modules.items()])
+    for name in (
+        *("1_Pooling/config.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+        *("sentencepiece.bpe.model", "additional_chat_templates/tools.jinja", "generation_config.json"),
+        *("video_preprocessor_config.json", "modeling.py"),
+    ):
+        write_json(source / name, {"name": name})
+    expected = contents(source)
+    for name in "README.md", "onnx/config.json", "onnx/tokenizer.json", "pytorch_model.bin":
+        write_json(source / name, {})
+
+    assert convert(source) == ""
+    written = contents(out)
+    assert json.loads(written.pop("config.json")) == {
+        "model_type": "custom",
+        "auto_map": config["auto_map"],
+        "vision_config": {"dtype": "float32"},
+        "dtype": "float32",
+    }
+    del written["model.safetensors"], expected["model.safetensors"], expected["config.json"]
+    assert written == expected
+
+    for name in "hf_quant_config.json", "tokenizer_notes.md":
+        write_json(out / name, {})
+    other = write_safetensors(tmp_path / "other/model.safetensors", {"w": randn(2)}, {"model_type": "other"})
+    write_json(other.with_name("train.py"), {})
+    convert(other, "--overwrite")
+    left = ["config.json", "model.safetensors", "modeling.py", "tokenizer_notes.md"]
+    assert sorted(path.name for path in out.iterdir()) == left
+
+
+def test_parts_that_are_not_copied_are_named(convert, tmp_path):
+    for folder in "in", "in/codec", "in/original":
+        write_safetensors(tmp_path / folder / "model.safetensors", {"w": randn(2)}, {"model_type": "any"})
+    write_json(tmp_path / "in/modules.json", [{"path": "head", "type": "custom.Head"}])
+    assert "left out of the converted folder: codec, head;" in convert(tmp_path / "in")
+
+
+def test_an_unfinished_download_of_the_tokenizer_is_an_error(tmp_path, capsys):
+    write_safetensors(tmp_path / "in/model.safetensors", {"w": randn(2)}, {"model_type": "any"})
+    (tmp_path / "in/tokenizer.json").symlink_to("../blobs/absent")
+    assert main(["convert", str(tmp_path / "in"), str(tmp_path / "out")]) == 1
+    assert "tokenizer.json" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("pooling_type", "mode"), [(1, "mean_tokens"), (2, "cls_token"), (3, "lasttoken")])
+def test_an_embedders_gguf_keeps_its_pooling(pooling_type, mode, converted, convert, tmp_path):
+    model = converted("qwen3")
+    convert(model.write(tmp_path / "in/m.gguf", model.tensors, **{"qwen3.pooling_type": pooling_type}))
+    pooling = json.loads((tmp_path / "out/1_Pooling/config.json").read_text())
+    assert {key: value for key, value in pooling.items() if value} == {
+        "word_embedding_dimension": 64,
+        f"pooling_mode_{mode}": True,
+    }
+    modules = json.loads((tmp_path / "out/modules.json").read_text())
+    assert [module["path"] for module in modules] == ["", "1_Pooling", "2_Normalize"]
+
+
+def test_a_tokenizer_that_transformers_would_override_is_reported(converted, convert, tmp_path):
+    model = converted("qwen2")
+    file = model.write(tmp_path / "in/m.gguf", model.tensors, **vocabularies.chat_metadata())
+    assert "as a Qwen2Tokenizer, which gives other ids" in convert(file)
+    remedy = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "out")
+    assert remedy.tokenize("a b") == ["▁a", "▁", "b"]
