@@ -1,7 +1,5 @@
 """NVIDIA's Model Optimizer. A layer's dtypes say how it is stored, and its `quant_algo` has to agree."""
 
-from collections import ChainMap
-
 from gpuload.formats import WIDE_FLOATS, Scheme
 from gpuload.layout.schemes import fp4
 from gpuload.layout.schemes.layer import (
@@ -18,9 +16,10 @@ from gpuload.layout.schemes.layer import (
 )
 from gpuload.lazy import Stored
 
+_BY_BLOCK = ("fp8_pb_wo", "fp8_pb_real", "fp8_block_scales")
 # The algorithms of one row differ only in what they do to activations, or in how they found their scales.
 _ALGORITHMS = {
-    "FP8": ("fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "fp8_pb_real", "fp8_block_scales"),
+    "FP8": ("fp8", "fp8_per_channel_per_token", *_BY_BLOCK),
     "MXFP8": ("mxfp8",),
     "INT8": ("w8a16", "w8a8_sq_per_channel"),
     "INT4": ("w4a16_awq", "w4a8_awq"),
@@ -52,7 +51,7 @@ def method(config: Config) -> Method:
     def recipe(layer: Layer) -> Recipe | None:
         if layer.last != "weight" or not layer.has("weight_scale") or layer.codes.format in WIDE_FLOATS:
             return None
-        found = _recipe(ChainMap(own_settings(layer.name), config), layer)  # type: ignore[arg-type]
+        found = _recipe(own_settings(layer.name) or config, layer)
         if layer.has("pre_quant_scale"):  # it multiplies the layer's inputs
             found.parts["column_scales"] = layer.remove("pre_quant_scale")
         return found
@@ -75,6 +74,10 @@ def _kind(settings: Config, layer: Layer) -> tuple[str, str]:
     return kind, algorithm
 
 
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
 def _recipe(settings: Config, layer: Layer) -> Recipe:
     kind, algorithm = _kind(settings, layer)
     if len(layer.codes.shape) != 2:
@@ -95,11 +98,11 @@ def _recipe(settings: Config, layer: Layer) -> Recipe:
         return layer.recipe(kind, Scheme("int4", 4, "rows", (1, group)), (2 * rows, columns), parts)
     if kind == "MXFP8":
         block = (1, group)
-    elif len(scales.shape) == 4 and scales.shape[1::2] == (1, 1):  # [blocks down, 1, blocks across, 1]
-        parts["scales"] = reshaped(scales, scales.shape[::2])
+    elif algorithm in _BY_BLOCK or len(scales.shape) == 4:
         block = (group, group)
-    elif algorithm in ("fp8_pb_wo", "fp8_pb_real", "fp8_block_scales"):
-        block = (group, group)
+        grid = (-(-rows // group), -(-columns // group))
+        if _squeezed(scales.shape) == _squeezed(grid):  # it is written as [down, 1, across, 1], or squeezed
+            parts["scales"] = reshaped(scales, grid)
     else:
         block = row_or_tensor(scales.shape)
     if kind == "INT8":

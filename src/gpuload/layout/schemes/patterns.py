@@ -107,11 +107,9 @@ class Patterns:
         ended = {number for node in at_end for number in node.patterns}
         for number in sorted(number for node in passed for number in node.patterns):
             ending = self._endings[number]
-            if ending == "$":
-                matches = number in ended
-            else:
-                matches = not ending or self._matches_in_full(number, name, deadline)
-            if matches:
+            if ending == "$" and number not in ended:
+                continue
+            if ending in ("", "$") or self._matches_in_full(number, name, deadline):
                 found = number
                 break
         self._seconds_left = deadline - time.thread_time()

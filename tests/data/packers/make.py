@@ -1,0 +1,172 @@
+"""Have each format's own library quantize a tiny Llama, save it, and decode it. Rewrites the folders beside this file.
+
+Each keeps a few layers as they were saved, and in `expected.json` a digest of what the library decodes them to. It
+needs bitsandbytes, auto-round, nvidia-modelopt and compressed-tensors, and runs on a CPU.
+"""
+
+import hashlib
+import json
+import shutil
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models
+
+HERE = Path(__file__).parent
+DOWN, UP, K = (f"model.layers.0.{name}" for name in ("mlp.down_proj", "mlp.up_proj", "self_attn.k_proj"))
+
+
+def llama(hidden=128, intermediate=256):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "vocab_size": 32, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(**sizes, **heads, architectures=["LlamaForCausalLM"])
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def read(folder):
+    (file,) = Path(folder).glob("*.safetensors")
+    return load_file(file), json.loads((Path(folder) / "config.json").read_text())["quantization_config"]
+
+
+def keep(case, library, stored, settings, weights):
+    folder = HERE / case
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    kept = {name: tensor.contiguous() for name, tensor in stored.items() if name.startswith(tuple(weights))}
+    save_file(kept, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"quantization_config": settings}, indent=1) + "\n")
+    expected = {}
+    for layer, weight in weights.items():
+        values = weight.detach().float().contiguous() + 0.0  # libraries differ on the sign of zero
+        digest = hashlib.sha256(values.numpy().tobytes()).hexdigest()
+        expected[f"{layer}.weight"] = {"dtype": str(weight.dtype).removeprefix("torch."), "sha256": digest}
+    record = {"library": f"{library} {version(library)}", "weights": expected}
+    (folder / "expected.json").write_text(json.dumps(record, indent=1) + "\n")
+
+
+def by_bitsandbytes(case, scratch, sizes, **options):
+    from bitsandbytes.functional import dequantize_4bit
+
+    llama(*sizes).save_pretrained(scratch / "dense")
+    settings = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
+    model = transformers.LlamaForCausalLM.from_pretrained(scratch / "dense", quantization_config=settings)
+    model.save_pretrained(scratch / case)
+    packed = {layer: model.get_submodule(layer).weight for layer in (DOWN, UP)}
+    weights = {layer: dequantize_4bit(weight.data, weight.quant_state) for layer, weight in packed.items()}
+    keep(case, "bitsandbytes", *read(scratch / case), weights)
+
+
+def by_auto_round(case, scratch, format, layers=(DOWN,), **options):
+    from auto_round import AutoRound
+    from auto_round.export.export_to_awq.utils import dequantize_gemm
+
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"a": 0}, "a")))
+    rounder = AutoRound(llama(), tokenizer, iters=0, disable_opt_rtn=True, **options)
+    packed, folder = rounder.quantize_and_save(str(scratch / case), format=format)
+    stored, settings = read(folder)
+    weights = {}
+    for layer in layers:
+        if "awq" in settings.get("packing_format", settings["quant_method"]):
+            parts = [stored[f"{layer}.{last}"] for last in ("qweight", "qzeros", "scales")]
+            weights[layer] = dequantize_gemm(*parts, settings["bits"], settings["group_size"]).T
+        elif f"{layer}.qweight" in stored:
+            written = packed.get_submodule(layer)
+            sizes = (written.bits, written.group_size, written.infeatures, written.outfeatures)
+            module = type(written)(*sizes, bias=False)
+            module.load_state_dict({last: stored[f"{layer}.{last}"] for last in module.state_dict()})
+            weights[layer] = module(torch.eye(module.infeatures, dtype=torch.float16)).T
+        else:
+            module = transformers.LlamaForCausalLM.from_pretrained(folder).get_submodule(layer)
+            weights[layer] = module.dequant_weight_online().float()
+    keep(case, "auto-round", stored, settings, weights)
+
+
+def modelopt_weight(kind, parts, dense):
+    from modelopt.torch.quantization import qtensor
+
+    codes, scale = parts["weight"], parts["weight_scale"]
+    if kind == "INT4":  # ModelOpt has no reader for this, so these are the steps of its writer
+        scale = scale.repeat_interleave(128, 1)
+        return (dense / scale).round().clamp(-8, 7) * scale
+    if kind == "ROWS":
+        return codes.float() * scale.reshape(-1, 1)
+    size = dense.shape[1] // scale.shape[-1] if scale.dim() == 2 else None
+    tensor = getattr(qtensor, f"{kind}QTensor")(dense.shape, torch.float32, codes)
+    if kind == "FP8":
+        grid = scale.reshape(-(-len(dense) // 128), -1)
+        return tensor.dequantize(torch.float32, scale=grid, block_sizes={-1: 128, -2: 128})
+    extra = {"double_scale": parts["weight_scale_2"]} if kind == "NVFP4" else {}
+    return tensor.dequantize(torch.float32, scale=scale, block_sizes={-1: size}, **extra)
+
+
+def by_modelopt(case, scratch, recipe, kind, layers=(DOWN,)):
+    from modelopt.torch import quantization
+    from modelopt.torch.export import export_hf_checkpoint
+
+    model = llama()
+    quantization.quantize(model, getattr(quantization, f"{recipe}_CFG"), lambda model: model(torch.arange(24)[None]))
+    dense = {layer: model.get_submodule(layer).weight.clone() for layer in layers}
+    export_hf_checkpoint(model, export_dir=scratch / case)
+    stored, settings = read(scratch / case)
+    weights = {}
+    for layer in layers:
+        parts = {name.removeprefix(f"{layer}."): tensor for name, tensor in stored.items()}
+        weights[layer] = modelopt_weight(kind, parts, dense[layer]) * parts.get("pre_quant_scale", 1)
+    keep(case, "nvidia-modelopt", stored, settings, weights)
+
+
+def by_compressed_tensors(case, preset, format):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    scheme = preset_name_to_scheme(preset, ["Linear"])
+    weight = llama(64).get_submodule(DOWN).weight.bfloat16()
+    groups = weight.unflatten(1, (-1, scheme.weights.group_size))
+    state = {"weight": weight}
+    if preset.startswith("NV"):
+        state["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
+    limits = (groups.amin(-1), groups.amax(-1))
+    state["weight_scale"], _ = calculate_qparams(*limits, scheme.weights, state.get("weight_global_scale"))
+    compressor = BaseCompressor.get_value_from_registry(format)
+    packed = compressor.compress(state, scheme)
+    group = json.loads(scheme.model_dump_json())
+    settings = {"quant_method": "compressed-tensors", "format": format, "config_groups": {"group_0": group}}
+    stored = {f"{DOWN}.{last}": tensor for last, tensor in packed.items()}
+    keep(case, "compressed-tensors", stored, settings, {DOWN: compressor.decompress(packed, scheme)["weight"]})
+
+
+def main(scratch):
+    by_compressed_tensors("ct_nvfp4", "NVFP4A16", "nvfp4-pack-quantized")
+    by_compressed_tensors("ct_mxfp8", "MXFP8A16", "mxfp8-quantized")
+
+    nested = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    by_bitsandbytes("bnb_nf4_nested", scratch, (128, 256), **nested)
+    by_bitsandbytes("bnb_nf4_nested_ragged", scratch, (100, 214), **nested)
+    by_bitsandbytes("bnb_fp4_in_bfloat16", scratch, (64, 128), bnb_4bit_quant_storage="bfloat16")
+
+    mixed = {"k_proj": {"bits": 8}, UP: {"bits": 2, "group_size": 64}}
+    by_auto_round("auto_round_mixed", scratch, "auto_round", (DOWN, UP, K), group_size=32, layer_config=mixed)
+    by_auto_round("auto_round_asymmetric", scratch, "auto_round", scheme="W3A16", sym=False)
+    by_auto_round("auto_round_awq", scratch, "auto_round", sym=False)
+    by_auto_round("auto_round_mxfp4", scratch, "auto_round", scheme="MXFP4")
+    by_auto_round("gptq_v1_asymmetric", scratch, "auto_gptq", sym=False, group_size=32)
+    by_auto_round("awq_symmetric", scratch, "auto_awq")
+
+    by_modelopt("modelopt_fp8_rows", scratch, "FP8_PER_CHANNEL_PER_TOKEN", "ROWS", [K])
+    by_modelopt("modelopt_fp8_blocks", scratch, "FP8_2D_BLOCKWISE_WEIGHT_ONLY", "FP8", [DOWN, K])
+    by_modelopt("modelopt_int8_smoothed", scratch, "INT8_SMOOTHQUANT", "ROWS")
+    by_modelopt("modelopt_w4a8_awq", scratch, "W4A8_AWQ_BETA", "INT4")
+    by_modelopt("modelopt_w4a8_nvfp4", scratch, "W4A8_NVFP4_FP8", "NVFP4", [K])
+    by_modelopt("modelopt_mxfp4", scratch, "MXFP4_DEFAULT", "MXFP4", [K])
+    by_modelopt("modelopt_mxfp8", scratch, "MXFP8_DEFAULT", "MXFP8", [K])
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        main(Path(scratch))

@@ -1,0 +1,135 @@
+"""Weights that each format's own library packed and decoded. `data/packers/make.py` says how."""
+
+import functools
+import hashlib
+import io
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import gpuload
+from files import assert_same, write_safetensors
+from gpuload.transfer import plan
+
+PACKERS = Path(__file__).parents[1] / "data/packers"
+CASES = sorted(path.parent.name for path in PACKERS.glob("*/expected.json"))
+# One for each way of decoding that only these cases reach.
+DISTINCT = ["bnb_nf4_nested_ragged", "bnb_fp4_in_bfloat16", "modelopt_w4a8_awq"]
+DOWN = "model.layers.0.mlp.down_proj"
+
+
+def expected_of(case):
+    """The dtype that the library decoded to, and the digest of each weight."""
+    weights = json.loads((PACKERS / case / "expected.json").read_text())["weights"]
+    (dtype,) = {getattr(torch, weight["dtype"]) for weight in weights.values()}
+    return dtype, {name: weight["sha256"] for name, weight in weights.items()}
+
+
+def digests(weights, names):
+    return {name: hashlib.sha256((weights[name].float().cpu() + 0.0).numpy().tobytes()).hexdigest() for name in names}
+
+
+@functools.cache
+def verified(case):
+    dtype, expected = expected_of(case)
+    weights = gpuload.load(PACKERS / case, "cpu", dtype)
+    assert digests(weights, expected) == expected
+    return {name: weights[name] for name in expected}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_decoded_at_load_or_later(case, device, backend):
+    dtype, expected = expected_of(case)
+    weights = gpuload.load(PACKERS / case, device, dtype, backend=backend)
+    assert digests(weights, expected) == expected
+    assert {name.rpartition(".")[2] for name in weights.keys() - expected.keys()} <= {"input_scale", "bias"}
+    packed = gpuload.load(PACKERS / case, device, dtype, dequantize=False).quantized()
+    later = {name: gpuload.dequantize(weight, backend=backend) for name, weight in packed.items()}
+    assert digests(later, later) == expected
+
+
+@pytest.mark.parametrize("case", DISTINCT)
+def test_small_windows_and_slabs(case, device, backend, monkeypatch):
+    expected = verified(case)
+    monkeypatch.setenv("GPULOAD_STAGING_BYTES", "3000")
+    monkeypatch.setattr(plan, "SIDE_BYTES", 300)
+    weights = gpuload.load(PACKERS / case, device, torch.float32, backend=backend)
+    assert_same({name: weights[name] for name in expected}, expected)
+
+
+@pytest.mark.parametrize(
+    ("case", "cuts", "refusals"),
+    [
+        ("bnb_nf4_nested", [(0, 2)], [(0, 4), (1, 2)]),  # 64 rows share a nested scale
+        ("bnb_fp4_in_bfloat16", [(0, 2), (0, 7)], [(1, 2)]),
+        ("modelopt_w4a8_awq", [(0, 4), (1, 2)], [(0, 3), (1, 4)]),
+        ("modelopt_int8_smoothed", [(0, 3), (1, 3)], []),
+    ],
+)
+def test_shards_are_right_or_refused_by_name(case, cuts, refusals, device):
+    name = f"{DOWN}.weight"
+    checkpoint = gpuload.open(PACKERS / case).select(name)
+    for dim, world in cuts:
+        for rank, part in enumerate(verified(case)[name].chunk(world, dim)):
+            mine = checkpoint.shard({name: dim}, rank=rank, world_size=world)
+            for dequantize in True, False:
+                assert_same(gpuload.load(mine, device, torch.float32, dequantize=dequantize)[name], part)
+    for dim, world in refusals:
+        with pytest.raises(gpuload.CheckpointError, match=r"down_proj\.weight'.*falls inside"):
+            checkpoint.shard({name: dim}, rank=1, world_size=world)
+
+
+def with_offset(state, offset):
+    described = json.loads(bytes(state.tolist())) | {"nested_offset": offset}
+    return torch.tensor(list(json.dumps(described).encode()), dtype=torch.uint8)
+
+
+@pytest.mark.parametrize("case", ["bnb_nf4_nested_ragged", "modelopt_w4a8_awq"])
+def test_experts_keep_their_own_parts(case, tmp_path, device, backend):
+    stored = {name: tensor for name, tensor in load_file(PACKERS / case / "model.safetensors").items() if DOWN in name}
+    tensors = {}
+    for number in range(3):
+        for name, part in stored.items():
+            if "quant_state" in name:  # so that the experts' headers are alike, and their offsets are not
+                part = with_offset(part, float(number))
+            elif part.is_floating_point():
+                part = part * (number + 1)
+            tensors[name.replace(DOWN, f"experts.{number}.down_proj")] = part.clone()
+    write_safetensors(tmp_path / "m.safetensors", tensors, json.loads((PACKERS / case / "config.json").read_text()))
+    separate = gpuload.load(tmp_path, "cpu", torch.float32, experts="separate")
+    expected = torch.stack([separate[f"experts.{number}.down_proj.weight"] for number in range(3)])
+    name = "experts.down_proj.weight"
+    assert_same(gpuload.load(tmp_path, device, torch.float32, backend=backend)[name], expected)
+    packed = gpuload.load(tmp_path, device, torch.float32, dequantize=False)[name]
+    assert_same(gpuload.dequantize(packed, backend=backend), expected)
+    assert_same(packed[2], expected[2])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_stored_names_give_every_raw_tensor_even_through_a_shard(case):
+    stored = load_file(PACKERS / case / "model.safetensors")
+    raw = gpuload.open(PACKERS / case, names="stored")
+    parts = {name: tensor for name, tensor in stored.items() if not name.endswith("bias")}
+    assert_same(gpuload.load(raw.select(*parts), "cpu", torch.float64), parts)
+    dims = {name: 0 for name, tensor in parts.items() if tensor.dim()}
+    half = gpuload.load(raw.select(*dims).shard(dims, rank=0, world_size=2), "cpu", torch.float64)
+    assert_same(half, {name: stored[name].chunk(2)[0] for name in dims})
+
+
+def test_bitsandbytes_needs_no_configuration(tmp_path):
+    file = write_safetensors(tmp_path / "m.safetensors", load_file(PACKERS / "bnb_nf4_nested/model.safetensors"))
+    assert_same(gpuload.load(file, "cpu", torch.float32), verified("bnb_nf4_nested"))
+
+
+@pytest.mark.parametrize(("case", "version"), [("ct_nvfp4", 1), ("bnb_nf4_nested", 2), ("modelopt_int8_smoothed", 2)])
+def test_a_weight_is_saved_in_the_first_version_that_holds_it(case, version):
+    name = f"{DOWN}.weight"
+    weight = gpuload.load(PACKERS / case, "cpu", expected_of(case)[0], dequantize=False)[name]
+    _, (saved_as, *_) = weight.__reduce_ex__(2)
+    assert saved_as == version
+    file = io.BytesIO()
+    torch.save(weight, file)
+    assert_same(torch.load(io.BytesIO(file.getvalue())), verified(case)[name])
