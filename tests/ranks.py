@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -46,5 +47,19 @@ for distribute in (
                 module(x), hidden @ expected["1.weight"].T + expected["1.bias"], atol=1e-3, rtol=1e-4
             )
 
+dist.barrier()
+os.preadv = preadv
+module = fully_shard(nn.Sequential(nn.Linear(4096, 13), nn.Linear(13, 3)), mesh=flat)
+for source, options in (folder / "0.gguf", {"group": dist.group.WORLD}), (expected, {}):
+    for parameter in module.parameters():
+        parameter.detach().zero_()
+    gpuload.load_into(module, source, **options)
+    assert_same({name: tensor.full_tensor() for name, tensor in module.state_dict().items()}, expected)
+
+module = nn.Sequential(nn.Linear(4096, 13), nn.Linear(13, 5 if rank == 2 else 3))
+with pytest.raises((gpuload.CheckpointError, RuntimeError), match="does not fit"):
+    gpuload.load_into(module, folder / "0.gguf", group=dist.group.WORLD)
+
 (folder / f"passed{rank}").touch()
+dist.barrier()  # or a rank may exit while gloo still has work of its own
 dist.destroy_process_group()

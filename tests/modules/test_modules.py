@@ -312,18 +312,6 @@ def test_names_that_transformers_changes_as_it_loads(tmp_path):
     assert_same(gpuload.from_pretrained(tmp_path).state_dict(), expected)
 
 
-def test_values_that_transformers_rearranges_are_refused(converted, monkeypatch):
-    from transformers.core_model_loading import Transpose, WeightConverter
-
-    rule = WeightConverter("o_proj.weight", "o_proj.weight", [Transpose()])
-    model = converted("llama")
-    monkeypatch.setattr(
-        sys.modules["transformers.conversion_mapping"], "get_model_conversion_mapping", lambda _: [rule]
-    )
-    with pytest.raises(gpuload.CheckpointError, match=r"rearranges model\.layers\.0\.self_attn\.o_proj"):
-        gpuload.from_pretrained(model.hf)
-
-
 def test_only_the_head_of_a_t5_is_untied(tmp_path):
     saved_model(
         tmp_path, transformers.AutoModelForSeq2SeqLM, "t5", d_model=8, d_kv=4, d_ff=8, num_layers=1, vocab_size=16

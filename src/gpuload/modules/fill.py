@@ -1,173 +1,131 @@
 """`load_into`: check every name and shape, then fill a module's own tensors."""
 
-import functools
-import math
-from collections.abc import Iterator
+import time
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from gpuload import checkpoint as checkpoints
 from gpuload import lazy
-from gpuload.checkpoint import Checkpoint, Source, origin_of, with_experts
-from gpuload.errors import CheckpointError, printable
-from gpuload.layout import experts
+from gpuload.checkpoint import Source
 from gpuload.lazy import LazyTensor
-from gpuload.modules import placement
-from gpuload.modules.match import Slot, matched, slots_of, unexpected, with_declared_ties
-from gpuload.modules.renames import in_memory_names
-from gpuload.quant.tensor import QuantTensor
+from gpuload.modules import destinations, placement, state_dicts
+from gpuload.modules.fit import Filling, Fitting, LoadResult, fit, reader
+from gpuload.modules.match import Slot
+from gpuload.modules.state_dicts import StateDict
+from gpuload.quant.tensor import QuantTensor, wrap
 from gpuload.runtime.devices import DTYPES, Device, resolve_device
+from gpuload.transfer.progress import Progress, check_progress
+from gpuload.transfer.ranks import together
 from gpuload.transfer.targets import Target, check_dtype, target
 from gpuload.weights import load_targets
 
-_COMPARED_ROWS = 2048
 
+class Request(NamedTuple):
+    """What the caller asked the weights to become."""
 
-class LoadResult(NamedTuple):
-    missing_keys: list[str]
-    unexpected_keys: list[str]
+    device: Device | None
+    device_map: placement.DeviceMap | None
+    dtype: torch.dtype | None
+    dequantize: bool
+    max_memory: placement.MaxMemory | None = None
 
-
-class Fitting(NamedTuple):
-    """A checkpoint held against a module. Nothing has been written."""
-
-    module: nn.Module
-    checkpoint: Checkpoint
-    slots: list[Slot]
-    sources: dict[Slot, str]
-    result: LoadResult
-    conflicts: list[str]
-
-    def require(self, missing: list[str], extra: list[str]) -> None:
-        unsaved = {path for slot in self.slots if not slot.keys for path in slot.paths}
-        meta = "is on meta and never saved; build the module under accelerate.init_empty_weights()"
-        problems = self.conflicts + [f"{key} {meta}" if key in unsaved else f"missing: {key}" for key in missing]
-        if problems := problems + [f"unexpected: {name}" for name in extra]:
-            remedy = "check the configuration" + ("" if self.conflicts else ", or pass strict=False to load_into")
-            kind = type(self.module).__name__
-            head = f"{origin_of(self.checkpoint).blob} does not fit {kind}, which is untouched; {remedy}"
-            raise CheckpointError("\n  ".join(map(printable, [head, *problems])))
+    def check(self) -> None:
+        if self.device is not None and self.device_map is not None:
+            raise ValueError("pass device or device_map, not both")
+        if self.max_memory is not None and not placement.is_inferred(self.device_map):
+            raise ValueError("max_memory needs device_map='auto', 'balanced' or 'sequential'")
+        check_dtype(self.dtype)
 
 
 def load_into(
     module: nn.Module,
-    source: Source,
+    source: Source | StateDict,
     *,
     device: Device | None = None,
     device_map: placement.DeviceMap | None = None,
     dtype: torch.dtype | None = None,
     dequantize: bool = True,
     strict: bool = True,
+    progress: Progress = None,
+    group: Any = None,
+    **open_options: Any,
 ) -> LoadResult:
-    """Fill parameters in place, and create those that are on meta or must change device, dtype or packing."""
-    fitting = fit(module, source)
-    fitting.require(*(fitting.result if strict else ([], [])))
-    fill(fitting, device, device_map, dtype, dequantize)
+    """Fill parameters in place, and create those that are on meta or must change device, dtype or packing.
+
+    Args:
+        module: Any torch module. With PEFT's adapters in it, the source may be an adapter alone.
+        source: What `gpuload.open` takes, or a mapping from names to tensors.
+        device: Where the module is to be. By default each tensor stays where it is.
+        device_map: A device for each submodule, or "auto", "balanced" or "sequential".
+        dtype: For floating tensors. By default each keeps its own.
+        dequantize: If False, quantized weights stay packed.
+        strict: If False, missing and unexpected keys are returned, and are no error.
+        progress: Whether to show a bar, or a function of `(done, total)` bytes.
+        group: A process group whose ranks all make this call, and share the reading.
+        **open_options: Those of `gpuload.open`.
+    """
+    started = time.perf_counter()
+    with together(group, device), torch.inference_mode(False):  # new parameters must be fit for training
+        request = Request(device, device_map, dtype, dequantize)
+        request.check()
+        check_progress(progress)
+        fitting = fit(module, source, open_options)
+        missing, extra = fitting.result if strict else ([], [])
+        is_safe = not missing and fitting.are_apart(extra)
+        fitting.require(missing, extra, "pass strict=False to leave these out" if is_safe else "")
+        fill(fitting, request, progress=progress, group=group, started=started)
     return fitting.result
 
 
-def fit(module: nn.Module, source: Source) -> Fitting:
-    slots, unfillable = slots_of(module)
-    keys = {key for slot in slots for key in slot.keys}
-    layout = experts.layout_of(keys)
-    if isinstance(source, Checkpoint):
-        checkpoint = with_experts(source, layout)
-    else:
-        checkpoint = checkpoints.open(source, experts=layout)
-    spellings, rearranged = in_memory_names(module, checkpoint, keys)
-    names = matched(spellings, keys)
-
-    @functools.cache
-    def differ(*pair: str) -> bool:
-        return all(key in names for key in pair) and not same_values(*(checkpoint[names[key]] for key in pair))
-
-    slots = with_declared_ties(module, slots, lambda copy, original: differ(original, copy))
-    stored = {slot: found for slot in slots if (found := [key for key in slot.keys if key in names])}
-    conflicts = [
-        f"form: transformers rearranges {name} as it loads, which gpuload cannot"
-        for name in names.values()
-        if name in rearranged
-    ]
-    for slot, (first, *others) in stored.items():
-        conflicts += _misfits(names[first], checkpoint[names[first]], slot.tensor)
-        tie = "tie: {} and {} differ in the checkpoint but are one tensor in the module"
-        conflicts += [tie.format(names[first], names[other]) for other in others if differ(first, other)]
-
-    def is_needed(slot: Slot) -> bool:  # torch, too, lets a checkpoint do without BatchNorm's counter
-        return slot.tensor.is_meta or any(not key.endswith("num_batches_tracked") for key in slot.keys)
-
-    missing = [key for slot in slots if slot not in stored and is_needed(slot) for key in slot.keys or slot.paths]
-    result = LoadResult(missing + unfillable, unexpected(module, checkpoint, set(names.values()), slots))
-    return Fitting(
-        module, checkpoint, slots, {slot: names[found[0]] for slot, found in stored.items()}, result, conflicts
-    )
-
-
-def _holds(held: torch.dtype, own: torch.dtype) -> bool:
-    """Floats may be rounded. Nothing else may lose a value."""
-    if held == own or torch.float4_e2m1fn_x2 in (held, own):
-        return held == own
-    if any(dtype.is_floating_point or dtype.is_complex for dtype in (held, own)):
-        return (held.is_floating_point, held.is_complex) == (own.is_floating_point, own.is_complex)
-    if torch.bool in (held, own):
-        return own in (torch.bool, torch.uint8)  # older checkpoints hold masks as bytes
-    return torch.iinfo(held).min <= torch.iinfo(own).min and torch.iinfo(own).max <= torch.iinfo(held).max
-
-
-def _misfits(name: str, stored: LazyTensor, held: torch.Tensor) -> Iterator[str]:
-    own = DTYPES.get(stored.format, torch.float32)
-    if stored.shape != held.shape:
-        yield f"shape: {name} is {list(stored.shape)} in the checkpoint and {list(held.shape)} in the module"
-    elif not _holds(held.dtype, own) or (own != held.dtype and not stored.stored_as.castable):
-        yield f"dtype: {name} is {stored.format} in the checkpoint and {held.dtype} in the module"
-
-
-def _rounding(tensor: LazyTensor) -> float:
-    """The share of a weight's norm that its format may cost. llama.cpp's types stay under this bound."""
-    if dtype := DTYPES.get(tensor.format):
-        return torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
-    return min(0.6, 2.0 ** (1.5 - 8 * tensor.nbytes / max(math.prod(tensor.shape), 1)))
-
-
-def same_values(first: LazyTensor, second: LazyTensor) -> bool:
-    """Whether two stored tensors are one weight. Copies in different formats may differ by their rounding."""
-    if first.shape != second.shape:
-        return False
-    slack = 0.0 if first.format == second.format else _rounding(first) + _rounding(second)
-    pair = [tensor if tensor.shape else lazy.stack([tensor]) for tensor in (first, second)]
-    for start in range(0, pair[0].shape[0], _COMPARED_ROWS):
-        rows = [lazy.narrow(tensor, 0, start, min(start + _COMPARED_ROWS, tensor.shape[0])) for tensor in pair]
-        targets = [target(str(i), tensor, torch.device("cpu"), torch.float64) for i, tensor in enumerate(rows)]
-        a, b = load_targets(targets, "torch", progress=False).values()
-        if (a - b).nan_to_num().norm() > slack * a.nan_to_num(0, 0, 0).norm():
-            return False
-    return True
-
-
-def fill(
-    fitting: Fitting,
-    device: Device | None,
-    device_map: placement.DeviceMap | None,
-    dtype: torch.dtype | None,
-    dequantize: bool,
-) -> None:
-    if device is not None and device_map is not None:
-        raise ValueError("pass device or device_map, not both")
-    check_dtype(dtype)
-    module = fitting.module
-    checkpoint = fitting.checkpoint
-    slots = fitting.slots
-    sources = fitting.sources
-    dtypes = {slot: dtype if dtype and slot.tensor.is_floating_point() else slot.tensor.dtype for slot in sources}
+def fill(fitting: Fitting, request: Request, **load_options: Any) -> None:
+    """`load_options` are those of `load_targets`."""
     devices = None
-    if device_map is not None:
-        weights = {slot: _weight(checkpoint[name], dtypes[slot], dequantize) for slot, name in sources.items()}
-        devices = placement.resolve_map(module, device_map, weights)
+    if request.device_map is not None:
+        weights = {slot: _weight(slot, filling, request) for slot, filling in fitting.fillings.items()}
+        devices = placement.resolve_map(fitting.module, request.device_map, weights, request.max_memory)
+    homes = _homes(fitting, request.device, devices)
+    targets = {slot: _target(fitting, slot, homes[slot], request) for slot in fitting.fillings}
+    planned = list(targets.values())
+    destinations.require_consistent(planned, reader(fitting.state_dict, request.dequantize), fitting.where)
+    if fitting.state_dict is None:
+        loaded = dict(load_targets(planned, "auto", **load_options))
+    else:
+        loaded = state_dicts.copy_targets(fitting.state_dict, planned, request.dequantize)
+
+    for slot in fitting.slots:
+        if slot in targets and targets[slot].into is not None:
+            if not slot.tensor.is_inference():  # so that autograd refuses graphs that saved the old values
+                torch.autograd.graph.increment_version(slot.tensor)
+            slot.replace(slot.tensor)
+        elif slot in targets:
+            install(slot, loaded.pop(targets[slot].name))
+        elif not slot.tensor.is_meta and slot.tensor.device != homes[slot] and not placement.is_dtensor(slot.tensor):
+            install(slot, slot.tensor.detach().to(homes[slot]))
+    if devices is not None and not any(slot.tensor.is_meta for slot in fitting.slots):
+        placement.dispatch(fitting.module, devices)
+
+
+def _dtype(slot: Slot, request: Request) -> torch.dtype:
+    return request.dtype if request.dtype and slot.tensor.is_floating_point() else slot.tensor.dtype
+
+
+def _weight(slot: Slot, filling: Filling, request: Request) -> placement.Weight:
+    planned = target("", filling.tensor, torch.device("cpu"), _dtype(slot, request), request.dequantize)
+    # A byte a weight is about the most that a packed one takes.
+    return placement.Weight(torch.uint8 if planned.packed else planned.dtype, planned.allocations)
+
+
+def _homes(
+    fitting: Fitting, device: Device | None, devices: Mapping[str, torch.device] | None
+) -> dict[Slot, torch.device]:
+    """The device on which each slot is to end up."""
     # The buffers of a module that has no weights yet follow them to their device.
-    is_empty = {parameter.is_meta for parameter in module.parameters()} == {True}
-    everywhere = resolve_device(device) if device is not None or (is_empty and devices is None) else None
+    is_empty = {parameter.is_meta for parameter in fitting.module.parameters()} == {True}
+    everywhere = None
+    if device is not None or (is_empty and devices is None):
+        everywhere = resolve_device(device)
 
     def home(slot: Slot) -> torch.device:
         held: Any = slot.tensor
@@ -176,46 +134,50 @@ def fill(
         chosen = everywhere if devices is None else placement.mapped_device(devices, slot)
         return chosen or resolve_device(None if held.is_meta else held.device)
 
-    homes = {slot: home(slot) for slot in slots}
-    targets = {
-        slot: _target(name, checkpoint[name], slot.tensor, homes[slot], dtypes[slot], dequantize)
-        for slot, name in sources.items()
-    }
-    loaded = load_targets(list(targets.values()), "auto", progress=None)
-    for slot in slots:
-        if slot in targets and targets[slot].into is not None:
-            if not slot.tensor.is_inference():  # so that autograd refuses graphs that saved the old values
-                torch.autograd.graph.increment_version(slot.tensor)
-            slot.replace(slot.tensor)
-        elif slot in targets:
-            _install(slot, loaded.pop(sources[slot]))
-        elif not slot.tensor.is_meta and slot.tensor.device != homes[slot] and not placement.is_dtensor(slot.tensor):
-            _install(slot, slot.tensor.detach().to(homes[slot]))
-    if devices is not None and not any(slot.tensor.is_meta for slot in slots):
-        placement.dispatch(module, devices)
+    return {slot: home(slot) for slot in fitting.slots}
 
 
-def _weight(stored: LazyTensor, dtype: torch.dtype, dequantize: bool) -> placement.Weight:
-    planned = target("", stored, torch.device("cpu"), dtype, dequantize)
-    # A byte a weight is about the most that a packed one takes.
-    return placement.Weight(torch.uint8 if planned.packed else dtype, planned.allocations)
-
-
-def _target(
-    name: str, stored: LazyTensor, held: Any, device: torch.device, dtype: torch.dtype, dequantize: bool
-) -> Target:
+def _target(fitting: Fitting, slot: Slot, device: torch.device, request: Request) -> Target:
+    name, _, stored = fitting.fillings[slot]
+    held: Any = slot.tensor
     local = held.detach()
+    dequantize = request.dequantize
     if placement.is_dtensor(held):
-        stored, local, dequantize = placement.local_part(stored, held), local.to_local(), True
-        if stored.shape != local.shape:
-            raise lazy.blame(
-                stored, f"this rank's part is {list(stored.shape)}, but its DTensor holds {list(local.shape)}"
-            )
-    in_place = type(local) is torch.Tensor and (local.device, local.dtype) == (device, dtype)
-    return target(name, stored, device, dtype, dequantize, local if in_place else None)
+        local = local.to_local()
+        stored = _local_part(stored, held, local)
+        dequantize = True
+    new = target(name, stored, device, _dtype(slot, request), dequantize)
+    if (local.device, local.dtype) != (new.device, new.dtype):
+        return new
+
+    entry = state_dicts.unchanged(fitting.state_dict, stored) if fitting.state_dict else None
+    if isinstance(entry, QuantTensor) and not dequantize:
+        packed = entry.to(new.dtype)
+    elif new.packed:
+        packed = _empty_packed(new)
+    else:
+        return target(name, stored, device, new.dtype, dequantize, local) if destinations.is_plain(local) else new
+    return new._replace(into=local) if destinations.has_same_packing(local, packed) else new
 
 
-def _install(slot: Slot, tensor: torch.Tensor) -> None:
+def _local_part(stored: LazyTensor, distributed: torch.Tensor, local: torch.Tensor) -> LazyTensor:
+    part = placement.local_part(stored, distributed)
+    if part.shape != local.shape:
+        raise lazy.blame(stored, f"this rank's part is {list(part.shape)}, but its DTensor holds {list(local.shape)}")
+    return part
+
+
+def _empty_packed(new: Target) -> QuantTensor:
+    """What the target would load to, on meta."""
+    assert new.packed
+    parts = {}
+    for name, part in new.packed.parts.items():
+        parts[name] = torch.empty(part.shape, dtype=DTYPES[part.format], device="meta")
+    return wrap(new.packed.format, parts, new.packed.shape, new.tensor.shape, new.dtype, new.packed.transposed)
+
+
+def install(slot: Slot, tensor: torch.Tensor) -> None:
+    """Replace the slot's tensor with one of the same kind: a parameter or a buffer, distributed or not."""
     old = slot.tensor
     if placement.is_dtensor(old):
         tensor = placement.like_dtensor(tensor, old)

@@ -1,8 +1,11 @@
 """Where a module's tensors go: device maps, and each rank's part of a DTensor."""
 
+import logging
 import sys
+import threading
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,13 +13,15 @@ import torch
 from torch import nn
 
 from gpuload import lazy
+from gpuload.errors import listing
 from gpuload.lazy import LazyTensor
-from gpuload.modules.match import Slot
+from gpuload.modules.match import Slot, assign
 from gpuload.runtime import limits
 from gpuload.runtime.devices import Device, resolve_device
 from gpuload.transfer import staging
 
 DeviceMap = Mapping[str, Device] | str
+MaxMemory = Mapping[int | str, int | str]  # bytes or "10GiB", by GPU number or "cpu"
 Entry = TypeVar("Entry")
 _STRATEGIES = ("auto", "balanced", "sequential")
 
@@ -28,9 +33,15 @@ class Weight(NamedTuple):
     allocations: list[int]  # the bytes of its tensors
 
 
-def resolve_map(module: nn.Module, device_map: DeviceMap, weights: Mapping[Slot, Weight]) -> dict[str, torch.device]:
-    if isinstance(device_map, str) and device_map in _STRATEGIES:
-        device_map = _fitting_map(module, device_map, weights)
+def is_inferred(device_map: DeviceMap | None) -> bool:
+    return isinstance(device_map, str) and device_map in _STRATEGIES
+
+
+def resolve_map(
+    module: nn.Module, device_map: DeviceMap, weights: Mapping[Slot, Weight], max_memory: MaxMemory | None
+) -> dict[str, torch.device]:
+    if is_inferred(device_map):
+        device_map = _fitting_map(module, str(device_map), weights, max_memory)
     if not isinstance(device_map, Mapping):
         device_map = {"": device_map}
     if "disk" in device_map.values():
@@ -40,16 +51,22 @@ def resolve_map(module: nn.Module, device_map: DeviceMap, weights: Mapping[Slot,
     return {prefix: resolve_device(device) for prefix, device in device_map.items()}
 
 
-def _fitting_map(module: nn.Module, strategy: str, weights: Mapping[Slot, Weight]) -> dict[str, Device]:
+def _fitting_map(
+    module: nn.Module, strategy: str, weights: Mapping[Slot, Weight], max_memory: MaxMemory | None
+) -> dict[str, Device]:
     """accelerate adds up exact sizes. So a GPU that would overflow once they are rounded gets a lower limit."""
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     room = {gpu: max(limits.free_bytes(gpu) - staging.MOST_BYTES, 0) for gpu in gpus}
     most: dict[int | str, int] = {gpu.index: room[gpu] for gpu in gpus}
-    if len(gpus) == 1 and strategy != "sequential":  # accelerate keeps a tenth for activations, if given no limits
+    if (
+        len(gpus) == 1 and strategy != "sequential" and max_memory is None
+    ):  # accelerate keeps a tenth for activations, if given no limits
         most[0] = most[0] * 9 // 10
     # Unified memory is counted once, as the GPU's.
     is_shared = any(map(limits.is_unified, gpus))
     most["cpu"] = 0 if is_shared else max(limits.host_free_bytes(with_swap=False) - staging.MOST_BYTES, 0)
+    if max_memory is not None:
+        most = _capped(most, max_memory)
     dtypes = {slot: weight.dtype for slot, weight in weights.items()}
     while True:
         device_map = _inferred(module, strategy, dtypes, dict(most))
@@ -64,6 +81,15 @@ def _fitting_map(module: nn.Module, strategy: str, weights: Mapping[Slot, Weight
                 overflows = True
         if not overflows:
             return device_map
+
+
+def _capped(free: Mapping[int | str, int], max_memory: MaxMemory) -> dict[int | str, int]:
+    """As in transformers, a device that `max_memory` does not name is not used."""
+    from accelerate.utils import convert_file_size_to_int
+
+    if unknown := max_memory.keys() - {*free, "disk"}:
+        raise ValueError(f"max_memory names {listing(map(repr, unknown))}; the devices are {listing(map(repr, free))}")
+    return {device: min(room, convert_file_size_to_int(max_memory.get(device, 0))) for device, room in free.items()}
 
 
 def _inferred(
@@ -86,7 +112,7 @@ def _inferred(
     finally:
         for slot, tensors in originals.items():
             for (owner, attribute), tensor in zip(slot.owners, tensors, strict=True):
-                setattr(owner, attribute, tensor)
+                assign(owner, attribute, tensor)
 
 
 def _entry_for(device_map: Mapping[str, Entry], path: str) -> Entry | None:
@@ -114,8 +140,24 @@ def dispatch(module: nn.Module, devices: Mapping[str, torch.device]) -> None:
         # With the CPU as the main device its modules run there, rather than being copied to a GPU at every call.
         main = "cpu" if "cpu" in plain.values() else None
         skip = getattr(module, "_skip_keys_device_placement", None)
-        dispatch_model(module, _disjoint(module, "", plain, None), main_device=main, skip_keys=skip)
+        with unlogged("accelerate.big_modeling", "on the meta device"):  # it says so of any map that has the CPU
+            dispatch_model(module, _disjoint(module, "", plain, None), main_device=main, skip_keys=skip)
     module.__dict__["hf_device_map"] = plain
+
+
+@contextmanager
+def unlogged(logger: str, words: str) -> Iterator[None]:
+    """Drop a message that another library logs in this thread, and that is not true of what gpuload does."""
+    thread = threading.get_ident()
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return threading.get_ident() != thread or words not in record.getMessage()
+
+    logging.getLogger(logger).addFilter(is_kept)
+    try:
+        yield
+    finally:
+        logging.getLogger(logger).removeFilter(is_kept)
 
 
 def _disjoint(module: nn.Module, prefix: str, devices: Mapping[str, Any], inherited: Any) -> dict[str, Any]:

@@ -1,0 +1,99 @@
+"""The keywords that people pass to transformers' `from_pretrained`, sorted by what they bear on."""
+
+import copy
+import difflib
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from gpuload.checkpoint import OPEN_OPTIONS
+from gpuload.modules.placement import MaxMemory
+
+_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+_ALWAYS_SO = ("low_cpu_mem_usage", "use_safetensors", "weights_only")
+_INSTEAD = {
+    "gguf_file": "name the file as the source, or its type with variant=",
+    "quantization_config": "gpuload does not quantize; dequantize=False keeps a quantized checkpoint packed",
+    "load_in_4bit": "gpuload does not quantize; dequantize=False keeps a quantized checkpoint packed",
+    "load_in_8bit": "gpuload does not quantize; dequantize=False keeps a quantized checkpoint packed",
+    "offload_folder": "gpuload puts no weights on disk",
+    "state_dict": "build the model, and use load_into",
+}
+
+
+class Options(NamedTuple):
+    open: dict[str, Any]
+    torch_dtype: torch.dtype | str | None
+    trust_remote_code: bool
+    max_memory: MaxMemory | None
+    ignore_mismatched_sizes: bool
+    generation_config: Any
+    fields: dict[str, Any]  # all the rest, which must be the configuration's
+
+    @property
+    def access(self) -> dict[str, Any]:
+        """How transformers is to reach the Hub."""
+        return {key: self.open[key] for key in ("token", "cache_dir", "local_files_only") if key in self.open}
+
+    def hub(self, name_or_path: str) -> dict[str, Any]:
+        """How transformers is to find the source's own files. A path has its subfolder in it already."""
+        where = () if os.path.isdir(name_or_path) else ("revision", "subfolder")
+        return self.access | {key: self.open[key] for key in where if self.open.get(key)}
+
+
+def sorted_options(given: Mapping[str, Any]) -> Options:
+    rest = {key: value for key, value in given.items() if key not in _ALWAYS_SO}
+    for key, advice in _INSTEAD.items():
+        if rest.pop(key, None):
+            raise TypeError(f"from_pretrained() does not take {key}; {advice}")
+    return Options(
+        open={key: rest.pop(key) for key in OPEN_OPTIONS if key in rest},
+        torch_dtype=rest.pop("torch_dtype", None),
+        trust_remote_code=rest.pop("trust_remote_code", None) is True,
+        max_memory=rest.pop("max_memory", None),
+        ignore_mismatched_sizes=rest.pop("ignore_mismatched_sizes", False),
+        generation_config=copy.deepcopy(rest.pop("generation_config", None)),
+        fields=rest,
+    )
+
+
+def asked_dtype(dtype: torch.dtype | str | None, torch_dtype: torch.dtype | str | None) -> torch.dtype | str | None:
+    """A dtype, "auto" or None."""
+    asked = {_named(value) for value in (dtype, torch_dtype) if value is not None}
+    if len(asked) > 1:
+        raise ValueError(f"dtype={dtype!r} and torch_dtype={torch_dtype!r} disagree; pass one")
+    return asked.pop() if asked else None
+
+
+def _named(dtype: torch.dtype | str) -> torch.dtype | str:
+    named = vars(torch).get(dtype.removeprefix("torch.")) if isinstance(dtype, str) else dtype
+    if dtype == "auto":
+        return dtype
+    if named not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        raise ValueError(f"dtype must be 'auto', or a floating dtype of 16 bits or more or its name, not {dtype!r}")
+    return named
+
+
+def override(config: Any, fields: Mapping[str, Any]) -> None:
+    """Set fields of a configuration. A dict sets those of one that is nested, such as `text_config`."""
+    if {"num_labels", "id2label"} <= fields.keys() and fields["num_labels"] != len(fields["id2label"]):
+        raise ValueError(f"num_labels is {fields['num_labels']}, but id2label has {len(fields['id2label'])} labels")
+    for key, value in fields.items():
+        if key in _IMPLEMENTATIONS:
+            setattr(config, f"_{key}", value)
+        elif key in config.sub_configs and isinstance(value, Mapping):
+            override(getattr(config, key), value)
+        elif hasattr(config, key) and not callable(getattr(config, key)):
+            setattr(config, key, value)
+        else:
+            raise TypeError(f"from_pretrained() got an unknown option {key!r}{_hint(config, key)}")
+
+
+def _hint(config: Any, key: str) -> str:
+    for name in config.sub_configs:
+        if hasattr(getattr(config, name, None), key):
+            return f"; pass {name}={{{key!r}: ...}}"
+    near = difflib.get_close_matches(key, [*vars(config), *OPEN_OPTIONS, *_IMPLEMENTATIONS, *Options._fields[1:-1]], 1)
+    return f"; did you mean {near[0]!r}?" if near else f", which is no field of {type(config).__name__} either"
