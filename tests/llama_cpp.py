@@ -48,7 +48,7 @@ CASES = {
     "gpt-oss": ("gpt-oss", "gpt_oss", DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}),
     "dbrx": ("dbrx", "dbrx", DBRX),
 }
-NEEDS_CONFIG = ("falcon", "falcon7b", "gptneox", "deepseek2", "deepseek3", "gpt-oss", "dbrx")
+NEEDS_CONFIG = ("falcon", "falcon7b", "gptneox", "dbrx")
 
 
 def build(case, folder):
@@ -147,6 +147,14 @@ def gguf_settings(config):
         "rope.freq_base": rope.get("rope_theta"),
         "rope.scaling.original_context_length": rope.get("original_max_position_embeddings"),
     }
+    if "kv_lora_rank" in fields:
+        settings |= {f"attention.{key}": fields[key] for key in ("kv_lora_rank", "q_lora_rank")}
+        settings["attention.key_length_mla"] = config.qk_nope_head_dim + config.qk_rope_head_dim
+        settings["attention.value_length_mla"] = config.v_head_dim
+        settings["rope.dimension_count"] = config.qk_rope_head_dim
+        settings["expert_count"] = config.n_routed_experts
+        settings["expert_weights_norm"] = config.norm_topk_prob
+        settings["expert_weights_scale"] = config.routed_scaling_factor
     if rope.get("rope_type") == "yarn":
         settings |= {"rope.scaling.type": "yarn", "rope.scaling.factor": rope["factor"]}
     return {key: value for key, value in settings.items() if value}

@@ -15,7 +15,7 @@ from llama_cpp import logits, stack_experts
 
 MODELS = ["dbrx", "deepseek_v2", "falcon_gqa", "gemma2", "gemma3_6layer", "gpt2_tiny", "gpt_neox", "gpt_oss_mxfp4"]
 MODELS += ["llama", "llama3_rope", "mixtral", "phi3", "qwen2", "qwen2_moe", "qwen3_moe"]
-NEEDS_CONFIG = ("dbrx", "deepseek_v2", "falcon_gqa", "gpt_neox", "gpt_oss_mxfp4")
+NEEDS_CONFIG = ("dbrx", "falcon_gqa", "gpt_neox")
 # The share of a weight's norm that quantization may cost. A misplaced row costs 1.4.
 ERROR = {"BF16": 0, "MXFP4": 0, "Q4": 0.1, "Q2": 0.35, "IQ3": 0.35, "IQ2": 0.35, "IQ1": 0.55}
 CAUSES = {

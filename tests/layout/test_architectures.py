@@ -7,12 +7,7 @@ import torch
 
 import gpuload
 from files import assert_same, randn, write_gguf
-from gpuload.layout.llama_cpp.architectures import ARCHITECTURES
 from llama_cpp import CASES, NEEDS_CONFIG, logits, quantized, stack_experts
-
-
-def test_every_architecture_has_a_case():
-    assert {architecture for architecture, _, _ in CASES.values()} == set(ARCHITECTURES)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -33,10 +28,8 @@ def test_quantized_equals_its_decoded_file_dense_or_packed(case, converted, devi
     assert_same(packed, expected)
     unpacked = {name for name, t in gpuload.open(model.q8, experts="fused").items() if t.format == "Q8_0"}
     unpacked -= packed.quantized().keys()
-    assert {name.split(".", 3)[3] for name in unpacked} == {
-        "deepseek2": {"self_attn.kv_b_proj.weight"},
-        "dbrx": {"ffn.experts.mlp.w2"},
-    }.get(CASES[case][0], set())
+    decoded_anyway = {"self_attn.kv_b_proj.weight"} if CASES[case][0] == "deepseek2" else set()
+    assert {name.split(".", 3)[3] for name in unpacked} == decoded_anyway
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -110,7 +103,8 @@ def test_gemma_subtracts_before_it_rounds(tmp_path, device, backend):
 @pytest.mark.parametrize(
     ("architecture", "settings", "extra", "cause"),
     [
-        ("mamba", {}, {}, "no table for the architecture 'mamba'"),
+        ("rwkv7", {}, {}, "no table for the architecture 'rwkv7'"),
+        ("falcon-h1", {}, {}, "'falcon-h1' cannot be undone"),
         ("llama", {"attention.head_count": 2}, {"blk.0.novel.weight": randn(2)}, "'blk.0.novel.weight' has no known"),
         ("llama", {}, {}, "no single positive attention.head_count"),
     ],

@@ -68,7 +68,7 @@ def _exact(decoding: Decoding, blocks: Tensor, backend: str) -> Tensor:
     """The values before they are rounded."""
     format = decoding.format
     if format.kind == "dense":
-        values = blocks.view(DTYPES[format.name])
+        values = blocks.view(getattr(torch, format.dtype))
     else:
         values = blocks.new_empty((*blocks.shape[:-1], format.block), dtype=torch.float32)
         decode.decode(format, {"blocks": blocks}, values, backend)
