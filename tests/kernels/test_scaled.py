@@ -28,12 +28,14 @@ class Spec(NamedTuple):
     zeros: str | None = None  # "packed", "v1" or "int8"
     groups: bool = False
     global_scale: str | None = None  # "times" or "over"
+    column_scales: str | None = None  # the same
 
 
 SPECS = {
     "awq": Spec("uint", 4, "awq", (1, 128), F16, "packed"),
     "awq-g32": Spec("uint", 4, "awq", (1, 32), BF16, "packed"),
     "awq-ungrouped": Spec("uint", 4, "awq", (1, 0), F16, "packed"),
+    "awq-divided": Spec("uint", 4, "awq", (1, 32), F16, "packed", column_scales="over"),
     "gptq2-v1": Spec("uint", 2, "gptq", (1, 64), F16, "v1"),
     "gptq3-v1": Spec("uint", 3, "gptq", (1, 128), F16, "v1", groups=True),
     "gptq4-v1": Spec("uint", 4, "gptq", (1, 128), F16, "v1", groups=True),
@@ -46,6 +48,9 @@ SPECS = {
     "int4-plain-zeros": Spec("uint", 4, "rows", (1, 12), F16, "int8"),
     "uint8-zeros": Spec("uint", 8, "rows", (3, 64), BF16, "packed"),
     "int8": Spec("int8", 8, "rows", (1, 0), BF16, "int8"),
+    "int4-paired-rows": Spec("int4", 4, "rows", (1, 128), F32, column_scales="times"),
+    "e5m2": Spec("e5m2", 8, "rows", (0, 0), F32),
+    "fp8-column": Spec("e4m3", 8, "rows", (0, 1), F32),
     "fp8-block": Spec("e4m3", 8, "rows", (128, 128), F32),
     "fp8-small-block": Spec("e4m3", 8, "rows", (24, 40), E8M0),
     "fp8-tensor": Spec("e4m3", 8, "rows", (0, 0), BF16),
@@ -117,6 +122,11 @@ def make(spec, shape):
         parts["codes"] = pack_outputs(code, spec) if spec.packing == "awq" else pack(code, spec.bits, 2)
     elif spec.code == "int8":
         value, parts["codes"] = (code - middle).astype("f4"), (code - middle).astype("i1")
+    elif spec.code == "int4":
+        value, parts["codes"] = (code - middle).astype("f4"), pack((code - middle) % 16, 4, 1, "u1")
+    elif spec.code == "e5m2":
+        parts["codes"] = torch.from_numpy(code.astype("u1")).view(torch.float8_e5m2)
+        value = parts["codes"].float().numpy()
     elif spec.code == "e4m3":
         value, parts["codes"] = e4m3(code), torch.from_numpy(code.astype("u1")).view(E4M3)
     else:
@@ -133,8 +143,31 @@ def make(spec, shape):
     parts = {role: torch.as_tensor(part) for role, part in parts.items()}
     if spec.packing != "rows":
         parts |= {role: parts[role].mT for role in ("codes", "scales", "zeros") if role in parts}
-    scheme = Scheme(*spec[:4], spec.zeros == "v1", spec.global_scale == "over")
-    return scheme, {role: part.contiguous() for role, part in parts.items()}, torch.from_numpy(value * spread(scale))
+    weight = torch.from_numpy(value * spread(scale))
+    if spec.column_scales:
+        factors = parts["column_scales"] = torch.from_numpy(rng.uniform(0.3, 3, (B, 1, K))).half()
+        weight = weight / factors.float() if spec.column_scales == "over" else weight * factors.float()
+    scheme = Scheme(*spec[:4], spec.zeros == "v1", spec.global_scale == "over", "", spec.column_scales == "over")
+    return scheme, {role: part.contiguous() for role, part in parts.items()}, weight
+
+
+def make_flat(shape, block, nested_block):
+    """The same for table codes, one value at a time."""
+    generator = torch.Generator().manual_seed(0)
+    B, N, K = shape
+    blocks = -(-N * K // block)
+    code = torch.randint(16, shape, generator=generator)
+    parts = {"codes": (code[..., 0::2] * 16 + code[..., 1::2]).byte()}
+    parts["codebook"] = torch.randn(B, 1, 16, generator=generator)
+    parts["scales"] = scale = torch.randn(B, 1, blocks, generator=generator)
+    if nested_block:
+        parts["scales"] = torch.randint(256, (B, 1, blocks), generator=generator, dtype=torch.uint8)
+        sizes = {"scale_codebook": 256, "scale_scales": -(-blocks // nested_block), "scale_offset": 1}
+        parts |= {role: torch.randn(B, 1, size, generator=generator) for role, size in sizes.items()}
+        factors = parts["scale_scales"][..., torch.arange(blocks) // nested_block]
+        scale = parts["scale_codebook"].gather(2, parts["scales"].long()) * factors + parts["scale_offset"]
+    weight = parts["codebook"].gather(2, code.view(B, 1, -1)) * scale[..., torch.arange(N * K) // block]
+    return Scheme("table", 4, "rows", (1, block), nested_block=nested_block), parts, weight.view(shape)
 
 
 def placed(tensor, device, shift):
@@ -162,7 +195,7 @@ def ragged(spec):
     """More than a tile each way, ending inside a word and inside a block."""
     if spec.packing != "rows":
         return (2, 72 if spec.packing == "awq" else 75, 139)
-    return (2, max(19, spec.block[0] + 3), 267)
+    return (2, 22 if spec.code == "int4" else max(19, spec.block[0] + 3), 267)
 
 
 @pytest.mark.parametrize(("name", "dtype"), list(zip(SPECS, itertools.cycle([F16, BF16, F32]))), ids=str)
@@ -173,7 +206,19 @@ def test_ragged_and_unaligned(name, dtype, backend, device):
 @pytest.mark.parametrize("name", SPECS)
 def test_smallest_weight(name, backend, device):
     spec = SPECS[name]
-    check(DECODERS[backend], make(spec, (1, 8 if spec.packing == "awq" else 1, 1)), BF16, device)
+    rows = 8 if spec.packing == "awq" else 2 if spec.code == "int4" else 1
+    check(DECODERS[backend], make(spec, (1, rows, 1)), BF16, device)
+
+
+@pytest.mark.parametrize(
+    ("shape", "block", "nested_block", "dtype"),
+    [((2, 19, 266), 32, 32, BF16), ((2, 70, 64), 128, 0, F32), ((1, 1, 2), 32, 32, BF16)],
+    ids=str,
+)
+def test_blocks_that_cross_rows(shape, block, nested_block, dtype, backend, device, monkeypatch):
+    monkeypatch.setattr(twin, "_CPU_CHUNK", 1024)
+    monkeypatch.setattr(twin, "_DEVICE_CHUNK", 1024)
+    check(DECODERS[backend], make_flat(shape, block, nested_block), dtype, device, shift=1)
 
 
 @pytest.mark.parametrize("shape", [(0, 8, 32), (1, 0, 32), (1, 8, 0)])
@@ -241,7 +286,16 @@ def test_compiled_code_is_exact_and_lean(name, dtype, ptx_run):
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("name", ["gptq4-v1", "fp8-block"])
+def test_compiled_table_codes_are_exact_and_lean(ptx_run):
+    with ptx_run.emulated() as launches:
+        check(dequantize_scaled, make_flat((2, 48, 288), 64, 256), BF16)
+    cost = launches[0].cost(16 * 256)
+    print(cost)
+    assert (cost.spills, cost.store_bits) == (0, {128})
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("name", ["gptq4-v1", "fp8-block", "e5m2"])
 def test_compiles_for_sm_80(name, ptx_run):
     scheme, parts, weight = make(SPECS[name], (1, 16, 32))
     with ptx_run.emulated(execute=False, arch=80) as launches:

@@ -3,13 +3,13 @@
 A tensor beside a quantized weight is used, known to be harmless, or refused by name.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuload import lazy
 from gpuload.errors import CheckpointError, fault
-from gpuload.layout.schemes import METHODS, PACKING_METHODS, bitsandbytes, comfy, parts, quantization_config
+from gpuload.formats import DENSE
+from gpuload.layout.schemes import METHODS, PACKING_METHODS, bitsandbytes, comfy, modelopt, parts, quantization_config
 from gpuload.layout.schemes.companions import (
     PART_NAMES,
     foreign_format,
@@ -28,6 +28,8 @@ Tensors = dict[str, LazyTensor]
 
 # In a checkpoint with no configuration, only these can begin a quantized weight, unless its metadata lists some.
 _DESCRIPTIONS = (comfy.MARKER, comfy.DESCRIPTION, *bitsandbytes.STATES.values())
+_ACTIVATION_DIVISORS = (".act.scales", ".gelu_impl.scales")
+_UNCAST = {name: format._replace(castable=False) for name, format in DENSE.items()}
 
 
 def is_scaled(tensor: LazyTensor) -> bool:
@@ -42,17 +44,16 @@ def uncast(tensors: Tensors) -> Tensors:
     result = dict(tensors)
     for name, tensor in tensors.items():
         is_of_a_layer = layer_of(name) in layers and not name.endswith("bias")
-        # Codes may have their scales in a file that was not opened.
-        is_apart = tensor.format.startswith("F8") or is_activation_part(name) or _is_activation_divisor(name)
-        if tensor.stored_as.kind == "dense" and (is_of_a_layer or is_apart):
-            format = tensor.stored_as._replace(castable=False)
-            pieces = tuple(piece._replace(format=format) for piece in tensor.pieces)
-            result[name] = dataclasses.replace(tensor, stored_as=format, pieces=pieces)
+        if tensor.stored_as.kind == "dense" and (is_of_a_layer or _is_raw_apart(name, tensor)):
+            format = _UNCAST[tensor.format]
+            pieces = tuple([piece._replace(format=format) for piece in tensor.pieces])
+            result[name] = LazyTensor(tensor.shape, format, pieces)
     return result
 
 
-def _is_activation_divisor(name: str) -> bool:
-    return name.endswith((".act.scales", ".gelu_impl.scales"))
+def _is_raw_apart(name: str, tensor: LazyTensor) -> bool:
+    """A part whose layer does not give it away. FP8 codes may have their scales in a file that was not opened."""
+    return tensor.format.startswith("F8") or name.endswith(_ACTIVATION_DIVISORS) or is_activation_part(name)
 
 
 class Quantization(NamedTuple):
@@ -76,6 +77,8 @@ def _in_words(error: Exception, file: object, tensor: str | None = None) -> Chec
 def configured(origin: Origin) -> Quantization | None:
     """None if the checkpoint has neither a configuration nor metadata that lists quantized layers."""
     config = quantization_config(origin.sidecars)
+    if config and "quantization_config" in origin.metadata:
+        config = {**config, modelopt.REWORKED: True}
     try:
         if config:
             return Quantization(config, _method(config))

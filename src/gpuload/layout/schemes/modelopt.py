@@ -1,5 +1,6 @@
 """NVIDIA's Model Optimizer. A layer's dtypes say how it is stored, and its `quant_algo` has to agree."""
 
+from gpuload import lazy
 from gpuload.formats import WIDE_FLOATS, Scheme
 from gpuload.layout.schemes import fp4
 from gpuload.layout.schemes.layer import (
@@ -39,6 +40,9 @@ _STORED_KINDS = {
     ("U8", "F8_E8M0"): "MXFP4",
 }
 _USUAL_GROUPS = {"FP8": 128, "MXFP8": 32, "INT8": -1, "INT4": 128, "NVFP4": 16, "MXFP4": 32}
+_MOST_EXPERTS = 1 << 16
+# Set where a file's metadata shows that it was reworked for ComfyUI, which may or may not have tiled its scales.
+REWORKED = "reworked"
 
 
 def method(config: Config) -> Method:
@@ -49,9 +53,13 @@ def method(config: Config) -> Method:
         return next((layers[name] for name in (layer_name, *ancestors(layer_name)) if name in layers), {})
 
     def recipe(layer: Layer) -> Recipe | None:
+        if layer.codes.format == "F8_E4M3" and layer.has(f"{layer.last}_weight_scale"):
+            return _stacked_fp8(layer)
         if layer.last != "weight" or not layer.has("weight_scale") or layer.codes.format in WIDE_FLOATS:
             return None
         found = _recipe(own_settings(layer.name) or config, layer)
+        if found.name == "NVFP4" and config.get(REWORKED):
+            raise UnsupportedError("the file does not say whether its scales are swizzled; export it without options")
         if layer.has("pre_quant_scale"):  # it multiplies the layer's inputs
             found.parts["column_scales"] = layer.remove("pre_quant_scale")
         return found
@@ -61,6 +69,18 @@ def method(config: Config) -> Method:
         return own_settings(layer_name) if last == "weight_scale" else None
 
     return Method(recipe, variation if layers else None)
+
+
+def _stacked_fp8(layer: Layer) -> Recipe:
+    """Llama 4's experts, which share one scale."""
+    parts = layer.take(scales=f"{layer.last}_weight_scale")
+    shape = layer.codes.shape
+    if len(shape) != 3 or not 0 < shape[0] <= _MOST_EXPERTS or _squeezed(parts["scales"].shape):
+        raise UnsupportedError("stacked experts are supported only with one scale for all")
+    experts, rows, columns = shape
+    parts["scales"] = lazy.stack([reshaped(parts["scales"], (1,))] * experts)
+    scheme = Scheme("e4m3", 8, "rows", (0, 0))
+    return Recipe(layer.prefix + layer.last, "FP8", scheme, (rows, columns), parts, batched=True)
 
 
 def _kind(settings: Config, layer: Layer) -> tuple[str, str]:
