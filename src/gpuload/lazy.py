@@ -7,7 +7,7 @@ import importlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from gpuload.errors import CheckpointError, fault
@@ -39,11 +39,13 @@ class Axis(NamedTuple):
     step: int = 1
 
 
-class Fixup(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Fixup:
     """A change to each value of a piece. It is made in float32, after decoding and before any cast."""
 
     kind: Literal["minus one", "log of minus", "scale"]
     factor: float = 1.0  # a scale's
+    source: LazyTensor | None = field(default=None, compare=False)  # that factor in its file, for a packed weight
 
 
 MINUS_ONE = Fixup("minus one")
@@ -203,7 +205,7 @@ def cut(piece: Piece, index: int, start: int, stop: int) -> Piece:
     return kept._replace(offset=piece.offset + start * axis.pitch)
 
 
-def _extent(piece: Piece, dim: int) -> range:
+def extent_of(piece: Piece, dim: int) -> range:
     """From the first position that the piece fills along `dim` to the last."""
     reach = sum((axis.size - 1) * axis.step for axis in piece.axes if axis.dim == dim and axis.size > 1)
     return range(piece.corner[dim], piece.corner[dim] + reach + 1)
@@ -211,7 +213,7 @@ def _extent(piece: Piece, dim: int) -> range:
 
 def _within(piece: Piece, dim: int, start: int, stop: int) -> Iterator[Piece]:
     """The boxes of the piece that land from `start` to `stop` along `dim`."""
-    extent = _extent(piece, dim)
+    extent = extent_of(piece, dim)
     if extent.stop <= start or stop <= extent.start:
         return
     if start <= extent.start and extent.stop <= stop:
@@ -337,7 +339,7 @@ def unbind(tensor: LazyTensor) -> list[LazyTensor]:
     # Each row is cut from only the pieces that reach it, or the time would grow with rows times pieces.
     reaching: list[list[Piece]] = [[] for _ in range(tensor.shape[0])]
     for piece in tensor.pieces:
-        for number in _extent(piece, 0):
+        for number in extent_of(piece, 0):
             reaching[number].append(piece)
     rows = []
     for number, pieces in enumerate(reaching):
@@ -391,7 +393,7 @@ def _in_runs(piece: Piece, dim: int, run: int) -> Piece | None:
             axes.append(Axis(axis.size // per_run, axis.pitch * per_run, dim))
             axes.append(Axis(per_run, axis.pitch, dim + 1, axis.step))
     moved = piece.moved(axes, _replaced(piece.corner, dim, *divmod(piece.corner[dim], run)))
-    return moved if _extent(moved, dim + 1).stop <= run else None
+    return moved if extent_of(moved, dim + 1).stop <= run else None
 
 
 def unflatten(tensor: LazyTensor, dim: int, sizes: Sequence[int]) -> LazyTensor:

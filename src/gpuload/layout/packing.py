@@ -1,11 +1,16 @@
 """The stored bytes of a quantized weight as dense tensors, for a weight that stays packed."""
 
+import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
 from gpuload import lazy
-from gpuload.formats import DENSE, Format
-from gpuload.lazy import Axis, LazyTensor, Piece
+from gpuload.formats import DENSE, Format, Part, Scheme, scaled_format
+from gpuload.lazy import Axis, Fixup, LazyTensor, Piece
+
+_FP8_BY_MATRIX = scaled_format(
+    "FP8", Scheme("e4m3", 8, "rows", (0, 0)), [Part("codes", "weight", "F8_E4M3"), Part("scales", "scale", "F32")]
+)
 
 
 class Packed(NamedTuple):
@@ -20,6 +25,8 @@ def packed(tensor: LazyTensor) -> Packed | None:
     if not tensor.pieces:
         return None
     first = tensor.pieces[0]
+    if first.fixup and first.fixup.kind == "scale":
+        return _with_scales(tensor)
     if first.format.kind not in ("blocks", "scaled"):
         return None
     if any(piece.fixup or piece.format != first.format for piece in tensor.pieces):
@@ -32,6 +39,33 @@ def packed(tensor: LazyTensor) -> Packed | None:
     if found is None or found.shape != upright.shape:
         return None
     return found._replace(transposed=True)
+
+
+def _with_scales(tensor: LazyTensor) -> Packed | None:
+    """GGUF's FP8 weights. Fused gate and up are two matrices, since each has its own scale."""
+    is_fp8 = all(piece.format.dtype == "float8_e4m3fn" and piece.fixup for piece in tensor.pieces)
+    if not is_fp8 or len(tensor.shape) < 2:
+        return None
+    *batch, rows, columns = tensor.shape
+    for base in (*batch, rows, columns), (*batch, 2, rows // 2, columns):
+        scales = _scale_of_each_matrix(tensor, base[-2]) if base[-2] and rows % base[-2] == 0 else None
+        if scales:
+            pieces = tuple(piece._replace(format=DENSE["F8_E4M3"], fixup=None) for piece in tensor.pieces)
+            codes = LazyTensor(tensor.shape, DENSE["F8_E4M3"], pieces)
+            parts = {"weight": lazy.reshape(codes, base), "scale": lazy.reshape(scales, [*base[:-2], 1])}
+            return Packed(_FP8_BY_MATRIX, parts, base)
+    return None
+
+
+def _scale_of_each_matrix(tensor: LazyTensor, rows: int) -> LazyTensor | None:
+    """Seeing it as matrices of so many rows. None if one of them would have two scales."""
+    fixups: dict[tuple[int, ...], Fixup | None] = {}
+    for piece in tensor.pieces:
+        *leading, own_rows = (lazy.extent_of(piece, dim) for dim in range(len(tensor.shape) - 1))
+        for matrix in itertools.product(*leading, range(own_rows[0] // rows, own_rows[-1] // rows + 1)):
+            if fixups.setdefault(matrix, piece.fixup) != piece.fixup:
+                return None
+    return lazy.stack([fixup.source for _, fixup in sorted(fixups.items()) if fixup and fixup.source])
 
 
 def _blocks(tensor: LazyTensor) -> Packed | None:

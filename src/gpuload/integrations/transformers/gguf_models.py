@@ -12,13 +12,15 @@ from gpuload.layout.llama_cpp.families.dense import XIELU
 from gpuload.layout.llama_cpp.model import Tensors
 from gpuload.lazy import LazyTensor
 
-# transformers gives these language models no head of their own.
+# transformers gives these language models no head of their own, or cannot read their saved form alone.
 _COMPUTES_AS = {"qwen2_5_vl_text": "qwen2", "qwen2_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}
 _COMPUTES_AS |= {"qwen3_vl_moe_text": "qwen3_moe"}
 _ONLY_WITHIN = {
     "muse_glimmer_text": ("muse_glimmer", "MuseGlimmerForConditionalGeneration"),
+    "minimax_m3_vl_text": ("minimax_m3_vl", "MiniMaxM3SparseForConditionalGeneration"),
     "glm5_next_text": ("glm5_next", "Glm5NextForConditionalGeneration"),
 }
+_ROBERTAS = ("roberta", "xlm-roberta", "camembert")
 _UNMAPPED = {"mistral4": "Mistral4ForCausalLM"}  # the auto classes do not know it
 
 
@@ -43,7 +45,13 @@ def held_part(config: Any, checkpoint: Checkpoint, config_classes: Any) -> Any:
             config.audio_config = None
         return config
     if text.model_type in _COMPUTES_AS:
-        return _respelled(text, config_classes[_COMPUTES_AS[text.model_type]])
+        # For text, the three kinds of position in Qwen-VL's RoPE are all the same one.
+        rope = {key: value for key, value in text.rope_parameters.items() if not key.startswith(("mrope", "type"))}
+        changes = {"rope_parameters": rope, "architectures": None, "norm_topk_prob": True}
+        return _respelled(text, config_classes[_COMPUTES_AS[text.model_type]], **changes)
+    if text.model_type in _ROBERTAS:  # without the position rows that it skips, which the converter cuts off
+        positions = text.max_position_embeddings - text.pad_token_id - 1
+        return _respelled(text, config_classes["bert"], architectures=["BertModel"], max_position_embeddings=positions)
     if text.model_type in _ONLY_WITHIN:
         model_type, model_class = _ONLY_WITHIN[text.model_type]
         return config_classes[model_type](
@@ -54,13 +62,11 @@ def held_part(config: Any, checkpoint: Checkpoint, config_classes: Any) -> Any:
     return text
 
 
-def _respelled(text: Any, config_class: Any) -> Any:
-    """For text, the three kinds of position in Qwen-VL's RoPE are all the same one."""
-    shared = (declared_fields(config_class) | {"head_dim"}) - {"architectures"}
-    fields = {field: getattr(text, field) for field in shared if hasattr(text, field)}
-    rope = text.rope_parameters.items()
-    fields["rope_parameters"] = {key: value for key, value in rope if not key.startswith("mrope") and key != "type"}
-    return config_class(**fields)
+def _respelled(text: Any, config_class: Any, **changes: Any) -> Any:
+    """The same settings in another class, as far as that has them."""
+    wanted = declared_fields(config_class) | {"head_dim"}
+    fields = {field: getattr(text, field) for field in wanted if hasattr(text, field)}
+    return config_class(**fields | {field: value for field, value in changes.items() if field in wanted})
 
 
 def adapted(model: Any, checkpoint: Checkpoint) -> Checkpoint:

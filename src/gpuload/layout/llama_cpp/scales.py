@@ -32,10 +32,12 @@ def _scaled(weight: LazyTensor, scale: LazyTensor) -> LazyTensor:
     if weight.format == "F8_E4M3":
         weight = lazy.whole(weight.pieces[0].stored[0]._replace(format=SCALED_FP8))
     factors = floats(scale)
-    if len(factors) == 1:
-        return lazy.fixed_up(weight, lazy.Fixup("scale", factors[0]))
-    if len(weight.shape) != 3 or len(factors) != weight.shape[0] or 0 in weight.shape:
+    is_per_expert = len(weight.shape) == 3 and len(factors) == weight.shape[0] and 0 not in weight.shape
+    if len(factors) > 1 and not is_per_expert:
         cause = f"its {len(factors)} scales are not one for each matrix of {list(weight.shape)}"
         raise lazy.blame(scale, f"{cause}; names='stored' gives both tensors as they are")
-    experts = zip(lazy.unbind(weight), factors, strict=True)
-    return lazy.stack([lazy.fixed_up(expert, lazy.Fixup("scale", factor)) for expert, factor in experts])
+    sources = lazy.unbind(lazy.reshape(scale, [len(factors), 1]))
+    fixups = [lazy.Fixup("scale", factor, source) for factor, source in zip(factors, sources, strict=True)]
+    if not is_per_expert:
+        return lazy.fixed_up(weight, fixups[0])
+    return lazy.stack([lazy.fixed_up(*pair) for pair in zip(lazy.unbind(weight), fixups, strict=True)])
