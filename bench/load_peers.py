@@ -89,18 +89,20 @@ PEERS = {
     "Run:ai": ("runai", "runai_model_streamer", "safetensors", False),
     "gguf + copy": ("gguf_and_copy", "gguf", "gguf", False),
 }
+URLS = {"Run:ai": ("s3", "gs", "az")}
 
 
-def main():
+def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     bench_load.add_arguments(parser)
     parser.add_argument("--prefetch", type=Path, metavar="DIR", help="a folder that holds safetensors 0.9")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     here, on_gpu = str(Path(__file__).parent), resolve_device(args.device).type == "cuda"
     contenders = dict(CONTENDERS)
     for name, (function, package, kind, needs_cuda) in PEERS.items():
         if importlib.util.find_spec(package) and (on_gpu or not needs_cuda):
-            contenders[name] = Contender(f"load_peers:{function}", (kind,), here)
+            reads = ("file", *URLS.get(name, ()))
+            contenders[name] = Contender(f"load_peers:{function}", (kind,), here, reads)
         else:
             print(f"skipped {name}: it needs {package}{' and CUDA' * needs_cuda}")
     if args.prefetch and on_gpu:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gpuload
-from files import assert_same, randn, write_json, write_safetensors
+from files import assert_same, randn, write_gguf, write_json, write_safetensors
 from gpuload.checkpoint import with_experts
 from gpuload.storage import local
 
@@ -93,3 +93,31 @@ def test_four_times_the_tensors_take_four_times_the_calls(operation, tmp_path):
         opened = gpuload.open(path, experts="separate"), gpuload.open(path)
         counts.append(calls_made(lambda opened=opened: GIANT_OPERATIONS[operation](*opened)))
     assert counts[1] < 5 * counts[0]
+
+
+def test_a_checkpoint_refuses_every_option_that_would_change_it(folder):
+    separate = gpuload.open(folder, experts="separate")
+    for function in gpuload.open, gpuload.load, gpuload.stream:
+        for option in (
+            {"experts": "stacked"},
+            {"names": "stored"},
+            {"variant": "x"},
+            {"revision": "v2"},
+            {"subfolder": "s"},
+        ):
+            with pytest.raises(ValueError, match=f"not opened with {next(iter(option))}="):
+                function(separate.select("*"), **option)
+    for same in {}, {"experts": "separate"}, {"names": "auto"}, {"names": "hf"}, {"token": "t", "revision": "main"}:
+        assert gpuload.open(separate, **same) is separate
+    with pytest.raises(ValueError, match="not opened with experts='separate'"):
+        gpuload.open(with_experts(separate, "stacked"), experts="separate")
+    with pytest.raises(TypeError, match="'expert'"):
+        gpuload.load(separate, expert="separate")
+
+
+def test_stored_names_are_what_auto_gave_and_have_every_expert_layout(tmp_path):
+    checkpoint = gpuload.open(write_gguf(tmp_path / "m.gguf", {"w": randn(2)}))
+    for same in {"names": "auto"}, {"names": "stored", "experts": "fused"}:
+        assert gpuload.open(checkpoint, **same) is checkpoint
+    with pytest.raises(ValueError, match="not opened with names='hf'"):
+        gpuload.open(checkpoint, names="hf")

@@ -145,12 +145,6 @@ def settings_of(checkpoint: Checkpoint) -> Mapping[str, Any]:
     return origin.sidecars.settings()
 
 
-def rope_tensors(checkpoint: Checkpoint) -> Checkpoint:
-    """The tensors of a GGUF that belong to its configuration."""
-    stored = gguf_tensors(checkpoint)
-    return with_tensors(checkpoint, {name: stored[name] for name in llama_cpp.ROPE_TENSORS if name in stored})
-
-
 def gguf_tensors(checkpoint: Checkpoint) -> Tensors:
     """A GGUF's tensors as its files have them, whatever was selected or renamed since."""
     return checkpoint._opening.stored

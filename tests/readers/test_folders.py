@@ -1,6 +1,7 @@
 """Folders as people have them."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -229,3 +230,121 @@ def test_paths_as_people_type_them(tmp_path, monkeypatch):
     checkpoint = gpuload.open("mes modèles [1]/")
     monkeypatch.chdir("/")
     assert_same(gpuload.load(checkpoint), A)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["MODEL-00001-OF-00002.SAFETENSORS", "MODEL-00002-OF-00002.SAFETENSORS"],
+        ["Model-00001-of-00002.safetensors", "model-00002-OF-00002.Safetensors"],
+        ["model_1_of_2.safetensors", "model_2_of_2.safetensors"],
+        ["model-00001-of-00002 (1).safetensors", "model-00002-of-00002 (1).safetensors"],
+    ],
+)
+def test_a_set_loads_whole_or_not_at_all_however_it_is_spelt(names, tmp_path):
+    write_safetensors(tmp_path / names[0], A)
+    refused(tmp_path, "1 of its 2 files are missing")
+    write_safetensors(tmp_path / names[1], B)
+    assert_same(gpuload.load(tmp_path), A | B)
+
+
+def test_an_upper_case_split(tmp_path):
+    parts = [part.rename(part.with_name(part.name.upper())) for part in write_split(tmp_path)]
+    for source in tmp_path, parts[1]:
+        assert_same(gpuload.load(source), A | B | C)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["m-1-of-2", "m-2-of-2", "m-3-of-2"], "not one set of 2"),
+        (["m-1-of-2", "m-01-of-2", "m-2-of-2"], "not one set of 2"),
+        (["m-1-of-0"], "not one set of 0"),
+        (["m-1-of-999999"], "over the limit"),
+        (["model", "MODEL"], "differ only in their spelling"),
+        (["v1", "v1.5"], "several checkpoints"),
+        (["layers-0", "layers-1"], "pass them all as a list"),
+        (["model-rank-0-part-0", "model-rank-1-part-0"], "several ranks.*merge them"),
+        (["model0-mp2", "model1-mp2"], "several ranks.*merge them"),
+        (["consolidated.00", "consolidated.01"], "several ranks.*merge them"),
+    ],
+)
+def test_no_file_is_passed_over_in_silence(names, message, tmp_path):
+    for name in names:
+        write_safetensors(tmp_path / f"{name}.safetensors", A)
+    refused(tmp_path, message)
+
+
+@pytest.mark.parametrize("draft", ["mtp", "dflash", "eagle3", "DSpark"])
+def test_a_draft_model_is_not_the_model(draft, tmp_path):
+    write_gguf(tmp_path / f"{draft}-M-Q8_0.gguf", OTHER_A)
+    refused(tmp_path, "holds no model")
+    write_gguf(tmp_path / "Q8_0/M-MTP-Q8_0.gguf", A)
+    for variant in None, "Q8_0":
+        assert_same(gpuload.load(tmp_path, variant=variant), A)
+    assert_same(gpuload.load(tmp_path / f"{draft}-M-Q8_0.gguf"), OTHER_A)
+
+
+def test_neither_an_adapter_nor_a_near_name_hides_the_model(tmp_path):
+    write_gguf(tmp_path / "Q4_0/m-Q4_0.gguf", A)
+    write_safetensors(tmp_path / "adapter_model.safetensors", B)
+    refused(tmp_path, "several checkpoints")
+    write_gguf(tmp_path / "m-Q4_0-draft.gguf", OTHER_A)
+    assert_same(gpuload.load(tmp_path, variant="Q4_0"), A)
+
+
+def test_a_model_with_its_mmproj(tmp_path):
+    parts = write_split(tmp_path)
+    tower = write_gguf(tmp_path / "mmproj.gguf", {"v.w": A["a"]}, "clip", {"has_vision_encoder": True})
+    for files in [parts[0], tower], [tower, *parts]:
+        weights = gpuload.load(files, names="stored")
+        assert_same(weights, A | B | C | {"v.w": A["a"]})
+        assert weights.metadata["general.architecture"] == "test" and weights.metadata["clip.has_vision_encoder"]
+    refused([parts[0], tower, shutil.copy(tower, tmp_path / "other.gguf")], "several mmproj")
+
+
+def test_options_that_pick_files_are_never_ignored(tmp_path):
+    path = write_gguf(tmp_path / "sub/m-Q8_0.gguf", A)
+    write_safetensors(tmp_path / "model.safetensors", B)
+    assert_same(gpuload.load(tmp_path, subfolder="sub", revision="main"), A)
+    for source in path, [path]:
+        assert_same(gpuload.load(source, variant="q8_0"), A)
+        refused(source, "not that of a variant 'Q4_0'", variant="Q4_0")
+        with pytest.raises(ValueError, match="is a file"):
+            gpuload.open(source, subfolder="sub")
+        with pytest.raises(ValueError, match="not on the Hub"):
+            gpuload.open(source, revision="v2")
+
+
+@pytest.mark.parametrize("name", ["config.json", "model_index.json"])
+def test_other_json_points_to_the_folder(name, tmp_path):
+    refused(write_json(tmp_path / name, {"model_type": "any"}), "name its folder instead$")
+
+
+def sparse(path):
+    with open(path, "wb") as file:
+        file.truncate(1 << 40)
+
+
+ENDLESS_JSON = {
+    "pipe": (os.mkfifo, "not a regular file"),
+    "device": (lambda path: path.symlink_to("/dev/zero"), "not a regular file"),
+    "terabyte": (sparse, "over the limit of 100000000"),
+    "values": (lambda path: path.write_text('{"a": [' + "[]," * 9_000_000), "over the limit of 16000000 JSON values"),
+    "depth": (lambda path: path.write_text('{"a":' * 600 + "1" + "}" * 600), "nested over the limit"),
+    "pointer": (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
+}
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json"])
+@pytest.mark.parametrize("case", ENDLESS_JSON)
+def test_json_is_bounded(case, name, tmp_path):
+    make, message = ENDLESS_JSON[case]
+    write_safetensors(tmp_path / "model.safetensors", A)
+    make(tmp_path / name)
+    refused(tmp_path, f"{name}: .*{message}")
+
+
+def test_an_index_of_too_many_files(tmp_path):
+    write_json(tmp_path / "model.safetensors.index.json", {"weight_map": {str(n): str(n) for n in range(20_001)}})
+    refused(tmp_path, "20001 files, over the limit")

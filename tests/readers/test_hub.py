@@ -1,10 +1,7 @@
 """Hub ids, against a Hub on loopback and, with GPULOAD_HUB=1, against real models."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+import sys
 
 import huggingface_hub
 import pytest
@@ -16,60 +13,37 @@ from safetensors.torch import load_file
 import gpuload
 from files import assert_same, randn, write_gguf, write_json, write_safetensors, write_shards
 from gpuload.cli.main import main
+from gpuload.readers.locate import companions, matching
+from gpuload.storage.access import Access
+from servers import serving
 
 A, B = {"a": randn(2)}, {"b": randn(3)}
-COMMIT = "a" * 40
+LARGE, OTHER_LARGE = ({"w": randn(512, 512, seed=seed)} for seed in (0, 1))
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Serves a folder as the repository org/name, and records the files that are downloaded."""
-    repo, downloads = tmp_path / "repo", []
+    """Serves a folder as the repository org/name."""
+    with serving(tmp_path / "repo") as server:
+        constants, template = huggingface_hub.constants, "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.endpoint + template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.endpoint)
+        monkeypatch.chdir(tmp_path)
+        yield server
 
-    class Handler(BaseHTTPRequestHandler):
-        def respond(self):
-            path = unquote(urlsplit(self.path).path)
-            files = {str(file.relative_to(repo)): file.read_bytes() for file in repo.rglob("*") if file.is_file()}
-            name = path.split("/", 5)[-1]
-            if "/org/name" not in path:
-                body = None
-            elif "/tree/" in path:
-                entries = [
-                    {"type": "file", "path": n, "size": len(b), "oid": hashlib.sha1(b).hexdigest()}
-                    for n, b in files.items()
-                ]
-                body = json.dumps(entries).encode()
-            elif path.startswith("/api/"):
-                body = json.dumps(
-                    {"id": "org/name", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
-                ).encode()
-            else:
-                body = files[name]
-                downloads.extend([name] * (self.command == "GET"))
-            self.send_response(404 if body is None else 200)
-            headers = {"X-Error-Code": "RepoNotFound"} if body is None else {"ETag": hashlib.sha1(body).hexdigest()}
-            for header in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": len(body or b"")}).items():
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(body if body and self.command == "GET" else b"")
 
-        do_GET = do_HEAD = respond
+def downloads(hub):
+    return sorted(request.name for request in hub.requests if request.name and request.method == "GET")
 
-        def log_message(self, *_):
-            pass
 
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    threading.Thread(target=server.serve_forever, args=[0.01]).start()
-    endpoint, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
-    monkeypatch.chdir(tmp_path)
-    yield repo, downloads
-    server.shutdown()
-    server.server_close()
+def commit(hub, revision, letter):
+    """A new commit, which the revision then names. Returns its folder."""
+    hub.revisions[revision] = letter * 40
+    return hub.commits.setdefault(letter * 40, hub.folder.with_name(letter))
 
 
 def go_offline(monkeypatch):
@@ -77,7 +51,7 @@ def go_offline(monkeypatch):
 
 
 def test_only_the_needed_files_are_downloaded_once(hub, monkeypatch):
-    repo, downloads = hub
+    repo = hub.folder
     write_shards(repo, [A, B])
     write_json(repo / "config.json", {})
     needed = sorted(path.name for path in repo.iterdir())
@@ -87,12 +61,12 @@ def test_only_the_needed_files_are_downloaded_once(hub, monkeypatch):
         assert_same(gpuload.load("org/name"), A | B)
     go_offline(monkeypatch)
     assert_same(gpuload.load("org/name"), A | B)
-    assert sorted(downloads) == needed
+    assert downloads(hub) == needed
 
 
 def test_convert_fetches_the_tokenizer_too(hub, tmp_path):
-    write_safetensors(hub[0] / "model.safetensors", A, {"model_type": "any"})
-    write_json(hub[0] / "tokenizer.json", {})
+    write_safetensors(hub.folder / "model.safetensors", A, {"model_type": "any"})
+    write_json(hub.folder / "tokenizer.json", {})
     assert main(["convert", "org/name", "out"]) == 0
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
         "config.json",
@@ -102,11 +76,11 @@ def test_convert_fetches_the_tokenizer_too(hub, tmp_path):
 
 
 def test_a_quantization_by_name(hub, monkeypatch):
-    repo, downloads = hub
+    repo = hub.folder
     write_gguf(repo / "m-Q8_0.gguf", A)
     write_gguf(repo / "Q4_K_M/m-Q4_K_M.gguf", A | B, split_max_tensors=1)
     assert_same(gpuload.load("org/name:q4_k_m"), A | B)
-    assert sorted(downloads) == [f"Q4_K_M/m-Q4_K_M-0000{n}-of-00002.gguf" for n in (1, 2)]
+    assert downloads(hub) == [f"Q4_K_M/m-Q4_K_M-0000{n}-of-00002.gguf" for n in (1, 2)]
     go_offline(monkeypatch)
     assert_same(gpuload.load("org/name", variant="Q4_K_M"), A | B)
     with pytest.raises(gpuload.CheckpointError, match="no variant 'Q8_0'"):
@@ -114,16 +88,16 @@ def test_a_quantization_by_name(hub, monkeypatch):
 
 
 def test_an_ambiguous_repository_downloads_nothing(hub):
-    repo, downloads = hub
+    repo = hub.folder
     for name in "m-Q8_0.gguf", "m-Q4_0.gguf":
         write_gguf(repo / name, A)
     with pytest.raises(gpuload.CheckpointError, match=r"m-Q4_0\.gguf, m-Q8_0\.gguf"):
         gpuload.open("org/name")
-    assert not downloads
+    assert not downloads(hub)
 
 
 def test_a_local_path_wins_and_a_mistyped_one_is_a_path(hub, tmp_path, monkeypatch):
-    repo, downloads = hub
+    repo = hub.folder
     write_safetensors(repo / "model.safetensors", A)
     with pytest.raises(FileNotFoundError, match="'org/other' is neither a path here nor a Hub repository"):
         gpuload.open("org/other")
@@ -134,16 +108,125 @@ def test_a_local_path_wins_and_a_mistyped_one_is_a_path(hub, tmp_path, monkeypat
     write_gguf(tmp_path / "org/name/m-Q4_0.gguf", B)
     for source in "org/name", "org/name:Q4_0":
         assert_same(gpuload.load(source), B)
-    assert not downloads
+    assert not downloads(hub)
     go_offline(monkeypatch)
     with pytest.raises(FileNotFoundError, match="not in the Hub's cache"):
         gpuload.open("some/other")
 
 
+@pytest.mark.parametrize("source", ["org/name", "hf://org/name"])
+def test_revision_subfolder_and_token(source, hub):
+    write_safetensors(hub.folder / "model.safetensors", A)
+    write_shards(commit(hub, "refs/pr/1", "b") / "text/encoder", [A, B])
+    options = {"revision": "refs/pr/1", "subfolder": "text/encoder/", "token": "dummy-token"}
+    assert_same(gpuload.load(source, **options), A | B)
+    assert {request.headers["authorization"] for request in hub.requests} == {"Bearer dummy-token"}
+    assert "dummy-token" not in repr(vars(gpuload.open(source, **options)))
+    assert_same(gpuload.load(source), A)
+    with pytest.raises(FileNotFoundError, match="has no revision 'v9'"):
+        gpuload.open(source, revision="v9")
+
+
+def test_cache_dir_and_local_files_only(hub, tmp_path):
+    write_safetensors(commit(hub, "v2", "b") / "sub/model.safetensors", B)
+    options = {"revision": "v2", "subfolder": "sub", "cache_dir": tmp_path / "mine"}
+    with pytest.raises(FileNotFoundError, match="not in the Hub's cache.*local_files_only"):
+        gpuload.open("org/name", local_files_only=True, **options)
+    assert not hub.requests
+    assert_same(gpuload.load("org/name", **options), B)
+    hub.reset()
+    for source in "org/name", "hf://org/name":
+        assert_same(gpuload.load(source, local_files_only=True, **options), B)
+    assert not hub.requests and not (tmp_path / "cache").exists()
+
+
+def test_urls_name_a_revision_and_a_path_and_leave_no_copy(hub, tmp_path, device):
+    write_safetensors(hub.folder / "model.safetensors", LARGE)
+    write_gguf(commit(hub, "refs/pr/1", "b") / "Q8_0/m-Q8_0.gguf", OTHER_LARGE | B, split_max_tensors=1)
+    assert_same(gpuload.load("hf://org/name/model.safetensors", device), LARGE)
+    for rest in "@refs/pr/1", "@refs%2Fpr%2F1/Q8_0", f"@{'b' * 40}/Q8_0/m-Q8_0-00002-of-00002.gguf":
+        assert_same(gpuload.load(f"hf://org/name{rest}", device), OTHER_LARGE | B)
+    assert not (tmp_path / "cache").exists()
+    with pytest.raises(FileNotFoundError, match=f"hf://org/name@{'a' * 40}/other.gguf"):
+        gpuload.open("hf://org/name/other.gguf")
+    with pytest.raises(ValueError, match="names one revision"):
+        gpuload.open("hf://org/name@main", revision="v2")
+
+
+@pytest.mark.parametrize("source", ["org/name", "hf://org/name"])
+def test_a_push_during_a_load_mixes_nothing(source, hub):
+    write_shards(hub.folder, [A, LARGE])
+    write_shards(commit(hub, "next", "b"), [{"a": randn(2, seed=1)}, OTHER_LARGE])
+
+    def push(request):
+        if request.name:
+            hub.revisions["main"] = "b" * 40
+
+    hub.fault = push
+    assert_same(gpuload.load(source), A | LARGE)
+
+
+def test_inspect_reads_only_headers(hub, tmp_path, capsys):
+    folder = commit(hub, "v2", "b")
+    write_safetensors(folder / "model.safetensors", LARGE, {"model_type": "any"})
+    write_json(folder / "onnx/config.json", {})
+    (folder / "onnx/model.onnx").touch()
+    assert main(["inspect", "org/name", "--revision", "v2", "--json"]) == 0
+    (report,) = json.loads(capsys.readouterr().out)["components"]
+    assert report["stats"]["nbytes"] == 1 << 20 and report["identity"] == {"architecture": "any"}
+    assert hub.bytes_served < 70_000 and not (tmp_path / "cache").exists()
+
+
+def test_without_the_extra_inspect_says_that_it_downloads(hub, monkeypatch, capsys):
+    write_safetensors(hub.folder / "model.safetensors", A)
+    monkeypatch.setitem(sys.modules, "obstore", None)
+    assert main(["inspect", "org/name"]) == 0
+    assert "gpuload[remote]" in capsys.readouterr().err
+    with pytest.raises(ImportError, match=r"gpuload\[remote\]"):
+        gpuload.open("hf://org/name")
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "message"),
+    [("stall", TimeoutError, "timed out"), (429, OSError, "limiting the rate"), (403, PermissionError, "refused")],
+)
+def test_a_failing_hub_is_not_a_missing_repository(fault, kind, message, hub, monkeypatch):
+    write_safetensors(hub.folder / "model.safetensors", A)
+    hub.fault = lambda request: fault
+    with monkeypatch.context() as impatient:
+        impatient.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
+        with pytest.raises(OSError, match=message) as caught:
+            gpuload.open("org/name", token="dummy-token")
+    assert type(caught.value) is kind and caught.value.__context__ is None and "dummy" not in str(caught.value)
+
+    hub.fault = lambda request: None
+    gpuload.open("org/name")
+    hub.fault = lambda request: 429
+    assert_same(gpuload.load("org/name"), A)
+
+
+def test_companions_come_without_the_weights(hub):
+    write_safetensors(hub.folder / "model.safetensors", A)
+    for name in "tokenizer.json", "templates/a.json", "tokenizer_2/vocab.json":
+        write_json(hub.folder / name, {})
+    globs = ["tokenizer*", "templates/*"]
+    found = matching(companions("org/name", globs, Access()), globs)
+    assert sorted(found) == downloads(hub) == ["templates/a.json", "tokenizer.json"]
+    over_http = companions(f"{hub.url}/model.safetensors", globs)
+    assert matching(over_http, [*globs, "tokenizer.json", "vocab.txt"]) == ["tokenizer.json"]
+
+
+def test_a_name_without_its_owner(hub):
+    with pytest.raises(FileNotFoundError, match="a Hub id has the form org/name"):
+        gpuload.open("gpt2")
+
+
 @pytest.mark.hub
-def test_smollm2_is_bit_equal_to_safetensors(device):
+@pytest.mark.parametrize("scheme", ["", "hf://"])
+def test_smollm2_is_bit_equal_to_safetensors(scheme, device):
     repo = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    assert_same(gpuload.load(repo, device), load_file(huggingface_hub.hf_hub_download(repo, "model.safetensors")))
+    expected = load_file(huggingface_hub.hf_hub_download(repo, "model.safetensors"))
+    assert_same(gpuload.load(scheme + repo, device), expected)
 
 
 @pytest.mark.hub

@@ -148,6 +148,7 @@ def test_the_values_that_layout_reads_are_fetched_together(server):
         parts = {"packed": codes, "scale": torch.ones(256, 4), "shape": torch.tensor([256, 512], dtype=torch.int32)}
         tensors |= {f"layers.{layer}.weight_{part}": tensor for part, tensor in parts.items()}
     group = {"weights": {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}}
+    group["targets"] = ["Linear"]
     quantization = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"g": group}}
     write_safetensors(server.folder / "model.safetensors", tensors, {"quantization_config": quantization})
     meeting(server, 6, beyond=0)

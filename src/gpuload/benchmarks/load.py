@@ -19,13 +19,17 @@ class Contender(NamedTuple):
     function: str  # a `trial.Loader`, as MODULE:FUNCTION
     kinds: tuple[str, ...] = ("safetensors", "gguf")
     python_path: str = ""
+    reads: tuple[str, ...] = ("file",)  # the schemes of its sources
 
 
-CEILING = "plain reads"
+_URLS = ("s3", "gs", "az", "http", "https", "hf")
+CEILINGS = ("plain reads", "bare requests")
 CONTENDERS = {
-    CEILING: Contender("gpuload.benchmarks.trial:plain_reads"),
-    "gpuload": Contender("gpuload.benchmarks.trial:gpuload"),
-    "gpuload, packed": Contender("gpuload.benchmarks.trial:gpuload_packed", ("gguf",)),
+    "plain reads": Contender("gpuload.benchmarks.trial:plain_reads"),
+    "bare requests": Contender("gpuload.benchmarks.fetching:bare_requests", reads=_URLS),
+    "gpuload": Contender("gpuload.benchmarks.trial:gpuload", reads=("file", *_URLS)),
+    "gpuload, packed": Contender("gpuload.benchmarks.trial:gpuload_packed", ("gguf",), reads=("file", *_URLS)),
+    "download first": Contender("gpuload.benchmarks.fetching:download_first", reads=_URLS),
 }
 MODELS = ("dense", "moe", "gguf")
 
@@ -77,10 +81,11 @@ def summary(report: Report) -> list[Report]:
         for key in "first_seconds", "warm_seconds", "cold_seconds", "extra_host_bytes", "extra_device_bytes":
             values = [trial[key] for trial in trials if trial[key] is not None]
             row[key] = statistics.median(values) if values else None
+        ceiling = next(rows[model, name] for name in CEILINGS if (model, name) in rows)
         for state in "warm", "cold":
             seconds = row[f"{state}_seconds"]
             rate = row[f"{state}_gbps"] = seconds and trials[0]["stored_bytes"] / seconds / 1e9
-            limits = [rows[model, CEILING].get(f"{state}_gbps"), report["host_to_device_gbps"]]
+            limits = [ceiling.get(f"{state}_gbps"), report["host_to_device_gbps"]]
             row[f"{state}_share"] = rate / min(filter(None, limits)) if rate and limits[0] else None
         ours = groups.get((model, "gpuload"), trials)[0].get("checksum")
         row["agrees"] = all(trial["checksum"] in (None, ours) for trial in trials)

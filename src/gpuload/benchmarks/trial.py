@@ -24,6 +24,7 @@ from gpuload import checkpoint as checkpoints
 from gpuload.quant.tensor import QuantTensor
 from gpuload.runtime import devices, native
 from gpuload.storage import local
+from gpuload.storage.store import Blob
 from gpuload.transfer import schedule, settings
 from gpuload.weights import load
 
@@ -47,9 +48,18 @@ def _is_cold(path: str) -> bool:
     return folder.is_cold(folder.blob(name))
 
 
-def files_of(checkpoint: checkpoints.Checkpoint) -> list[str]:
+def blobs_of(checkpoint: checkpoints.Checkpoint) -> list[Blob]:
     pieces = [piece for tensor in checkpoint.values() for piece in tensor.pieces]
-    return sorted({stored.blob.location for piece in pieces for stored in piece.stored})
+    blobs = {stored.blob.location: stored.blob for piece in pieces for stored in piece.stored}
+    return [blobs[location] for location in sorted(blobs)]
+
+
+def files_of(checkpoint: checkpoints.Checkpoint) -> list[str]:
+    return [blob.location for blob in blobs_of(checkpoint)]
+
+
+def is_local(checkpoint: checkpoints.Checkpoint) -> bool:
+    return isinstance(checkpoints.origin_of(checkpoint).blob.store, local.Folder)
 
 
 def plain_reads(path: str, files: list[str], device: torch.device) -> Callable[[], Tensors]:
@@ -131,12 +141,14 @@ def trial(loader: Loader, device: torch.device, path: str) -> dict[str, Any]:
     stored = checkpoints.open(path, names="stored")
     files = files_of(stored)
     result: dict[str, Any] = {"stored_bytes": stored.stats.nbytes, "tensors": len(stored)}
-    del stored
     if not files:
-        raise ValueError(f"{path} holds no tensors")
+        raise ValueError(f"{checkpoints.origin_of(stored).blob} holds no tensors")
+    has_cache = is_local(stored)
+    del stored
     call = loader(path, files, device)
     torch.zeros(1, device=device)
-    set_cache(files, warm=True)
+    if has_cache:
+        set_cache(files, warm=True)
 
     before = resident_bytes("VmRSS")
     result["first_seconds"], tensors = timed(call, device)
@@ -149,7 +161,8 @@ def trial(loader: Loader, device: torch.device, path: str) -> dict[str, Any]:
     del tensors
     result["warm_seconds"] = timed(call, device, touched)[0]
     gc.collect()  # a file that is still mapped stays cached
-    result["cold_seconds"] = timed(call, device, touched)[0] if set_cache(files, warm=False) else None
+    is_cold = has_cache and set_cache(files, warm=False)
+    result["cold_seconds"] = timed(call, device, touched)[0] if is_cold else None
     return result
 
 

@@ -14,7 +14,7 @@ from rich.text import Text
 from gpuload import checkpoint as checkpoints
 from gpuload.benchmarks import timing
 from gpuload.benchmarks.load import (
-    CEILING,
+    CEILINGS,
     CONTENDERS,
     MODELS,
     Contender,
@@ -24,14 +24,18 @@ from gpuload.benchmarks.load import (
     run_trial,
     summary,
 )
+from gpuload.benchmarks.trial import is_local
 from gpuload.cli import options
 from gpuload.errors import printable
 from gpuload.runtime.devices import resolve_device
+from gpuload.storage.urls import is_url
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", nargs="?", metavar="PATH", help="a checkpoint (default: generate the three models)")
+    add(
+        "source", nargs="?", metavar="PATH", help="a checkpoint, local or at a URL (default: generate the three models)"
+    )
     add("--models", nargs="+", choices=MODELS, default=MODELS, help="which to generate")
     add("--gb", type=options.positive, default=2.0, help="their size in bfloat16 (default: %(default)s)")
     add("--dir", type=Path, help="where to generate them, so which disk to measure (default: the temporary folder)")
@@ -43,10 +47,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _checkpoints(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
     if args.source:
-        yield Path(args.source).name, args.source
+        shown = args.source.partition("?")[0] if is_url(args.source) else args.source  # a query may be a signature
+        yield Path(shown).name, args.source
     for name in () if args.source else args.models:
         with tempfile.TemporaryDirectory(dir=args.dir) as folder:
             yield name, str(generate(name, args.gb, Path(folder)))
+
+
+def _able(contenders: Mapping[str, Contender], path: str) -> list[tuple[str, Contender]]:
+    checkpoint = checkpoints.open(path, names="stored")
+    kind = checkpoints.origin_of(checkpoint).kind
+    scheme = "file" if is_local(checkpoint) else path.partition(":")[0].lower()
+    return [(name, each) for name, each in contenders.items() if kind in each.kinds and scheme in each.reads]
 
 
 def run(args: argparse.Namespace, contenders: Mapping[str, Contender] = CONTENDERS) -> int:
@@ -62,8 +74,7 @@ def run(args: argparse.Namespace, contenders: Mapping[str, Contender] = CONTENDE
         "trials": [],
     }
     for model, path in _checkpoints(args):
-        kind = checkpoints.origin_of(checkpoints.open(path, names="stored")).kind
-        for name, contender in [entry for entry in contenders.items() if kind in entry[1].kinds] * args.repeats:
+        for name, contender in _able(contenders, path) * args.repeats:
             report["trials"].append({"model": model, "loader": name, **run_trial(contender, device, path)})
             report["results"] = summary(report)
             if args.json:
@@ -92,7 +103,7 @@ def _print(report: Report) -> None:
         ]
         extras = [row[f"extra_{side}_bytes"] for side in ("host", "device")]
         memory = ["-" if extra is None else f"{extra / 2**20:.0f}" for extra in extras]
-        verdict = "-" if row["loader"] == CEILING else "same" if row["agrees"] else "DIFFERS"
+        verdict = "-" if row["loader"] in CEILINGS else "same" if row["agrees"] else "DIFFERS"
         table.add_row(
             Text(printable(row["model"])), row["loader"], *rates, f"{row['first_seconds']:.2f}", *memory, verdict
         )
@@ -105,7 +116,7 @@ def _plot(report: Report, path: Path) -> None:
     rows = [row for row in report["results"] if "error" not in row]
     figure = Figure(figsize=(8, 1.5 + 0.35 * len(rows)), layout="constrained")
     labels = [f"{row['model']}: {row['loader']}".replace("$", r"\$") for row in rows]
-    colors = ["0.75" if row["loader"] == CEILING else "C0" if row["loader"] in CONTENDERS else "C1" for row in rows]
+    colors = ["0.75" if row["loader"] in CEILINGS else "C0" if row["loader"] in CONTENDERS else "C1" for row in rows]
     for axes, state in zip(figure.subplots(1, 2, sharey=True), ("warm", "cold"), strict=True):
         axes.bar_label(axes.barh(labels, [row[f"{state}_gbps"] or 0 for row in rows], color=colors), fmt=" %.2f")
         axes.set(xlabel=f"GB/s of stored bytes, {state}", ylim=(len(rows) - 0.5, -0.5))
