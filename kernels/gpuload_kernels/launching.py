@@ -1,5 +1,6 @@
 """Launching from many threads, on many devices."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,6 +11,9 @@ from gpuload_kernels.rounding import INTERPRETED
 
 _locks: dict[object, threading.Lock] = {}
 _compiled: set[object] = set()
+
+# A child has none of the threads that held these, so they would never be released.
+os.register_at_fork(after_in_child=_locks.clear)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import gpuload
 from files import Blocks, assert_same, randn, raw_gguf, write_gguf
 from gpuload import QuantTensor
-from gpuload.quant import tensor as implementation
+from gpuload.quant import packed as implementation
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -64,11 +64,9 @@ def test_wrong_arguments(call, message, decoded_elements):
     assert not decoded_elements
 
 
-@pytest.mark.parametrize(
-    ("format", "values", "nbytes"), [("Q8_1", 32, 36), ("Q8_K", 256, 292), ("Q1_0", 128, 18), ("Q2_0", 64, 18)]
-)
+@pytest.mark.parametrize(("format", "values", "nbytes"), [("Q8_1", 32, 36), ("Q8_K", 256, 292)])
 def test_types_without_a_reference_load_packed_only(format, values, nbytes, tmp_path):
-    kind = {"Q8_1": 9, "Q8_K": 15, "Q1_0": 41, "Q2_0": 42}[format]
+    kind = {"Q8_1": 9, "Q8_K": 15}[format]
     data = bytes(n % 251 for n in range(2 * nbytes))
     (tmp_path / "m.gguf").write_bytes(raw_gguf([("w", [values, 2], kind, 0)], data=data))
     weight = gpuload.load(tmp_path / "m.gguf", "cpu", dequantize=False)["w"]
@@ -143,6 +141,7 @@ def test_indexing_an_expert_copies_nothing_and_decodes_only_it(tmp_path, device,
 def test_a_grouped_product_decodes_only_the_experts_with_tokens(device, decoded_elements):
     packed, dense = (weights.bfloat16() for weights in pair(device, 5, 8, 256))
     tokens, ends = randn(4, 256, dtype=torch.bfloat16).to(device), torch.tensor([0, 3, 3, 4, 4]).to(device, torch.int32)
+    tokens, ends = tokens.repeat(12, 1), ends * 12  # too many to fuse
     assert_same(*(F.grouped_mm(tokens, weights.mT, offs=ends) for weights in (packed, dense)))
     assert decoded_elements == [2 * 8 * 256]
 
@@ -168,7 +167,7 @@ def network(table, matrix):
 @pytest.fixture
 def networks(device):
     packed, dense = zip(pair(device, 8, 256), pair(device, 5, 256, format="Q8_0"), strict=True)
-    return network(*packed), network(*dense), torch.tensor([[1, 7, 3]], device=device)
+    return network(*packed), network(*dense), torch.tensor([[1, 7, 3] * 3], device=device)  # too many to fuse
 
 
 def saved_and_loaded(value, **options):

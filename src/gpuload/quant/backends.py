@@ -33,8 +33,8 @@ def check_backend(backend: str, device: torch.device) -> None:
 
 def choose_backend(backend: str, device: torch.device) -> str:
     """What "auto" stands for. On CUDA that is "triton", until Triton has been seen to fail there."""
-    check_backend(backend, device)
     if backend != "auto":
+        check_backend(backend, device)
         return backend
     return "triton" if device.type == "cuda" and _runs_on.get(device, True) is True else "torch"
 

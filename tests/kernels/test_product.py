@@ -1,0 +1,163 @@
+"""The fused product agrees with float64, whichever way it runs."""
+
+import os
+import re
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+
+from files import Blocks, randn
+from gpuload.formats import DECODABLE
+from gpuload_kernels import product
+from gpuload_kernels.launching import launching
+
+every_type = pytest.mark.parametrize("name", DECODABLE)
+
+
+def operands(name, *shape, device="cpu"):
+    stored = Blocks.random(name, *shape)
+    return torch.from_numpy(stored.data).view(*shape[:-1], -1).to(device), stored.values.double()
+
+
+def assert_near(got, exact):
+    """Within 1e-5 of the largest value, and then rounded once."""
+    rounding = 0 if got.dtype == torch.float32 else torch.finfo(got.dtype).eps / 2
+    torch.testing.assert_close(got.cpu().double(), exact, rtol=rounding, atol=1e-5 * float(exact.abs().max()))
+
+
+def check(name, tokens, rows, columns, dtype=torch.float32, device="cpu"):
+    blocks, weight = operands(name, rows, columns, device=device)
+    x = randn(tokens, columns, dtype=dtype)
+    bias = (randn(rows, seed=1) * weight.std()).to(dtype)
+    got = product.multiply(name, x.to(device), blocks, bias.to(device))
+    assert got.dtype == dtype
+    assert_near(got, x.double() @ weight.T + bias.double())
+
+
+def odd_columns(name):
+    """More than one iteration, and a ragged last one where the block allows it."""
+    block = DECODABLE[name].block
+    return 256 + block
+
+
+@every_type
+def test_every_type(name, triton_device):
+    check(name, 1, 3, odd_columns(name), device=triton_device)
+
+
+SIZES = [(2, 5, 32), (3, 1, 1024 + 992), (8, 4, 512 + 480)]
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), list(zip(SIZES, [torch.float16, torch.float32, torch.bfloat16], strict=True))
+)
+def test_sizes_and_dtypes(size, dtype, triton_device):
+    check("Q4_0", *size, dtype, triton_device)
+
+
+def test_operands_at_any_address_and_stride(triton_device):
+    blocks, weight = operands("Q4_1", 3, 64, device=triton_device)
+    shifted = torch.cat([blocks.new_zeros(1), blocks.view(-1)])[1:].view_as(blocks)
+    values = randn(200).to(triton_device)
+    for x in values[:64], values[1:65], values[:128:2]:  # later calls launch the compiled kernel directly
+        bias = values[1:7:2]
+        assert_near(product.multiply("Q4_1", x, shifted, bias), weight @ x.cpu().double() + bias.cpu())
+
+
+def test_spare_columns_do_not_turn_infinity_into_nan(triton_device):
+    blocks = torch.tensor([[0x00, 0x7C] + [1] * 32], dtype=torch.uint8, device=triton_device)
+    assert product.multiply("Q8_0", torch.ones(32, device=triton_device), blocks).tolist() == [float("inf")]
+
+
+def test_a_stack_of_matrices(triton_device):
+    blocks, weight = operands("Q5_0", 2, 5, 96, device=triton_device)
+    x = randn(2, 2, 96)
+    assert_near(product.multiply("Q5_0", x.to(triton_device), blocks), x.double() @ weight.mT)
+
+
+def check_experts(device="cpu"):
+    blocks, weight = operands("Q8_0", 5, 3, 64, device=device)
+    blocks[[0, 2]] = 0xFF  # NaN, in the experts that have no tokens
+    x = randn(5, 64)
+    ends = torch.tensor([0, 2, 2, 3, 4], dtype=torch.int32, device=device)
+    exact = torch.einsum("tk,tnk->tn", x.double(), weight[[1, 1, 3, 4, 4]])
+    exact[4] = 0  # no expert has it
+    assert_near(product.multiply("Q8_0", x.to(device), blocks, ends=ends), exact)
+
+
+def test_tokens_sorted_by_expert(triton_device):
+    check_experts(triton_device)
+
+
+@pytest.mark.cuda
+def test_on_a_device_that_is_not_the_current_one(second_gpu):
+    for _ in range(2):
+        check("IQ4_NL", 1, 3, 64, device=second_gpu)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_may_launch_what_another_thread_was_launching():
+    inside = threading.Event()
+    forked = threading.Event()
+    tensor = torch.empty(0)
+
+    def hold():
+        with launching("held", tensor):
+            inside.set()
+            forked.wait()
+
+    thread = threading.Thread(target=hold)
+    thread.start()
+    inside.wait()
+    if not (child := os.fork()):
+        signal.alarm(10)
+        with launching("held", tensor):
+            os._exit(0)
+    forked.set()
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def loop_instructions(kernel, folder):
+    """The length of the one loop in a kernel's machine code, where an instruction is 16 bytes."""
+    tools = Path(triton.__file__).parent / "backends/nvidia/bin"
+    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    command = [tools / "cuobjdump", "-sass", folder / "kernel.cubin"]
+    text = subprocess.run(command, env={"PATH": str(tools)}, capture_output=True, text=True, check=True).stdout
+    branches = re.findall(r"/\*([0-9a-f]{4,})\*/[^;]*BRA[^;]*0x([0-9a-f]+)", text)
+    distances = [int(place, 16) - int(target, 16) for place, target in branches]
+    (back,) = [distance for distance in distances if distance > 0]
+    return back // 16 + 1
+
+
+@pytest.mark.compiled
+class TestCompiled:
+    def test_compiles_for_sm_80(self, compile_only):
+        with compile_only(80) as compiled:
+            product.multiply("IQ3_S", randn(2, 256, dtype=torch.float16), operands("IQ3_S", 1, 256)[0])
+        assert ".target sm_80" in compiled[0].asm["ptx"]
+
+    def test_experts(self, ptx_run):
+        with ptx_run.emulated():
+            check_experts()
+
+    @every_type
+    def test_values_and_machine_code(self, ptx_run, name, tmp_path):
+        with ptx_run.emulated() as launches:
+            check(name, 1, 5, 4096 - DECODABLE[name].block, torch.bfloat16)
+        cost = launches[0].cost(elements_per_program=product.ROWS * 1024)
+        in_loop = loop_instructions(launches[0].kernel, tmp_path) / (product.ROWS * 8)
+        print(name, f"{in_loop:.1f} instructions a weight, {cost.registers} registers")
+        assert cost.spills == 0
+        assert in_loop <= (13 if name in ("Q4_0", "Q4_K", "Q6_K", "Q8_0") else 22)
+
+    @pytest.mark.parametrize("name", ["Q4_K", "Q6_K"])
+    def test_eight_tokens_do_not_spill(self, ptx_run, name):
+        with ptx_run.emulated() as launches:
+            check(name, 7, 5, 1024, torch.bfloat16)
+        assert launches[0].cost(elements_per_program=1).spills == 0
