@@ -151,7 +151,8 @@ def test_wav2vec2_as_it_is_published(tmp_path):
 def test_transformers_options(converted):
     source = converted("llama").hf
     options = {"attn_implementation": "eager", "rms_norm_eps": 0.5, "torch_dtype": "float64", "low_cpu_mem_usage": True}
-    model = gpuload.from_pretrained(source, device="cpu", use_cache=False, **options)
+    model = gpuload.from_pretrained(source, device="cpu", use_cache=False, max_new_tokens=7, **options)
+    assert model.generation_config.max_new_tokens == 7
     assert_same(logits(model), logits(transformers.AutoModelForCausalLM.from_pretrained(source, **options)))
     assert (model.config._attn_implementation, model.generation_config.use_cache) == ("eager", False)
     assert model.name_or_path == model.config.name_or_path == str(source)
@@ -199,6 +200,26 @@ def test_a_new_head(converted, device):
     torch.manual_seed(1)
     assert_same(everything(model), everything(auto.from_pretrained(source, num_labels=3)))
     assert {tensor.device for tensor in everything(model).values()} == {device}
+
+
+@pytest.mark.filterwarnings("ignore:.*has no use for")
+@pytest.mark.parametrize("model_class", [transformers.CLIPVisionModel, transformers.CLIPTextModel])
+def test_one_part_of_a_model(model_class, tmp_path):
+    saved(tmp_path, "clip", transformers.AutoModel, text_config=SMALL, vision_config=SMALL | {"image_size": 32})
+    model = gpuload.from_pretrained(tmp_path, model_class=model_class)
+    assert_same(everything(model), everything(model_class.from_pretrained(tmp_path)))
+
+
+def test_a_class_with_a_configuration_of_its_own(converted):
+    class Config(transformers.LlamaConfig):
+        mood: str = "calm"
+
+    class Model(transformers.LlamaForCausalLM):
+        config_class = Config
+
+    model = gpuload.from_pretrained(converted("llama").hf, model_class=Model, mood="glad", device="cpu")
+    assert (type(model.config), model.config.mood) == (Config, "glad")
+    assert_same(logits(model), logits(converted("llama").model))
 
 
 def test_a_head_of_another_size(tmp_path):

@@ -13,7 +13,6 @@ from gpuload import lazy
 from gpuload.formats import DENSE
 from gpuload.lazy import LazyTensor
 from gpuload.modules.destinations import memory_of
-from gpuload.modules.placement import is_dtensor
 from gpuload.quant.tensor import QuantTensor
 from gpuload.runtime.devices import DTYPES
 from gpuload.storage.store import Blob
@@ -34,8 +33,10 @@ def described(state_dict: StateDict) -> dict[str, LazyTensor]:
     for name, tensor in state_dict.items():
         if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
             raise TypeError(f"a state dict maps names to tensors, but {name!r} is of type {type(tensor).__name__}")
-        if tensor.is_meta or is_dtensor(tensor) or tensor.layout != torch.strided or tensor.dtype not in _FORMATS:
-            raise ValueError(f"{name!r} in {NAME} is on meta, distributed, sparse or of a dtype that files cannot hold")
+        is_ordinary = isinstance(tensor, QuantTensor) or type(tensor.detach()) is torch.Tensor
+        if not is_ordinary or tensor.is_meta or tensor.layout != torch.strided or tensor.dtype not in _FORMATS:
+            kind = f"a {type(tensor).__name__} of {tensor.dtype}, {tensor.layout}, on {tensor.device}"
+            raise ValueError(f"{name!r} in {NAME} is {kind}; gpuload copies only what a file could hold")
         stored = lazy.Stored(_BLOB, 0, name, _FORMATS[tensor.dtype], tuple(tensor.shape))
         tensors[name] = by_identity.setdefault(_identity(tensor), lazy.whole(stored))
     return tensors

@@ -5,6 +5,7 @@ whole process. Here a torch function mode, which is its thread's own, and a hook
 """
 
 import functools
+import inspect
 import os
 import threading
 import weakref
@@ -18,6 +19,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from gpuload.integrations.transformers.classes import parts_of
 from gpuload.modules.fill import install
 from gpuload.modules.match import Slot, assign, slots_of
 from gpuload.modules.placement import unlogged
@@ -33,9 +35,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-# transformers imports its models on first use, and swaps the functions of `torch.nn.init` for equivalent ones and
-# back. Neither is safe in two threads at once.
-_lock = threading.RLock()
+_lock = threading.RLock()  # transformers keeps some state of its own while it builds
 
 
 def _renew_lock() -> None:
@@ -111,16 +111,9 @@ def _own_modes(device: str, default: _DefaultDtype) -> Iterator[None]:
         yield
 
 
-def _configurations(config: Any) -> Iterator[Any]:
-    yield config
-    for name in config.sub_configs:
-        if (part := getattr(config, name, None)) is not None:
-            yield from _configurations(part)
-
-
 def build(model_class: Any, config: Any, dtype: torch.dtype, **arguments: Any) -> Any:
     """A model whose parameters are on meta and untied. `initialise` computes the buffers that are never saved."""
-    for part in _configurations(config):
+    for part in parts_of(config):
         part.dtype = None  # or transformers would make it torch's default
     # transformers' own models can compute their buffers again. Others may do so only in their constructors.
     device = "cpu" if model_class.is_custom_code() else "meta"
@@ -139,7 +132,7 @@ def build(model_class: Any, config: Any, dtype: torch.dtype, **arguments: Any) -
                 _allocate(slot)
     for module in model.modules():
         if hasattr(getattr(module, "config", None), "sub_configs"):  # some hold a copy
-            for part in _configurations(module.config):
+            for part in parts_of(module.config):
                 part.dtype = dtype
     return model
 
@@ -184,4 +177,6 @@ def initialise(model: Any, slots: Sequence[Slot], stored: Collection[Slot]) -> N
             slot.tensor.__dict__["_is_hf_initialized"] = slot in stored
         for module in model.modules():
             module.__dict__.pop("_is_hf_initialized", None)
-        model.initialize_weights()
+        # Its wrapper guards loaded weights by replacing `torch.nn.init` for all threads. There are none yet.
+        with torch.no_grad():
+            inspect.unwrap(type(model).initialize_weights)(model)

@@ -1,6 +1,7 @@
 """The class to build: the one that the caller names, transformers' own, or with the caller's leave a repository's."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from gpuload.checkpoint import Checkpoint
@@ -49,3 +50,24 @@ def _remote_class(auto: Any, reference: str, name_or_path: str, options: Options
     found: Any = get_class_from_dynamic_module(reference, name_or_path, **options.hub(name_or_path))
     found.register_for_auto_class(auto)  # so that the code is saved with the model
     return add_generation_mixin_to_remote_model(found)
+
+
+def parts_of(config: Any) -> Iterator[Any]:
+    """A configuration, and all that are nested in it."""
+    yield config
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            yield from parts_of(part)
+
+
+def config_for(model_class: Any, config: Any) -> Any:
+    """The part that the class takes, such as a language model's within a larger one's, or else the same fields."""
+    wanted = model_class.config_class
+    if wanted is None or isinstance(config, wanted) or model_class.is_remote_code():
+        return config
+    parts = [part for part in parts_of(config) if isinstance(part, wanted)]
+    if len(parts) > 1:
+        raise ValueError(f"{model_class.__name__} could be several parts of this model; pass that part's config=")
+    chosen = parts[0] if parts else wanted.from_dict(config.to_dict() | {"model_type": wanted.model_type})
+    chosen.name_or_path = config.name_or_path
+    return chosen

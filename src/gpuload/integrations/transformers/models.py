@@ -13,7 +13,7 @@ import torch
 from gpuload import checkpoint as checkpoints
 from gpuload.checkpoint import Checkpoint, Source, origin_of
 from gpuload.errors import listing, warn
-from gpuload.integrations.transformers import building, classes, configuration, gguf_models
+from gpuload.integrations.transformers import building, classes, configuration, gguf_models, gguf_models
 from gpuload.integrations.transformers.options import Options, asked_dtype, override, sorted_options
 from gpuload.layout.roles import parse_name
 from gpuload.modules.fill import Request, fill
@@ -77,17 +77,18 @@ def from_pretrained(
         defaults = {} if isinstance(source, Checkpoint) else {"names": "hf"}
         checkpoint = checkpoints.opened(source, **defaults | chosen.open)
         settings = _settings(checkpoint, config, _name_or_path(source, checkpoint), chosen)
+        model_class = classes.resolve(settings, model_class, chosen)
         if dtype == "auto" and settings.dtype in _MODEL_DTYPES:
             dtype = settings.dtype
         if not isinstance(dtype, torch.dtype):
             dtype = model_dtype(checkpoint)
+        settings = classes.config_for(model_class, settings)
+        override(settings, chosen.fields)
 
-        fitting = empty_model(checkpoint, settings, dtype, model_class, strict, chosen)
+        fitting = empty_model(checkpoint, settings, dtype, model_class, strict, chosen.ignore_mismatched_sizes)
         model: Any = fitting.module
         if model.can_generate():
-            generation = chosen.generation_config or configuration.generation_config(checkpoint, model.config, config)
-            generation.update(**{key: value for key, value in chosen.fields.items() if hasattr(generation, key)})
-            model.generation_config = generation
+            model.generation_config = _generation_config(checkpoint, model.config, config, chosen)
         building.initialise(model, fitting.slots, fitting.fillings)
         fill(fitting, request, progress=progress, group=group, started=started)
     return model.eval()
@@ -112,15 +113,21 @@ def _name_or_path(source: Source, checkpoint: Checkpoint) -> str:
 
 
 def _settings(checkpoint: Checkpoint, given: Any, name_or_path: str, options: Options) -> Any:
-    """The model's configuration, with the caller's changes."""
     if options.trust_remote_code:
         given = classes.remote_config(checkpoint, given, name_or_path, options)
-    settings = configuration.model_config(checkpoint, given)
+    settings = configuration.model_config(checkpoint, given, **options.access)
     is_where_the_code_is = options.trust_remote_code and hasattr(settings, "auto_map") and settings.name_or_path
     if not is_where_the_code_is:
         settings.name_or_path = name_or_path
-    override(settings, options.fields)
     return settings
+
+
+def _generation_config(checkpoint: Checkpoint, settings: Any, given: Any, options: Options) -> Any:
+    generation = options.generation_config
+    if generation is None:
+        generation = configuration.generation_config(checkpoint, settings, given, **options.access)
+    generation.update(**{key: value for key, value in options.fields.items() if hasattr(generation, key)})
+    return generation
 
 
 def empty_model(
@@ -129,22 +136,18 @@ def empty_model(
     dtype: torch.dtype,
     model_class: Any = None,
     strict: bool = True,
-    options: Options | None = None,
+    resize: bool = False,
 ) -> Fitting:
     """The model on meta, checked against the checkpoint."""
-    options = options or sorted_options({})
-    model_class = classes.resolve(config, model_class, options)
-    if model_class.config_class is config.sub_configs.get("text_config"):  # the language model of a larger one
-        name_or_path = config.name_or_path
-        config = config.get_text_config()
-        config.name_or_path = name_or_path
+    model_class = model_class or configuration.model_class(config)
+    config = classes.config_for(model_class, config)
     arguments = {}
     has_pooler = any("pooler." in name for name in checkpoint)
     if "add_pooling_layer" in inspect.signature(model_class.__init__).parameters and strict and not has_pooler:
         arguments["add_pooling_layer"] = False
     model = building.build(model_class, config, dtype, **arguments)
     checkpoint = gguf_models.adapted(model, checkpoint)
-    fitting = fit(model, checkpoint, {}, resize=options.ignore_mismatched_sizes)
+    fitting = fit(model, gguf_models.adapted(model, checkpoint), {}, resize)
     _account_for_keys(fitting, strict)
     # A copy that is stored with other values is not tied, and must not be left out when the model is saved.
     slots = {key: slot for slot in fitting.slots for key in slot.keys}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gpuload.checkpoint import OPEN_OPTIONS
+from gpuload.integrations.transformers.configuration import import_transformers
 from gpuload.modules.placement import MaxMemory
 
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
@@ -30,7 +31,7 @@ class Options(NamedTuple):
     max_memory: MaxMemory | None
     ignore_mismatched_sizes: bool
     generation_config: Any
-    fields: dict[str, Any]  # all the rest, which must be the configuration's
+    fields: dict[str, Any]  # all the rest, which must be fields of the configuration or of the settings for generation
 
     @property
     def access(self) -> dict[str, Any]:
@@ -87,7 +88,7 @@ def override(config: Any, fields: Mapping[str, Any]) -> None:
             override(getattr(config, key), value)
         elif hasattr(config, key) and not callable(getattr(config, key)):
             setattr(config, key, value)
-        else:
+        elif key not in import_transformers().GenerationConfig().to_dict():  # those are applied once it is built
             raise TypeError(f"from_pretrained() got an unknown option {key!r}{_hint(config, key)}")
 
 
