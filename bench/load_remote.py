@@ -12,11 +12,11 @@ import tempfile
 import time
 from pathlib import Path
 
-import load_peers
 import torch
 from safetensors.torch import save_file
 
 import gpuload
+import load_peers
 from gpuload.benchmarks.load import MODELS, generate
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))

@@ -12,13 +12,16 @@ import pytest
 import torch
 
 import gpuload
-from files import randn
+import llama_cpp
+import vocabularies
+from files import randn, write_safetensors
 from gpuload.benchmarks.trial import checksum
 from gpuload.cli.main import COMMANDS, main
 from gpuload.formats import BLOCKS, DECODABLE
-from gpuload.integrations.transformers.gguf_config import FAMILIES
-from gpuload.layout.llama_cpp.architectures import ARCHITECTURES
+from gpuload.layout.llama_cpp.families import FAMILIES
+from gpuload.layout.llama_cpp.towers import TOWERS
 from gpuload.layout.schemes import METHODS
+from servers import serving
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -42,7 +45,7 @@ def files(converted, tmp_path, monkeypatch):
 
     model = converted("mixtral")
     shutil.copytree(model.hf, tmp_path / "my-model")
-    shutil.copy(model.q8, tmp_path / "model.gguf")
+    model.write(tmp_path / "model.gguf", llama_cpp.quantized(model.tensors), **vocabularies.chat_metadata())
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", 4]) for name in "xy")
     graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "g", [x], [y])
     save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10), tmp_path / "model.onnx")
@@ -66,8 +69,9 @@ def test_the_readme_lists_what_the_code_supports():
     for title, names in {
         "GGUF types": DECODABLE,
         "GGUF types, packed only": BLOCKS.keys() - DECODABLE,
-        "GGUF architectures, with their configuration": FAMILIES,
-        "GGUF architectures that need `config=`": ARCHITECTURES.keys() - FAMILIES,
+        "GGUF architectures, with their configuration": [name for name, family in FAMILIES.items() if family.config],
+        "GGUF architectures that need `config=`": [name for name, family in FAMILIES.items() if not family.config],
+        "Image towers, from an `mmproj`": TOWERS,
         "Quantized safetensors": METHODS,
     }.items():
         assert set(re.findall(r"`([^`]+)`", rows[title])) == set(names), title
@@ -103,15 +107,32 @@ def test_the_notebook(converted, tmp_path, monkeypatch):
 
 
 def test_the_torchrun_example_on_two_ranks(converted, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     model = converted("llama3")
-    torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2 examples/fsdp.py"
     held = sum(parameter.nbytes for parameter in model.model.model.layers.parameters()) // 2
     token = model.model(torch.tensor([[1, 5, 9]])).logits[0, -1].argmax()
-    assert sorted(python(*torchrun.split(), model.hf).splitlines()) == [
+    assert torchrun(monkeypatch, "examples/fsdp.py", model.hf) == [
         f"rank {rank} holds {held:,} bytes of the layers, and predicts token {token}" for rank in range(2)
     ]
+
+
+def torchrun(monkeypatch, *arguments):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    return sorted(python(*launcher, *arguments).splitlines())
+
+
+def test_replicas_from_one_url_read_it_once(tmp_path, monkeypatch):
+    path = write_safetensors(tmp_path / "m.safetensors", {f"w{n}": randn(512, 512) for n in range(9)})
+    with serving(tmp_path) as server:
+        lines = torchrun(monkeypatch, "examples/replicas.py", f"{server.url}/m.safetensors")
+    assert lines == [f"rank {rank} read 50% of 9 tensors" for rank in range(2)]
+    assert server.bytes_served <= 1.1 * path.stat().st_size
+
+
+def test_the_replicas_benchmark_at_toy_size(monkeypatch):
+    rows = [json.loads(line) for line in torchrun(monkeypatch, "bench/replicas.py", "--gb", 0.002)]
+    assert [(row["agrees"], round(row["shared_share_read"], 1)) for row in rows] == [(True, 0.5)] * 3
 
 
 def test_gpu_check_at_toy_size(tmp_path):

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -286,6 +287,20 @@ def test_without_onnxruntime(save, monkeypatch):
 def test_importing_needs_no_onnxruntime(pytestconfig):
     program = "import sys; sys.modules['onnxruntime'] = None; import gpuload; gpuload.onnx.Session"
     subprocess.run([sys.executable, "-c", program], check=True, cwd=pytestconfig.rootpath / "src")
+
+
+def test_torchs_stream_is_waited_for_before_an_input_is_bound(save, monkeypatch):
+    """onnxruntime copies some inputs as they are bound."""
+    session, x, shift = Session(save(AFFINE), "cpu"), torch.zeros(2, 4), torch.zeros(4)
+    calls = mock.Mock()
+    calls.bind_input.side_effect = RuntimeError("far enough")
+    monkeypatch.setattr(session, "_checked", lambda name, value: value)
+    monkeypatch.setattr(session, "device", torch.device("cuda", 0))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: calls)
+    monkeypatch.setattr(onnxruntime.IOBinding, "bind_input", calls.bind_input)
+    with pytest.raises(RuntimeError, match="far enough"):
+        session.run(x, shift)
+    assert [call[0] for call in calls.mock_calls] == ["synchronize", "bind_input"]
 
 
 @pytest.mark.cuda

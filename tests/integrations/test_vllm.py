@@ -12,9 +12,9 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from servers import serving
 
 from files import randn, write_safetensors
+from servers import serving
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="`make test-vllm` runs this")
 

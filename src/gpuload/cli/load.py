@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     device = resolve_device(args.device)
     dtype = getattr(torch, args.dtype) if args.dtype else None
     torch.zeros(1, device=device)  # creating the CUDA context is no part of the load
-    open_options = {"names": args.names, "experts": args.experts, "variant": args.variant}
+    open_options = {"names": args.names, "experts": args.experts, **options.open_options(args)}
     weights = load(args.source, device, dtype, dequantize=not args.packed, backend=args.backend, **open_options)
     report = weights.report
     assert report

@@ -9,6 +9,7 @@ from typing import Any
 
 from gpuload import lazy
 from gpuload.errors import listing
+from gpuload.layout import gate_up
 from gpuload.lazy import LazyTensor
 
 Tensors = dict[str, LazyTensor]
@@ -100,25 +101,6 @@ def _fused(tensors: Tensors) -> Iterator[tuple[str, LazyTensor]]:
             yield f"{prefix}.gate_up_proj{suffix}", replace(lazy.cat([tensor, other], 1), fused_dim=1)
 
 
-def _fused_dim(tensors: Tensors, name: str) -> int | None:
-    """Where a stored `gate_up_proj` holds its two halves."""
-    prefix, _, rest = name.rpartition("gate_up_proj")
-    shape, down = tensors[name].shape, tensors.get(f"{prefix}down_proj")
-    rank = {".weight": 2, ".bias": 1}.get(rest)
-    if rank and len(shape) >= rank:
-        return len(shape) - rank
-    if rest == "_bias" and f"{prefix}gate_up_proj" in tensors and _fused_dim(tensors, f"{prefix}gate_up_proj") == 1:
-        return 1
-    if rest or len(shape) != 3 or down is None or len(down.shape) != 3:
-        return None
-    if shape[1:] == (2 * down.shape[2], down.shape[1]):
-        return 1
-    return None if f"{name}_bias" in tensors else 2  # gpt-oss, which has this bias, interleaves them instead
-
-
 def arranged(tensors: Tensors, layout: str, configured: int = 0) -> Tensors:
-    result = collected(_separate(tensors) if layout == "separate" else _stacked(tensors, configured))
-    for name, tensor in result.items():
-        if "gate_up_proj" in name and tensor.fused_dim is None:
-            result[name] = replace(tensor, fused_dim=_fused_dim(result, name))
+    result = gate_up.marked(collected(_separate(tensors) if layout == "separate" else _stacked(tensors, configured)))
     return collected(_fused(result)) if layout == "fused" else result

@@ -113,18 +113,19 @@ class _Run:
             self.allocate(result)
         tensors = {task.destination: self.tensors[task.destination] for task in batch.tasks}
         limits = self.schedule.limits
+        most_reads = self.schedule.most_reads
         gather = batch.device in self.schedule.gathering
         side_windows = []
         if batch.side_bytes:
             slot = self.sides_submitted % self.staging.sizes.side_slots
             self.sides_submitted += 1
             tensors[SIDES] = self.staging.side_slot(batch.device, slot)
-            side_windows = list(windows(batch.side_tasks, limits, gather))
+            side_windows = list(windows(batch.side_tasks, limits, most_reads, gather))
 
         flight = Flight(batch.device, tensors, devices.allocated_event(batch.device), len(side_windows))
         self.flying.append((batch, flight))
         count = self.hand_out(side_windows, flight, is_side=True)
-        main_windows: Iterable[Window] = windows(batch.tasks, limits, gather)
+        main_windows: Iterable[Window] = windows(batch.tasks, limits, most_reads, gather)
         if batch.device.type == "cpu" and batch.tasks and not self.sharers:
             main_windows = spread(list(main_windows), self.staging.sizes.lanes)
         flight.windows = count + self.hand_out(main_windows, flight, is_side=False)

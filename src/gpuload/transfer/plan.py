@@ -168,7 +168,7 @@ def _runs_task(piece: Piece, destination: Destination, limits: Limits, check: Ch
     target, stride, aligned = _landing(piece, destination)
     uncut = check is not None  # a check must see all of a matrix's part
     form = forms.runs_form(
-        piece.axes, piece.format, piece.minus_one, destination.dtype, destination.strides, aligned, limits, uncut
+        piece.axes, piece.format, piece.fixup, destination.dtype, destination.strides, aligned, limits, uncut
     )
     return Task(form, piece.stored, piece.offset, destination.number, target, stride, (), check)
 

@@ -18,7 +18,6 @@ from gpuload.transfer.targets import Target
 from gpuload.transfer.windows import SLACK
 
 READ_AHEAD = 256 << 20  # a stream's results that are allocated, but not yet the caller's
-_SMALLEST_BUFFER = 512 << 10
 _WINDOWS_FOR_A_LANE = 4  # at the least, since pinning a buffer takes as long as several reads into it
 # Above so many small copies, a kernel places them. Importing Triton just for that takes as long as many thousands.
 _FEW_COPIES = 4096
@@ -28,6 +27,7 @@ _FEW_COPIES_BESIDE_KERNELS = 256
 class Schedule(NamedTuple):
     batches: list[Batch]
     limits: Limits
+    most_reads: int  # in a window
     sizes: Sizes
     gathering: frozenset[torch.device]  # where small copies are placed by the stacking kernel
     decodings: list[tuple[Decoding, torch.device]]  # in the order of their first use
@@ -47,12 +47,12 @@ def default_lanes(tuning: Tuning) -> int:
     return min(max(cores(), tuning.fewest_lanes), tuning.most_lanes)
 
 
-def _default_window(largest: int, nbytes: int, lanes: int, bounded: bool) -> int:
+def _default_window(least: int, largest: int, nbytes: int, lanes: int, bounded: bool) -> int:
     """With its slack it is a power of two, as torch rounds pinned memory up to one."""
     wanted = nbytes // (lanes * _WINDOWS_FOR_A_LANE)
     if bounded:  # so that what a stream reads ahead keeps its lanes busy
         wanted = min(wanted, READ_AHEAD // (2 * lanes))
-    buffer = min(max(wanted, _SMALLEST_BUFFER), largest)
+    buffer = min(max(wanted, least), largest)
     return (1 << (buffer.bit_length() - 1)) - SLACK
 
 
@@ -64,7 +64,8 @@ def _proposal(targets: Sequence[Target], bounded: bool, ranks: Ranks | None) -> 
     largest = tuning.window if any(target.device.type == "cuda" for target in targets) else tuning.cpu_window
     if ranks and ranks.wire.type == "cuda":  # each lane has a second buffer there
         largest //= 2
-    return lanes, chosen.staging_bytes or _default_window(largest, _stored_bytes(targets), lanes, bounded)
+    window = _default_window(tuning.least_window, largest, _stored_bytes(targets), lanes, bounded)
+    return lanes, chosen.staging_bytes or window
 
 
 def _stored_bytes(targets: Sequence[Target]) -> int:
@@ -83,7 +84,7 @@ def schedule(targets: Sequence[Target], backend: str, bounded: bool, ranks: Rank
     agreement.require_same_files(ranks, files, same_slices)
     lanes, window = map(min, zip(*ranks.exchange((lanes, window)), strict=True))
     own = _sized(targets, lanes, window, backend, bounded)
-    plans = ranks.exchange((agreement.plan_digest(own.batches, files), own.limits))
+    plans = ranks.exchange((agreement.plan_digest(own.batches, files), own.limits, own.most_reads))
     if not same_slices or len(set(plans)) > 1:
         return _alone(_fitted(targets, own, bounded))
 
@@ -109,15 +110,18 @@ def _fitted(targets: Sequence[Target], own: Schedule, bounded: bool) -> Schedule
 
 def _sized(targets: Sequence[Target], lanes: int, window: int, backend: str, bounded: bool) -> Schedule:
     tuning = _tuning(targets)
-    batches = plan.batches(targets, Limits(window, tuning.gap, tuning.row_gap), bounded)
+    limits = Limits(window, tuning.gap, tuning.row_gap)
+    batches = plan.batches(targets, limits, bounded)
 
     decodings: dict[tuple[Decoding, torch.device], None] = {}
     small_copies = 0
+    all_boxes = 0
     spanned = 0  # bytes of the files, with the gaps
     for batch in batches:
         for task in (*batch.side_tasks, *batch.tasks):
             form = task.form
             boxes = len(task.stored) * len(form.boxes)
+            all_boxes += boxes
             spanned += boxes * form.outer.size * form.outer.pitch
             window = max(window, form.least_span)
             if form.decoding:
@@ -132,7 +136,7 @@ def _sized(targets: Sequence[Target], lanes: int, window: int, backend: str, bou
     in_order = [*((GATHER, device) for device in gathering), *decodings]
     sides = [batch.side_bytes for batch in batches if batch.side_bytes]
     sizes = Sizes(
-        lanes=min(lanes, 1 + spanned // window),
+        lanes=min(lanes, max(1 + spanned // window, all_boxes // tuning.most_reads)),
         buffer=window + SLACK,
         side=round_up(max(sides, default=0), 256),
         side_slots=min(len(sides), SIDE_SLOTS),
@@ -140,5 +144,6 @@ def _sized(targets: Sequence[Target], lanes: int, window: int, backend: str, bou
         staged=frozenset(device for _, device in in_order),
         by_torch=frozenset(device for decoding, device in in_order if not (decoding.kernel and device in by_triton)),
     )
-    limits = Limits(window, tuning.gap, tuning.row_gap)
-    return Schedule(batches, limits, sizes, gathering, in_order, _stored_bytes(targets), settings.current().io)
+    limits = limits._replace(window=window)
+    io = settings.current().io
+    return Schedule(batches, limits, tuning.most_reads, sizes, gathering, in_order, _stored_bytes(targets), io)

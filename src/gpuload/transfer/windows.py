@@ -61,6 +61,7 @@ class Screening(NamedTuple):
 
 @dataclass(slots=True)
 class Window:
+    most_reads: int
     reads: list[Read] = field(default_factory=list)
     jobs: dict[Decoding, list[Job]] = field(default_factory=dict)
     screenings: list[Screening] = field(default_factory=list)
@@ -70,9 +71,9 @@ class Window:
     staged_bytes: int = 0
 
 
-def windows(tasks: Sequence[Task], limits: Limits, gather: bool) -> Iterator[Window]:
+def windows(tasks: Sequence[Task], limits: Limits, most_reads: int, gather: bool) -> Iterator[Window]:
     """In file order. With `gather`, small copies are staged and placed by a kernel, rather than sent one by one."""
-    window = Window()
+    window = Window(most_reads)
     for _, offset, stored, task, box, target in _boxes(tasks):
         form = task.form
         decoding = GATHER if gather and form.is_small_copy else form.decoding
@@ -82,7 +83,7 @@ def windows(tasks: Sequence[Task], limits: Limits, gather: bool) -> Iterator[Win
             at, iterations = _read(window, limits, form, stored, offset + start * pitch, size - start)
             if not iterations:
                 yield window
-                window = Window()
+                window = Window(most_reads)
                 continue
             nbytes = iterations * form.nbytes
             window.nbytes += nbytes
@@ -120,6 +121,8 @@ def _read(window: Window, limits: Limits, form: Form, stored: Stored, offset: in
     last = window.reads[-1] if window.reads else None
     if last and last.first.blob is stored.blob and 0 <= offset - last.offset - last.nbytes < limits.gap:
         at = last.at + offset - last.offset
+    elif len(window.reads) == window.most_reads:
+        return 0, 0
     else:  # a new read, on a page of its own
         end = last.at + last.nbytes if last else 0
         at = end + -end % PAGE + offset % PAGE

@@ -1,0 +1,61 @@
+"""Text from a file stays text, wherever it is printed."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import gpuload
+from files import randn, write_gguf, write_safetensors
+
+NASTY = "é\x1b[31m\x9b\u202e"
+
+
+def assert_harmless(text):
+    assert "\\x1b[31m" in text and all(line.isprintable() for line in text.split("\n")), ascii(text)
+
+
+@pytest.fixture
+def path(tmp_path):
+    tensors = {f"{NASTY}.{n}.weight": randn(2, 2) * 1e9 for n in range(2)}
+    return write_gguf(tmp_path / f"{NASTY}.gguf", tensors, NASTY, metadata={"general.name": NASTY})
+
+
+@pytest.mark.parametrize("command", [["inspect"], ["load", "--dtype", "float16"], ["load", "--names", "hf"]], ids=str)
+def test_commands_on_an_ascii_terminal(command, path):
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run([sys.executable, "-m", "gpuload", *command, path], capture_output=True, env=environment)
+    assert done.returncode == ("hf" in command), done.stderr
+    assert_harmless((done.stdout + done.stderr).decode("ascii"))
+
+
+def test_reprs_and_reports(path):
+    weights = gpuload.load(path, "cpu")
+    for shown in repr(gpuload.open(path)), repr(weights), str(weights.report), repr(weights.report):
+        assert_harmless(shown)
+
+
+MISTAKES = {
+    "shard": lambda checkpoint: checkpoint.shard({"*": 5}, rank=0, world_size=2),
+    "rename": lambda checkpoint: checkpoint.rename(lambda name: name[:-9]),
+    "near names": lambda checkpoint: gpuload.load(checkpoint, "cpu")[f"{NASTY}.0.weigh"],
+    "load_into": lambda checkpoint: gpuload.load_into(torch.nn.Linear(2, 2), checkpoint),
+    "from_pretrained": lambda checkpoint: gpuload.from_pretrained(checkpoint),
+    "load_tokenizer": lambda checkpoint: gpuload.load_tokenizer(checkpoint),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_errors(mistake, path):
+    with pytest.raises((ValueError, KeyError)) as caught:
+        MISTAKES[mistake](gpuload.open(path))
+    assert_harmless(caught.value.args[0])
+
+
+def test_prefixes_that_fit_equally_well(tmp_path):
+    path = write_safetensors(tmp_path / "m.safetensors", {f"{NASTY}{n}.weight": randn(2, 2) for n in range(2)})
+    with pytest.raises(gpuload.CheckpointError) as caught:
+        gpuload.load_into(torch.nn.Linear(2, 2, bias=False), path)
+    assert_harmless(str(caught.value))
