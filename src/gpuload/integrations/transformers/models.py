@@ -13,7 +13,7 @@ import torch
 from gpuload import checkpoint as checkpoints
 from gpuload.checkpoint import Checkpoint, Source, origin_of
 from gpuload.errors import listing, warn
-from gpuload.integrations.transformers import building, classes, configuration, gguf_models, gguf_models
+from gpuload.integrations.transformers import building, classes, configuration, gguf_models
 from gpuload.integrations.transformers.options import Options, asked_dtype, override, sorted_options
 from gpuload.layout.roles import parse_name
 from gpuload.modules.fill import Request, fill
@@ -146,7 +146,6 @@ def empty_model(
     if "add_pooling_layer" in inspect.signature(model_class.__init__).parameters and strict and not has_pooler:
         arguments["add_pooling_layer"] = False
     model = building.build(model_class, config, dtype, **arguments)
-    checkpoint = gguf_models.adapted(model, checkpoint)
     fitting = fit(model, gguf_models.adapted(model, checkpoint), {}, resize)
     _account_for_keys(fitting, strict)
     # A copy that is stored with other values is not tied, and must not be left out when the model is saved.
