@@ -31,12 +31,19 @@ STEPS = {
         "-m gpuload bench dequant --device cuda --sizes 8192x8192 --json {json}",
         "-m gpuload bench dequant --device cpu --types Q4_0 AWQ4 --sizes 256x256 --json {json}",
     ),
-    "tests": (5, f"{PYTEST} -m cuda", f"{PYTEST} tests/transfer/test_lanes.py -k complete"),
+    "matmul": (
+        2,
+        "-m gpuload bench matmul --device cuda --sizes 4096x4096 14336x4096 --json {json}",
+        "-m gpuload bench matmul --device cpu --types Q4_K --sizes 256x256 --json {json}",
+    ),
+    "tests": (6, f"{PYTEST} -m cuda", f"{PYTEST} tests/transfer/test_lanes.py -k complete"),
     "load": (
         8,
         "bench/load_peers.py --device cuda --repeats 1 --json {json} {prefetch}",
         "bench/load_peers.py --device cpu --repeats 1 --gb 0.002 --models dense --json {json}",
     ),
+    "packed_model": (3, "bench/packed_model.py --json {json}", "bench/packed_model.py --toy --json {json}"),
+    "nccl": (2, "-m torch.distributed.run --standalone --nproc-per-node=2 bench/replicas.py --json {json}", None),
     "dequant_peers": (2, "bench/dequant_peers.py --json {json}", "bench/dequant_peers.py --toy --json {json}"),
     "dequant_sweep": (2, "bench/dequant_sweep.py --json {json}", "bench/dequant_sweep.py --toy --json {json}"),
     "sanitizer": (2, f"{PYTEST} -m cuda tests/kernels -k 'not torch'", None),
@@ -51,6 +58,12 @@ def unpack(wheels, scratch):
                 member.filename = re.sub(r"^[^/]+\.data/(purelib|platlib)/(?=.)", "", member.filename)
                 archive.extract(member, scratch / ("prefetch" if wheel.name.startswith("safetensors-") else "packages"))
     return scratch / "packages", scratch / "prefetch"
+
+
+def gpu_count():
+    import torch  # only now, since it takes seconds
+
+    return torch.cuda.device_count()
 
 
 def run(command, environment, log, seconds):
@@ -90,7 +103,7 @@ def main():
                 prefix = [shutil.which("compute-sanitizer"), "--error-exitcode=1"]
                 environment = base | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
             start = time.monotonic()
-            if arguments is None or None in prefix:
+            if arguments is None or None in prefix or (name == "nccl" and gpu_count() < 2):
                 status = "skipped"
             else:
                 fields = {

@@ -1,5 +1,6 @@
 """The fused product agrees with float64, whichever way it runs."""
 
+import math
 import os
 import re
 import signal
@@ -11,7 +12,8 @@ import pytest
 import torch
 import triton
 
-from files import Blocks, randn
+from files import randn
+from gpuload.benchmarks.synthetic_blocks import random_blocks, reference_values
 from gpuload.formats import DECODABLE
 from gpuload_kernels import product
 from gpuload_kernels.launching import launching
@@ -20,8 +22,9 @@ every_type = pytest.mark.parametrize("name", DECODABLE)
 
 
 def operands(name, *shape, device="cpu"):
-    stored = Blocks.random(name, *shape)
-    return torch.from_numpy(stored.data).view(*shape[:-1], -1).to(device), stored.values.double()
+    blocks = random_blocks(name, math.prod(shape) // DECODABLE[name].block)
+    values = torch.from_numpy(reference_values(name, blocks))
+    return torch.from_numpy(blocks).view(*shape[:-1], -1).to(device), values.view(shape).double()
 
 
 def assert_near(got, exact):

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import os
 import pickle
 import random
 import warnings
@@ -154,16 +155,15 @@ def method(name, arguments):
     return call
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_every_public_method(mode):
-    chance = random.Random(mode.__name__)
+def test_every_public_method():
+    chance = random.Random(int(os.environ.get("GPULOAD_SWEEP_SEED", 0)))
     faults = []
     answered = set()
     for name in SWEPT:
         for number, arguments in enumerate(ARGUMENTS):
             view = chance.choice(list(VIEWS))
             transposed = chance.random() < 0.2
-            with mode():
+            with torch.inference_mode(chance.random() < 0.5):
                 packed, dense = twins(view, transposed=transposed)
                 got = outcome(method(name, arguments), packed)
                 if isinstance(got, Raised):
@@ -307,3 +307,18 @@ def test_no_mode_changes_a_decode(format, mode, device, backend, default_float64
         decoded = [gpuload.dequantize(packed, torch.float16, backend=backend), packed.half()[:, ::2].contiguous()]
     assert_same(decoded[0], stored.values.half())
     assert_same(decoded[1], stored.values.half()[:, ::2])
+
+
+def test_flushing_subnormals_does_not_change_a_decode():
+    stored = Blocks.random("MXFP4", 2, 32)
+    stored.data[:, 0] = 1  # a scale of 2^-127
+    expected = stored.values
+    packed = QuantTensor.from_blocks(torch.from_numpy(stored.data), "MXFP4", (2, 32))
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor cannot flush them")
+    try:
+        decoded = packed.dequantize(torch.float32)
+        assert torch.tensor(1e-30) * 1e-10 == 0  # the caller's mode is back
+    finally:
+        torch.set_flush_denormal(False)
+    assert_same(decoded, expected)

@@ -18,6 +18,7 @@ COMMANDS = {
     "convert": ("convert", "write a checkpoint as a dense Hugging Face folder"),
     "demo": ("demo", "write a small model, load it, and check it against the reference libraries"),
     "bench dequant": ("bench_dequant", "measure the decoders against the memory's ceiling"),
+    "bench matmul": ("bench_matmul", "measure products with packed weights against dense ones"),
     "bench load": ("bench_load", "measure loading against the disk's and the bus's ceilings"),
 }
 

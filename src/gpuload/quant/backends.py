@@ -1,8 +1,10 @@
 """The choice between Triton and torch."""
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -54,3 +56,14 @@ def with_triton(backend: str, device: torch.device, use: Callable[[], Result]) -
         return None
     _runs_on.setdefault(device, True)
     return result
+
+
+@contextlib.contextmanager
+def plain_arithmetic(device: torch.device) -> Iterator[None]:
+    """Suspend the calling thread's modes that would change what torch's decoders compute."""
+    with contextlib.ExitStack() as modes:
+        modes.enter_context(torch.autocast(device.type, enabled=False))  # it would promote what they stack
+        if sys.float_info.min / 2 == 0:  # torch has no way to ask whether subnormals are flushed
+            torch.set_flush_denormal(False)
+            modes.callback(torch.set_flush_denormal, True)
+        yield

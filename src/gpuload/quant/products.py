@@ -158,7 +158,10 @@ def _shape(operand: Any) -> tuple[int, ...]:
 def _either_side(left: Any, right: Any) -> torch.Tensor | None:
     if isinstance(left, Packed) and isinstance(right, torch.Tensor):
         transposed = _fused(right.mT, left, summed=-1)
-        return None if transposed is None else transposed.mT.contiguous()
+        if transposed is None:
+            return None
+        result = transposed.mT
+        return result.flatten().view(result.shape)  # with the dense product's strides, even along a single column
     return _fused(left, right, summed=-2)
 
 

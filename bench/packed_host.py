@@ -1,0 +1,43 @@
+"""The host's time for one token through a packed 4096x4096 layer, beside that of `x + x`.
+
+It reads no results, so the software driver's null mode will do in place of a GPU.
+"""
+
+import statistics
+import time
+
+import torch
+import torch.nn.functional as F
+
+from gpuload import QuantTensor
+
+CALLS, ROUNDS = 200, 50
+
+
+def microseconds(call):
+    start = time.thread_time()
+    for _ in range(CALLS):
+        call()
+    elapsed = time.thread_time() - start
+    torch.cuda.synchronize()
+    return elapsed / CALLS * 1e6
+
+
+def main():
+    blocks = torch.zeros(4096, 4096 // 256 * 144, dtype=torch.uint8, device="cuda")
+    weight = torch.nn.Parameter(QuantTensor.from_blocks(blocks, "Q4_K", (4096, 4096)), requires_grad=False)
+    x = torch.zeros(1, 1, 4096, dtype=torch.bfloat16, device="cuda")
+    for mode in torch.no_grad, torch.inference_mode:
+        sums = []
+        products = []
+        with mode():
+            for _ in range(ROUNDS):  # in turn, so that both meet the same noise
+                sums.append(microseconds(lambda: x + x))
+                products.append(microseconds(lambda: F.linear(x, weight)))
+        addition = statistics.median(sums)
+        product = statistics.median(products)
+        print(f"{mode.__name__}: F.linear {product:.1f} µs, x + x {addition:.1f} µs, {product / addition:.1f} times")
+
+
+if __name__ == "__main__":
+    main()
