@@ -159,5 +159,7 @@ GGUF_TYPES = {
     43: DENSE["F8_E4M3"],
 }
 BLOCKS = {format.name: format for format in GGUF_TYPES.values() if format.kind == "blocks"}
-# The other two hold activations, and llama.cpp writes no weights in them.
+# How a GGUF's NVFP4 weight stays packed: blocks [..., rows, bytes], times a scale [..., 1] for each matrix.
+SCALED_NVFP4 = Format("NVFP4", "scaled", parts=(Part("codes", "blocks", "U8"), Part("global_scale", "scale", "F32")))
+# Q8_1 and Q8_K hold activations, and llama.cpp writes no weights in them.
 DECODABLE = {name: format for name, format in BLOCKS.items() if name not in ("Q8_1", "Q8_K")}

@@ -15,8 +15,10 @@ import torch
 
 import gpuload_kernels
 from gpuload.benchmarks.synthetic_blocks import random_blocks, reference_values
-from gpuload.formats import DECODABLE
+from gpuload.formats import DECODABLE, SCALED_NVFP4
 from gpuload.quant import blocks as twin
+from gpuload.quant import decode as decoding
+from gpuload.quant.tensor import dequantize, wrap
 from gpuload_kernels import blocks as kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered:RuntimeWarning")
@@ -317,3 +319,16 @@ class TestCompiled:
         print(name, cost)
         assert (cost.spills, cost.shared_bytes, cost.store_bits) == (0, 0, {128})
         assert cost.instructions <= (16 if name in ("Q4_0", "Q4_K") else 22)
+
+
+def test_nvfp4_times_a_scale_for_each_matrix(device, backend, monkeypatch):
+    monkeypatch.setattr(decoding, "_SCRATCH_VALUES", 3 * 128)
+    blocks, scales = random_blocks("NVFP4", 2 * 4 * 2).reshape(2, 4, -1), torch.tensor([[0.3], [77.7]])
+    expected = (reference("NVFP4", blocks, torch.float32) * scales[..., None]).bfloat16()
+    parts = {"blocks": torch.from_numpy(blocks).to(device), "scale": scales.to(device)}
+    weight = wrap(SCALED_NVFP4, parts, expected.shape, expected.shape, torch.bfloat16)
+    assert_same_bits(dequantize(weight, backend=backend), expected)
+    assert_same_bits(dequantize(weight[1, 2:], backend=backend), expected[1, 2:])
+    restore, arguments = weight.__reduce_ex__(2)
+    assert arguments[0] == 2
+    assert_same_bits(restore(*arguments).dequantize(), expected)

@@ -18,6 +18,7 @@ PACKERS = Path(__file__).parents[1] / "data/packers"
 CASES = sorted(path.parent.name for path in PACKERS.glob("*/expected.json"))
 # One for each way of decoding that only these cases reach.
 DISTINCT = ["bnb_nf4_nested_ragged", "bnb_fp4_in_bfloat16", "modelopt_w4a8_awq"]
+UNTOUCHED = {"bias", "input_scale", "input_global_scale"}
 DOWN = "model.layers.0.mlp.down_proj"
 
 
@@ -45,7 +46,7 @@ def test_decoded_at_load_or_later(case, device, backend):
     dtype, expected = expected_of(case)
     weights = gpuload.load(PACKERS / case, device, dtype, backend=backend)
     assert digests(weights, expected) == expected
-    assert {name.rpartition(".")[2] for name in weights.keys() - expected.keys()} <= {"input_scale", "bias"}
+    assert {name.rpartition(".")[2] for name in weights.keys() - expected.keys()} <= UNTOUCHED
     packed = gpuload.load(PACKERS / case, device, dtype, dequantize=False).quantized()
     later = {name: gpuload.dequantize(weight, backend=backend) for name, weight in packed.items()}
     assert digests(later, later) == expected

@@ -124,7 +124,6 @@ def group(config):
 
 REFUSALS = [
     (AWQ, lambda t, c: c.update(version="GEMV"), "version='gemv'"),
-    (AWQ, lambda t, c: c.update(zero_point=False), "zero_point=False"),
     (AWQ, lambda t, c: c.update(group_size=64), r"scales.*should be"),
     (AWQ, lambda t, c: c.update(group_size="128"), "group_size"),
     (AWQ, lambda t, c: c.update(quant_method="bitsandbytes"), "not those of the method bitsandbytes"),

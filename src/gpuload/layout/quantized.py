@@ -138,8 +138,11 @@ def grouped(tensors: Tensors, quantization: Quantization | None) -> Tensors:
         if name not in rest:
             continue
         try:
-            if recipe := quantization.method.recipe(Layer(name, rest)):
-                weights[recipe.weight] = parts.weight(recipe)
+            found = quantization.method.recipe(Layer(name, rest))
+            if isinstance(found, LazyTensor):
+                weights[name] = found
+            elif found:
+                weights[found.weight] = parts.weight(found)
         except _METHOD_ERRORS as error:
             raise _in_words(error, tensor.pieces[0].stored[0].blob, name) from None
 

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 import torch
 
 from gpuload.errors import CheckpointError
-from gpuload.formats import DECODABLE, Format
+from gpuload.formats import BLOCKS, DECODABLE, SCALED_NVFP4, Format
 from gpuload.quant.backends import KERNEL_DTYPES, kernels, with_triton
 from gpuload.quant.blocks import decode_blocks
 from gpuload.quant.scaled import decode_scaled
+
+_SCRATCH_VALUES = 1 << 23
 
 
 def exact_dtype(wanted: torch.dtype) -> torch.dtype:
@@ -34,6 +36,8 @@ def decode(format: Format, parts: Mapping[str, torch.Tensor], out: torch.Tensor,
         raise CheckpointError(cause)
     if not out.numel():
         return
+    if format == SCALED_NVFP4:
+        return _decode_then_scale(BLOCKS[format.name], parts["blocks"], parts["scale"], out, backend)
     if format.scheme:
         out = out.view(-1, *out.shape[-2:])
         inputs = by_role(format, parts, out.shape)
@@ -54,6 +58,23 @@ def decode(format: Format, parts: Mapping[str, torch.Tensor], out: torch.Tensor,
             decode_scaled(format.scheme, out, **inputs)
         else:
             decode_blocks(format, inputs["blocks"], out)
+
+
+def _decode_then_scale(
+    format: Format, blocks: torch.Tensor, scales: torch.Tensor, out: torch.Tensor, backend: str
+) -> None:
+    """Blocks with a scale for each matrix. Some rows at a time go by way of float32, so that each value rounds once."""
+    *_, rows, columns = out.shape
+    out = out.view(-1, columns)
+    blocks = blocks.reshape(len(out), -1)
+    row_scales = scales.reshape(-1, 1).repeat_interleave(rows, 0)
+    step = max(_SCRATCH_VALUES // columns, 1)
+    scratch = torch.empty_like(out[:step], dtype=torch.float32)
+    for start in range(0, len(out), step):
+        some = slice(start, start + step)
+        values = scratch[: len(out[some])]
+        decode(format, {"blocks": blocks[some]}, values, backend)
+        torch.mul(values, row_scales[some], out=out[some])
 
 
 def by_role(format: Format, parts: Mapping[str, torch.Tensor], shape: torch.Size) -> dict[str, torch.Tensor]:

@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 import torch
 
 from gpuload.errors import CheckpointError
-from gpuload.formats import BLOCKS, Format, Part, Scheme, scaled_format
+from gpuload.formats import BLOCKS, SCALED_NVFP4, Format, Part, Scheme, scaled_format
 
 VERSION = 1
 _LATEST_VERSION = 2
+_SCALED_NVFP4 = "NVFP4 times a scale"
 _FIRST_CODES = ("uint", "int8", "e4m3", "e2m1")
 _FIRST_ROLES = ("codes", "scales", "zeros", "groups", "global_scale")
 
@@ -43,7 +44,7 @@ def version_of(layout: Layout) -> int:
 
 def _is_of_version_1(format: Format) -> bool:
     if format.scheme is None:
-        return True
+        return format != SCALED_NVFP4
     return format.scheme.code in _FIRST_CODES and all(part.role in _FIRST_ROLES for part in format.parts)
 
 
@@ -63,7 +64,7 @@ def spelled(format: Format) -> str:
     """A format as plain text, which a custom op and a pickle can both carry."""
     scheme = format.scheme
     if scheme is None:
-        return format.name
+        return _SCALED_NVFP4 if format == SCALED_NVFP4 else format.name
     fields = {
         "code": scheme.code,
         "bits": scheme.bits,
@@ -84,6 +85,8 @@ def format_of(text: str) -> Format:
     """The reverse of `spelled`."""
     if text in BLOCKS:
         return BLOCKS[text]
+    if text == _SCALED_NVFP4:
+        return SCALED_NVFP4
     name, fields = json.loads(text)
     block_rows, block_columns = fields["block"]
     scheme = Scheme(

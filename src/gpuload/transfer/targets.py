@@ -73,10 +73,10 @@ def target(
     into: torch.Tensor | None = None,
 ) -> Target:
     """Raises if the tensor cannot be loaded so."""
-    if tensor.stored_as.kind == "dense":
-        return Target(name, tensor, device, dtype, None, into)
     if not dequantize and (kept := packed(tensor)):
         return Target(name, tensor, device, dtype, kept)
+    if tensor.stored_as.kind == "dense":
+        return Target(name, tensor, device, dtype, None, into)
     for piece in tensor.pieces:
         if cause := undecodable(piece.format):
             raise piece.fault(cause if dequantize else cause.replace("dequantize=False", "names='stored'"))

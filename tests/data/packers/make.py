@@ -61,6 +61,21 @@ def by_bitsandbytes(case, scratch, sizes, **options):
     keep(case, "bitsandbytes", *read(scratch / case), weights)
 
 
+def rounded_once(module, stored, layer):
+    """AutoRound's readers of FP8 and NVFP4 round more than once, so they only confirm the exact values."""
+    theirs = module.dequant_weight_online().float()
+    scale = stored[f"{layer}.weight_scale"]
+    if scale.dtype == torch.uint8:
+        return theirs
+    if scale.dtype == torch.float32:
+        exact = stored[f"{layer}.weight"].float() * scale[:, None]
+    else:
+        scale = scale.float() / stored[f"{layer}.weight_global_scale"]
+        exact = module.unpack_data(module.weight_packed).float() * scale.repeat_interleave(16, 1)
+    torch.testing.assert_close(exact, theirs, rtol=2**-7, atol=0)
+    return exact
+
+
 def by_auto_round(case, scratch, format, layers=(DOWN,), **options):
     from auto_round import AutoRound
     from auto_round.export.export_to_awq.utils import dequantize_gemm
@@ -82,13 +97,15 @@ def by_auto_round(case, scratch, format, layers=(DOWN,), **options):
             weights[layer] = module(torch.eye(module.infeatures, dtype=torch.float16)).T
         else:
             module = transformers.LlamaForCausalLM.from_pretrained(folder).get_submodule(layer)
-            weights[layer] = module.dequant_weight_online().float()
+            weights[layer] = rounded_once(module, stored, layer)
     keep(case, "auto-round", stored, settings, weights)
 
 
 def modelopt_weight(kind, parts, dense):
-    from modelopt.torch.quantization import qtensor
+    from modelopt.torch.quantization import ggml, qtensor
 
+    if kind == "IQ2_XS":
+        return ggml.dequantize_iq2_xs(parts["weight"], torch.tensor(dense.shape), dtype=torch.float32)
     codes, scale = parts["weight"], parts["weight_scale"]
     if kind == "INT4":  # ModelOpt has no reader for this, so these are the steps of its writer
         scale = scale.repeat_interleave(128, 1)
@@ -109,7 +126,8 @@ def by_modelopt(case, scratch, recipe, kind, layers=(DOWN,)):
     from modelopt.torch.export import export_hf_checkpoint
 
     model = llama()
-    quantization.quantize(model, getattr(quantization, f"{recipe}_CFG"), lambda model: model(torch.arange(24)[None]))
+    settings = getattr(quantization, f"{recipe}_CFG") if isinstance(recipe, str) else recipe
+    quantization.quantize(model, settings, lambda model: model(torch.arange(24)[None]))
     dense = {layer: model.get_submodule(layer).weight.clone() for layer in layers}
     export_hf_checkpoint(model, export_dir=scratch / case)
     stored, settings = read(scratch / case)
@@ -155,6 +173,11 @@ def main(scratch):
     by_auto_round("auto_round_asymmetric", scratch, "auto_round", scheme="W3A16", sym=False)
     by_auto_round("auto_round_awq", scratch, "auto_round", sym=False)
     by_auto_round("auto_round_mxfp4", scratch, "auto_round", scheme="MXFP4")
+    by_auto_round("auto_round_mxfp8", scratch, "auto_round", [K], scheme="MXFP8")
+    text = [torch.arange(32)[None]]
+    calibration = {"dataset": text, "nsamples": 1, "seqlen": 32, "batch_size": 1}
+    by_auto_round("auto_round_nvfp4", scratch, "auto_round", [K], scheme="NVFP4", **calibration)
+    by_auto_round("auto_round_fp8", scratch, "auto_round", [K], scheme="FP8_STATIC", **calibration)
     by_auto_round("gptq_v1_asymmetric", scratch, "auto_gptq", sym=False, group_size=32)
     by_auto_round("awq_symmetric", scratch, "auto_awq")
 
@@ -165,6 +188,9 @@ def main(scratch):
     by_modelopt("modelopt_w4a8_nvfp4", scratch, "W4A8_NVFP4_FP8", "NVFP4", [K])
     by_modelopt("modelopt_mxfp4", scratch, "MXFP4_DEFAULT", "MXFP4", [K])
     by_modelopt("modelopt_mxfp8", scratch, "MXFP8_DEFAULT", "MXFP8", [K])
+    ggml = {"num_bits": "iq2_xs", "block_sizes": {-1: 256}, "backend": "ggml"}
+    quantizers = [{"quantizer_name": "*", "enable": False}, {"quantizer_name": "*down_proj.weight*", "cfg": ggml}]
+    by_modelopt("modelopt_iq2_xs", scratch, {"quant_cfg": quantizers, "algorithm": None}, "IQ2_XS")
 
 
 if __name__ == "__main__":

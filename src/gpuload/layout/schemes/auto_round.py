@@ -36,7 +36,7 @@ def method(config: Config) -> Method:
         is_float = layer.last == "weight_packed" or (layer.last == "weight" and layer.has("weight_scale"))
         if layer.last != "qweight" and not is_float:
             return None
-        settings = ChainMap(own_settings(layer.name), config)  # type: ignore[arg-type]
+        settings: Config = ChainMap(own_settings(layer.name), config)  # type: ignore[arg-type]
         if settings.get("rotation_config"):
             raise UnsupportedError("rotations are not supported")
         return _float_recipe(settings, layer) if is_float else _integer_recipe(settings, layer)

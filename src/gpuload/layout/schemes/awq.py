@@ -22,14 +22,12 @@ def recipe(config: Config, layer: Layer) -> Recipe | None:
     if str(config.get("backend")).lower() in ("llm-awq", "llm_awq"):
         raise UnsupportedError("the llm-awq layout is not supported")
     setting(config, "bits", 4, default=4)
-    if "round" not in str(config.get("provider")):  # AutoRound says False of symmetric weights, yet stores zero points
-        setting(config, "zero_point", True, default=True)
     group = group_size(config.get("group_size", 128))
     inputs = layer.codes.shape[0]
     outputs = 8 * layer.codes.shape[1]
     if group and inputs % group:
         raise UnsupportedError(f"its {inputs} inputs are not whole groups of the configured {group}")
-    parts = layer.take(scales="scales", zeros="qzeros")
+    parts = layer.take(scales="scales", zeros="qzeros")  # symmetric weights store them too, whatever `zero_point` says
     if divisor := _activation_divisor(layer):
         parts["column_scales"] = layer.tensors.pop(divisor)
     scheme = Scheme("uint", 4, "awq", (1, group), columns_divide=bool(divisor))

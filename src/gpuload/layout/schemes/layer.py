@@ -64,7 +64,8 @@ class Layer:
 class Method(NamedTuple):
     """A quantization method, with its configuration applied."""
 
-    recipe: Callable[[Layer], Recipe | None]  # None if the tensor is not a layer's codes
+    # None if the tensor is not a layer's codes, and the weight itself if it needs no other part.
+    recipe: Callable[[Layer], Recipe | LazyTensor | None]
     # Whatever else than a tensor's last segment, format and shape bears on its recipe: a setting for its layer alone,
     # or its values. Experts that agree in this too are laid out once for all.
     variation: Callable[[Stored], object] | None = None

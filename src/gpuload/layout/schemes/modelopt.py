@@ -1,7 +1,7 @@
 """NVIDIA's Model Optimizer. A layer's dtypes say how it is stored, and its `quant_algo` has to agree."""
 
 from gpuload import lazy
-from gpuload.formats import WIDE_FLOATS, Scheme
+from gpuload.formats import DECODABLE, WIDE_FLOATS, Format, Scheme
 from gpuload.layout.schemes import fp4
 from gpuload.layout.schemes.layer import (
     Config,
@@ -14,8 +14,9 @@ from gpuload.layout.schemes.layer import (
     reshaped,
     row_or_tensor,
     setting,
+    stored_of,
 )
-from gpuload.lazy import Stored
+from gpuload.lazy import LazyTensor, Stored
 
 _BY_BLOCK = ("fp8_pb_wo", "fp8_pb_real", "fp8_block_scales")
 # The algorithms of one row differ only in what they do to activations, or in how they found their scales.
@@ -52,7 +53,10 @@ def method(config: Config) -> Method:
         """An entry may stand for a whole module, such as a layer's experts."""
         return next((layers[name] for name in (layer_name, *ancestors(layer_name)) if name in layers), {})
 
-    def recipe(layer: Layer) -> Recipe | None:
+    def recipe(layer: Layer) -> Recipe | LazyTensor | None:
+        if layer.last == "weight" and layer.codes.format == "U8" and len(layer.codes.shape) == 3:
+            algorithm = (own_settings(layer.name) or config).get("quant_algo")
+            return _blocks(layer, DECODABLE[algorithm]) if algorithm in DECODABLE else None
         if layer.codes.format == "F8_E4M3" and layer.has(f"{layer.last}_weight_scale"):
             return _stacked_fp8(layer)
         if layer.last != "weight" or not layer.has("weight_scale") or layer.codes.format in WIDE_FLOATS:
@@ -66,9 +70,18 @@ def method(config: Config) -> Method:
 
     def variation(stored: Stored) -> object:
         layer_name, _, last = stored.name.rpartition(".")
-        return own_settings(layer_name) if last == "weight_scale" else None
+        return own_settings(layer_name) if last == "weight" else None
 
     return Method(recipe, variation if layers else None)
+
+
+def _blocks(layer: Layer, format: Format) -> LazyTensor:
+    """One of ggml's types, as [rows, blocks, bytes]."""
+    rows, blocks, block_bytes = layer.codes.shape
+    if block_bytes != format.block_bytes:
+        raise UnsupportedError(f"its blocks have {block_bytes} bytes, where {format} has {format.block_bytes}")
+    stored = stored_of(layer.remove(layer.last))
+    return lazy.whole(stored._replace(format=format, shape=(rows, blocks * format.block)))
 
 
 def _stacked_fp8(layer: Layer) -> Recipe:
