@@ -191,3 +191,20 @@ class Converted:
 def logits(model):
     ids = torch.arange(3, 27, device=next(model.parameters()).device)[None]
     return model(ids).logits.cpu()
+
+
+def stored_values(path):
+    """A GGUF's tensors in float32, as the gguf package reads them."""
+    tensors = gguf.GGUFReader(path).tensors
+    return {t.name: torch.tensor(gguf.quants.dequantize(t.data, t.tensor_type)).float() for t in tensors}
+
+
+def rewritten(source, path, tensors=None, settings=None, metadata=None):
+    """A copy of a GGUF with these tensors and keys changed. None removes one."""
+    fields = gguf.GGUFReader(source).fields
+    architecture = fields["general.architecture"].contents()
+    keys = {key: field.contents() for key, field in fields.items() if not key.startswith(("GGUF.", "general."))}
+    keys |= {f"{architecture}.{key}": value for key, value in (settings or {}).items()} | (metadata or {})
+    tensors = stored_values(source) | (tensors or {})
+    tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    return write_gguf(path, tensors, architecture, None, {k: v for k, v in keys.items() if v is not None})
