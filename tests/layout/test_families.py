@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import gpuload
-from files import assert_same, randn
+from files import assert_same, randn, write_gguf
 from gpuload.layout.llama_cpp.families import FAMILIES, REFUSED
 from gpuload.layout.llama_cpp.towers import TOWERS
 from llama_cpp import CASES as CONVERTED_HERE
@@ -134,6 +134,15 @@ def test_a_model_with_its_mmproj_is_the_whole_model(name, folder):
         torch.testing.assert_close(model(**inputs).logits, original(folder)(**inputs).logits, rtol=0, atol=2e-5)
     with pytest.raises(gpuload.CheckpointError, match=r"mmproj .* pass config="):
         gpuload.from_pretrained(files)
+
+
+def test_glms_that_take_images_have_their_rotated_rows_reordered(tmp_path):
+    rows = randn(16, 4)
+    heads = rows.view(2, 8, 4)
+    stored = torch.cat([heads[:, :6:2], heads[:, 1:6:2], heads[:, 6:]], 1).flatten(0, 1)
+    settings = {"attention.head_count": 2, "rope.dimension_count": 6, "rope.dimension_sections": [1, 1, 1, 0]}
+    path = write_gguf(tmp_path / "m.gguf", {"blk.0.attn_q.weight": stored}, "glm4", settings)
+    assert_same(gpuload.load(path, "cpu"), {"model.layers.0.self_attn.q_proj.weight": rows})
 
 
 def test_older_mmproj_files_swap_up_and_down(tmp_path):

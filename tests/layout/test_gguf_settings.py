@@ -1,5 +1,6 @@
 """A setting in a GGUF is applied, harmless, refused or warned of. It never silently gives another model."""
 
+import copy
 import json
 import math
 
@@ -30,13 +31,14 @@ def built(converted, tmp_path):
         ("qwen3", "rope.dimension_count", 16),
         ("qwen3", "attention.head_count_kv", [2, 1]),
         ("llama", "logit_scale", 2.0),
+        ("qwen2", "rope.scaling.type", "none"),
         ("qwen3moe", "expert_gating_func", 2),
         ("qwen3moe", "expert_weights_scale", 2.5),
         ("deepseek2", "expert_gating_func", 2),
     ],
 )
 def test_a_setting_that_cannot_be_applied_is_refused_by_name(case, key, value, built):
-    with pytest.raises(gpuload.CheckpointError, match=f"its {key}"):
+    with pytest.raises(gpuload.CheckpointError, match=f"its {key.removesuffix('type')}"):
         built(case, {key: value})
 
 
@@ -59,9 +61,8 @@ def test_rotated_weights_are_refused_even_with_a_configuration(built, converted)
 
 def test_attention_in_both_directions(built, converted):
     causal = converted("qwen3").model
-    original = type(causal).from_pretrained(
-        converted("qwen3").hf, config=causal.config.to_dict() | {"is_causal": False}
-    )
+    original = copy.deepcopy(causal)
+    original.config.is_causal = False
     assert torch.equal(logits(built("qwen3", {"attention.causal": False})), logits(original))
     assert not torch.equal(logits(original), logits(causal))
 
@@ -71,7 +72,7 @@ def test_absent_settings_take_llama_cpps_defaults(built):
     assert (config.attn_logit_softcapping, config.final_logit_softcapping) == (50.0, 30.0)
 
 
-@pytest.mark.parametrize(("stored", "scale"), [(1.2, 1.2), (0.8782488, 1 + 0.1 * math.log(4))])
+@pytest.mark.parametrize(("stored", "scale"), [(1.2, 1.2), (0.6, 0.6), (0.8782488, 1 + 0.1 * math.log(4))])
 def test_yarns_attention_factor_is_not_confused_with_a_multiplier(stored, scale, built):
     model = built("qwen2", {"rope.scaling.yarn_attn_factor": stored})
     assert model.model.rotary_emb.attention_scaling == pytest.approx(scale)
@@ -110,7 +111,7 @@ def test_a_config_json_that_contradicts_the_file(built, converted, tmp_path, rec
     ("case", "key", "claim", "cause"),
     [
         ("gemma3", "block_count", 2**24, "claims 16777216 layers, and it holds tensors of 6"),
-        ("llama", "expert_count", 2**24, "claims 16777216 experts, and its router has 0"),
+        ("mixtral", "expert_count", 2**24, "holds 4 experts, but the metadata says 16777216"),
         ("llama", "attention.key_length", 2**30, "over the limit"),
         ("llama", "attention.head_count", "four", "attention.head_count"),
         ("qwen3", "embedding_length", "wide", "cannot be built|refuses its configuration"),

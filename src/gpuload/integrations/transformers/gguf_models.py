@@ -37,7 +37,7 @@ def held_part(config: Any, checkpoint: Checkpoint, config_classes: Any) -> Any:
     # There is a head only if llama.cpp is to use it.
     is_tied = any(getattr(part, "tie_word_embeddings", False) for part in (config, text))
     config.tie_word_embeddings = text.tie_word_embeddings = is_tied and "output.weight" not in stored
-    if text.model_type == "gemma3_text" and "token_embd.weight" in stored:  # the converter cuts it to the tokenizer
+    if text.model_type.startswith("gemma") and "token_embd.weight" in stored:  # the converter cuts it to the tokenizer
         text.vocab_size = min(text.vocab_size, *stored["token_embd.weight"].shape[:1])
 
     if has_tower(checkpoint):

@@ -45,13 +45,16 @@ def kinds(tensor: str, having: str, lacking: str) -> Source:
     return lambda model: [having if found else lacking for found in model.where(tensor)]
 
 
-def sliding_layers(period: int = 0, full_first: bool = False) -> Source:
+_WINDOW = optional("attention.sliding_window")
+
+
+def sliding_layers(period: int = 0, full_first: bool = False, window: Source = _WINDOW) -> Source:
     """The last layer of each period sees everything, or else the first. With no period, all layers slide."""
 
     def layer_types(model: Model) -> list[str]:
         pattern = model.stored("attention.sliding_window_pattern", period)
         numbers = range(len(model.layers))
-        if not model.get("attention.sliding_window"):
+        if not window(model):
             slides = [False for _ in numbers]
         elif type(pattern) is list:
             slides = model.by_layer("attention.sliding_window_pattern")
@@ -63,18 +66,21 @@ def sliding_layers(period: int = 0, full_first: bool = False) -> Source:
     return layer_types
 
 
-def epsilon(model: Model) -> float:
-    rms = model.get("attention.layer_norm_rms_epsilon")
-    plain = model.get("attention.layer_norm_epsilon")
-    if rms is None and plain is None:
-        raise KeyError("attention.layer_norm_rms_epsilon")
-    return float(plain if rms is None else rms)
+def _epsilon(usual: str, other: str) -> Source:
+    """The converter picks the key by the field's spelling, though not for every architecture."""
+
+    def epsilon(model: Model) -> float:
+        fallback = model.get(other)
+        return float(model[usual] if fallback is None else model.get(usual, fallback))
+
+    return epsilon
 
 
 def expert_count(model: Model) -> int:
-    claimed = model.get("expert_count", 0)
+    """A model with no router has none, though the converter may write its class's default."""
+    claimed = model.get("expert_count")
     routed = model.shape(ROUTER)[0] if model.has(ROUTER) else 0
-    if claimed != routed:
+    if routed and claimed != routed:
         raise ValueError(f"its metadata claims {claimed} experts, and its router has {routed}")
     return routed
 
@@ -104,6 +110,8 @@ def _rotating_layers(model: Model) -> Any:
 
 
 ROUTER = "ffn_gate_inp.weight"
+_EPSILON = "attention.layer_norm_epsilon"
+_RMS_EPSILON = "attention.layer_norm_rms_epsilon"
 _EXPERTS_DOWN = ("ffn_down_exps.weight", "ffn_down.0.weight")
 _ATTENTION_BIASES = ("attn_q.bias", "attn_qkv.bias", "attn_kv_a_mqa.bias")
 
@@ -118,13 +126,13 @@ _BY_SPELLINGS: dict[str, Source] = {
     "hidden_size n_embd d_model": required("embedding_length"),
     "intermediate_size n_inner d_ff": required("feed_forward_length"),
     "max_position_embeddings": key("context_length"),
-    "rms_norm_eps norm_eps layer_norm_eps layer_norm_epsilon norm_epsilon": epsilon,
+    "rms_norm_eps norm_eps": _epsilon(_RMS_EPSILON, _EPSILON),
+    "layer_norm_eps layer_norm_epsilon norm_epsilon": _epsilon(_EPSILON, _RMS_EPSILON),
     "mlp_bias": has("ffn_up.bias"),
     "final_logit_softcapping": optional("final_logit_softcapping"),
     "logit_scale logits_scaling output_multiplier": key("logit_scale"),
     "embedding_multiplier": key("embedding_scale"),
     "residual_multiplier": key("residual_scale"),
-    "use_parallel_residual": key("use_parallel_residual"),
     "num_nextn_predict_layers": lambda model: 0,
     # Attention
     "num_attention_heads n_head num_heads": lambda model: model.heads,
@@ -137,7 +145,7 @@ _BY_SPELLINGS: dict[str, Source] = {
     "attn_logit_softcapping": optional("attn_logit_softcapping"),
     "clip_qkv": optional("attention.clamp_kqv"),
     "is_causal": lambda model: UNSET if model.get("attention.causal", True) else False,
-    "sliding_window": optional("attention.sliding_window"),
+    "sliding_window": _WINDOW,
     "use_sliding_window": lambda model: bool(model.get("attention.sliding_window")),
     "layer_types": sliding_layers(),
     "rope_parameters": rope,

@@ -51,7 +51,7 @@ _CHANGING = """
     attention.log_scale_floor attention.log_scale_alpha expert_count expert_used_count expert_weights_norm
     expert_gating_func expert_group_scale rope.dimension_count rope.dimension_count_swa rope.freq_base
     rope.freq_base_swa rope.scaling.alpha rope.scaling.yarn_log_multiplier rope.scaling.yarn_attn_factor
-    ssm.dt_b_c_rms ssm.norm_epsilon
+    ssm.dt_b_c_rms ssm.norm_epsilon realtime_delay_tokens
 """
 _CHANGING_KEYS = frozenset(_CHANGING.split()) | _NEUTRAL.keys()
 _CHANGING_GROUPS = ("attention.indexer.", "hyper_connection.", "kda.", "loop.", "adapters.", "activation.", "xielu.")
@@ -67,7 +67,8 @@ def unknown_keys(model: Model, family: Family) -> list[str]:
     built_in = {"attention.head_count_kv": model.settings.get("attention.head_count"), **family.built_in}
     unknown = []
     for key, stored in model.settings.items():
-        if key in model.used or key in _HARMLESS or key in family.harmless or key.startswith(_HARMLESS_GROUPS):
+        is_harmless = key in _HARMLESS or key in family.harmless or key.startswith(_HARMLESS_GROUPS)
+        if key in model.used or (is_harmless and key not in built_in):
             continue
         values = [as_written(item) for item in (stored if type(stored) is list else [stored])]
         if key in built_in:

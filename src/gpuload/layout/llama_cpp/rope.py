@@ -67,22 +67,24 @@ def frequencies(model: Model, theta: float = 10000.0, scaling: str = "linear") -
     if model.has("rope_factors_long.weight"):
         return plain | _longrope(model)
     if kind == "yarn":
-        return plain | {"rope_type": "yarn", "factor": factor} | _yarn(model)
+        return plain | {"rope_type": "yarn", "factor": factor} | _yarn(model, factor)
+    if kind == "none" and factor != 1:  # the converter overwrites the kind for some architectures
+        raise ValueError(f"its rope.scaling.factor is {factor}, and it does not say of what kind")
     if kind not in ("linear", "none"):
         raise ValueError(f"its RoPE scaling '{kind}' is unknown")
     return plain | {"rope_type": "linear", "factor": factor} if is_scaled else plain
 
 
-def _yarn(model: Model) -> Rope:
+def _yarn(model: Model, factor: float) -> Rope:
     yarn = {}
     for key, field in _YARN.items():
         if (value := model.get(f"rope.scaling.{key}")) is not None:
             yarn[field] = value
-    # This key holds either transformers' `attention_factor`, which YaRN never makes less than 1, or a multiplier
-    # called `attn_factor`, which transformers and llama.cpp both pass over.
-    attention_factor = model.get("rope.scaling.yarn_attn_factor", 0)
-    if attention_factor >= 1:
-        yarn["attention_factor"] = attention_factor
+    # This key holds transformers' `attention_factor`, or else a multiplier that transformers and llama.cpp both pass
+    # over. The published multipliers are those that would cancel YaRN's own factor.
+    stored = model.get("rope.scaling.yarn_attn_factor")
+    if stored and not math.isclose(stored * (1 + 0.1 * math.log(factor)), 1, rel_tol=1e-3):
+        yarn["attention_factor"] = stored
     return yarn
 
 

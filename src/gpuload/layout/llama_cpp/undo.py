@@ -97,7 +97,7 @@ def _qkv(fused: LazyTensor, heads: int, kv_heads: int) -> list[LazyTensor]:
 def split_qkv(block: Block, query_parts: int = 1) -> None:
     """Files made with --fuse-qkv. A query has two parts if it carries its gate."""
     for suffix in block.having("attn_qkv"):
-        heads, kv_heads = _heads(block)
+        heads, kv_heads = (1, 1) if "ssm_a" in block else _heads(block)  # Kimi's linear layers have equal thirds
         thirds = _qkv(block.pop(f"attn_qkv{suffix}"), heads * query_parts, kv_heads)
         for letter, rows in zip("qkv", thirds, strict=True):
             block.put(f"attn_{letter}{suffix}", rows)
@@ -122,6 +122,21 @@ def unzip_qk(block: Block) -> None:
     for which, stem in enumerate(("attn_q", "attn_k")):
         for suffix in block.having(stem):
             block[stem + suffix] = lazy.unzip_rows(ranked(block[stem + suffix], 1, 2), _heads(block)[which])
+
+
+def zip_rotated_rows(block: Block) -> None:
+    """GLM rotates neighbouring rows. For a model that takes images, llama.cpp puts the even ones before the odd."""
+    if "rope.dimension_sections" not in block.settings:
+        return
+    for which, stem in enumerate(("attn_q", "attn_k")):
+        for suffix in block.having(stem):
+            tensor = ranked(block[stem + suffix], 1, 2)
+            heads = _heads(block)[which]
+            width = tensor.shape[0] // heads
+            count = block.count("rope.dimension_count")
+            rotated, others = lazy.split(lazy.unflatten(tensor, 0, [heads, width]), 1, [count, width - count])
+            zipped = lazy.transpose_runs(rotated, 1, (1, 2, count // 2, 1))
+            block[stem + suffix] = lazy.flatten(lazy.cat([zipped, others], 1), 0)
 
 
 def join_kv_b(block: Block) -> None:

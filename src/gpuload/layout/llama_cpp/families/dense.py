@@ -17,7 +17,7 @@ def _llama_window(model: Model) -> int | None:
 
 
 def _llama_type(model: Model) -> str:
-    if model.get("expert_count"):
+    if fields.expert_count(model):
         return "mixtral"
     return "mistral" if _llama_window(model) else "llama"
 
@@ -38,8 +38,9 @@ def _is_olmo3(model: Model) -> bool:
     return bool(model.get("attention.sliding_window"))
 
 
-def _exaone_pattern(model: Model) -> int | None:
-    return 4 if model.get("attention.sliding_window") else None
+def _exaone_window(model: Model) -> int | None:
+    """llama.cpp knows the 32B model by its depth."""
+    return model.get("attention.sliding_window", 4096 if len(model.layers) == 64 else 0) or None
 
 
 def _rope_by_layer(model: Model) -> list[float]:
@@ -65,6 +66,7 @@ def _hunyuan(model_type: str, **names: str) -> Family:
 
 XIELU = ("alpha_n", "alpha_p", "beta", "eps")
 GRANITE = {"attention_multiplier": lambda model: model.get("attention.scale") or model.head_dim**-0.5}
+ROTATING = {"rope.scaling.finetuned": True}  # Granite borrows this key to say whether it rotates at all
 _PARTIAL = {"rope_parameters": rope.partial_rope}
 _FOUR_H = under("mlp", ffn_up="dense_h_to_4h", ffn_down="dense_4h_to_h")
 _FALCON = _FOUR_H | under("self_attention", attn_qkv="query_key_value", attn_output="dense")
@@ -91,7 +93,12 @@ FAMILIES = {
     "cohere2": Family({"model_type": "cohere2", "layer_types": sliding_layers(4)}),
     "ernie4_5": Family({"model_type": "ernie4_5"}),
     "exaone4": Family(
-        {"model_type": "exaone4", "layer_types": sliding_layers(4), "sliding_window_pattern": _exaone_pattern}
+        {
+            "model_type": "exaone4",
+            "layer_types": sliding_layers(4, window=_exaone_window),
+            "sliding_window": _exaone_window,
+            "sliding_window_pattern": lambda model: 4 if _exaone_window(model) else None,
+        }
     ),
     "glm4": Family(
         {"model_type": "glm4", **_PARTIAL},
@@ -100,8 +107,9 @@ FAMILIES = {
             "post_attention_norm": "post_self_attn_layernorm",
             "post_ffw_norm": "post_mlp_layernorm",
         },
+        (*undo.REGROUP, undo.zip_rotated_rows),
     ),
-    "granite": Family({"model_type": "granite", **GRANITE}, steps=undo.LLAMA),
+    "granite": Family({"model_type": "granite", **GRANITE}, steps=undo.LLAMA, built_in=ROTATING),
     "hunyuan-dense": _hunyuan("hunyuan_v1_dense"),
     "hunyuan-moe": _hunyuan("hunyuan_v1_moe", ffn_gate_inp="mlp.gate.wg", **mlp("mlp.shared_mlp", "_shexp")),
     "muse-glimmer": Family(
@@ -141,7 +149,10 @@ FAMILIES = {
     ),
     "seed_oss": Family({"model_type": "seed_oss"}),
     "smollm3": Family({"model_type": "smollm3"}, steps=undo.LLAMA),
-    "stablelm": Family({"model_type": "stablelm", **_PARTIAL}),
+    "stablelm": Family(
+        {"model_type": "stablelm", "use_parallel_residual": lambda model: not model.has("ffn_norm.weight"), **_PARTIAL},
+        harmless=("use_parallel_residual",),  # it is written as true when the configuration lacks it
+    ),
     "starcoder2": Family(None, under("mlp", ffn_up="c_fc", ffn_down="c_proj")),  # its window is not recorded
     "bloom": Family(
         {"model_type": "bloom"},

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gpuload.layout.llama_cpp import fields, rope, undo
-from gpuload.layout.llama_cpp.families.dense import GRANITE
+from gpuload.layout.llama_cpp.families.dense import GRANITE, ROTATING
 from gpuload.layout.llama_cpp.family import (
     MIXTRAL,
     ONE_SHARED_EXPERT,
@@ -36,8 +36,10 @@ def _llama4_layers(model: Model) -> Any:
     return UNSET if _llama4_chunk(model) else ["full_attention"] * len(model.layers)
 
 
-def _laguna_layers(model: Model) -> Any:
-    return sliding_layers(4, full_first=True)(model)
+def _llama4_rotating(model: Model) -> Any:
+    """Every fourth layer does not rotate, unless the model has no chunks; then only the file can say."""
+    usual = [(number + 1) % 4 != 0 for number in range(len(model.layers))] if _llama4_chunk(model) else None
+    return [int(rotates) for rotates in model.by_layer("attention.rope_pattern", usual)]
 
 
 def _laguna_rope(model: Model) -> rope.Rope:
@@ -100,6 +102,7 @@ FAMILIES = {
             "moe_layers": _sparse_layers,
             "attention_chunk_size": _llama4_chunk,
             "layer_types": _llama4_layers,
+            "no_rope_layers": _llama4_rotating,
             "use_qk_norm": lambda model: model.get("expert_count") != 128,  # Maverick alone has none
         },
         mlp("feed_forward")
@@ -130,7 +133,10 @@ FAMILIES = {
         built_in=SIGMOID | _NORMALIZING,
     ),
     "granitemoe": Family(
-        {"model_type": "granitemoe", **GRANITE}, GRANITE_MOE, (*undo.FUSED_EXPERTS, undo.unzip_qk), built_in=SOFTMAX
+        {"model_type": "granitemoe", **GRANITE},
+        GRANITE_MOE,
+        (*undo.FUSED_EXPERTS, undo.unzip_qk),
+        built_in=SOFTMAX | ROTATING,
     ),
     "afmoe": Family(
         {"model_type": "afmoe", "layer_types": sliding_layers(4), "mup_enabled": True},
@@ -145,7 +151,7 @@ FAMILIES = {
     "cohere2moe": Family(
         {
             "model_type": "cohere2_moe",
-            "layer_types": sliding_layers(4),
+            "layer_types": sliding_layers(4, full_first=True),
             "intermediate_size": _EXPERT_WIDTH,
             "prefix_dense_intermediate_size": required("feed_forward_length"),
             "expert_selection_fn": _cohere_selection,
@@ -179,7 +185,7 @@ FAMILIES = {
             "model_type": "laguna",
             "num_attention_heads": lambda model: model.by_layer("attention.head_count")[0],
             "num_attention_heads_per_layer": lambda model: model.by_layer("attention.head_count"),
-            "layer_types": _laguna_layers,
+            "layer_types": sliding_layers(4, full_first=True),
             "rope_parameters": _laguna_rope,
             "moe_router_logit_softcapping": key("router_logit_softcapping"),
         },
@@ -187,7 +193,15 @@ FAMILIES = {
         | {"attn_gate": "self_attn.g_proj", "exp_probs_b.bias": "mlp.experts.e_score_correction_bias"},
         built_in=SIGMOID | _NORMALIZING,
     ),
-    "mellum": Family({"model_type": "mellum", "rope_parameters": rope.global_and_local}, built_in=SOFTMAX),
+    "mellum": Family(
+        {
+            "model_type": "mellum",
+            "rope_parameters": rope.global_and_local,
+            "layer_types": sliding_layers(4),
+            "norm_topk_prob": key("expert_weights_norm", True),
+        },
+        built_in=SOFTMAX,
+    ),
     "dbrx": Family(
         None,
         under("norm_attn_norm", attn_norm="norm_1", attn_output_norm="norm_2")

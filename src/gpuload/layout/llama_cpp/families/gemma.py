@@ -126,6 +126,7 @@ FAMILIES = {
             "rope_parameters": _gemma3_rope,
             "final_logit_softcapping": key("final_logit_softcapping", 30.0),
             "activation_sparsity_pattern": _sparsities,
+            "num_kv_shared_layers": lambda model: int(model["attention.shared_kv_layers"]),  # once written as a float
             "altup_active_idx": key("altup.active_idx"),
             "altup_num_inputs": _altup_inputs,
             "laurel_rank": fields.rows("laurel_l.weight"),

@@ -45,7 +45,9 @@ def _mistral4_rope(model: Model) -> rope.Rope:
 
 
 def _indexer_types(model: Model) -> list[str]:
-    return ["full" if is_full else "shared" for is_full in model.by_layer("attention.indexer.types", True)]
+    """Until GLM-5.2, which llama.cpp knows by its longer context, every layer had an indexer of its own."""
+    default = True if model["context_length"] < 1 << 20 else None
+    return ["full" if is_full else "shared" for is_full in model.by_layer("attention.indexer.types", default)]
 
 
 _LATENT = {

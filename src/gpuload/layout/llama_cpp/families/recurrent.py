@@ -134,9 +134,7 @@ FAMILIES = {
             "attn_layer_period": _periodic("attn_output.weight", 1),
             "expert_layer_offset": _periodic(ROUTER, 0),
             "expert_layer_period": _periodic(ROUTER, 1),
-            "num_experts": lambda model: (
-                fields.expert_count(model) if model.has(ROUTER) else key("expert_count", 1)(model)
-            ),
+            "num_experts": lambda model: fields.expert_count(model) or 1,
         },
         _mamba_names("mamba")
         | under("mamba", ssm_b_norm="b_layernorm", ssm_c_norm="c_layernorm", ssm_dt_norm="dt_layernorm")
