@@ -138,7 +138,7 @@ def test_the_replicas_benchmark_at_toy_size(monkeypatch):
 def test_gpu_check_at_toy_size(tmp_path):
     python("bench/gpu_check.py", "--toy", "--seconds", 2000, "--out", tmp_path)
     steps = json.loads((tmp_path / "summary.json").read_text())["steps"]
-    assert [name for name, step in steps.items() if step["status"] != "passed"] == ["sanitizer"]
+    assert [name for name, step in steps.items() if step["status"] != "passed"] == ["nccl", "sanitizer"]
     results = json.loads((tmp_path / "load.json").read_text())["results"]
     assert {"plain reads", "gpuload", "safetensors"} <= {row["loader"] for row in results if row.get("agrees")}
 

@@ -154,7 +154,7 @@ def moe(tmp_path):
 def test_awq_int8_and_moe_parameters_are_equal(run, tmp_path, moe):
     dense = tiny_model(tmp_path / "dense")
     models = [quantized(dense, tmp_path / "awq", awq_parts, AWQ), quantized(dense, tmp_path / "int8", int8_parts, INT8)]
-    results = run("parameters", models=[*models, moe], store=tmp_path / "store")
+    results = run("parameters", models=[moe, *models], store=tmp_path / "store")  # the first sets up the groups
     assert len(results) == 3
     for by_format in results.values():
         assert by_format["gpuload"] == by_format["auto"]
