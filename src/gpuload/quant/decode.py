@@ -7,7 +7,7 @@ import torch
 
 from gpuload.errors import CheckpointError
 from gpuload.formats import BLOCKS, DECODABLE, SCALED_NVFP4, Format
-from gpuload.quant.backends import KERNEL_DTYPES, kernels, with_triton
+from gpuload.quant.backends import KERNEL_DTYPES, kernels, plain_arithmetic, with_triton
 from gpuload.quant.blocks import decode_blocks
 from gpuload.quant.scaled import decode_scaled
 
@@ -53,7 +53,7 @@ def decode(format: Format, parts: Mapping[str, torch.Tensor], out: torch.Tensor,
 
     if with_triton(backend, out.device, by_triton):
         return
-    with torch.autocast(out.device.type, enabled=False):  # it would promote what the decoders stack
+    with plain_arithmetic(out.device):
         if format.scheme:
             decode_scaled(format.scheme, out, **inputs)
         else:
@@ -74,7 +74,8 @@ def _decode_then_scale(
         some = slice(start, start + step)
         values = scratch[: len(out[some])]
         decode(format, {"blocks": blocks[some]}, values, backend)
-        torch.mul(values, row_scales[some], out=out[some])
+        with plain_arithmetic(out.device):
+            torch.mul(values, row_scales[some], out=out[some])
 
 
 def by_role(format: Format, parts: Mapping[str, torch.Tensor], shape: torch.Size) -> dict[str, torch.Tensor]:
