@@ -17,7 +17,7 @@ MODELS = ["dbrx", "deepseek_v2", "falcon_gqa", "gemma2", "gemma3_6layer", "gpt2_
 MODELS += ["llama", "llama3_rope", "mixtral", "phi3", "qwen2", "qwen2_moe", "qwen3_moe"]
 NEEDS_CONFIG = ("dbrx", "falcon_gqa", "gpt_neox")
 # The share of a weight's norm that quantization may cost. A misplaced row costs 1.4.
-ERROR = {"BF16": 0, "MXFP4": 0, "Q4": 0.1, "Q2": 0.35, "IQ3": 0.35, "IQ2": 0.35, "IQ1": 0.55}
+ERROR = {"BF16": 0, "MXFP4": 0, "Q4": 0.1, "Q2": 0.35, "IQ3": 0.35, "IQ2": 0.35, "IQ1": 0.55, "Q1": 0.65}
 CAUSES = {
     "overlaps": "alias overlap zero_inside",
     "missing": "cut header_only n_99M terabyte_claim off_wrap strlen strarr i32arr missing_field",
@@ -53,7 +53,7 @@ def test_ggufs_load_to_their_hf_weights(name, shared, device):
     folder = shared / "data/models" / name
     expected = hf_weights(folder / "hf")
     assert_same(gpuload.load(folder / "hf", device), expected)
-    for path in found(path for path in folder.rglob("*.gguf") if path.stem != "Q1_0"):
+    for path in found(folder.rglob("*.gguf")):
         weights = gpuload.load(path, device, torch.float32, names="hf")
         assert {key: t.shape for key, t in weights.items()} == {key: t.shape for key, t in expected.items()}
         limit = next(limit for start, limit in ERROR.items() if path.name.startswith(start))

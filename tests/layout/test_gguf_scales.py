@@ -41,7 +41,7 @@ def test_scales_are_applied_through_every_conversion(format, device, tmp_path):
     assert_same(gpuload.load(checkpoint, device), {name: tensor.bfloat16() for name, tensor in expected.items()})
     packed = gpuload.load(checkpoint, device, torch.float32, dequantize=False)
     assert_same(packed, expected)
-    assert format == "NVFP4" or packed.quantized().keys() == expected.keys()
+    assert packed.quantized().keys() == expected.keys()
     share = gpuload.load(
         checkpoint.shard({"*gate_up_proj": 0}, rank=2, world_size=3), device, torch.float32, dequantize=False
     )

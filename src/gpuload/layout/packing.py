@@ -5,10 +5,10 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from gpuload import lazy
-from gpuload.formats import DENSE, Format, Part, Scheme, scaled_format
+from gpuload.formats import DENSE, SCALED_NVFP4, Format, Part, Scheme, scaled_format
 from gpuload.lazy import Axis, Fixup, LazyTensor, Piece
 
-_FP8_BY_MATRIX = scaled_format(
+_SCALED_FP8 = scaled_format(
     "FP8", Scheme("e4m3", 8, "rows", (0, 0)), [Part("codes", "weight", "F8_E4M3"), Part("scales", "scale", "F32")]
 )
 
@@ -42,19 +42,31 @@ def packed(tensor: LazyTensor) -> Packed | None:
 
 
 def _with_scales(tensor: LazyTensor) -> Packed | None:
-    """GGUF's FP8 weights. Fused gate and up are two matrices, since each has its own scale."""
-    is_fp8 = all(piece.format.dtype == "float8_e4m3fn" and piece.fixup for piece in tensor.pieces)
-    if not is_fp8 or len(tensor.shape) < 2:
+    """GGUF's FP8 and NVFP4 weights. Fused gate and up are two matrices, since each has its own scale."""
+    first = tensor.pieces[0]
+    if len(tensor.shape) < 2 or any(piece.format != first.format or not piece.fixup for piece in tensor.pieces):
         return None
+    codes: LazyTensor | None = None
+    if first.format.name == "NVFP4":
+        format = SCALED_NVFP4
+        codes = blocks.parts["blocks"] if (blocks := _blocks(_unscaled(tensor, first.format))) else None
+    elif first.format.name == "FP8":
+        format = _SCALED_FP8
+        codes = _unscaled(tensor, DENSE["F8_E4M3"])
+    if codes is None:
+        return None
+
     *batch, rows, columns = tensor.shape
-    for base in (*batch, rows, columns), (*batch, 2, rows // 2, columns):
-        scales = _scale_of_each_matrix(tensor, base[-2]) if base[-2] and rows % base[-2] == 0 else None
-        if scales:
-            pieces = tuple(piece._replace(format=DENSE["F8_E4M3"], fixup=None) for piece in tensor.pieces)
-            codes = LazyTensor(tensor.shape, DENSE["F8_E4M3"], pieces)
-            parts = {"weight": lazy.reshape(codes, base), "scale": lazy.reshape(scales, [*base[:-2], 1])}
-            return Packed(_FP8_BY_MATRIX, parts, base)
+    for *matrices, height in (*batch, rows), (*batch, 2, rows // 2):
+        if height and rows % height == 0 and (scales := _scale_of_each_matrix(tensor, height)):
+            parts = lazy.reshape(codes, [*matrices, height, codes.shape[-1]]), lazy.reshape(scales, [*matrices, 1])
+            named = {part.name: values for part, values in zip(format.parts, parts, strict=True)}
+            return Packed(format, named, (*matrices, height, columns))
     return None
+
+
+def _unscaled(tensor: LazyTensor, format: Format) -> LazyTensor:
+    return LazyTensor(tensor.shape, format, tuple(piece._replace(format=format, fixup=None) for piece in tensor.pieces))
 
 
 def _scale_of_each_matrix(tensor: LazyTensor, rows: int) -> LazyTensor | None:

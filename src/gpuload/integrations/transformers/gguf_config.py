@@ -66,6 +66,10 @@ def config_fields(checkpoint: Checkpoint, config_classes: Any) -> Fields:
     if unknown:
         names = listing(f"{architecture}.{key}" for key in unknown)
         warn(f"{origin.blob}: gpuload does not know its {names}, so the model may differ from the original")
+    # A few classes insist on a number for a token that the file does not name.
+    for field in dataclasses.fields(config_classes[model_type]):
+        if field.type is int and field.name.endswith("_token_id") and fields.get(field.name) is None:
+            fields.pop(field.name, None)
     return fields | {"model_type": model_type}
 
 

@@ -132,7 +132,7 @@ FAMILIES = {
         built_in=_BIDIRECTIONAL,
     ),
     "eurobert": Family(
-        _encoder("eurobert", "EuroBertModel", mask_token_id=lambda model: fields.token("mask")(model) or UNSET),
+        _encoder("eurobert", "EuroBertModel", mask_token_id=fields.token("mask")),
         top=BARE_TOP,
         stacks={"blk": "layers"},
         built_in=_BIDIRECTIONAL,
