@@ -26,7 +26,7 @@ class Request(NamedTuple):
 
 
 class Server(ThreadingHTTPServer):
-    """`fault(request)` may return a status to answer with, or "cut", "stall" or "ignore range"."""
+    """`fault(request)` may return a status to answer with, a URL to redirect to, "cut", "stall" or "ignore range"."""
 
     request_queue_size = 256
 
@@ -120,6 +120,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.stopping.wait()
         elif isinstance(fault, int):  # like S3, it quotes the request
             self.reply(fault, f"<Error><Message>{self.path} {headers}</Message></Error>".encode())
+        elif fault and "://" in fault:
+            self.reply(302, headers={"Location": fault})
         elif revision is not None:
             self.hub(repo, revision or "main", request, fault)
         elif name:

@@ -130,7 +130,7 @@ def test_revision_subfolder_and_token(source, hub):
 def test_cache_dir_and_local_files_only(hub, tmp_path):
     write_safetensors(commit(hub, "v2", "b") / "sub/model.safetensors", B)
     options = {"revision": "v2", "subfolder": "sub", "cache_dir": tmp_path / "mine"}
-    with pytest.raises(FileNotFoundError, match="not in the Hub's cache.*local_files_only"):
+    with pytest.raises(FileNotFoundError, match=r"not in the Hub's cache.*local_files_only"):
         gpuload.open("org/name", local_files_only=True, **options)
     assert not hub.requests
     assert_same(gpuload.load("org/name", **options), B)
@@ -164,6 +164,20 @@ def test_a_push_during_a_load_mixes_nothing(source, hub):
 
     hub.fault = push
     assert_same(gpuload.load(source), A | LARGE)
+
+
+def test_the_token_does_not_follow_a_redirect(hub):
+    write_safetensors(hub.folder / "model.safetensors", LARGE)
+    with serving(hub.folder) as cdn:
+        hub.fault = lambda request: request.name and f"{cdn.url}/{request.name}?signature=dummy"
+        checkpoint = gpuload.open("hf://org/name", token="dummy-token")
+        cdn.validators = {"ETag": '"another edge {}"'}
+        assert_same(gpuload.load(checkpoint), LARGE)
+        assert cdn.requests and not any("authorization" in request.headers for request in cdn.requests)
+        cdn.fault = lambda request: 403
+        with pytest.raises(PermissionError) as caught:
+            gpuload.load(checkpoint)
+    assert "dummy" not in str(caught.value)
 
 
 def test_inspect_reads_only_headers(hub, tmp_path, capsys):

@@ -24,6 +24,7 @@ from files import (
     write_safetensors,
     write_shards,
 )
+from gpuload.benchmarks import fetching
 from gpuload.cli.main import main
 from servers import serving
 
@@ -288,6 +289,34 @@ def test_a_presigned_url_whose_siblings_are_forbidden(server):
     write_safetensors(server.folder / "m.safetensors", A)
     server.fault = lambda r: None if (r.method, r.name, len(r.query)) == ("GET", "m.safetensors", 1) else 403
     assert_same(gpuload.load(opened(server, "http", "m.safetensors"), "cpu"), A)
+
+
+def test_rights_to_list_and_to_read_are_separate(server):
+    write_safetensors(server.folder / "m/model.safetensors", A)
+    write_safetensors(server.folder / "m/private/blob", B)
+    server.fault = lambda request: 403 if "private" in request.query.get("prefix", "") else None
+    assert_same(gpuload.load(opened(server, "s3", "m"), "cpu"), A)
+    assert_same(gpuload.load(opened(server, "s3", "m/private/blob"), "cpu"), B)
+    with pytest.raises(PermissionError, match="m/private: the server refused"):
+        opened(server, "s3", "m/private")
+    with pytest.raises(FileNotFoundError, match="s3://bucket/other: the server has no such object"):
+        opened(server, "s3", "other")
+
+
+def test_a_bucket_in_another_region(server):
+    server.fault = lambda request: 301
+    with pytest.raises(OSError, match="set AWS_REGION"):
+        opened(server, "s3", "m")
+
+
+def test_the_benchmarks_rivals_fetch_the_same_checkpoint(server):
+    write_shards(server.folder, [A, B])
+    url, cpu = f"{server.url}/model.safetensors.index.json", torch.device("cpu")
+    assert_same(fetching.download_first(url, [], cpu)(), A | B)
+    bare = fetching.bare_requests(url, [], cpu)
+    server.reset()
+    bare()
+    assert server.bytes_served == sum(path.stat().st_size for path in server.folder.glob("*.safetensors"))
 
 
 def test_a_password_in_the_url_is_sent_and_not_shown(server, capsys):

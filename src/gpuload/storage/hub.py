@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -108,5 +109,6 @@ def download(commit: Commit, names: Sequence[str], access: Access) -> Folder:
 
     paths = concurrently(fetch, list(dict.fromkeys(names)), _DOWNLOADS_AT_ONCE)
     # Asked by its name, the cache notes which commit the revision is, and can then serve it offline.
-    fetch(names[-1], access.revision)
+    with suppress(FileNotFoundError):  # a push has just removed the file
+        fetch(names[0], access.revision)
     return Folder(paths[0].parents[names[0].count("/")])

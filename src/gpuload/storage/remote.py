@@ -63,8 +63,8 @@ class Prefix:
         else:
             top = self._listing(self.path)
             keys = set(top.files)
-            for listing in concurrently(self._listing, top.folders, self.tuning.headers_at_once):
-                keys |= listing.files
+            for files in concurrently(self._files_if_readable, top.folders, self.tuning.headers_at_once):
+                keys |= files
         names = visible_from(self.path, sorted(keys))
         if not names:
             raise FileNotFoundError(f"{self}: there is no such object, and none below it")
@@ -74,6 +74,12 @@ class Prefix:
         if folder not in self.service.listed:
             self.service.listed[folder] = self.service.list(folder)
         return self.service.listed[folder]
+
+    def _files_if_readable(self, folder: str) -> frozenset[str]:
+        try:
+            return self._listing(folder).files
+        except PermissionError:
+            return frozenset()
 
     def _is_listed(self, key: str) -> bool | None:
         """None if only a request can tell."""

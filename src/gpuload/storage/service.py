@@ -147,9 +147,9 @@ def _connect(service: Service) -> Any:
     allow_http = not service.url.startswith("https")  # a bucket's endpoint is plain only if the user says so
     options["client_options"] = {"allow_http": allow_http, **_CLIENT_OPTIONS, **(options.get("client_options") or {})}
     options["retry_config"] = _RETRIES | dict(options.get("retry_config") or {})
-    if service.url.startswith("s3"):
-        options = _aws_profile(options) | options
     try:
+        if service.url.startswith("s3"):
+            options = _aws_profile(options) | options
         if service.is_web:  # `from_url` would take a cloud's host for a bucket, and look for credentials
             return stores.HTTPStore.from_url(service.url, **options)
         return stores.from_url(service.url, **options)
@@ -172,7 +172,7 @@ def _aws_profile(options: dict[str, Any]) -> dict[str, Any]:
     given |= {key.lower().removeprefix("aws_") for key in os.environ if key.startswith("AWS_")}
     if given.intersection(_S3_CREDENTIALS) or not importlib.util.find_spec("boto3"):
         return {}
-    import botocore.session
+    import botocore.session  # type: ignore[import-untyped, unused-ignore]
     from obstore.auth.boto3 import Boto3CredentialProvider
 
     session = botocore.session.Session()

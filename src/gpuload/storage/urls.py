@@ -58,10 +58,15 @@ def _file_or_folder(root: Service | Folder, key: str) -> tuple[Store, str]:
         return parent, name
     try:
         top.below(path).names()
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return top.below(path), ""
+    except (FileNotFoundError, NotADirectoryError):
         parent.blob(name)  # which raises unless there is such a file
-        return parent, name
-    return top.below(path), ""
+    except PermissionError:  # to read an object takes no right to list
+        if name.lower().endswith(_FILE_LIKE):
+            parent.blob(name)
+        elif not parent.lists(name):
+            raise
+    return parent, name
 
 
 def _with_headers(options: Mapping[str, Any] | None, headers: dict[str, str]) -> dict[str, Any]:
