@@ -157,17 +157,21 @@ class _Plan:
     compiled: Any = None
 
     def launch(self, x: torch.Tensor, *others: torch.Tensor | None) -> None:
-        compiled = self.compiled
-        device = x.get_device()
-        if compiled is None or device != torch._C._cuda_getDevice():
+        if self.compiled is None:
             kernel = product_kernel[(self.programs,)]
             with launching(self.variant, x):
                 compiled = kernel(x, *others, *self.arguments, num_warps=self.warps, enable_fp_fusion=True)
             if x.is_cuda and not INTERPRETED:
                 self.compiled = compiled
             return
+        device = x.get_device()
+        if device != torch._C._cuda_getDevice():
+            with torch.cuda.device(device):
+                return self.launch(x, *others)
+
         # `product_kernel[grid](...)` would look the variant up again, which takes longer than the product does. These
         # arguments are Triton's own: the grid, the stream, the function, its metadata, and three that profilers use.
+        compiled = self.compiled
         stream = torch._C._cuda_getCurrentRawStream(device)
         head = (self.programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None)
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in others]

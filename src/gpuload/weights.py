@@ -169,10 +169,10 @@ def load(
         open_options: Those of `gpuload.open`.
     """
     started = time.perf_counter()
-    with together(group, device):
+    with together(group, device) as ranks:
         check_progress(progress)
         checkpoint, targets = _targets(source, device, dtype, dequantize, backend, **open_options)
-        weights = load_targets(targets, backend, progress, group, started)
+        weights = load_targets(targets, backend, progress, ranks, started)
     weights.metadata = checkpoint.metadata
     return weights
 
@@ -196,7 +196,7 @@ def stream(
     The arguments are those of `gpuload.load`.
     """
     started = time.perf_counter()
-    with together(group, device):
+    with together(group, device) as ranks:
         check_progress(progress)
         _, targets = _targets(source, device, dtype, dequantize, backend, **open_options)
-    return transfer(targets, Call(backend, progress, group, time.perf_counter() - started, bounded=True))
+    return transfer(targets, Call(backend, progress, ranks, time.perf_counter() - started, bounded=True))

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import vocabularies
 from files import assert_same, randn, write_json, write_safetensors
 from gpuload.cli.main import main
+from servers import serving
 
 CHAT = [{"role": "user", "content": "Hello"}]
 
@@ -129,6 +130,15 @@ def test_what_belongs_with_a_model_is_copied_and_leaves_with_it(convert, tmp_pat
     convert(other, "--overwrite")
     left = ["config.json", "model.safetensors", "modeling.py", "tokenizer_notes.md"]
     assert sorted(path.name for path in out.iterdir()) == left
+
+
+def test_a_server_that_lists_nothing(convert, tmp_path):
+    write_safetensors(tmp_path / "in/model.safetensors", {"w": randn(2)}, {"model_type": "any"})
+    for name in "tokenizer.json", "modules.json", "1_Pooling/config.json":
+        write_json(tmp_path / "in" / name, {})
+    with serving(tmp_path / "in") as server:
+        convert(server.url)
+    assert contents(tmp_path / "out").keys() == contents(tmp_path / "in").keys()
 
 
 def test_parts_that_are_not_copied_are_named(convert, tmp_path):

@@ -13,6 +13,7 @@ import gpuload
 import vocabularies
 from files import randn, write_gguf, write_json, write_safetensors
 from gpuload.integrations.transformers.pre_tokenizers import PRE_TOKENIZERS
+from servers import BUCKET, serving
 from vocabularies import BYTE, BYTES, CONTROL, CORPUS, KINDS, NORMAL, SPACE, UNKNOWN, UNUSED
 
 TEXTS = [*CORPUS, "", "the  other   fox", "Hello 🦙 ÿ\nthere", "THE foxes' jumping", "<|turn|>the fox<|turn|> the dog"]
@@ -161,6 +162,7 @@ def test_sources(tmp_path):
     write_gguf(tmp_path / "gguf/m-Q4_0.gguf", {"w": randn(2)})
     weights = write_safetensors(tmp_path / "hf/model.safetensors", {"w": randn(2)})
     other.save_pretrained(weights.parent)
+    write_json(file.parent / "tokenizer_config.json", {"tokenizer_class": "GPT2Tokenizer"})
     for source in file, str(file), [file], gpuload.open(file), file.parent:
         options = {"variant": "Q8_0"} if source == file.parent else {}
         assert gpuload.load_tokenizer(source, **options).get_vocab() == original.get_vocab()
@@ -173,6 +175,18 @@ def test_sources(tmp_path):
         gpuload.load_tokenizer(weights.parent, use_fast=False)
     with pytest.raises(FileNotFoundError):
         gpuload.load_tokenizer(tmp_path / "absent")
+
+
+def test_urls(tmp_path):
+    original, metadata = made("gemma4")
+    write_gguf(tmp_path / "m.gguf", {"w": randn(2)}, metadata=metadata)
+    original.save_pretrained(tmp_path / "hf")
+    with serving(tmp_path) as server:
+        for name in "m.gguf", "hf":
+            by_http = gpuload.load_tokenizer(f"{server.url}/{name}")
+            by_s3 = gpuload.load_tokenizer(f"s3://{BUCKET}/{name}", storage_options=server.s3_options)
+            for tokenizer in by_http, by_s3:
+                assert tokenizer.apply_chat_template(CHAT) == original.apply_chat_template(CHAT)
 
 
 def test_a_folder_with_no_vocabulary_is_refused_and_not_given_an_empty_one(tmp_path):

@@ -17,7 +17,7 @@ from torch import nn
 from transformers import core_model_loading as steps
 
 import gpuload
-from files import assert_same, randn, write_safetensors
+from files import assert_same, randn, write_json, write_safetensors
 from gpuload.integrations.transformers import building
 from llama_cpp import logits
 
@@ -256,6 +256,16 @@ def test_a_prediction_layer_is_left_out(tmp_path):
             gpuload.from_pretrained(tmp_path, num_hidden_layers=count)
 
 
+def test_an_adapter_is_not_passed_over(tmp_path):
+    for folder in tmp_path / "alone", saved(tmp_path / "both", "llama", **SMALL):
+        write_safetensors(folder / "adapter_model.safetensors", {"q_proj.lora_A.weight": randn(2, 32)})
+        write_json(folder / "adapter_config.json", {"peft_type": "LORA"})
+    with pytest.raises(gpuload.CheckpointError, match="load its base model"):
+        gpuload.from_pretrained(tmp_path / "alone")
+    with pytest.warns(UserWarning, match="adapter beside it is not applied"):
+        gpuload.from_pretrained(tmp_path / "both")
+
+
 REMOTE_CODE = """
 import torch, transformers
 
@@ -295,7 +305,12 @@ QKV = [f"self_attn.{letter}_proj" for letter in "qkv"]
 RULES = {
     "transpose": ("o_proj.weight", "o_proj.weight", [steps.Transpose()], {}),
     "interleave": ("o_proj.weight", "o_proj.weight", [steps.Interleave(dim=1)], {}),
-    "split": ("self_attn.qkv", QKV, [steps.Chunk(), steps.PermuteForRope()], {"self_attn.qkv": (96, 32)}),
+    "split": (
+        "self_attn.qkv",
+        QKV,
+        [steps.Chunk(), steps.PermuteForRope(permute_layer_names=["q_proj"])],
+        {"self_attn.qkv": (96, 32)},
+    ),
     "join": (["mlp.b", "mlp.a"], "mlp.up_proj", [steps.Concatenate(1)], {"mlp.a": (32, 8), "mlp.b": (32, 24)}),
 }
 

@@ -211,7 +211,8 @@ def test_where_the_configuration_comes_from(converted, tmp_path):
     write_json(tmp_path / "config.json", {"model_type": "qwen3"})
     assert gpuload.from_pretrained(path).config.rms_norm_eps == 1e-6
     write_json(tmp_path / "config.json", fields | {"rms_norm_eps": 0.25})
-    assert gpuload.from_pretrained(path).config.rms_norm_eps == 0.25
+    with pytest.warns(UserWarning, match="contradicts"):
+        assert gpuload.from_pretrained(path).config.rms_norm_eps == 0.25
     for config in model.hf, str(model.hf / "config.json"), fields, model.model.config:
         assert gpuload.from_pretrained(path, config=config).config.rms_norm_eps == 1e-6
     with pytest.raises(gpuload.CheckpointError, match=r"unexpected: model\.layers\.1\."):

@@ -124,6 +124,22 @@ def own_shards(rank, patch):
 
 
 @scenario
+def filling_a_module(rank, patch):
+    module = torch.nn.ParameterDict({name: torch.zeros_like(tensor, device=DEVICE) for name, tensor in DENSE.items()})
+    counts, preadv = [], os.preadv
+    patch(os, "preadv", lambda *args: counts.append(got := preadv(*args)) or got)
+    gpuload.load_into(module, FOLDER / "dense", group=dist.group.WORLD)
+    assert_same(module.state_dict(), DENSE)
+    return sum(counts) / sum(tensor.nbytes for tensor in DENSE.values())
+
+
+@scenario
+def failing_to_fit(rank, patch):
+    kept = {name: tensor.clone() for name, tensor in DENSE.items() if (rank, name) != (1, "t03")}
+    gpuload.load_into(torch.nn.ParameterDict(kept), FOLDER / "dense", group=dist.group.WORLD)
+
+
+@scenario
 def failing_before(rank, patch):
     load(FOLDER / ("absent" if rank == 1 else "dense"))
 

@@ -36,6 +36,10 @@ def test_each_byte_is_read_once(outcomes):
         assert rank["ranks"] == world
 
 
+def test_load_into_shares_its_reads(outcomes):
+    assert max(outcomes["filling_a_module"]) <= 1.1 / outcomes["world"]
+
+
 def test_ranks_settle_on_the_least_of_their_settings(outcomes):
     world = outcomes["world"]
     assert outcomes["copies_on_each_host_with_settings_of_their_own"] == [[world, 2]] * world
@@ -69,6 +73,7 @@ def test_shards_are_read_by_their_own_ranks(outcomes):
         ("failing_during_a_stream", "OSError: the disk is gone"),
         ("failing_in_own_shards", "OSError: the disk is gone"),
         ("failing_to_keep_the_file", "CheckpointError: "),
+        ("failing_to_fit", "CheckpointError: "),
         ("cancelled", "ZeroDivisionError"),
     ],
 )

@@ -35,7 +35,7 @@ class Call(NamedTuple):
 
     backend: str
     progress: Progress
-    group: Any = None
+    group: Any = None  # as `together` takes it
     opening_seconds: float | None = None  # None for a load that gpuload makes for itself, which is not logged
     bounded: bool = False  # only so much is read ahead of the caller; otherwise everything must fit
 
@@ -43,8 +43,7 @@ class Call(NamedTuple):
 def transfer(targets: Sequence[Target], call: Call) -> Generator[Named, None, Report]:
     """Yield each target, complete, in file order."""
     started = time.perf_counter()
-    gpu = next((target.device for target in targets if target.device.type == "cuda"), None)
-    with together(call.group, gpu) as ranks:
+    with together(call.group) as ranks:
         run = _Run(targets, call, ranks)
         planned = time.perf_counter()
         try:

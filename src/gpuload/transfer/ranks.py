@@ -42,7 +42,7 @@ class Ranks:
         with self.collectives():
             failures = self._failures(None)
             if failures:
-                raise RuntimeError(printable("; ".join(failures)))
+                raise RuntimeError("\n".join(map(printable, "; ".join(failures).split("\n"))))
 
     def tell(self, error: BaseException) -> None:
         if getattr(error, _TOLD, False):
@@ -83,9 +83,12 @@ def _wire(backend: str, device: Device | None) -> torch.device:
 
 
 @contextmanager
-def together(group: Any, device: Device | None) -> Iterator[Ranks | None]:
-    """No rank leaves without an error unless all do. Gives None if there is no group, or only one rank."""
-    ranks = None if group is None else Ranks(group, device)
+def together(group: Any, device: Device | None = None) -> Iterator[Ranks | None]:
+    """No rank leaves without an error unless all do. Gives None if there is no group, or only one rank.
+
+    Within it, pass on what it gives as the group, so that all of a call's collectives use one device.
+    """
+    ranks = group if group is None or isinstance(group, Ranks) else Ranks(group, device)
     if ranks is None or ranks.size == 1:
         yield None
         return

@@ -12,7 +12,7 @@ import torch
 
 from gpuload import checkpoint as checkpoints
 from gpuload.checkpoint import Checkpoint, Source, origin_of
-from gpuload.errors import listing, warn
+from gpuload.errors import fault, listing, warn
 from gpuload.integrations.transformers import building, classes, configuration, gguf_models
 from gpuload.integrations.transformers.options import Options, asked_dtype, override, sorted_options
 from gpuload.layout.roles import parse_name
@@ -76,6 +76,7 @@ def from_pretrained(
 
         defaults = {} if isinstance(source, Checkpoint) else {"names": "hf"}
         checkpoint = checkpoints.opened(source, **defaults | chosen.open)
+        _account_for_adapter(checkpoint)
         settings = _settings(checkpoint, config, _name_or_path(source, checkpoint), chosen)
         model_class = classes.resolve(settings, model_class, chosen)
         if dtype == "auto" and settings.dtype in _MODEL_DTYPES:
@@ -101,6 +102,17 @@ def model_dtype(checkpoint: Checkpoint) -> torch.dtype:
     for tensor in checkpoint.values():
         elements[result_dtype(tensor.stored_as, None, decoded)] += math.prod(tensor.shape)
     return next((dtype for dtype, _ in elements.most_common() if dtype in _MODEL_DTYPES), decoded)
+
+
+def _account_for_adapter(checkpoint: Checkpoint) -> None:
+    """transformers applies an adapter that it finds in a model's folder."""
+    origin = origin_of(checkpoint)
+    if origin.kind == "gguf" or origin.sidecars.get("adapter_config.json") is None:
+        return
+    remedy = "add it to the model with peft.PeftModel.from_pretrained"
+    if origin.blob.basename.startswith("adapter_model"):
+        raise fault(origin.blob, f"this is a PEFT adapter; load its base model, and {remedy}")
+    warn(f"{origin.blob}: the PEFT adapter beside it is not applied; unless it is merged already, {remedy}")
 
 
 def _name_or_path(source: Source, checkpoint: Checkpoint) -> str:

@@ -11,7 +11,7 @@ from gpuload.checkpoint import Checkpoint, Source, origin_of
 from gpuload.errors import CheckpointError, fault
 from gpuload.integrations.transformers.companions import TOKENIZER, VOCABULARIES, Files, read_files
 from gpuload.integrations.transformers.configuration import import_transformers
-from gpuload.readers.locate import companions, matching
+from gpuload.readers.locate import PathLike, companions, matching
 from gpuload.readers.source import Origin
 from gpuload.storage.access import Access
 from gpuload.storage.local import Folder
@@ -35,10 +35,9 @@ def load_tokenizer(source: Source, **open_options: Any) -> Any:
 
     if isinstance(source, str | os.PathLike) and not _names_a_file(os.fspath(source)):
         access = Access(**{key: value for key, value in open_options.items() if key not in _OF_THE_WEIGHTS})
-        with suppress(FileNotFoundError):  # a repository that has only GGUFs; `open` reports one that is absent
-            folder = companions(source, _NEEDED, access)
-            if matching(folder, (*VOCABULARIES, "tokenizer_config.json")):
-                return _from_folder(folder)
+        own = _own_tokenizer(source, access)
+        if own is not None:
+            return own
 
     if not isinstance(source, Checkpoint):
         open_options["names"] = "stored"  # the architecture need not be known
@@ -73,6 +72,19 @@ def from_files(files: Files, where: object) -> Any:
 def _names_a_file(source: str) -> bool:
     path, _, _query = source.partition("?")
     return os.path.isfile(os.path.expanduser(source)) or path.lower().endswith(".gguf")
+
+
+def _own_tokenizer(source: PathLike, access: Access) -> Any:
+    """That of a folder or a Hub id, whatever its weights are. None if its files make no tokenizer."""
+    try:
+        folder = companions(source, _NEEDED, access)
+    except FileNotFoundError:  # a repository with only GGUFs, or one that is absent, which `open` will report
+        return None
+    if matching(folder, VOCABULARIES):
+        return _from_folder(folder)
+    with suppress(CheckpointError):  # a few need no vocabulary, but beside a GGUF these are only leftovers
+        return _from_folder(folder)
+    return None
 
 
 def _from_folder(folder: Store) -> Any:
