@@ -67,7 +67,7 @@ def load_into(
         **open_options: Those of `gpuload.open`.
     """
     started = time.perf_counter()
-    with together(group, device), torch.inference_mode(False):  # new parameters must be fit for training
+    with together(group, device) as ranks, torch.inference_mode(False):  # new parameters must be fit for training
         request = Request(device, device_map, dtype, dequantize)
         request.check()
         check_progress(progress)
@@ -75,7 +75,7 @@ def load_into(
         missing, extra = fitting.result if strict else ([], [])
         is_safe = not missing and fitting.are_apart(extra)
         fitting.require(missing, extra, "pass strict=False to leave these out" if is_safe else "")
-        fill(fitting, request, progress=progress, group=group, started=started)
+        fill(fitting, request, progress=progress, group=ranks, started=started)
     return fitting.result
 
 

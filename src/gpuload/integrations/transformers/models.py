@@ -65,7 +65,7 @@ def from_pretrained(
             fields of the configuration, such as `num_labels`.
     """
     started = time.perf_counter()
-    with together(group, device), torch.inference_mode(False):  # the model must be fit for training
+    with together(group, device) as ranks, torch.inference_mode(False):  # the model must be fit for training
         chosen = sorted_options(options)
         dtype = asked_dtype(dtype, chosen.torch_dtype)
         if device_map is None:
@@ -91,7 +91,7 @@ def from_pretrained(
         if model.can_generate():
             model.generation_config = _generation_config(checkpoint, model.config, config, chosen)
         building.initialise(model, fitting.slots, fitting.fillings)
-        fill(fitting, request, progress=progress, group=group, started=started)
+        fill(fitting, request, progress=progress, group=ranks, started=started)
     return model.eval()
 
 
