@@ -35,10 +35,12 @@ Tensors = dict[str, LazyTensor]
 
 @dataclass(frozen=True)
 class Stats:
+    """A checkpoint's totals."""
+
     tensors: int
     elements: int
-    nbytes: int
-    layers: int
+    nbytes: int  # as stored
+    layers: int  # the distinct layer numbers in the names
     bits_per_weight: float
     formats: dict[str, int]  # tensors of each
 
@@ -89,6 +91,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     @property
     def stats(self) -> Stats:
+        """The totals: `tensors`, `elements`, `nbytes`, `layers`, `bits_per_weight` and `formats`."""
         elements = sum(math.prod(tensor.shape) for tensor in self.values())
         nbytes = sum(tensor.nbytes for tensor in self.values())
         layers = {parse_name(name).layer for name in self} - {None}
@@ -97,19 +100,39 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return Stats(len(self), elements, nbytes, len(layers), bits, dict(formats.most_common()))
 
     def select(self, *patterns: Pattern) -> Checkpoint:
-        """The tensors that match any of the patterns. Each is a name, a glob, or a function of the name."""
+        """A checkpoint of the tensors that match any of the patterns.
+
+            checkpoint.select("model.layers.0.*", lambda name: "norm" in name)
+
+        Args:
+            patterns: Each is a name, an `fnmatch` glob, or a function of the name. One that matches nothing raises.
+        """
         if not patterns:
             raise ValueError("select() needs at least one pattern")
         names = Names(self._tensors)
-        kept = {name for pattern in patterns for name in names.matching(pattern)}
+        kept: set[str] = set()
+        for pattern in patterns:
+            kept.update(names.matching(pattern))
         return with_tensors(self, {name: tensor for name, tensor in self._tensors.items() if name in kept})
 
     def rename(self, function: Callable[[str], str]) -> Checkpoint:
-        """Each tensor under `function(name)`. Two names that collide raise."""
+        """A checkpoint of the same tensors under other names.
+
+        Args:
+            function: Gives each tensor's new name from its old one. Two that collide raise.
+        """
         return with_tensors(self, naming.renamed(self, function))
 
     def shard(self, dims: Mapping[str, int], *, rank: int, world_size: int) -> Checkpoint:
-        """One rank's slice of each tensor that a pattern matches, along that pattern's dimension. Others stay whole."""
+        """A checkpoint of one rank's slices, cut as `torch.chunk` would. Tensors that no pattern matches stay whole.
+
+            checkpoint.shard({"*.q_proj.weight": 0, "*.o_proj.weight": 1}, rank=1, world_size=2)
+
+        Args:
+            dims: For each name or `fnmatch` glob, the dimension along which its tensors are cut.
+            rank: Which slice, from 0.
+            world_size: How many slices there are.
+        """
         if not 0 <= rank < world_size:
             raise ValueError(f"rank {rank} is not in a world of size {world_size}")
         names = Names(self._tensors)
@@ -119,7 +142,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
             for name in names.matching(pattern):
                 tensors[name] = shards.share(name, self[name], dim, rank, world_size)
                 earlier = chosen.setdefault(name, dim)
-                if (earlier - dim) % len(self[name].shape):
+                dimensions = len(self[name].shape)
+                if earlier % dimensions != dim % dimensions:  # either may count from the end
                     raise ValueError(f"patterns cut {name!r} along both {earlier} and {dim}; call shard() twice")
         return with_tensors(self, tensors)
 
@@ -134,6 +158,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
 
 def origin_of(checkpoint: Checkpoint) -> Origin:
+    """Its first file, that file's metadata, and the sidecars beside it."""
     return checkpoint._opening.origin
 
 
@@ -160,8 +185,9 @@ def with_experts(checkpoint: Checkpoint, layout: str) -> Checkpoint:
     if checkpoint._opening.has_stored_names or expert_layouts.layout_of(checkpoint) == layout:
         return checkpoint
     configured = expert_layouts.configured_count(settings_of(checkpoint))
-    opening = checkpoint._opening._replace(options=checkpoint._opening.options._replace(experts=layout))
-    return Checkpoint(expert_layouts.arranged(checkpoint._tensors, layout, configured), opening)
+    tensors = expert_layouts.arranged(checkpoint._tensors, layout, configured)
+    options = checkpoint._opening.options._replace(experts=layout)
+    return Checkpoint(tensors, checkpoint._opening._replace(options=options))
 
 
 Source = PathLike | Sequence[PathLike] | Checkpoint
@@ -180,7 +206,9 @@ def open(
     local_files_only: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
-    """Read and validate a checkpoint's headers.
+    """Read and validate a checkpoint's headers, and none of its weights.
+
+        checkpoint = gpuload.open("my-model", experts="fused")
 
     Args:
         source: A file, a folder, a URL of either, a list of files, or a Hub id. A `Checkpoint` is returned as it is,
@@ -196,9 +224,8 @@ def open(
         storage_options: For a URL: obstore's configuration keys, `client_options`, `retry_config` and
             `credential_provider`.
     """
-    for option, value, allowed in ("names", names, NAMES), ("experts", experts, EXPERTS):
-        if value is not None and value not in allowed:
-            raise ValueError(f"{option} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+    _check_choice("names", names, NAMES)
+    _check_choice("experts", experts, EXPERTS)
     access = Access(revision, subfolder, token, cache_dir, local_files_only, storage_options)
     if isinstance(source, Checkpoint):
         _require_opened_with(source._opening, names, experts, variant, access)
@@ -210,9 +237,15 @@ def open(
 
 def opened(source: Source, **options: Any) -> Checkpoint:
     """`open`, for a function that passes on its own keywords."""
-    if unknown := [key for key in options if key not in OPEN_OPTIONS]:
-        raise TypeError(f"unexpected keyword argument {unknown[0]!r}; a source's options are {', '.join(OPEN_OPTIONS)}")
+    for key in options:
+        if key not in OPEN_OPTIONS:
+            raise TypeError(f"unexpected keyword argument {key!r}; a source's options are {', '.join(OPEN_OPTIONS)}")
     return open(source, **options)
+
+
+def _check_choice(option: str, value: str | None, allowed: Sequence[str]) -> None:
+    if value is not None and value not in allowed:
+        raise ValueError(f"{option} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
 
 
 def _require_opened_with(
@@ -241,18 +274,22 @@ def _require_opened_with(
 
 @collector_paused()
 def laid_out(contents: Contents, options: Options) -> Checkpoint:
+    """The checkpoint that these headers make, under the names and the experts' layout that were asked for."""
     origin = contents.origin
-    stored = _whole(contents.tensors) if origin.kind == "gguf" else {}
+    is_gguf = origin.kind == "gguf"
+    stored = _whole(contents.tensors) if is_gguf else {}
     tensors = None
     if options.names != "stored":
         small_values.prefetch(contents)
-        tensors = _from_gguf(contents, options) if origin.kind == "gguf" else _from_safetensors(contents, options)
+        tensors = _from_gguf(contents, options) if is_gguf else _from_safetensors(contents, options)
+
+    opening = _Opening(origin, options, has_stored_names=tensors is None, stored=stored)
     if tensors is None:
         raw = quantized.uncast({**_whole(contents.tensors), **contents.sliced})
-        return Checkpoint(gate_up.marked(raw), _Opening(origin, options, True, stored))
+        return Checkpoint(gate_up.marked(raw), opening)
     if options.names == "llama":
         tensors = naming.in_llama_style(tensors, _model_type(origin))
-    return Checkpoint(tensors, _Opening(origin, options, False, stored))
+    return Checkpoint(tensors, opening)
 
 
 def _whole(stored: Mapping[str, lazy.Stored]) -> Tensors:
@@ -264,10 +301,13 @@ def _from_gguf(contents: Contents, options: Options) -> Tensors | None:
     origin = contents.origin
     required = options.names != "auto"
     tensors = llama_cpp.hugging_face_form(_whole(contents.tensors), origin.metadata, origin.blob, required)
-    return None if tensors is None else expert_layouts.arranged(tensors, options.experts)
+    if tensors is None:
+        return None
+    return expert_layouts.arranged(tensors, options.experts)
 
 
 def _from_safetensors(contents: Contents, options: Options) -> Tensors:
+    """Join each quantized layer's parts, and arrange the experts. Of experts that are alike, one stands for all."""
     configured = expert_layouts.configured_count(contents.origin.sidecars.settings())
     quantization = quantized.configured(contents.origin)
     if quantization and contents.sliced:
@@ -277,7 +317,8 @@ def _from_safetensors(contents: Contents, options: Options) -> Tensors:
     if options.experts != "separate":
         folded = alike.folded(contents.tensors, configured, quantized.variation(quantization))
     tensors = quantized.grouped({**_whole(folded.tensors), **contents.sliced}, quantization)
-    return expert_layouts.arranged(alike.unfolded(tensors, folded.alike), options.experts, configured)
+    tensors = alike.unfolded(tensors, folded.alike)
+    return expert_layouts.arranged(tensors, options.experts, configured)
 
 
 def _model_type(origin: Origin) -> str:

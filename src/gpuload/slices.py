@@ -43,37 +43,50 @@ class Slice:
         return replace(self, _ranges=tuple(ranges), _dims=tuple(dims))
 
     def load(self, device: Any = None, dtype: Any = None) -> Any:
-        """Read it into a dense tensor. `device` and `dtype` are as in `gpuload.load`."""
+        """Read it into a dense tensor.
+
+        Args:
+            device: None is CUDA if there is one, and otherwise the CPU.
+            dtype: What floating values are cast to. None is the dtype that `gpuload.load` would give.
+        """
         tensor = self._tensor
         trimming = []
         for dim, wanted in enumerate(self._ranges):
             tensor, start = _covering(tensor, dim, wanted)
-            trimming.append(slice(wanted.start - start, wanted.start - start + len(wanted)))
-        loaded = importlib.import_module("gpuload.weights").load_part(tensor, self._tensor, device, dtype)
+            skipped = wanted.start - start
+            trimming.append(slice(skipped, skipped + len(wanted)))
+        weights = importlib.import_module("gpuload.weights")  # it imports torch, and lies above this module
+        loaded = weights.load_part(tensor, self._tensor, device, dtype)
         if loaded.numel() > math.prod(self.shape):
             loaded = loaded[tuple(trimming)].flatten().clone()
         return loaded.reshape(self.shape)
 
 
 def whole(tensor: LazyTensor) -> Slice:
-    return Slice(tensor, tuple(map(range, tensor.shape)), tuple(range(len(tensor.shape))))
+    ranges = tuple(range(size) for size in tensor.shape)
+    return Slice(tensor, ranges, tuple(range(len(ranges))))
 
 
 def _spelled_out(index: Any, rank: int) -> list[int | slice]:
-    """An integer or a slice for each dimension."""
-    items = [_checked(item) for item in (index if isinstance(index, tuple) else [index])]
+    """An integer or a slice for each of `rank` dimensions."""
+    if not isinstance(index, tuple):
+        index = (index,)
+    items = [_checked(item) for item in index]
     if ... not in items:
         items.append(...)
-    if items.count(...) > 1 or len(items) - 1 > rank:
+    given = len(items) - 1
+    if items.count(...) > 1 or given > rank:
         raise IndexError(f"too many indices for {rank} dimensions")
-    at = items.index(...)
-    return [*items[:at], *[slice(None)] * (rank - len(items) + 1), *items[at + 1 :]]
+    ellipsis = items.index(...)
+    items[ellipsis : ellipsis + 1] = [slice(None)] * (rank - given)
+    return items
 
 
 def _checked(item: Any) -> Any:
     if item is ... or (isinstance(item, slice) and item.step in (None, 1)):
         return item
-    if isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "ndim", 0):
+    dimensions: int = getattr(item, "ndim", 0)  # an array of one element has `__index__` too
+    if isinstance(item, bool) or not hasattr(item, "__index__") or dimensions:
         raise TypeError(f"a tensor in a file takes integers and slices of step 1, not {item!r}; load it first")
     return operator.index(item)
 
@@ -82,15 +95,15 @@ def _covering(tensor: LazyTensor, dim: int, wanted: range) -> tuple[LazyTensor, 
     """The whole blocks that hold these positions of a dimension, and the position at which they start."""
     if len(wanted) == tensor.shape[dim]:
         return tensor, 0
-    units = [
-        lazy.granule(piece, index) * axis.step
-        for piece in tensor.pieces
-        for index, axis in enumerate(piece.axes)
-        if axis.dim == dim and lazy.granule(piece, index) > 1
-    ]
-    unit = math.lcm(*units)
+    unit = 1  # every piece can be cut at multiples of this
+    for piece in tensor.pieces:
+        for index, axis in enumerate(piece.axes):
+            granule = lazy.granule(piece, index)
+            if axis.dim == dim and granule > 1:
+                unit = math.lcm(unit, granule * axis.step)
     start = wanted.start - wanted.start % unit
-    stop = min(wanted.start + len(wanted) + -(wanted.start + len(wanted)) % unit, tensor.shape[dim])
+    stop = wanted.start + len(wanted)  # an empty range may have its own stop before its start
+    stop = min(math.ceil(stop / unit) * unit, tensor.shape[dim])
     try:
         return lazy.narrow(tensor, dim, start, stop), start
     except CheckpointError:  # its blocks cross rows, or do not line up from one piece to the next

@@ -32,8 +32,19 @@ from gpuload.transfer.targets import Target, check_dtype, configured_dtype, deco
 _FORMAT_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
+def _format_name(tensor: torch.Tensor) -> str:
+    if isinstance(tensor, QuantTensor):
+        return tensor.format
+    return _FORMAT_NAMES.get(tensor.dtype, str(tensor.dtype))
+
+
 class WeightMap(dict[str, torch.Tensor]):
-    """A dict of loaded tensors, dense or packed, with the checkpoint's `metadata` and the load's `report`."""
+    """A dict of loaded tensors, dense or packed, with the checkpoint's `metadata` and the load's `report`.
+
+    Args:
+        tensors: By name, as `dict` takes them.
+        metadata: A GGUF's keys and values, or safetensors' `__metadata__`.
+    """
 
     report: Report | None = None  # only on the map that `load` returned
 
@@ -50,24 +61,44 @@ class WeightMap(dict[str, torch.Tensor]):
 
     def dense(self) -> WeightMap:
         """The entries that are not packed."""
-        return WeightMap({name: t for name, t in self.items() if not isinstance(t, QuantTensor)}, self.metadata)
+        entries = {name: tensor for name, tensor in self.items() if not isinstance(tensor, QuantTensor)}
+        return WeightMap(entries, self.metadata)
 
     def quantized(self) -> WeightMap:
-        """The entries that are QuantTensors."""
-        return WeightMap({name: t for name, t in self.items() if isinstance(t, QuantTensor)}, self.metadata)
+        """The entries that are packed, as `QuantTensor`s."""
+        entries = {name: tensor for name, tensor in self.items() if isinstance(tensor, QuantTensor)}
+        return WeightMap(entries, self.metadata)
 
     def subtree(self, prefix: str) -> WeightMap:
-        """The entries below a module, named as that module names them."""
-        start = prefix.removesuffix(".") + "." if prefix else ""
+        """The entries below a module, named as that module's `load_state_dict` wants them.
+
+        Args:
+            prefix: The module's name, such as "model.layers.0". One with no entries raises `KeyError`.
+        """
+        if not prefix:
+            return self.copy()
+        start = prefix.removesuffix(".") + "."
         below = {name.removeprefix(start): tensor for name, tensor in self.items() if name.startswith(start)}
-        return WeightMap(below, self.metadata) if below or not prefix else self.__missing__(f"{start}*")
+        if not below:
+            self.__missing__(f"{start}*")
+        return WeightMap(below, self.metadata)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write one `.safetensors` file, or a folder of shards. Packed weights are written decoded."""
+        """Write the tensors as safetensors, under their names here. Packed weights are written decoded.
+
+        Args:
+            path: A `.safetensors` file, or a folder for shards.
+            overwrite: Replace a checkpoint that is there. Otherwise that raises `FileExistsError`.
+        """
         sizes = {name: tensor.numel() * tensor.itemsize for name, tensor in self.items()}
-        write_weights(path, sizes, lambda names: {name: self[name] for name in names}, overwrite=overwrite)
+
+        def fetch(names: list[str]) -> dict[str, torch.Tensor]:
+            return {name: self[name] for name in names}
+
+        write_weights(path, sizes, fetch, overwrite=overwrite)
 
     def copy(self) -> WeightMap:
+        """Another map of the same tensors."""
         return WeightMap(self, self.metadata)
 
     __copy__ = copy
@@ -80,16 +111,18 @@ class WeightMap(dict[str, torch.Tensor]):
         return OrderedDict, (), None, None, iter(self.items())
 
     def __missing__(self, name: str) -> NoReturn:
+        message = f"no tensor {name!r}"
         near = difflib.get_close_matches(str(name), self, n=3)
-        raise KeyError(f"no tensor {name!r}" + (f"; did you mean {' or '.join(map(repr, near))}?" if near else ""))
+        if near:
+            message += f"; did you mean {' or '.join(map(repr, near))}?"
+        raise KeyError(message)
 
     def _rows(self) -> list[manifest.Row]:
-        def format(tensor: torch.Tensor) -> str:
-            return str(
-                tensor.format if isinstance(tensor, QuantTensor) else _FORMAT_NAMES.get(tensor.dtype, tensor.dtype)
-            )
-
-        return [manifest.Row(name, 1, f"{format(t)} {t.device}", tuple(t.shape), t.nbytes) for name, t in self.items()]
+        rows = []
+        for name, tensor in self.items():
+            format_and_device = f"{_format_name(tensor)} {tensor.device}"
+            rows.append(manifest.Row(name, 1, format_and_device, tuple(tensor.shape), tensor.nbytes))
+        return rows
 
     def __repr__(self) -> str:
         return manifest.as_text("WeightMap", self._rows())
@@ -101,27 +134,31 @@ class WeightMap(dict[str, torch.Tensor]):
 def _targets(
     source: Source, device: Device | None, dtype: torch.dtype | None, dequantize: bool, backend: str, **options: Any
 ) -> tuple[Checkpoint, list[Target]]:
+    """Check the arguments of `load`, open its source, and say what each tensor is to become."""
     where = resolve_device(device)
     check_dtype(dtype)
     check_backend(backend, where)
     checkpoint = opened(source, **options)
     decoded = decoded_dtype(checkpoint)
-    targets = [
-        target(name, tensor, where, result_dtype(tensor.stored_as, dtype, decoded), dequantize)
-        for name, tensor in checkpoint.items()
-    ]
+    targets = []
+    for name, tensor in checkpoint.items():
+        own_dtype = result_dtype(tensor.stored_as, dtype, decoded)
+        targets.append(target(name, tensor, where, own_dtype, dequantize))
     return checkpoint, targets
 
 
 def load_targets(
     targets: Sequence[Target], backend: str, progress: Progress, group: Any = None, started: float | None = None
 ) -> WeightMap:
-    """`started` is the `perf_counter` at the user's call. Without it the load is gpuload's own, and is not logged."""
+    """Load them all, or none.
+
+    `started` is the `perf_counter` at the user's call. Without it the load is gpuload's own, and is not logged.
+    """
     opening_seconds = None if started is None else time.perf_counter() - started
     weights = WeightMap()
     try:
         with closing(transfer(targets, Call(backend, progress, group, opening_seconds))) as tensors:
-            while True:
+            while True:  # a `for` loop would drop the report that the generator returns
                 weights.update([next(tensors)])
     except StopIteration as end:
         weights.report = end.value
@@ -133,11 +170,12 @@ def load_targets(
 
 
 def load_part(part: LazyTensor, whole: LazyTensor, device: Device | None, dtype: torch.dtype | None) -> torch.Tensor:
-    """In the dtype that `load` would give the whole."""
+    """A slice of a tensor, dense, in the dtype that `load` would give the whole."""
     check_dtype(dtype)
     decoded = torch.bfloat16
     if is_scaled(whole):
-        decoded = configured_dtype(Sidecars(whole.pieces[0].stored[0].blob.folder).settings())
+        file = whole.pieces[0].stored[0].blob
+        decoded = configured_dtype(Sidecars(file.folder).settings())
     name = whole.pieces[0].name if whole.pieces else ""
     wanted = target(name, part, resolve_device(device), result_dtype(whole.stored_as, dtype, decoded))
     return load_targets([wanted], "auto", progress=False)[name]
@@ -199,4 +237,5 @@ def stream(
     with together(group, device) as ranks:
         check_progress(progress)
         _, targets = _targets(source, device, dtype, dequantize, backend, **open_options)
-    return transfer(targets, Call(backend, progress, ranks, time.perf_counter() - started, bounded=True))
+    opening_seconds = time.perf_counter() - started
+    return transfer(targets, Call(backend, progress, ranks, opening_seconds, streaming=True))

@@ -15,6 +15,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def resolve_device(device: Device | None) -> torch.device:
+    """The CPU, or a GPU with its index. None is the current GPU if there is one, and an integer is a GPU's index."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
@@ -45,7 +46,8 @@ def host_buffer(nbytes: int, pinned: bool) -> torch.Tensor:
     if nbytes < _HUGE_PAGE:
         return empty([nbytes], torch.uint8, "cpu")
     # A mapping of its own, since the heap's free memory is often in small pages already.
-    memory = torch.frombuffer(mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+    mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    memory = torch.frombuffer(mapping, dtype=torch.uint8)
     skipped = -memory.data_ptr() % _HUGE_PAGE
     native.advise_huge_pages(memory.data_ptr() + skipped, nbytes)
     return memory[skipped : skipped + nbytes]

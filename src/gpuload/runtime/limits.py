@@ -2,7 +2,6 @@
 
 import bisect
 import functools
-import math
 import os
 import re
 import sys
@@ -14,6 +13,13 @@ import torch
 
 _ROOT = Path("/")
 MIB = 1 << 20
+
+# How torch's allocator takes memory from a GPU: in segments, from which it cuts tensors.
+SMALL_TENSOR = MIB  # tensors up to this size share segments of SEGMENT_UNIT
+OWN_SEGMENT = 10 * MIB  # tensors from this size get a segment of their own, rounded up to SEGMENT_UNIT
+SEGMENT_UNIT = 2 * MIB
+_SHARED_SEGMENT = 20 * MIB  # tensors in between share segments of this size
+_TENSOR_UNIT = 512  # every tensor is rounded up to this
 
 
 def _text(path: Path) -> str:
@@ -41,10 +47,12 @@ def cores() -> int:
     """By the affinity mask and the cgroups' quotas."""
     counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     for group in _cgroups("cpu"):
-        limit = _text(group / "cpu.max") or _text(group / "cpu.cfs_quota_us") + _text(group / "cpu.cfs_period_us")
-        if match := re.fullmatch(r"(\d+)\s(\d+)\s*", limit):
+        version_1 = _text(group / "cpu.cfs_quota_us") + _text(group / "cpu.cfs_period_us")
+        limit = _text(group / "cpu.max") or version_1
+        match = re.fullmatch(r"(\d+)\s(\d+)\s*", limit)  # no quota is "max" or -1
+        if match:
             quota, period = map(int, match.groups())
-            counts.append(math.ceil(quota / period))
+            counts.append(ceil_div(quota, period))
     return min(counts)
 
 
@@ -61,6 +69,7 @@ _CGROUP_VERSIONS = (
 
 
 def _unused(group: Path, limit_file: str, usage_file: str) -> int:
+    """The bytes that are left under one of a cgroup's limits."""
     limit = _text(group / limit_file).strip()
     if not limit.isdecimal():  # absent, or "max"
         return sys.maxsize
@@ -68,7 +77,7 @@ def _unused(group: Path, limit_file: str, usage_file: str) -> int:
 
 
 def host_free_bytes(with_swap: bool = True) -> int:
-    """Where the system does not say, everything fits."""
+    """What the system and every cgroup still allow. Where they do not say, everything fits."""
     info = dict(re.findall(r"(MemAvailable|SwapFree): +(\d+)", _text(_ROOT / "proc/meminfo")))
     memory = 1024 * int(info["MemAvailable"]) if "MemAvailable" in info else sys.maxsize
     swap = 1024 * int(info.get("SwapFree", 0))
@@ -79,7 +88,9 @@ def host_free_bytes(with_swap: bool = True) -> int:
             if unused < memory:
                 cache = sum(map(int, re.findall(files.cache, _text(group / "memory.stat"))))
                 memory = min(memory, unused + cache)
-    return max(memory, 0) + (max(swap, 0) if with_swap else 0)
+    if with_swap:
+        return max(memory, 0) + max(swap, 0)
+    return max(memory, 0)
 
 
 def is_unified(device: torch.device) -> bool:
@@ -101,6 +112,7 @@ def allocator_bytes(device: torch.device) -> AllocatorBytes:
 
 
 def free_bytes(device: torch.device) -> int:
+    """What new tensors can take, counting what torch's allocator holds in its cache."""
     if device.type == "cpu":
         return host_free_bytes()
     free, total = torch.cuda.mem_get_info(device)
@@ -111,11 +123,16 @@ def free_bytes(device: torch.device) -> int:
     return min(free + reserved, allowed) - allocated
 
 
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
 def round_up(number: int, multiple: int) -> int:
     return number + -number % multiple
 
 
 def _rounds_to_segments() -> bool:
+    """False for the allocators that torch can be given instead, which waste next to nothing."""
     options = os.environ.get("PYTORCH_ALLOC_CONF", "") + os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
     return not re.search(r"expandable_segments: *True|backend: *cudaMallocAsync", options)
 
@@ -123,28 +140,32 @@ def _rounds_to_segments() -> bool:
 def reserved_for(sizes: Iterable[int], device: torch.device) -> int:
     """The memory that tensors of these sizes take from a device, if they are allocated in this order.
 
-    On a GPU, torch cuts them from segments: 2 MiB ones for tensors up to 1 MiB, and 20 MiB ones for tensors under
-    10 MiB. Each gets the smallest leftover that holds it.
+    On a GPU, each gets the smallest leftover of a segment that holds it, or else a new segment.
     """
     if device.type == "cpu" or not _rounds_to_segments():
         return sum(sizes)
-    small_leftovers: list[int] = []
+    small_leftovers: list[int] = []  # sorted; torch keeps the two pools apart
     large_leftovers: list[int] = []
     reserved = 0
     for size in filter(None, sizes):
-        size = round_up(size, 512)
-        if size <= MIB:
-            leftovers, segment, least_kept = small_leftovers, 2 * MIB, 512
-        elif size < 10 * MIB:
-            leftovers, segment, least_kept = large_leftovers, 20 * MIB, MIB + 1
-        else:
-            leftovers, segment, least_kept = large_leftovers, round_up(size, 2 * MIB), MIB + 1
+        size = round_up(size, _TENSOR_UNIT)
+        is_small = size <= SMALL_TENSOR
+        leftovers = small_leftovers if is_small else large_leftovers
         fitting = bisect.bisect_left(leftovers, size)
         if fitting < len(leftovers):
             block = leftovers.pop(fitting)
         else:
-            block = segment
-            reserved += segment
-        if block - size >= least_kept:
-            bisect.insort(leftovers, block - size)
+            block = _segment_for(size)
+            reserved += block
+        leftover = block - size
+        if leftover > (0 if is_small else SMALL_TENSOR):  # a lesser one stays with the tensor
+            bisect.insort(leftovers, leftover)
     return reserved
+
+
+def _segment_for(size: int) -> int:
+    if size <= SMALL_TENSOR:
+        return SEGMENT_UNIT
+    if size < OWN_SEGMENT:
+        return _SHARED_SEGMENT
+    return round_up(size, SEGMENT_UNIT)

@@ -15,19 +15,20 @@ _process = ctypes.CDLL(None)
 _set_omp_threads = getattr(_process, "omp_set_num_threads", None)
 CAN_RUN_ALONE = _set_omp_threads is not None
 
-_view_of_memory = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_size_t, c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
+_ViewFunction = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_size_t, c_int)
+_view_of_memory = _ViewFunction(("PyMemoryView_FromMemory", ctypes.pythonapi))
 _WRITABLE = 0x200  # PyBUF_WRITE
 
-_TO_HOST, _BY_ADDRESS = 2, 4  # cudaMemcpyKind: with the second, the source may be on the host or on the GPU
+_TO_HOST = 2  # cudaMemcpyDeviceToHost
+_BY_ADDRESS = 4  # cudaMemcpyDefault, with which the source may be on the host or on the GPU
 _NON_BLOCKING = 1  # such a stream does not wait for the default one
 
 
 def run_alone() -> None:
     """Keep this thread's torch operations on this thread, where `torch.set_num_threads` would reach others too.
 
-    Torch's threads wait for each other after every operation, which on a busy machine can take ten times the work.
+    An operation on several threads ends only when the slowest does. Where lanes already occupy every core, that wait
+    can be ten times as long as the work.
     """
     torch.set_flush_denormal(False)  # a thread inherits this from the one that started it, and it would change values
     torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
@@ -56,7 +57,8 @@ def memory_at(address: int, nbytes: int) -> memoryview:
 @functools.cache
 def _cuda(name: str, *argument_types: Any, result: Any = c_int) -> Any:
     """A function of the CUDA runtime, or its twin in ROCm."""
-    function = _process[("hip" if torch.version.hip else "cuda") + name]
+    prefix = "hip" if torch.version.hip else "cuda"
+    function = _process[prefix + name]
     function.argtypes = argument_types
     function.restype = result
     return function
@@ -64,15 +66,17 @@ def _cuda(name: str, *argument_types: Any, result: Any = c_int) -> Any:
 
 def _cuda_error(code: int) -> RuntimeError:
     _cuda("GetLastError")()  # or torch would report it again, for some other call
-    return RuntimeError(f"CUDA error: {_cuda('GetErrorString', c_int, result=c_char_p)(code).decode()}")
+    describe = _cuda("GetErrorString", c_int, result=c_char_p)
+    return RuntimeError(f"CUDA error: {describe(code).decode()}")
 
 
 @functools.cache
 def side_stream(device: torch.device, number: int) -> torch.cuda.Stream:
     """A stream that lives as long as the process. It is not from torch's pool, so no caller can be given it too."""
     handle = c_void_p()
+    create = _cuda("StreamCreateWithFlags", c_void_p, c_uint)
     with torch.cuda.device(device):
-        if code := _cuda("StreamCreateWithFlags", c_void_p, c_uint)(ctypes.byref(handle), _NON_BLOCKING):
+        if code := create(ctypes.byref(handle), _NON_BLOCKING):
             raise _cuda_error(code)
     return torch.cuda.ExternalStream(handle.value, device)
 
@@ -82,18 +86,20 @@ class HostCopier:
 
     handle = 0  # of a stream
 
-    def send(self, target: int, source: int, nbytes: int) -> None:
-        ctypes.memmove(target, source, nbytes)
+    def send(self, destination: int, source: int, nbytes: int) -> None:
+        """From the host to the device, by address."""
+        ctypes.memmove(destination, source, nbytes)
 
-    def send_rows(self, target: int, source: int, rows: int, row_bytes: int, pitch: int) -> None:
+    def send_rows(self, destination: int, source: int, rows: int, row_bytes: int, pitch: int) -> None:
         """Rows that lie `pitch` apart in the source land back to back."""
-        spaced = memory_at(source, (rows - 1) * pitch + row_bytes)
-        packed = memory_at(target, rows * row_bytes)
         shape = (rows, row_bytes)
-        np.ndarray(shape, np.uint8, packed)[:] = np.ndarray(shape, np.uint8, spaced, strides=(pitch, 1))
+        spaced = np.ndarray(shape, np.uint8, memory_at(source, (rows - 1) * pitch + row_bytes), strides=(pitch, 1))
+        dense = np.ndarray(shape, np.uint8, memory_at(destination, rows * row_bytes))
+        dense[:] = spaced
 
-    def receive(self, target: int, source: int, nbytes: int) -> None:
-        ctypes.memmove(target, source, nbytes)
+    def receive(self, destination: int, source: int, nbytes: int) -> None:
+        """From the device to the host."""
+        ctypes.memmove(destination, source, nbytes)
 
     def wait_for(self, event: Any) -> None:
         """Make later copies wait for an event."""
@@ -111,17 +117,17 @@ class CudaCopier(HostCopier):
         self._copy = _cuda("MemcpyAsync", c_void_p, c_void_p, c_size_t, c_int, c_void_p)
         self._synchronize = _cuda("StreamSynchronize", c_void_p)
 
-    def send(self, target: int, source: int, nbytes: int) -> None:
-        if code := self._copy(target, source, nbytes, _BY_ADDRESS, self.handle):
+    def send(self, destination: int, source: int, nbytes: int) -> None:
+        if code := self._copy(destination, source, nbytes, _BY_ADDRESS, self.handle):
             raise _cuda_error(code)
 
-    def send_rows(self, target: int, source: int, rows: int, row_bytes: int, pitch: int) -> None:
+    def send_rows(self, destination: int, source: int, rows: int, row_bytes: int, pitch: int) -> None:
         copy = _cuda("Memcpy2DAsync", c_void_p, c_size_t, c_void_p, c_size_t, c_size_t, c_size_t, c_int, c_void_p)
-        if code := copy(target, row_bytes, source, pitch, row_bytes, rows, _BY_ADDRESS, self.handle):
+        if code := copy(destination, row_bytes, source, pitch, row_bytes, rows, _BY_ADDRESS, self.handle):
             raise _cuda_error(code)
 
-    def receive(self, target: int, source: int, nbytes: int) -> None:
-        if code := self._copy(target, source, nbytes, _TO_HOST, self.handle):
+    def receive(self, destination: int, source: int, nbytes: int) -> None:
+        if code := self._copy(destination, source, nbytes, _TO_HOST, self.handle):
             raise _cuda_error(code)
 
     def wait_for(self, event: Any) -> None:

@@ -2,9 +2,10 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuload.errors import CheckpointError, printable
+from gpuload.lazy import LazyTensor
 from gpuload.storage.store import Blob
 from gpuload.transfer.plan import Batch
 from gpuload.transfer.ranks import Ranks
@@ -13,6 +14,15 @@ from gpuload.transfer.targets import Target
 _SAMPLES = 256  # over all the files
 _LEAST_SAMPLES = 4  # of one
 _SAMPLE_BYTES = 256
+_SAME_CHECKPOINT = "the ranks of a group must load the same checkpoint"
+
+
+class _Identity(NamedTuple):
+    """Two ranks that have the same one have the same file."""
+
+    location: str
+    size: int
+    version: str
 
 
 def _digest(values: Iterable[object]) -> bytes:
@@ -28,21 +38,28 @@ def _all_equal(values: Sequence[Any]) -> bool:
 
 def files_of(targets: Sequence[Target]) -> list[Blob]:
     """In the order in which a plan reads them."""
-    blobs = {}
+    by_location: dict[str, Blob] = {}
+
+    def add_files(tensor: LazyTensor) -> None:
+        for piece in tensor.pieces:
+            for stored in piece.stored:
+                by_location[stored.blob.location] = stored.blob
+            for part in piece.parts:
+                add_files(part)
+
     for target in targets:
-        for piece in target.tensor.pieces:
-            for own in (piece, *(part_piece for part in piece.parts for part_piece in part.pieces)):
-                blobs |= {stored.blob.location: stored.blob for stored in own.stored}
-    return [blobs[location] for location in sorted(blobs)]
+        add_files(target.tensor)
+    return [by_location[location] for location in sorted(by_location)]
 
 
-def require_same_call(ranks: Ranks, targets: Sequence[Target], bounded: bool) -> None:
+def require_same_call(ranks: Ranks, targets: Sequence[Target], streaming: bool) -> None:
+    """Every rank must ask for the same names and dtypes, and all or none for a stream."""
     wanted = [f"'{target.name}' as {target.dtype}" for target in targets]
-    wanted.append("a stream" if bounded else "no more")
+    wanted.append("a stream" if streaming else "no more")  # so that a list which is only shorter differs too
     if _all_equal(ranks.exchange(_digest(wanted))):
         return
     first, *others = ranks.exchange(wanted)
-    for rank, other in enumerate(others, 1):
+    for rank, other in enumerate(others, start=1):
         for ours, theirs in zip(first, other, strict=False):
             if ours != theirs:
                 cause = f"where rank 0 loads {ours}, rank {rank} loads {theirs}"
@@ -51,48 +68,55 @@ def require_same_call(ranks: Ranks, targets: Sequence[Target], bounded: bool) ->
 
 def have_same_slices(ranks: Ranks, targets: Sequence[Target]) -> bool:
     """False for shards, of which each rank has its own."""
-    slices = ((target.tensor.shape, [piece.offset for piece in target.tensor.pieces]) for target in targets)
-    firsts = (piece.name for target in targets for piece in target.tensor.pieces)
-    return _all_equal(ranks.exchange(_digest(slices) + _digest(firsts)))
+    slices = []
+    for target in targets:
+        starts = [(piece.name, piece.offset) for piece in target.tensor.pieces]
+        slices.append((target.tensor.shape, starts))
+    return _all_equal(ranks.exchange(_digest(slices)))
 
 
 def require_same_files(ranks: Ranks, files: Sequence[Blob], same_slices: bool) -> None:
     """Copies on several hosts have their own paths and times, so samples of their bytes are compared instead."""
     if same_slices:
-        keyed = {str(number): blob for number, blob in enumerate(files)}
+        by_key = {str(number): blob for number, blob in enumerate(files)}
     else:  # shards may lie in different files, so only those that all ranks read are compared
-        keyed = {blob.basename: blob for blob in files}
-    everyones = ranks.exchange({key: (blob.location, blob.size, repr(blob.version)) for key, blob in keyed.items()})
-    if same_slices and not _all_equal([len(theirs) for theirs in everyones]):
-        raise CheckpointError("the ranks of a group must load the same checkpoint, but theirs differ in their files")
+        by_key = {blob.basename: blob for blob in files}
+    own = {key: _Identity(blob.location, blob.size, repr(blob.version)) for key, blob in by_key.items()}
+    identities = ranks.exchange(own)
+    if same_slices and not _all_equal([len(theirs) for theirs in identities]):
+        raise CheckpointError(f"{_SAME_CHECKPOINT}, but theirs differ in their files")
 
-    common = [key for key in sorted(keyed) if all(key in theirs for theirs in everyones)]
-    doubtful = [key for key in common if not _all_equal([theirs[key] for theirs in everyones])]
+    common = [key for key in sorted(by_key) if all(key in theirs for theirs in identities)]
+    doubtful = [key for key in common if not _all_equal([theirs[key] for theirs in identities])]
     if not doubtful:
         return
     count = max(_SAMPLES // len(doubtful), _LEAST_SAMPLES)
-    first, *others = ranks.exchange({key: _sampled(keyed[key], count) for key in doubtful})
-    for rank, other in enumerate(others, 1):
+    samples = ranks.exchange({key: _sampled(by_key[key], count) for key in doubtful})
+    for rank in range(1, ranks.size):
         for key in doubtful:
-            if other[key] != first[key]:
-                cause = f"rank 0's {everyones[0][key][0]} differs from rank {rank}'s {everyones[rank][key][0]}"
-                raise CheckpointError(printable(f"the ranks of a group must load the same checkpoint, but {cause}"))
+            if samples[rank][key] != samples[0][key]:
+                ours = identities[0][key].location
+                theirs = identities[rank][key].location
+                cause = f"rank 0's {ours} differs from rank {rank}'s {theirs}"
+                raise CheckpointError(printable(f"{_SAME_CHECKPOINT}, but {cause}"))
 
 
 def _sampled(blob: Blob, count: int) -> bytes:
-    offsets = [max(blob.size - _SAMPLE_BYTES, 0) * number // (count - 1) for number in range(count)]
-    return _digest([blob.size, *(blob.read(offset, _SAMPLE_BYTES) for offset in offsets)])
+    """A digest of the file's size, and of evenly spaced samples from its first bytes to its last."""
+    last_offset = max(blob.size - _SAMPLE_BYTES, 0)
+    samples = [blob.read(last_offset * number // (count - 1), _SAMPLE_BYTES) for number in range(count)]
+    return _digest([blob.size, *samples])
 
 
 def plan_digest(batches: Sequence[Batch], files: Sequence[Blob]) -> bytes:
     """Of all that decides which bytes each window holds, and when the caller waits for it."""
-    numbers = {blob.location: number for number, blob in enumerate(files)}
+    file_numbers = {blob.location: number for number, blob in enumerate(files)}
     facts: list[object] = []
     for batch in batches:
         facts.append((len(batch.side_tasks), len(batch.tasks), len(batch.begun), len(batch.finished), batch.nbytes))
         for task in batch.side_tasks + batch.tasks:
             form = task.form
-            facts.append((form.outer.size, form.outer.pitch, form.granule, form.gap, task.offset))
-            facts.append([offset for offset, _ in form.boxes])
-            facts.append([(numbers[stored.blob.location], stored.offset) for stored in task.stored])
+            facts.append((form.outer.size, form.outer.pitch, form.granule, form.gap, task.file_offset))
+            facts.append([box.file_offset for box in form.boxes])
+            facts.append([(file_numbers[stored.blob.location], stored.offset) for stored in task.stored])
     return _digest(facts)

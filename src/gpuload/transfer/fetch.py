@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from gpuload.runtime import native
+from gpuload.runtime.limits import round_up
 from gpuload.storage.store import PAGE, Blob, Reader
 from gpuload.transfer.windows import Window
 
@@ -32,29 +33,29 @@ class Fetcher:
     def into_buffer(self, window: Window, buffer: memoryview, direct: bool, share: range) -> None:
         """Fill the bytes `share` of a page-aligned buffer, as the window lays it out."""
         for read in window.reads:
-            start = max(read.at, share.start)
-            end = min(read.at + read.nbytes, share.stop)
-            if start >= end:
+            start = max(read.buffer_offset, share.start)
+            stop = min(read.buffer_offset + read.nbytes, share.stop)
+            if start >= stop:
                 continue
-            self.bytes_read += end - start
-            if direct:
+            self.bytes_read += stop - start
+            if direct:  # which takes whole pages
                 start -= start % PAGE
-                end += -end % PAGE
-            offset = read.offset + start - read.at
-            self._reader(read.first.blob, direct).read(offset, [buffer[start:end]], read.first.name)
+                stop = round_up(stop, PAGE)
+            file_offset = read.file_offset + (start - read.buffer_offset)
+            self._reader(read.first.blob, direct).read(file_offset, [buffer[start:stop]], read.first.name)
 
     def into_destinations(self, window: Window, buffer: memoryview, addresses: Mapping[int, int]) -> None:
         """On the CPU, the reads themselves can do the window's copies. `buffer` takes what lies between those."""
         for read in window.reads:
             self.bytes_read += read.nbytes
             buffers = []
-            reached = read.at
+            reached = read.buffer_offset
             for copy in read.copies:
-                if reached < copy.at:
-                    buffers.append(buffer[reached : copy.at])
-                buffers.append(native.memory_at(addresses[copy.destination] + copy.target, copy.nbytes))
-                reached = copy.at + copy.nbytes
-            self._reader(read.first.blob, direct=False).read(read.offset, buffers, read.first.name)
+                if reached < copy.buffer_offset:
+                    buffers.append(buffer[reached : copy.buffer_offset])
+                buffers.append(native.memory_at(addresses[copy.destination] + copy.destination_offset, copy.nbytes))
+                reached = copy.buffer_offset + copy.nbytes
+            self._reader(read.first.blob, direct=False).read(read.file_offset, buffers, read.first.name)
 
     def _reader(self, blob: Blob, direct: bool) -> Reader:
         key = (blob.location, direct)

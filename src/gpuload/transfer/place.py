@@ -10,7 +10,8 @@ from gpuload.quant import decode
 from gpuload.quant.backends import KERNEL_DTYPES
 from gpuload.quant.scaled import decode_scaled
 from gpuload.runtime.devices import DTYPES
-from gpuload.transfer.forms import GATHER, Decoding, Loop, tile_of
+from gpuload.transfer.forms import NO_LOOP, STACKED_COPY, Decoding
+from gpuload.transfer.matrices import tile_of
 from gpuload.transfer.plan import SIDES
 from gpuload.transfer.windows import STAGED, Job
 
@@ -20,24 +21,28 @@ _SCRATCH_VALUES = 1 << 21  # decoded at once, where the result cannot be written
 def place(decoding: Decoding, job: Job, tensors: Mapping[int, Tensor], backend: str) -> bool:
     """Decode a job into its destination. Returns whether a finite value overflowed float16."""
     form = job.task.form
-    raw = tensors[STAGED][job.staged : job.staged + job.iterations * form.nbytes]
+    staged = tensors[STAGED][job.staged_offset : job.staged_offset + job.iterations * form.nbytes]
     destination = tensors[job.task.destination]
     if form.matrix:
-        return _place_scaled(decoding, job, raw, destination, tensors[SIDES])
-    target = job.target + job.start * form.outer.stride
-    if decoding is GATHER:
-        _view(destination, target, torch.uint8, raw.shape, [1]).copy_(raw)
+        return _place_scaled(decoding, job, staged, destination, tensors[SIDES])
+    offset = job.destination_offset + job.start * form.outer.stride
+    if decoding is STACKED_COPY:  # Triton turned out not to work after the plan was made
+        _view(destination, offset, torch.uint8, staged.shape, [1]).copy_(staged)
         return False
 
     format = decoding.format
-    sizes = [job.iterations, *(loop.size for loop in form.inner)]
-    in_block = form.in_block or (Loop(1, 0, 0),)
-    strides = [loop.stride // decoding.dtype.itemsize for loop in (form.outer, *form.inner, *in_block)]
-    whole = _view(destination, target, decoding.dtype, [*sizes, *(loop.size for loop in in_block)], strides)
-    is_plain = format.kind == "blocks" and len(in_block) == 1 and not decoding.fixup
+    over_blocks = [form.outer._replace(size=job.iterations), *form.inner]
+    in_block = form.in_block or [NO_LOOP]
+    loops = [*over_blocks, *in_block]
+    sizes = [loop.size for loop in loops]
+    strides = [loop.stride // decoding.dtype.itemsize for loop in loops]
+    all_out = _view(destination, offset, decoding.dtype, sizes, strides)
+    all_blocks = staged.view(*sizes[: len(over_blocks)], format.block_bytes)
+
+    needs_only_decoding = format.kind == "blocks" and len(in_block) == 1 and not decoding.fixup
     overflowed = False
-    for blocks, out in _slices(raw.view(*sizes, format.block_bytes), whole):
-        if is_plain and out.dtype in KERNEL_DTYPES and out.is_contiguous():
+    for blocks, out in _slices(all_blocks, all_out):
+        if needs_only_decoding and out.dtype in KERNEL_DTYPES and out.is_contiguous():
             decode.decode(format, {"blocks": blocks}, out, backend)
         else:
             assign(out, _exact(decoding, blocks, backend).view(out.shape))
@@ -48,8 +53,9 @@ def place(decoding: Decoding, job: Job, tensors: Mapping[int, Tensor], backend: 
 
 def _view(tensor: Tensor, byte: int, dtype: torch.dtype, sizes: Sequence[int], strides: Sequence[int]) -> Tensor:
     """Any dtype's view of a tensor's memory, from one of its bytes."""
-    first = (int(tensor.storage_offset()) * tensor.itemsize + byte) // dtype.itemsize
-    return torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage(), first, sizes, strides)
+    byte_in_storage = int(tensor.storage_offset()) * tensor.itemsize + byte
+    view = torch.empty(0, dtype=dtype, device=tensor.device)
+    return view.set_(tensor.untyped_storage(), byte_in_storage // dtype.itemsize, sizes, strides)
 
 
 def _slices(blocks: Tensor, out: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -72,7 +78,9 @@ def _exact(decoding: Decoding, blocks: Tensor, backend: str) -> Tensor:
     else:
         values = blocks.new_empty((*blocks.shape[:-1], format.block), dtype=torch.float32)
         decode.decode(format, {"blocks": blocks}, values, backend)
-    return _fixed_up(values.float(), decoding.fixup) if decoding.fixup else values
+    if decoding.fixup:
+        return _fixed_up(values.float(), decoding.fixup)
+    return values
 
 
 def _fixed_up(values: Tensor, fixup: Fixup) -> Tensor:
@@ -88,26 +96,37 @@ def _fixed_up(values: Tensor, fixup: Fixup) -> Tensor:
 def assign(out: Tensor, values: Tensor) -> None:
     """`out.copy_(values)`, rounding once."""
     if values.dtype == torch.float64 and out.itemsize < 4:
-        # torch would round to float32 first. Rounding that step to odd makes it harmless.
-        near = values.float()
-        toward_zero = near.view(torch.int32) - (near.abs() > values.abs()).int()
-        values = (toward_zero | (near != values)).view(torch.float32)
+        values = _rounded_to_odd(values)  # torch would round to the nearest float32 first, and then again
     out.copy_(values)
 
 
-def _place_scaled(decoding: Decoding, job: Job, codes: Tensor, destination: Tensor, sides: Tensor) -> bool:
+def _rounded_to_odd(values: Tensor) -> Tensor:
+    """float64 as float32, cut toward zero and with its last bit set if that lost anything.
+
+    Rounding the result to a narrower dtype gives what rounding `values` would.
+    """
+    nearest = values.float()
+    rounded_away_from_zero = nearest.abs() > values.abs()
+    truncated_bits = nearest.view(torch.int32) - rounded_away_from_zero.int()
+    is_inexact = nearest != values
+    return (truncated_bits | is_inexact).view(torch.float32)
+
+
+def _place_scaled(decoding: Decoding, job: Job, codes: Tensor, destination: Tensor, slot: Tensor) -> bool:
+    """`codes` and `slot`, which holds the batch's sides, are flat bytes."""
     format = decoding.format
     matrix = job.task.form.matrix
     assert matrix and format.scheme
     tile = tile_of(matrix, job.start, job.iterations)
     raw = [codes]
-    for first_matrix, side, own in zip(job.task.sides, matrix.sides, tile.sides, strict=True):
-        start = first_matrix + job.box * side.matrix_bytes
-        raw.append(sides[start + own.start : start + own.stop])
+    for side_offset, side, tile_bytes in zip(job.task.side_offsets, matrix.sides, tile.sides, strict=True):
+        start = side_offset + job.box * side.matrix_bytes
+        raw.append(slot[start + tile_bytes.start : start + tile_bytes.stop])
     parts = {part.name: data.view(DTYPES[part.format]) for part, data in zip(format.parts, raw, strict=True)}
+
     sizes = [1, tile.rows, tile.columns]
-    target = job.target + tile.target * decoding.dtype.itemsize
-    out = _view(destination, target, decoding.dtype, sizes, [0, matrix.row_stride, matrix.column_stride])
+    offset = job.destination_offset + tile.corner * decoding.dtype.itemsize
+    out = _view(destination, offset, decoding.dtype, sizes, [0, matrix.row_stride, matrix.column_stride])
     roles = decode.by_role(format, parts, out.shape)
     decode_scaled(format.scheme, out, **roles)
     if not _may_have_overflowed(out):
@@ -118,11 +137,15 @@ def _place_scaled(decoding: Decoding, job: Job, codes: Tensor, destination: Tens
 
 
 def _may_have_overflowed(out: Tensor) -> bool:
-    return out.dtype == torch.float16 and not torch.stack(torch.aminmax(out)).isfinite().all()
+    """A cheap first look, which needs no tensor of the size of `out`."""
+    if out.dtype != torch.float16:
+        return False
+    extremes = torch.stack(torch.aminmax(out))
+    return not extremes.isfinite().all()
 
 
 def _overflows(exact: Tensor, out: Tensor) -> bool:
-    """The file may hold infinities of its own."""
+    """Whether a value became infinite by rounding. The file may hold infinities of its own."""
     if exact.itemsize == 1:  # torch cannot test FP8 values
         exact = exact.float()
     return bool((exact.isfinite() & out.isinf()).any())

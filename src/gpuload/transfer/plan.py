@@ -2,9 +2,9 @@
 
 import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import mul
 from typing import NamedTuple
 
 import torch
@@ -12,10 +12,12 @@ import torch
 from gpuload import lazy
 from gpuload.lazy import LISTED, LazyTensor, Piece, Stored
 from gpuload.runtime.devices import DTYPES
-from gpuload.runtime.limits import round_up
-from gpuload.transfer import forms
+from gpuload.runtime.limits import ceil_div, round_up
 from gpuload.transfer.checks import Check, check_for
 from gpuload.transfer.forms import VECTOR, Form, Limits
+from gpuload.transfer.matrices import cut_axis
+from gpuload.transfer.run_forms import runs_form
+from gpuload.transfer.scaled_forms import codes_of, scaled_form
 from gpuload.transfer.targets import Target
 
 STREAM_BATCH = 64 << 20  # the results of one batch of a stream
@@ -23,6 +25,9 @@ LOAD_BATCH = 512 << 20  # of a load's first batch, which is allocated before any
 SIDE_BYTES = 16 << 20  # the scales, zero points and group indices of one batch
 
 SIDES = -1  # the destination that holds those
+
+Position = tuple[str, int]  # a file's location and an offset in it, which sort in file order
+_NOWHERE: Position = ("", 0)
 
 
 class Destination(NamedTuple):
@@ -40,19 +45,19 @@ class Task(NamedTuple):
 
     form: Form
     stored: tuple[Stored, ...]
-    offset: int  # of the piece in each of them
+    file_offset: int  # of the piece, within each stored tensor
     destination: int
-    target: int  # the byte of the destination at which the first one's piece lands
-    stride: int  # from there to the next one's
-    sides: tuple[int, ...] = ()  # a scaled piece: where its other parts lie in SIDES
+    destination_offset: int  # the byte at which the piece of the first stored tensor lands
+    destination_stride: int  # from there to that of the next one
+    side_offsets: tuple[int, ...] = ()  # a scaled piece: where its other parts lie in SIDES
     check: Check | None = None
 
 
 class Result(NamedTuple):
-    """A target, by its place in the load, and the numbers of its destinations: one, or one for each packed part."""
+    """One tensor that the caller gets."""
 
-    target: int
-    destinations: range
+    target: int  # its index among the load's targets
+    destinations: range  # one, or one for each packed part
     nbytes: int  # the memory that it takes
 
 
@@ -67,137 +72,157 @@ class Batch:
     begun: list[Result] = field(default_factory=list)  # to allocate before it
     finished: list[Result] = field(default_factory=list)  # complete after it; only a huge scaled one was begun earlier
     nbytes: int = 0  # of its results
-    reach: tuple[str, int] = ("", 0)  # the place of its last stored tensor
+    last_position: Position = _NOWHERE  # of its stored tensors
 
 
-def _places(tensor: LazyTensor) -> list[tuple[str, int]]:
-    return [(s.blob.location, s.offset + piece.offset) for piece in tensor.pieces for s in piece.stored]
-
-
-def batches(targets: Sequence[Target], limits: Limits, bounded: bool) -> list[Batch]:
-    """In file order. With `bounded`, batches are small, since a stream's results count against its read-ahead."""
-    extents = []
-    for index, target in enumerate(targets):
-        # A shard takes the place of its whole, so that every rank has the same order.
-        places = _places(target.tensor._share_of or target.tensor) or [("", 0)]
-        extents.append((min(places), index, max(places)))
-
+def batches(targets: Sequence[Target], limits: Limits, streaming: bool) -> list[Batch]:
+    """In file order. A stream's batches are small, since its results count against its read-ahead."""
     planned: list[Batch] = []
-    destinations = 0
-    for first, index, last in sorted(extents):
+    next_destination = 0
+    for first_position, index, last_position in _in_file_order(targets):
         target = targets[index]
-        nbytes = sum(target.allocations)
-        if not planned or planned[-1].device != target.device or _is_full(planned, nbytes, first, bounded):
-            planned.append(Batch(target.device))
         count = len(target.packed.parts) if target.packed else 1
-        result = Result(index, range(destinations, destinations + count), nbytes)
-        destinations += count
+        result = Result(index, range(next_destination, next_destination + count), sum(target.allocations))
+        next_destination += count
 
+        if not planned or planned[-1].device != target.device or _is_full(planned, result, first_position, streaming):
+            planned.append(Batch(target.device))
         batch = planned[-1]
         batch.begun.append(result)
-        batch.nbytes += nbytes or target.tensor.nbytes
+        batch.nbytes += result.nbytes or target.tensor.nbytes  # filling a tensor in place is work too
         if target.packed:
             _add_packed(batch, target, result, limits)
         else:
             _add_decoded(planned, target, result, limits)
-        planned[-1].finished.append(result)
-        planned[-1].reach = max(planned[-1].reach, last)
+
+        batch = planned[-1]  # a later one, if the target's sides did not fit
+        batch.finished.append(result)
+        batch.last_position = max(batch.last_position, last_position)
     return planned
 
 
-def _is_full(planned: list[Batch], nbytes: int, first: tuple[str, int], bounded: bool) -> bool:
+def _in_file_order(targets: Sequence[Target]) -> list[tuple[Position, int, Position]]:
+    """For each target: the position of its first stored tensor, its own index, and the position of its last."""
+    extents = []
+    for index, target in enumerate(targets):
+        # A shard takes the place of its whole, so that every rank has the same order.
+        tensor = target.tensor._share_of or target.tensor
+        positions = []
+        for piece in tensor.pieces:
+            positions += [(stored.blob.location, stored.offset + piece.offset) for stored in piece.stored]
+        extents.append((min(positions, default=_NOWHERE), index, max(positions, default=_NOWHERE)))
+    return sorted(extents)
+
+
+def _is_full(planned: list[Batch], result: Result, first_position: Position, streaming: bool) -> bool:
+    """Whether this result is to begin a new batch."""
     batch = planned[-1]
-    if bounded:
-        return batch.nbytes + nbytes > STREAM_BATCH
+    if streaming:
+        return batch.nbytes + result.nbytes > STREAM_BATCH
+    capacity = LOAD_BATCH << (len(planned) - 1)
     # Stacked experts interleave in the file. Kept together, they are read in one sweep.
-    return batch.nbytes > LOAD_BATCH << (len(planned) - 1) and first > batch.reach
+    return batch.nbytes > capacity and first_position > batch.last_position
 
 
 @functools.lru_cache(maxsize=1024)
-def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 def _add_packed(batch: Batch, target: Target, result: Result, limits: Limits) -> None:
+    """Each part of a weight that stays packed is a destination of its own."""
     assert target.packed
-    declared = {part.name: part for part in target.packed.format.parts}
-    for number, (name, part) in zip(result.destinations, target.packed.parts.items(), strict=True):
+    declared = {part.name: part for part in target.packed.format.parts}  # none, for plain blocks
+    for number, (name, tensor) in zip(result.destinations, target.packed.parts.items(), strict=True):
         check = check_for(declared[name], target.tensor.pieces[0]) if declared else None
-        batch.tasks += _part_tasks(part, number, 0, limits, check)
+        batch.tasks += _part_tasks(tensor, number, 0, limits, check)
 
 
 def _part_tasks(part: LazyTensor, number: int, start: int, limits: Limits, check: Check | None) -> list[Task]:
-    """Load a part as it is stored, back to back from byte `start` of a destination."""
+    """Load a part as it is stored, back to back from byte `start` of destination `number`."""
     if 0 in part.shape:
         return []
-    destination = Destination(number, DTYPES[part.format], _strides(part.shape), True, start)
+    destination = Destination(number, DTYPES[part.format], _contiguous_strides(part.shape), True, start)
     return [_runs_task(piece, destination, limits, check) for piece in part.pieces]
 
 
 def _add_decoded(planned: list[Batch], target: Target, result: Result, limits: Limits) -> None:
-    (number,) = result.destinations
-    if target.into is None:
-        destination = Destination(number, target.dtype, _strides(target.tensor.shape))
-    else:
-        destination = Destination(number, target.dtype, target.into.stride(), target.into.data_ptr() % VECTOR == 0)
+    """Add to the last batch, and begin others where a scaled weight's sides do not fit it."""
     if 0 in target.tensor.shape:
         return
+    (number,) = result.destinations
+    if target.into is None:
+        destination = Destination(number, target.dtype, _contiguous_strides(target.tensor.shape))
+    else:
+        aligned = target.into.data_ptr() % VECTOR == 0
+        destination = Destination(number, target.dtype, target.into.stride(), aligned)
+
     for piece in target.tensor.pieces:
         if not piece.parts:
             planned[-1].tasks.append(_runs_task(piece, destination, limits, None))
             continue
-        for slab, side_bytes in _slabs(piece):
-            if planned[-1].side_bytes and planned[-1].side_bytes + sum(side_bytes) > SIDE_BYTES:
+        for slab, side_sizes in _slabs(piece):
+            taken = planned[-1].side_bytes
+            if taken and taken + sum(side_sizes) > SIDE_BYTES:
                 planned.append(Batch(target.device))
-            _add_scaled(planned[-1], slab, side_bytes, destination, limits)
+            _add_scaled(planned[-1], slab, side_sizes, destination, limits)
 
 
 def _landing(piece: Piece, destination: Destination) -> tuple[int, int, bool]:
-    """A task's `target` and `stride`, and whether every address that they give is aligned."""
+    """A task's `destination_offset` and `destination_stride`, and whether every address that they give is aligned."""
     itemsize = destination.dtype.itemsize
-    target = destination.start + sum(map(mul, piece.corner, destination.strides)) * itemsize
+    corner = sum(map(operator.mul, piece.corner, destination.strides))
+    offset = destination.start + corner * itemsize
     stride = 0
     if len(piece.stored) > 1:
         listed = piece.axes[0]
         assert listed.pitch == LISTED
         stride = listed.step * destination.strides[listed.dim] * itemsize
-    return target, stride, destination.aligned and (target | stride) % VECTOR == 0
+    aligned = destination.aligned and offset % VECTOR == 0 and stride % VECTOR == 0
+    return offset, stride, aligned
 
 
 def _runs_task(piece: Piece, destination: Destination, limits: Limits, check: Check | None) -> Task:
-    target, stride, aligned = _landing(piece, destination)
+    """For a piece of dense values or of blocks."""
+    offset, stride, aligned = _landing(piece, destination)
     uncut = check is not None  # a check must see all of a matrix's part
-    form = forms.runs_form(
-        piece.axes, piece.format, piece.fixup, destination.dtype, destination.strides, aligned, limits, uncut
-    )
-    return Task(form, piece.stored, piece.offset, destination.number, target, stride, (), check)
+    dtype = destination.dtype
+    form = runs_form(piece.axes, piece.format, piece.fixup, dtype, destination.strides, aligned, limits, uncut)
+    return Task(form, piece.stored, piece.offset, destination.number, offset, stride, (), check)
 
 
 def _slabs(piece: Piece) -> Iterator[tuple[Piece, list[int]]]:
-    """Halve a scaled piece until each slab's sides fit a batch, or halving gains nothing. Gives their sizes too."""
-    side_bytes = [round_up(math.prod(part.shape) * part.stored_as.block_bytes, VECTOR) for part in piece.parts[1:]]
-    if sum(side_bytes) > SIDE_BYTES:
-        cuttable = list(range(len(piece.axes) - 2))
-        if not any(part.role == "groups" for part in piece.format.parts) or forms.cut_axis(piece) < len(piece.axes) - 1:
-            cuttable.append(forms.cut_axis(piece))
-        for index in cuttable:
+    """Halve a scaled piece until each slab's sides fit a batch, or no axis can be cut. Gives the sides' sizes too."""
+    side_sizes = [round_up(math.prod(side.shape) * side.stored_as.block_bytes, VECTOR) for side in piece.parts[1:]]
+    if sum(side_sizes) > SIDE_BYTES:
+        for index in _axes_that_divide_sides(piece):
             size = piece.axes[index].size
-            half = round_up(-(-size // 2), lazy.granule(piece, index))
+            half = round_up(ceil_div(size, 2), lazy.granule(piece, index))
             if half < size:
                 yield from _slabs(lazy.cut(piece, index, 0, half))
                 yield from _slabs(lazy.cut(piece, index, half, size))
                 return
-    yield piece, side_bytes
+    yield piece, side_sizes
 
 
-def _add_scaled(batch: Batch, piece: Piece, side_bytes: list[int], destination: Destination, limits: Limits) -> None:
-    """The small parts are loaded first, and then the codes stream as blocks do."""
-    sides = []
-    for part, tensor, nbytes in zip(piece.format.parts[1:], piece.parts[1:], side_bytes, strict=True):
-        sides.append(batch.side_bytes)
+def _axes_that_divide_sides(piece: Piece) -> list[int]:
+    """Those that count matrices, and the one along which the codes are cut."""
+    leading = list(range(len(piece.axes) - 2))
+    cuts_columns = cut_axis(piece) == len(piece.axes) - 1
+    has_group_index = any(part.role == "groups" for part in piece.format.parts)
+    if cuts_columns and has_group_index:  # any column may then use any scale
+        return leading
+    return [*leading, cut_axis(piece)]
+
+
+def _add_scaled(batch: Batch, piece: Piece, side_sizes: list[int], destination: Destination, limits: Limits) -> None:
+    """The sides are loaded first, and then the codes stream as blocks do."""
+    side_offsets = []
+    for part, tensor, nbytes in zip(piece.format.parts[1:], piece.parts[1:], side_sizes, strict=True):
+        side_offsets.append(batch.side_bytes)
         batch.side_tasks += _part_tasks(tensor, SIDES, batch.side_bytes, limits, check_for(part, piece))
         batch.side_bytes += nbytes
-    target, stride, aligned = _landing(piece, destination)
-    form = forms.scaled_form(piece, destination.dtype, destination.strides, aligned)
-    (codes,) = piece.parts[0].pieces
-    batch.tasks.append(Task(form, codes.stored, codes.offset, destination.number, target, stride, tuple(sides)))
+    offset, stride, aligned = _landing(piece, destination)
+    form = scaled_form(piece, destination.dtype, destination.strides, aligned)
+    codes = codes_of(piece)
+    batch.tasks.append(Task(form, codes.stored, codes.offset, destination.number, offset, stride, tuple(side_offsets)))

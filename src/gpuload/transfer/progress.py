@@ -13,21 +13,29 @@ def check_progress(progress: Progress) -> None:
         raise ValueError(f"progress must be None, True, False or a function of (done, total), not {progress!r}")
 
 
+def _is_interactive() -> bool:
+    in_notebook = "ipykernel" in sys.modules
+    in_terminal = sys.stderr is not None and sys.stderr.isatty()
+    return in_notebook or in_terminal
+
+
 class Meter:
+    """Shows how many of `total` bytes are done, in the way that a `progress=` argument asks for."""
+
     def __init__(self, progress: Progress, total: int) -> None:
-        if progress is None:
-            progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
         self.total = total
-        self.is_watched = bool(progress) or callable(progress)
-        self._function = progress if callable(progress) else None
+        self._function = None
         self._bar = None
-        if progress and not callable(progress):
+        if callable(progress):
+            self._function = progress
+        elif progress or (progress is None and _is_interactive()):
             from tqdm import tqdm
 
             self._bar = tqdm(total=total, desc="gpuload", unit="B", unit_scale=True)
+        self.is_watched = self._function is not None or self._bar is not None
 
     def show(self, done: int) -> None:
-        done = min(done, self.total)
+        done = min(done, self.total)  # a side that several slabs share is read for each
         if self._function is not None:
             self._function(done, self.total)
         if self._bar is not None:

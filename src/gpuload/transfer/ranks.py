@@ -16,21 +16,26 @@ from gpuload.errors import printable
 from gpuload.runtime.devices import Device, resolve_device
 
 _TOLD = "_gpuload_told"  # marks an error that the other ranks know of, or can no longer be told of
+_NO_GPU = -1  # with this index, `torch.cuda.device` does nothing
 
 
 class Ranks:
+    """A process group, and the device whose memory its collectives take."""
+
     def __init__(self, group: Any, device: Device | None) -> None:
         if not isinstance(group, dist.ProcessGroup):
             raise TypeError(f"group must be a process group that this rank is in, such as dist.group.WORLD: {group!r}")
         self.group = group
         self.size = group.size()
         self.rank = group.rank()
-        self.wire = _wire(str(dist.get_backend(group)), device)  # the device whose memory the collectives take
+        self.device = _collective_device(str(dist.get_backend(group)), device)
 
     @contextmanager
     def collectives(self) -> Iterator[None]:
+        """Run collectives in this. After an error here, the ranks are out of step and cannot be told of it."""
+        gpu = self.device.index if self.device.type == "cuda" else _NO_GPU
         # A thread of gloo's writes the results, outside the caller's inference mode.
-        with torch.cuda.device(self.wire.index if self.wire.type == "cuda" else -1), torch.inference_mode(False):
+        with torch.cuda.device(gpu), torch.inference_mode(False):
             try:
                 yield
             except BaseException as error:
@@ -42,9 +47,11 @@ class Ranks:
         with self.collectives():
             failures = self._failures(None)
             if failures:
-                raise RuntimeError("\n".join(map(printable, "; ".join(failures).split("\n"))))
+                lines = "; ".join(failures).split("\n")
+                raise RuntimeError("\n".join(map(printable, lines)))
 
     def tell(self, error: BaseException) -> None:
+        """Join the other ranks' next `check`, so that it raises."""
         if getattr(error, _TOLD, False):
             return
         setattr(error, _TOLD, True)
@@ -58,12 +65,14 @@ class Ranks:
         with self.collectives():
             return self._gathered(mine)
 
-    def _failures(self, cause: str | None) -> list[str]:
-        failed = torch.tensor([cause is not None], dtype=torch.int32, device=self.wire)
+    def _failures(self, own_cause: str | None) -> list[str]:
+        """A line for each rank that has failed. While none has, this costs one small all-reduce."""
+        failed = torch.tensor([own_cause is not None], dtype=torch.int32, device=self.device)
         dist.all_reduce(failed, group=self.group)
         if not failed.item():
             return []
-        return [f"rank {rank} of the group failed: {its}" for rank, its in enumerate(self._gathered(cause)) if its]
+        causes = self._gathered(own_cause)
+        return [f"rank {rank} of the group failed: {cause}" for rank, cause in enumerate(causes) if cause]
 
     def _gathered(self, mine: Any) -> list[Any]:
         values: list[Any] = [None] * self.size
@@ -71,7 +80,7 @@ class Ranks:
         return values
 
 
-def _wire(backend: str, device: Device | None) -> torch.device:
+def _collective_device(backend: str, device: Device | None) -> torch.device:
     """The same kind on every rank, whatever each was asked to load onto."""
     if "nccl" not in backend:
         return torch.device("cpu")
@@ -88,8 +97,11 @@ def together(group: Any, device: Device | None = None) -> Iterator[Ranks | None]
 
     Within it, pass on what it gives as the group, so that all of a call's collectives use one device.
     """
-    ranks = group if group is None or isinstance(group, Ranks) else Ranks(group, device)
-    if ranks is None or ranks.size == 1:
+    if group is None:
+        yield None
+        return
+    ranks = group if isinstance(group, Ranks) else Ranks(group, device)
+    if ranks.size == 1:
         yield None
         return
     try:

@@ -26,12 +26,14 @@ class Report:
 
     @property
     def timing(self) -> str:
+        """The time, its phases and the rate, as text."""
         phases = ", ".join(f"{name} {seconds:.3f}" for name, seconds in self.phases.items())
         rate = self.bytes_stored / self.seconds / 1e9
         return f"{self.seconds:.3f} s ({phases}): {rate:.2f} GB/s, {self.lanes} lanes, {self.backend} backend"
 
     def __str__(self) -> str:
-        what = f"{self.tensors} tensors from {printable(self.source)} onto {' and '.join(self.devices) or 'no device'}"
+        devices = " and ".join(self.devices) or "no device"
+        what = f"{self.tensors} tensors from {printable(self.source)} onto {devices}"
         read = f"{size_text(self.bytes_read)} read"
         if self.ranks > 1:
             read += f" of {size_text(self.bytes_stored)} that {self.ranks} ranks shared"

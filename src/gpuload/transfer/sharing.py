@@ -6,41 +6,43 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from gpuload.runtime.limits import round_up
+from gpuload.runtime.limits import ceil_div, round_up
 from gpuload.transfer.forms import VECTOR
 from gpuload.transfer.ranks import Ranks
 from gpuload.transfer.windows import Window
 
 
-class Turn:
-    """One window's all-gather. Its lane and the caller's thread hand the lane's buffer to each other."""
+class AllGather:
+    """One window's. Its lane and the caller's thread hand the lane's buffer to each other."""
 
     def __init__(self, window: Window, ranks: Ranks) -> None:
         last = window.reads[-1]
-        each = round_up(-(-(last.at + last.nbytes) // ranks.size), VECTOR)
+        filled = last.buffer_offset + last.nbytes
+        each = round_up(ceil_div(filled, ranks.size), VECTOR)
         self.share = range(ranks.rank * each, (ranks.rank + 1) * each)  # the bytes of the buffer that this rank reads
         self.nbytes = ranks.size * each
         self.buffer: torch.Tensor | None = None
         self.fetched = threading.Event()
         self.gathered = threading.Event()  # or the load is over
 
-    def take(self, buffer: torch.Tensor) -> None:
-        """For a lane, whose share is in `buffer`: wait until the other shares are too."""
+    def wait_for_others(self, buffer: torch.Tensor) -> None:
+        """For a lane, whose share is in `buffer`: wait until the other ranks' shares are too."""
         self.buffer = buffer
         self.fetched.set()
         self.gathered.wait()
         self.buffer = None
 
 
-def gather(turns: Sequence[Turn], ranks: Ranks) -> None:
-    """For the caller's thread, once all these have been fetched."""
+def run(all_gathers: Sequence[AllGather], ranks: Ranks) -> None:
+    """For the caller's thread, once this rank's share of each has been fetched."""
     ranks.check()
     with ranks.collectives():
-        for turn in turns:
-            assert turn.buffer is not None
-            mine = turn.buffer[turn.share.start : turn.share.stop]
-            dist.all_gather_into_tensor(turn.buffer[: turn.nbytes], mine, ranks.group)
-        if ranks.wire.type == "cuda":
+        for all_gather in all_gathers:
+            assert all_gather.buffer is not None
+            whole = all_gather.buffer[: all_gather.nbytes]
+            mine = whole[all_gather.share.start : all_gather.share.stop]
+            dist.all_gather_into_tensor(whole, mine, ranks.group)
+        if ranks.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
-    for turn in turns:
-        turn.gathered.set()
+    for all_gather in all_gathers:
+        all_gather.gathered.set()

@@ -9,13 +9,14 @@ import torch
 
 from gpuload.quant.backends import kernels, with_triton
 from gpuload.runtime.devices import DTYPES
-from gpuload.transfer.forms import Decoding, Form, Loop, tile_of
+from gpuload.transfer.forms import NO_LOOP, Decoding, Form
+from gpuload.transfer.matrices import tile_of
 from gpuload.transfer.plan import SIDES
 from gpuload.transfer.windows import MOST_JOBS, STAGED, Job
 
 ROW_BYTES = 128
 TABLE_BYTES = MOST_JOBS * ROW_BYTES
-_NO_LOOP = Loop(1, 0, 0)
+_NO_LOOPS_AROUND = (NO_LOOP.size, NO_LOOP.stride, NO_LOOP.size, NO_LOOP.stride, NO_LOOP.stride)
 
 _compiled: dict[tuple[Decoding, torch.device], Any] = {}
 _compiling = threading.Lock()
@@ -41,6 +42,7 @@ def kernel_for(decoding: Decoding, device: torch.device, backend: str) -> Any:
                 _compiled[decoding, device] = _compile(decoding, device)
         return _compiled[decoding, device]
 
+    # Each lane asks again, and need not wait for a kernel that another thread is compiling.
     if backend != "torch" and device.type == "cuda" and (decoding, device) in _compiled:
         return _compiled[decoding, device]
     return with_triton(backend, device, compile_once)
@@ -60,39 +62,44 @@ def _compile(decoding: Decoding, device: torch.device) -> Any:
 
 
 def rows(kernel: Any, decoding: Decoding, jobs: list[Job], addresses: Mapping[int, int]) -> tuple[bytes, int]:
-    """The table for jobs of one decoding, and the tiles in all."""
+    """The table for jobs of one decoding, and their tiles in all. A launch has one program for each tile."""
     make_rows = _scaled_rows if decoding.format.scheme else _runs_rows
     return make_rows(kernel, decoding, jobs, addresses)
 
 
 def _runs_rows(kernel: Any, decoding: Decoding, jobs: list[Job], addresses: Mapping[int, int]) -> tuple[bytes, int]:
-    block, block_bytes = decoding.format.block, decoding.format.block_bytes
-    buffer = addresses[STAGED]
+    block = decoding.format.block
+    block_bytes = decoding.format.block_bytes
+    staged = addresses[STAGED]
     table = []
     tiles = 0
     for job in jobs:
         form = job.task.form
-        target = addresses[job.task.destination] + job.target + job.start * form.outer.stride
+        destination = addresses[job.task.destination] + job.destination_offset + job.start * form.outer.stride
         values = job.iterations * form.nbytes // block_bytes * block
         if form.inner and form.decoding:
-            run, loops = form.inner[-1].size * block, _around_runs(form)
-        else:
-            run, loops = values, (form.step, 1, 0, 1, 0, 0)
-        row, own_tiles = kernel.row(tiles, buffer + job.staged, target, values, run, loops)
+            run = form.inner[-1].size * block
+            loops = _loops_around_runs(form)
+        else:  # the job is one run; so is a stacked copy, whose gaps were left behind on the host
+            run = values
+            loops = (form.step, *_NO_LOOPS_AROUND)
+        row, own_tiles = kernel.row(tiles, staged + job.staged_offset, destination, values, run, loops)
         table.append(row)
         tiles += own_tiles
     return b"".join(table), tiles
 
 
-def _around_runs(form: Form) -> tuple[int, ...]:
+def _loops_around_runs(form: Form) -> tuple[int, ...]:
     """The step, and the three loops that place runs. The outermost of them needs no size."""
-    inner, middle, outer, *_ = *reversed(form.inner[:-1]), form.outer, _NO_LOOP, _NO_LOOP
+    innermost_first = [*reversed(form.inner[:-1]), form.outer, NO_LOOP, NO_LOOP]
+    inner, middle, outer = innermost_first[:3]
     return form.step, inner.size, inner.stride, middle.size, middle.stride, outer.stride
 
 
 def _scaled_rows(kernel: Any, decoding: Decoding, jobs: list[Job], addresses: Mapping[int, int]) -> tuple[bytes, int]:
     itemsize = decoding.dtype.itemsize
-    buffer, slot = addresses[STAGED], addresses[SIDES]
+    staged = addresses[STAGED]
+    slot = addresses[SIDES]
     table = []
     tiles = 0
     for job in jobs:
@@ -101,11 +108,12 @@ def _scaled_rows(kernel: Any, decoding: Decoding, jobs: list[Job], addresses: Ma
         assert matrix
         tile = tile_of(matrix, job.start, job.iterations)
         side_addresses = []
-        for first_matrix, side, own in zip(task.sides, matrix.sides, tile.sides, strict=True):
-            side_addresses.append(slot + first_matrix + job.box * side.matrix_bytes + own.start)
-        target = addresses[task.destination] + job.target + tile.target * itemsize
+        for side_offset, side, tile_bytes in zip(task.side_offsets, matrix.sides, tile.sides, strict=True):
+            side_addresses.append(slot + side_offset + job.box * side.matrix_bytes + tile_bytes.start)
+        codes = staged + job.staged_offset
+        destination = addresses[task.destination] + job.destination_offset + tile.corner * itemsize
         layout = (task.form.row_bytes, matrix.groups, matrix.row_stride, matrix.column_stride)
-        row, own_tiles = kernel.row(tiles, buffer + job.staged, target, tile.rows, tile.columns, layout, side_addresses)
+        row, own_tiles = kernel.row(tiles, codes, destination, tile.rows, tile.columns, layout, side_addresses)
         table.append(row)
         tiles += own_tiles
     return b"".join(table), tiles

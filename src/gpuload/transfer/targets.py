@@ -18,11 +18,13 @@ from gpuload.runtime.devices import DTYPES
 
 
 class Target(NamedTuple):
+    """A lazy tensor, and the tensor that it is to be loaded as."""
+
     name: str
     tensor: LazyTensor
     device: torch.device
     dtype: torch.dtype
-    packed: Packed | None = None
+    packed: Packed | None = None  # its parts, if it is to stay packed
     into: torch.Tensor | None = None  # an existing tensor to fill
 
     @property
@@ -36,11 +38,13 @@ class Target(NamedTuple):
 
 
 def check_dtype(dtype: torch.dtype | None) -> None:
+    """Raise unless it is a valid `dtype=` argument."""
     if dtype is not None and not (isinstance(dtype, torch.dtype) and _casts(dtype)):
         raise ValueError(f"dtype must be None or a floating torch.dtype such as torch.bfloat16, not {dtype!r}")
 
 
 def _casts(dtype: torch.dtype) -> bool:
+    """Whether weights are cast from it, and to it."""
     return dtype.is_floating_point and dtype != torch.float4_e2m1fn_x2
 
 
@@ -58,10 +62,13 @@ def configured_dtype(settings: Mapping[str, Any]) -> torch.dtype:
 
 @functools.lru_cache(maxsize=256)
 def result_dtype(format: Format, asked: torch.dtype | None, decoded: torch.dtype) -> torch.dtype:
+    """The dtype that a tensor of this format loads to. `decoded` is what quantized values take if none is `asked`."""
     dtypes = [DTYPES.get(member.name, decoded) for member in format.ingredients]
     own = functools.reduce(torch.promote_types, dtypes)
     castable = _casts(own) and all(member.castable for member in format.ingredients)
-    return asked if asked is not None and castable else own
+    if asked is not None and castable:
+        return asked
+    return own
 
 
 def target(
@@ -72,14 +79,22 @@ def target(
     dequantize: bool = True,
     into: torch.Tensor | None = None,
 ) -> Target:
-    """Raises if the tensor cannot be loaded so."""
-    if not dequantize and (kept := packed(tensor)):
+    """Raises if the tensor cannot be loaded so. Without `dequantize`, it stays packed if it can."""
+    kept = None if dequantize else packed(tensor)
+    if kept:
         return Target(name, tensor, device, dtype, kept)
-    if tensor.stored_as.kind == "dense":
-        return Target(name, tensor, device, dtype, None, into)
-    for piece in tensor.pieces:
-        if cause := undecodable(piece.format):
-            raise piece.fault(cause if dequantize else cause.replace("dequantize=False", "names='stored'"))
-    if into is not None and not into.is_contiguous():
-        lazy.require_whole_rows(tensor)
+    if tensor.stored_as.kind != "dense":
+        _require_decodable(tensor, dequantize)
+        if into is not None and not into.is_contiguous():
+            lazy.require_whole_rows(tensor)
     return Target(name, tensor, device, dtype, None, into)
+
+
+def _require_decodable(tensor: LazyTensor, dequantize: bool) -> None:
+    for piece in tensor.pieces:
+        cause = undecodable(piece.format)
+        if not cause:
+            continue
+        if not dequantize:  # the usual remedy has been tried
+            cause = cause.replace("dequantize=False", "names='stored'")
+        raise piece.fault(cause)

@@ -1,4 +1,7 @@
-"""A batch's tasks as windows: ranges of the file that fill one buffer, and what becomes of their bytes."""
+"""A batch's tasks as windows: ranges of the files that fill one buffer, and what becomes of their bytes.
+
+This runs for every stored tensor while the lanes wait for the GIL, so its records have slots and are built by position.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -6,8 +9,9 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from gpuload.lazy import Stored
+from gpuload.runtime.limits import ceil_div, round_up
 from gpuload.storage.store import PAGE
-from gpuload.transfer.forms import GATHER, VECTOR, Decoding, Form, Limits
+from gpuload.transfer.forms import STACKED_COPY, VECTOR, Decoding, Form, Limits
 from gpuload.transfer.plan import Task
 
 MOST_JOBS = 512  # in one window
@@ -17,12 +21,12 @@ STAGED = -2  # the destination that is the lane's own buffer on the device
 
 @dataclass(slots=True)
 class Copy:
-    """From byte `at` of the lane's host buffer to byte `target` of a destination."""
+    """From the lane's host buffer to a destination."""
 
-    at: int
+    buffer_offset: int
     nbytes: int  # that arrive
     destination: int
-    target: int
+    destination_offset: int
     row_bytes: int  # with a gap, the source is rows of this size that lie that far apart
     gap: int
 
@@ -32,103 +36,116 @@ class Read:
     """A range of a blob. It lies in the host buffer at the same place in a page as in the blob, for O_DIRECT."""
 
     first: Stored  # the tensor that it begins with
-    offset: int
-    at: int
+    file_offset: int
+    buffer_offset: int
     nbytes: int
     copies: list[Copy]
 
 
 @dataclass(slots=True)
 class Job:
-    """Some iterations of a box's outer loop from `start`, whose bytes lie at `staged` in the device's buffer."""
+    """Some iterations of a box's outer loop, to be decoded from the lane's buffer on the device."""
 
     task: Task
     box: int  # its number among all the task's
-    target: int  # where in the destination the box begins
-    start: int
+    destination_offset: int  # of the whole box
+    start: int  # the first iteration
     iterations: int
-    staged: int
+    staged_offset: int
 
 
-class Screening(NamedTuple):
-    """A box of a task that has a check, in the host buffer."""
+class CheckedRange(NamedTuple):
+    """A box in the host buffer, whose task has a check."""
 
     task: Task
     stored: Stored
-    at: int
+    buffer_offset: int
     nbytes: int
 
 
 @dataclass(slots=True)
 class Window:
-    most_reads: int
+    """All that a lane does with one filling of its buffer."""
+
     reads: list[Read] = field(default_factory=list)
     jobs: dict[Decoding, list[Job]] = field(default_factory=dict)
-    screenings: list[Screening] = field(default_factory=list)
+    checked: list[CheckedRange] = field(default_factory=list)
     nbytes: int = 0  # that are wanted
     has_gaps: bool = False  # between rows
-    boxes: int = 0
+    boxes: int = 0  # whole or in part
     staged_bytes: int = 0
 
 
-def windows(tasks: Sequence[Task], limits: Limits, most_reads: int, gather: bool) -> Iterator[Window]:
-    """In file order. With `gather`, small copies are staged and placed by a kernel, rather than sent one by one."""
-    window = Window(most_reads)
-    for _, offset, stored, task, box, target in _boxes(tasks):
+def windows(tasks: Sequence[Task], limits: Limits, stack_copies: bool) -> Iterator[Window]:
+    """In file order. With `stack_copies`, small copies are staged and placed by a kernel, and not sent one by one."""
+    window = Window()
+    for _, box_offset, stored, task, box, destination_offset in _boxes_in_file_order(tasks):
         form = task.form
-        decoding = GATHER if gather and form.is_small_copy else form.decoding
+        decoding = STACKED_COPY if stack_copies and form.is_small_copy else form.decoding
         size, pitch, _ = form.outer
         start = 0
         while start < size:
-            at, iterations = _read(window, limits, form, stored, offset + start * pitch, size - start)
+            file_offset = box_offset + start * pitch
+            buffer_offset, iterations = _add_read(window, limits, form, stored, file_offset, size - start)
             if not iterations:
                 yield window
-                window = Window(most_reads)
+                window = Window()
                 continue
+
             nbytes = iterations * form.nbytes
             window.nbytes += nbytes
             if task.check:
-                window.screenings.append(Screening(task, stored, at, iterations * pitch - form.gap))
+                window.checked.append(CheckedRange(task, stored, buffer_offset, iterations * pitch - form.gap))
             if decoding is None:
-                copy = Copy(at, nbytes, task.destination, target + start * form.nbytes, form.row_bytes, form.gap)
+                lands_at = destination_offset + start * form.nbytes
+                copy = Copy(buffer_offset, nbytes, task.destination, lands_at, form.row_bytes, form.gap)
                 window.reads[-1].copies.append(copy)
             else:
-                staged = _stage(window, at, nbytes, form)
-                window.jobs.setdefault(decoding, []).append(Job(task, box, target, start, iterations, staged))
+                staged_offset = _add_staging_copy(window, buffer_offset, nbytes, form)
+                job = Job(task, box, destination_offset, start, iterations, staged_offset)
+                window.jobs.setdefault(decoding, []).append(job)
             start += iterations
     if window.reads:
         yield window
 
 
-def _boxes(tasks: Sequence[Task]) -> list[tuple[str, int, Stored, Task, int, int]]:
-    """For every box: file, offset, stored tensor, task, number within the task, and place in the destination."""
+def _boxes_in_file_order(tasks: Sequence[Task]) -> list[tuple[str, int, Stored, Task, int, int]]:
+    """For every box: its file, its offset there, its stored tensor, its task, its number, and where it lands."""
     boxes = []
     for task in tasks:
         number = 0
-        target = task.target
+        lands_at = task.destination_offset
         for stored in task.stored:
-            for box_offset, box_target in task.form.boxes:
-                offset = stored.offset + task.offset + box_offset
-                boxes.append((stored.blob.location, offset, stored, task, number, target + box_target))
+            for file_offset, destination_offset in task.form.boxes:
+                offset = stored.offset + task.file_offset + file_offset
+                boxes.append((stored.blob.location, offset, stored, task, number, lands_at + destination_offset))
                 number += 1
-            target += task.stride
-    boxes.sort(key=itemgetter(0, 1))
+            lands_at += task.destination_stride
+    file_and_offset = itemgetter(0, 1)
+    boxes.sort(key=file_and_offset)
     return boxes
 
 
-def _read(window: Window, limits: Limits, form: Form, stored: Stored, offset: int, iterations: int) -> tuple[int, int]:
+def _add_read(
+    window: Window, limits: Limits, form: Form, stored: Stored, file_offset: int, iterations: int
+) -> tuple[int, int]:
     """Have the window read as many of these iterations as fit. Returns where in its buffer, and how many."""
-    last = window.reads[-1] if window.reads else None
-    if last and last.first.blob is stored.blob and 0 <= offset - last.offset - last.nbytes < limits.gap:
-        at = last.at + offset - last.offset
-    elif len(window.reads) == window.most_reads:
-        return 0, 0
-    else:  # a new read, on a page of its own
-        end = last.at + last.nbytes if last else 0
-        at = end + -end % PAGE + offset % PAGE
-        last = None
+    extended = None  # the last read, if this range follows it closely enough
+    if not window.reads:
+        buffer_offset = file_offset % PAGE
+        room = limits.window
+    else:
+        last = window.reads[-1]
+        skipped = file_offset - (last.file_offset + last.nbytes)
+        if last.first.blob is stored.blob and 0 <= skipped < limits.gap:
+            extended = last
+            buffer_offset = last.buffer_offset + last.nbytes + skipped
+        elif len(window.reads) < limits.most_reads:
+            buffer_offset = round_up(last.buffer_offset + last.nbytes, PAGE) + file_offset % PAGE
+        else:
+            return 0, 0
+        room = limits.window - (buffer_offset - window.reads[0].buffer_offset)
 
-    room = limits.window - (at - window.reads[0].at) if window.reads else limits.window
     pitch = form.outer.pitch
     if iterations * pitch - form.gap > room:
         fitting = (room + form.gap) // pitch
@@ -136,34 +153,41 @@ def _read(window: Window, limits: Limits, form: Form, stored: Stored, offset: in
     if iterations <= 0 or window.boxes == MOST_JOBS:
         return 0, 0
 
-    span = iterations * pitch - form.gap
-    if last:
-        last.nbytes = at + span - last.at
+    span = iterations * pitch - form.gap  # the gap after the last row is not read
+    if extended:
+        extended.nbytes = buffer_offset + span - extended.buffer_offset
     else:
-        window.reads.append(Read(stored, offset, at, span, []))
+        window.reads.append(Read(stored, file_offset, buffer_offset, span, []))
     window.boxes += 1
     if form.gap:
         window.has_gaps = True
-    return at, iterations
+    return buffer_offset, iterations
 
 
-def _stage(window: Window, at: int, nbytes: int, form: Form) -> int:
+def _add_staging_copy(window: Window, buffer_offset: int, nbytes: int, form: Form) -> int:
     """Have these bytes copied to the device's buffer, with the ones before them if they stay aligned. Returns where."""
     copies = window.reads[-1].copies
     if copies and not form.gap:
         last = copies[-1]
-        staged = last.target + at - last.at
-        if last.destination == STAGED and not last.gap and staged % form.alignment == 0:
-            last.nbytes = at + nbytes - last.at
-            window.staged_bytes = staged + nbytes
-            return staged
-    staged = window.staged_bytes + -window.staged_bytes % VECTOR
-    copies.append(Copy(at, nbytes, STAGED, staged, form.row_bytes, form.gap))
-    window.staged_bytes = staged + nbytes
-    return staged
+        distance = buffer_offset - last.buffer_offset
+        staged_offset = last.destination_offset + distance
+        if last.destination == STAGED and not last.gap and staged_offset % form.alignment == 0:
+            last.nbytes = distance + nbytes
+            window.staged_bytes = staged_offset + nbytes
+            return staged_offset
+    staged_offset = round_up(window.staged_bytes, VECTOR)
+    copies.append(Copy(buffer_offset, nbytes, STAGED, staged_offset, form.row_bytes, form.gap))
+    window.staged_bytes = staged_offset + nbytes
+    return staged_offset
 
 
 def spread(ordered: list[Window], lanes: int) -> list[Window]:
-    """Give each lane a stretch of its own. On the CPU, neighbours share huge pages, which both lanes would clear."""
-    stretch = -(-len(ordered) // lanes)
-    return [window for first in range(stretch) for window in ordered[first::stretch]]
+    """Reorder so that each lane gets a stretch of its own.
+
+    On the CPU, neighbouring windows share huge pages, which two lanes would both fault in and clear.
+    """
+    stretch = ceil_div(len(ordered), lanes)
+    reordered = []
+    for first in range(stretch):
+        reordered += ordered[first::stretch]
+    return reordered

@@ -16,7 +16,6 @@ from vllm.platforms import current_platform
 from gpuload import checkpoint as checkpoints
 from gpuload.checkpoint import Checkpoint, origin_of, with_tensors
 from gpuload.errors import fault
-from gpuload.lazy import LazyTensor
 
 Weights = Iterator[tuple[str, torch.Tensor]]
 
@@ -34,6 +33,8 @@ class Options(NamedTuple):
 
 
 class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
+    """vLLM's default loader, with gpuload in place of its iterators over files."""
+
     def __init__(self, load_config: Any) -> None:
         extras = load_config.model_loader_extra_config
         self._given_config = load_config
@@ -53,7 +54,9 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
         # The option names the served model's weights: not a draft model's, nor those of a later reload from elsewhere.
         config = get_current_vllm_config()
-        served = config.speculative_config.target_model_config if config.speculative_config else config.model_config
+        served = config.model_config
+        if config.speculative_config:
+            served = config.speculative_config.target_model_config
         if self._options.weights is not None and model_config.model == served.model:
             setattr(model, _REPLACED, served.model)
         self._is_collective = True
@@ -86,8 +89,8 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
             source.fall_back_to_pt,
             source.allow_patterns_overrides,
         )
-        is_special = self.load_config.safetensors_load_strategy == "torchao" or self._encoder_only_lm_prefixes
-        if is_special or not are_safetensors:
+        is_torchao = self.load_config.safetensors_load_strategy == "torchao"
+        if is_torchao or self._encoder_only_lm_prefixes or not are_safetensors:
             yield from super()._get_weights_iterator(source)
             return
         for file in sorted(files):  # one by one, since vLLM lets two files hold the same name
@@ -97,7 +100,7 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def _from_elsewhere(self, source: str, model_config: Any, is_unused: Any) -> Weights:
         """A GGUF or a URL, which vLLM's own loader does not take."""
-        options = {"variant": self._options.variant, "storage_options": self._options.storage_options}
+        options: dict[str, Any] = {"variant": self._options.variant, "storage_options": self._options.storage_options}
         stored = checkpoints.open(source, names="stored", **options)
         if origin_of(stored).kind != "gguf":
             yield from self._stream(stored, None, is_unused)
@@ -108,10 +111,8 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
 
         # Dense tensors keep their dtype, since vLLM holds a few parameters in float32.
         converted = checkpoints.open(source, names="hf", experts="separate", **options)
-        dense: dict[str, LazyTensor] = {}
-        quantized: dict[str, LazyTensor] = {}
-        for name, tensor in converted.items():
-            (dense if tensor.stored_as.kind == "dense" else quantized)[name] = tensor
+        dense = {name: tensor for name, tensor in converted.items() if tensor.stored_as.kind == "dense"}
+        quantized = {name: tensor for name, tensor in converted.items() if name not in dense}
         yield from self._stream(with_tensors(converted, dense), None, is_unused)
         yield from self._stream(with_tensors(converted, quantized), model_config.dtype, is_unused)
 
@@ -119,8 +120,11 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
         from gpuload.weights import stream  # not sooner, so that other load formats do not pay for the import
 
         def is_wanted(name: str) -> bool:
-            return not (should_skip_weight(name, self.local_expert_ids) or (is_unused and is_unused(name)))
+            if is_unused and is_unused(name):
+                return False
+            return not should_skip_weight(name, self.local_expert_ids)
 
+        # vLLM logs the time since this.
         self.counter_before_loading_weights: float = self.counter_before_loading_weights or time.perf_counter()
         wanted = with_tensors(checkpoint, {name: tensor for name, tensor in checkpoint.items() if is_wanted(name)})
         device = self._options.device or ("cuda" if current_platform.is_cuda_alike() else "cpu")
