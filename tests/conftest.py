@@ -10,17 +10,36 @@ import torch
 # Triton reads this on import. `make test` runs once more with 0, for the tests marked `compiled`.
 INTERPRETED = os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1") == "1"
 
-UNMET = {
-    "cuda": (not torch.cuda.is_available(), "no CUDA device"),
-    "compiled": (INTERPRETED, "runs in the second pass, with TRITON_INTERPRET=0"),
-    "hub": (not os.environ.get("GPULOAD_HUB"), "GPULOAD_HUB is not set"),
+# By marker or fixture: whether it can be had, and what it takes.
+NEEDS = {
+    "cuda": (torch.cuda.is_available(), "a CUDA device"),
+    "second_gpu": (torch.cuda.device_count() != 1, "a second CUDA device"),
+    "compiled": (not INTERPRETED, "TRITON_INTERPRET=0"),
+    "shared": (os.environ.get("GPULOAD_SHARED"), "GPULOAD_SHARED"),
+    "hub": (os.environ.get("GPULOAD_HUB"), "GPULOAD_HUB"),
+    "vllm": (importlib.util.find_spec("vllm"), "vLLM"),
 }
+UNMET = {name: what for name, (is_met, what) in NEEDS.items() if not is_met}
 
 
-def pytest_runtest_setup(item):
-    for marker, (unmet, reason) in UNMET.items():
-        if unmet and item.get_closest_marker(marker):
-            pytest.skip(reason)
+def can_run(item):
+    """Whether this process has all that a test needs. The others are deselected, since skips would bury the result."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    launches_triton = "triton_device" in item.fixturenames or parameters.get("backend") == "triton"
+    if launches_triton and "device" in parameters and (parameters["device"] == "cpu") != INTERPRETED:
+        return False  # Triton runs on the CPU when interpreted, and on CUDA when not
+    needs = {marker.name for marker in item.iter_markers()} | set(item.fixturenames)
+    return not needs & UNMET.keys()
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
+    items[:] = filter(can_run, items)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if UNMET:
+        terminalreporter.write_line(f"Left out: tests that need {', '.join(UNMET.values())}. See docs/contributing.md.")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -30,31 +49,23 @@ def device(request):
 
 @pytest.fixture
 def second_gpu():
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two CUDA devices")
     return torch.device("cuda", 1)
 
 
 @pytest.fixture
 def triton_device(device):
     """A device on which Triton launches run: CUDA, or the CPU under the interpreter."""
-    if (device.type == "cpu") != INTERPRETED:
-        pytest.skip("Triton runs on the CPU when interpreted, and on CUDA when not")
     return device
 
 
 @pytest.fixture(params=["torch", "triton"])
 def backend(request, device):
-    if request.param == "triton":
-        request.getfixturevalue("triton_device")
     return request.param
 
 
 @pytest.fixture(scope="session")
 def shared():
     """The folder of conformance files and tools that other programs made."""
-    if not os.environ.get("GPULOAD_SHARED"):
-        pytest.skip("GPULOAD_SHARED is not set")
     return Path(os.environ["GPULOAD_SHARED"]).resolve(strict=True)
 
 

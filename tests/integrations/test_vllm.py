@@ -1,6 +1,5 @@
 """A real vLLM, with `--load-format gpuload` and with its own loader. `make test-vllm` installs it and runs these."""
 
-import importlib.util
 import json
 import os
 import shutil
@@ -16,7 +15,7 @@ from safetensors.torch import load_file
 from files import randn, write_safetensors
 from servers import serving
 
-pytestmark = pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="`make test-vllm` runs this")
+pytestmark = pytest.mark.vllm
 
 ON_A_CPU = {
     "VLLM_TARGET_DEVICE": "cpu",

@@ -19,6 +19,7 @@ from gpuload.storage import local
 from gpuload.transfer import plan, ranks, staging
 
 FOLDER, DEVICE, WORLD = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+URL = sys.argv[4]
 GPTQ = Path(__file__).parents[1] / "data/gptq_v2_3bit_g64_asym_ragged"
 DENSE = {f"t{n:02}": randn(64 + n, 257, seed=n) for n in range(12)} | {"one row": randn(1, 8), "none": randn(0)}
 BLOCKS = {"q": Blocks.random("Q4_K", 24, 512), "q8": Blocks.random("Q8_0", 40, 128)}
@@ -54,6 +55,13 @@ def share_read(source, patch):
 
 
 @scenario
+def from_http(rank, patch):
+    weights = load(f"{URL}/served.safetensors")
+    assert_same(weights, load_file(FOLDER / "served.safetensors"))
+    return weights.report.bytes_read / weights.report.bytes_stored
+
+
+@scenario
 def replicas(rank, patch):
     return share_read(FOLDER / "dense", patch)
 
@@ -83,7 +91,7 @@ def gathered_on_the_gpu(rank, patch):
     """NCCL's way, with gloo to carry it."""
     if DEVICE == "cpu":
         return None
-    patch(ranks, "_wire", lambda *_: torch.device("cuda", 0))
+    patch(ranks, "_collective_device", lambda *_: torch.device("cuda", 0))
     assert_same(gpuload.load(FOLDER / "dense", "cpu", group=dist.group.WORLD), DENSE)
     assert_same(load(), DENSE)
     return quantized(rank, patch)

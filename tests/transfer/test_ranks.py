@@ -11,6 +11,7 @@ import pytest
 import gpuload
 from files import randn, write_safetensors
 from gpuload.storage import local
+from servers import serving
 
 WORLDS = [("cpu", 2), ("cpu", 3), ("cpu", 4), pytest.param(("cuda", 2), marks=pytest.mark.cuda)]
 
@@ -21,11 +22,18 @@ def outcomes(request, tmp_path_factory):
     device, world = request.param
     folder, here = tmp_path_factory.mktemp("ranks"), Path(__file__).parent
     search = os.pathsep.join(filter(None, [str(here.parent), os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, here / "ranks_worker.py", folder, device, str(world)]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": search}, capture_output=True, text=True)
+    served = write_safetensors(folder / "served.safetensors", {f"w{n}": randn(512, 512, seed=n) for n in range(9)})
+    with serving(folder) as server:
+        command = [sys.executable, here / "ranks_worker.py", folder, device, str(world), server.url]
+        done = subprocess.run(command, env=os.environ | {"PYTHONPATH": search}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     each = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(world)]
-    return {name: [ranks[name] for ranks in each] for name in each[0]} | {"device": device, "world": world}
+    by_scenario = {name: [ranks[name] for ranks in each] for name in each[0]}
+    return by_scenario | {
+        "device": device,
+        "world": world,
+        "copies served": server.bytes_served / served.stat().st_size,
+    }
 
 
 def test_each_byte_is_read_once(outcomes):
@@ -34,6 +42,11 @@ def test_each_byte_is_read_once(outcomes):
     for rank in replicas:
         assert rank["counted"] == rank["read"] <= 1.1 / world * rank["stored"]
         assert rank["ranks"] == world
+
+
+def test_each_byte_crosses_the_network_once(outcomes):
+    assert max(outcomes["from_http"]) <= 1.1 / outcomes["world"]
+    assert 1 <= outcomes["copies served"] <= 1.1
 
 
 def test_load_into_shares_its_reads(outcomes):

@@ -49,7 +49,7 @@ def test_sixteen_lanes_stay_within_the_stated_bound(tmp_path, monkeypatch):
     targets = [target(str(n), gpuload.open(header)["w"], gpu, torch.float64) for n in range(2000)]
     monkeypatch.setenv("GPULOAD_THREADS", "16")
     monkeypatch.setattr(staging, "fitted", lambda sizes, _: sizes)
-    sizes = schedule.schedule(targets, "torch", bounded=False, ranks=None).sizes
+    sizes = schedule.schedule(targets, "torch", streaming=False, ranks=None).sizes
     fullest = sizes._replace(side=schedule.plan.SIDE_BYTES, side_slots=staging.SIDE_SLOTS)
     assert sizes.lanes == 16
     assert 256 * MIB < sum(fullest.allocations(gpu)) + staging.SCRATCH_BYTES <= staging.MOST_BYTES
