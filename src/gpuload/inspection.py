@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from gpuload import manifest
 from gpuload.checkpoint import Checkpoint, Options, laid_out
@@ -13,153 +13,236 @@ from gpuload.formats import DENSE
 from gpuload.layout.experts import configured_count
 from gpuload.layout.llama_cpp.names import gguf_settings
 from gpuload.layout.packing import packed
-from gpuload.layout.roles import parse_name
+from gpuload.layout.roles import ParsedName, parse_name
 from gpuload.lazy import LazyTensor
 from gpuload.readers import choose, source
 from gpuload.readers.locate import Location
 from gpuload.readers.sidecars import Sidecars
 
-Report = dict[str, Any]
+Report = dict[str, Any]  # one component, as `gpuload inspect --json` prints it
+Identity = dict[str, str | int]  # what a model says of itself, by fact
 
-# What to call a fact, its key in a GGUF, and its keys in config.json.
+
+class _Keys(NamedTuple):
+    """Where a fact is found."""
+
+    gguf: str  # after the architecture's prefix
+    config: tuple[str, ...]  # in config.json, where the first that is set counts
+
+
 _FACTS = {
-    "layers": ("block_count", "num_hidden_layers", "n_layer", "n_layers"),
-    "hidden_size": ("embedding_length", "hidden_size", "n_embd", "d_model"),
-    "heads": ("attention.head_count", "num_attention_heads", "n_head", "n_heads"),
-    "context": ("context_length", "max_position_embeddings", "n_positions", "max_seq_len"),
+    "layers": _Keys("block_count", ("num_hidden_layers", "n_layer", "n_layers")),
+    "hidden_size": _Keys("embedding_length", ("hidden_size", "n_embd", "d_model")),
+    "heads": _Keys("attention.head_count", ("num_attention_heads", "n_head", "n_heads")),
+    "context": _Keys("context_length", ("max_position_embeddings", "n_positions", "max_seq_len")),
 }
-_PIPELINE_INDEX = "model_index.json"
+
+_WHOLE_SOURCE = ""  # the name of the component that is the file or the folder itself
+_PIPELINE_INDEX = "model_index.json"  # diffusers' list of a pipeline's components
+_WEIGHTLESS_CLASSES = ("Scheduler", "Tokenizer", "TokenizerFast", "Processor", "Extractor")  # how their names end
 _OTHER_RUNTIMES = (".onnx", ".xml", ".tflite", ".mlmodel")
-_TOKEN_TABLES = {"embed_tokens", "token_embd", "tok_embeddings", "wte", "embed_in", "word_embeddings"}
+_TOKEN_EMBEDDINGS = {"embed_tokens", "token_embd", "tok_embeddings", "wte", "embed_in", "word_embeddings"}
+_FILE_ERRORS = (CheckpointError, OSError)
 
 
 def reports_on(location: Location, names: str, unfolded: bool) -> list[Report]:
-    """One for a checkpoint, or one for each component of a multi-part folder."""
+    """One report for a checkpoint, or one for each component of a folder that has several.
+
+    `names` is as in `open`. What is wrong with a component goes into its report, and is not raised.
+    """
     if location.name:
-        return [_report("", location, names, unfolded)]
+        return [_report(_WHOLE_SOURCE, location, names, unfolded)]
     reports = []
     for component in _components(location):
         if component == _PIPELINE_INDEX:
-            part = location._replace(name=component)
+            within = location._replace(name=component)
         else:
-            part = location._replace(store=location.store.below(component))
-        reports.append(_report(component, part, names, unfolded))
+            within = location._replace(store=location.store.below(component))
+        reports.append(_report(component, within, names, unfolded))
     return reports
 
 
 def _components(folder: Location) -> list[str]:
-    """Subfolders to report on; "" is the folder itself."""
-    names = folder.store.names()
-    configured = {name.partition("/")[0] for name in names if name.endswith("/config.json")}
-    exports = {name.partition("/")[0] for name in names if name.endswith(_OTHER_RUNTIMES)}
-    parts = set(choose.components(names)) | (configured - exports)
-    parts = {part for part in parts - choose.SECOND_COPIES if not part.startswith(".") and "Pooling" not in part}
-    if _PIPELINE_INDEX in names:
+    """The subfolders to report on, after the folder itself if that should hold a model too."""
+    files = folder.store.names()
+    subfolders = _subfolders_with_models(files)
+    if _PIPELINE_INDEX in files:
         try:
-            declared = Sidecars(folder.store).get(_PIPELINE_INDEX) or {}
+            subfolders |= _declared_components(folder)
         except CheckpointError:
-            return [_PIPELINE_INDEX, *sorted(parts)]  # reading that as a checkpoint reports the damage in place
-        # Schedulers, tokenizers and processors have no weights.
-        weightless = ("Scheduler", "Tokenizer", "TokenizerFast", "Processor", "Extractor")
-        for name, entry in declared.items():
-            if isinstance(entry, list) and entry and isinstance(entry[-1], str) and not entry[-1].endswith(weightless):
-                parts |= {name} if name.isidentifier() else set()
-        return sorted(parts) or [""]
-    if folder.variant and any(name.lower().endswith(".gguf") for name in names):
-        return [""]
-    has_own = any("/" not in candidate.label for candidate in choose.candidates(names)) or "config.json" in names
-    return [""] * (has_own or not parts) + sorted(parts)
+            return [_PIPELINE_INDEX, *sorted(subfolders)]  # reading that as a checkpoint reports the damage in place
+        return sorted(subfolders) or [_WHOLE_SOURCE]
+
+    variant_picks_a_gguf = folder.variant and any(file.lower().endswith(".gguf") for file in files)
+    if variant_picks_a_gguf or not subfolders:
+        return [_WHOLE_SOURCE]
+    has_own_weights = any("/" not in candidate.label for candidate in choose.candidates(files))
+    if has_own_weights or "config.json" in files:
+        return [_WHOLE_SOURCE, *sorted(subfolders)]
+    return sorted(subfolders)
 
 
-def _report(name: str, location: Location, names: str, unfolded: bool) -> Report:
-    report: Report = {"name": name, "path": str(location), "errors": []}
+def _subfolders_with_models(files: list[str]) -> set[str]:
+    """Those that hold weights, and those whose config.json says that they should."""
+    configured = {file.partition("/")[0] for file in files if file.endswith("/config.json")}
+    exported = {file.partition("/")[0] for file in files if file.endswith(_OTHER_RUNTIMES)}
+    subfolders = set(choose.components(files)) | (configured - exported)
+    subfolders -= choose.SECOND_COPIES
+    # sentence-transformers' pooling has a config.json, but no weights.
+    return {name for name in subfolders if not name.startswith(".") and "Pooling" not in name}
+
+
+def _declared_components(folder: Location) -> set[str]:
+    """The components with weights in a pipeline's index, where an entry is `"unet": ["library", "Class"]`."""
+    index = Sidecars(folder.store).get(_PIPELINE_INDEX) or {}
+    components = set()
+    for name, entry in index.items():
+        if not (name.isidentifier() and isinstance(entry, list) and entry):
+            continue
+        class_name = entry[-1]
+        if isinstance(class_name, str) and not class_name.endswith(_WEIGHTLESS_CLASSES):
+            components.add(name)
+    return components
+
+
+def _report(component: str, location: Location, names: str, unfolded: bool) -> Report:
+    errors: list[str] = []
+    report: Report = {"name": component, "path": str(location), "errors": errors}
     try:
         contents = source.read(location)
-    except (CheckpointError, OSError) as error:
-        return report | {"errors": [str(error)]}
+    except _FILE_ERRORS as error:
+        errors.append(str(error))
+        return report
+
     try:
         checkpoint = laid_out(contents, Options(names))
-    except (CheckpointError, OSError) as error:
-        report["errors"].append(str(error))
-        checkpoint = laid_out(contents, Options("stored"))
+    except _FILE_ERRORS as error:
+        errors.append(str(error))
+        checkpoint = laid_out(contents, Options("stored"))  # the tensors can still be listed as the files have them
 
     origin = contents.origin
-    config: Mapping[str, Any] = {}
-    if origin.kind != "gguf":
-        try:
-            config = origin.sidecars.settings()
-            if name and origin.sidecars.get("config.json") is None:
-                report["errors"].append(f"{origin.blob.folder}: config.json is absent; download it")
-        except (CheckpointError, OSError) as error:
-            if str(error) not in report["errors"]:
-                report["errors"].append(str(error))
+    identity: Identity = {}
+    try:
+        identity = _identity(origin)
+        if component != _WHOLE_SOURCE and origin.kind != "gguf" and origin.sidecars.get("config.json") is None:
+            errors.append(f"{origin.blob.folder}: config.json is absent; download it")
+    except _FILE_ERRORS as error:
+        if str(error) not in errors:  # laying out has usually met the same damaged config.json
+            errors.append(str(error))
 
-    identity = _identity(origin, config)
-    roles: Counter[str] = Counter()
-    for key, tensor in checkpoint.items():
-        roles[parse_name(key).role.partition(".")[0]] += tensor.nbytes
+    parsed = {name: parse_name(name) for name in checkpoint}
     rows = manifest.rows(checkpoint)
     if not unfolded:
         rows = manifest.folded(rows)
     return report | {
         "identity": identity,
-        "disagreements": list(_disagreements(identity, checkpoint)),
+        "disagreements": _disagreements(identity, checkpoint, parsed),
         "stats": dataclasses.asdict(checkpoint.stats),
-        "roles": dict(roles.most_common()),
+        "roles": _bytes_by_role(checkpoint, parsed),
         "memory": {
-            "packed": sum(map(_as_packed, checkpoint.values())),
-            "bfloat16": sum(map(_as_bfloat16, checkpoint.values())),
+            "packed": sum(map(_bytes_if_packed, checkpoint.values())),
+            "bfloat16": sum(map(_bytes_in_bfloat16, checkpoint.values())),
         },
         "manifest": [row._asdict() for row in rows],
     }
 
 
-def _as_packed(tensor: LazyTensor) -> int:
-    keeps_size = tensor.stored_as.kind in ("dense", "unknown") or packed(tensor)
-    return tensor.nbytes if keeps_size else _as_bfloat16(tensor)
+def _bytes_by_role(checkpoint: Checkpoint, parsed: dict[str, ParsedName]) -> dict[str, int]:
+    """The largest first. "attention.q" counts as "attention"."""
+    roles: Counter[str] = Counter()
+    for name, tensor in checkpoint.items():
+        broad_role = parsed[name].role.partition(".")[0]
+        roles[broad_role] += tensor.nbytes
+    return dict(roles.most_common())
 
 
-def _as_bfloat16(tensor: LazyTensor) -> int:
-    keeps_dtype = tensor.format in DENSE and (tensor.format == "F4" or not tensor.format.startswith(("F", "BF")))
-    return tensor.nbytes if keeps_dtype else 2 * math.prod(tensor.shape)
+def _bytes_if_packed(tensor: LazyTensor) -> int:
+    """Its size after `load(dequantize=False)`, which decodes a quantized tensor only if it cannot stay packed."""
+    if tensor.stored_as.kind in ("dense", "unknown") or packed(tensor):
+        return tensor.nbytes
+    return _bytes_in_bfloat16(tensor)
 
 
-def _identity(origin: source.Origin, config: Mapping[str, Any]) -> Report:
-    if origin.kind == "gguf":
-        settings = gguf_settings(origin.metadata)
-        facts = {
-            "architecture": origin.metadata.get("general.architecture"),
-            "name": origin.metadata.get("general.name"),
-        }
-        facts |= {fact: settings.get(keys[0]) for fact, keys in _FACTS.items()} | {
-            "experts": settings.get("expert_count")
-        }
-    else:
-        classes = config.get("architectures")
-        facts = {"architecture": config.get("model_type"), "name": config.get("_class_name")}
-        facts["name"] = classes[0] if isinstance(classes, list) and classes else facts["name"]
-        facts |= {fact: next(filter(None, map(config.get, keys[1:])), None) for fact, keys in _FACTS.items()}
-        facts["experts"] = configured_count(config)
+def _bytes_in_bfloat16(tensor: LazyTensor) -> int:
+    """Its size after `load(dtype=torch.bfloat16)`, which leaves integers, complex numbers and pairs of FP4 alone."""
+    is_float = tensor.format.startswith(("F", "BF")) and tensor.format != "F4"
+    if tensor.format in DENSE and not is_float:
+        return tensor.nbytes
+    return math.prod(tensor.shape) * DENSE["BF16"].block_bytes
+
+
+def _identity(origin: source.Origin) -> Identity:
+    """The facts that are set, and are plain text or whole numbers."""
+    facts = _facts_of_gguf(origin.metadata) if origin.kind == "gguf" else _facts_of_config(origin.sidecars.settings())
     return {fact: value for fact, value in facts.items() if value and type(value) in (str, int)}
 
 
-def _disagreements(identity: Report, checkpoint: Checkpoint) -> Iterator[str]:
-    stacks: dict[str, set[int]] = {}  # a multimodal model has a stack of layers for each tower
-    found: dict[str, set[int]] = {"experts": set(), "hidden_size": set()}
+def _facts_of_gguf(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    settings = gguf_settings(metadata)
+    facts = {"architecture": metadata.get("general.architecture"), "name": metadata.get("general.name")}
+    for fact, keys in _FACTS.items():
+        facts[fact] = settings.get(keys.gguf)
+    facts["experts"] = settings.get("expert_count")
+    return facts
+
+
+def _facts_of_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    facts = {"architecture": config.get("model_type"), "name": config.get("_class_name")}  # the latter is diffusers'
+    classes = config.get("architectures")
+    if isinstance(classes, list) and classes:
+        facts["name"] = classes[0]
+    for fact, keys in _FACTS.items():
+        facts[fact] = next((config[key] for key in keys.config if config.get(key)), None)
+    facts["experts"] = configured_count(config)
+    return facts
+
+
+def _disagreements(identity: Identity, checkpoint: Checkpoint, parsed: dict[str, ParsedName]) -> list[str]:
+    """A line for each fact that the tensors contradict. A model with towers shows several values, and one must fit."""
+    shown_by_tensors = {
+        "experts": _expert_counts(checkpoint, parsed),
+        "hidden_size": _hidden_sizes(checkpoint),
+        "layers": _layer_counts(parsed),
+    }
+    lines = []
+    for fact, shown in shown_by_tensors.items():
+        if shown and fact in identity and identity[fact] not in shown:
+            alternatives = " or ".join(map(str, sorted(shown)))
+            label = fact.replace("_", " ")
+            lines.append(f"{label}: the configuration says {identity[fact]}, the tensors {alternatives}")
+    return lines
+
+
+def _expert_counts(checkpoint: Checkpoint, parsed: dict[str, ParsedName]) -> set[int]:
+    """The length of each stack of experts, and the number of experts that have names of their own."""
+    counts = set()
     numbered = set()
     for name, tensor in checkpoint.items():
-        layer, expert, _ = parse_name(name)
-        if layer is not None:
-            stacks.setdefault(name.partition(f".{layer}.")[0], set()).add(layer)
+        expert = parsed[name].expert
         if expert is not None:
             numbered.add(expert)
         elif len(tensor.shape) == 3 and (".experts." in name or "_exps." in name):
-            found["experts"].add(tensor.shape[0])
-        if len(tensor.shape) == 2 and _TOKEN_TABLES & set(name.split(".")):
-            found["hidden_size"].add(tensor.shape[1])
-    found["layers"] = {len(layers) for layers in stacks.values()}
-    found["experts"] |= {len(numbered)} - {0}
-    for fact, values in found.items():
-        if values and fact in identity and identity[fact] not in values:
-            held = " or ".join(map(str, sorted(values)))
-            yield f"{fact.replace('_', ' ')}: the configuration says {identity[fact]}, the tensors {held}"
+            counts.add(tensor.shape[0])
+    if numbered:
+        counts.add(len(numbered))
+    return counts
+
+
+def _hidden_sizes(checkpoint: Checkpoint) -> set[int]:
+    """The width of each table of token embeddings."""
+    sizes = set()
+    for name, tensor in checkpoint.items():
+        if len(tensor.shape) == 2 and not _TOKEN_EMBEDDINGS.isdisjoint(name.split(".")):
+            sizes.add(tensor.shape[1])
+    return sizes
+
+
+def _layer_counts(parsed: dict[str, ParsedName]) -> set[int]:
+    """The length of each list of layers. A multimodal model has one for each tower."""
+    layers_by_prefix: dict[str, set[int]] = defaultdict(set)
+    for name in parsed:
+        layer = parsed[name].layer
+        if layer is not None:
+            prefix = name.partition(f".{layer}.")[0]
+            layers_by_prefix[prefix].add(layer)
+    return {len(layers) for layers in layers_by_prefix.values()}

@@ -9,67 +9,109 @@ from typing import NamedTuple
 from gpuload.errors import printable
 from gpuload.lazy import LazyTensor
 
-_NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
-_MOST_ROWS = 100
+_NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")  # a whole segment of a dotted name
+_PLACEHOLDERS = "ijklmn"  # for the numbers that vary within a folded row; the last also serves any further ones
+_MOST_ROWS = 100  # in a repr
+_UNITS = {"TB": 1e12, "GB": 1e9, "MB": 1e6, "kB": 1e3}
+
+Cells = tuple[str, ...]
 
 
 class Row(NamedTuple):
+    """One tensor, or after `folded`, several alike."""
+
     name: str
     tensors: int
     format: str
-    shape: tuple[int, ...]
-    nbytes: int
+    shape: tuple[int, ...]  # of each
+    nbytes: int  # of them all
 
-    def cells(self) -> tuple[str, ...]:
-        name = printable(self.name) + (f" ×{self.tensors}" if self.tensors > 1 else "")
+    def cells(self) -> Cells:
+        """The name, format, shape and size, as text that is safe to print."""
+        name = printable(self.name)
+        if self.tensors > 1:
+            name += f" ×{self.tensors}"
         return name, printable(self.format), str(list(self.shape)), size_text(self.nbytes)
 
 
 def rows(tensors: Mapping[str, LazyTensor]) -> list[Row]:
+    """A row for each tensor."""
     return [Row(name, 1, tensor.format, tensor.shape, tensor.nbytes) for name, tensor in tensors.items()]
 
 
 def size_text(nbytes: float) -> str:
-    scale, unit = next(
-        (s, u) for s, u in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (0, "B")) if nbytes >= s
-    )
-    return f"{nbytes / scale:.2f} {unit}" if scale else f"{nbytes:.0f} B"
+    """A size in decimal units, such as "1.50 GB" or "608 B"."""
+    for unit, unit_bytes in _UNITS.items():
+        if nbytes >= unit_bytes:
+            return f"{nbytes / unit_bytes:.2f} {unit}"
+    return f"{nbytes:.0f} B"
 
 
 def folded(rows: Iterable[Row]) -> list[Row]:
     """One row for the tensors whose names differ only in numbers, and whose formats and shapes agree."""
     groups: dict[tuple[str, str, tuple[int, ...]], list[Row]] = defaultdict(list)
     for row in rows:
-        groups[_NUMBER.sub("0", row.name), row.format, row.shape].append(row)
-    result = []
-    for _, members in sorted(groups.items(), key=lambda group: group[0][0]):
-        letters = iter("ijklmn")
-        columns = zip(*(row.name.split(".") for row in members), strict=True)
-        name = ".".join(f"{{{next(letters, 'n')}}}" if len(set(column)) > 1 else column[0] for column in columns)
-        result.append(members[0]._replace(name=name, tensors=len(members), nbytes=sum(row.nbytes for row in members)))
-    return result
+        groups[_with_zeros(row.name), row.format, row.shape].append(row)
+    folded_rows = []
+    for members in sorted(groups.values(), key=lambda members: _with_zeros(members[0].name)):
+        name = _common_name([row.name for row in members])
+        nbytes = sum(row.nbytes for row in members)
+        folded_rows.append(members[0]._replace(name=name, tensors=len(members), nbytes=nbytes))
+    return folded_rows
 
 
-def _title_and_cells(kind: str, rows: list[Row]) -> tuple[str, list[tuple[str, ...]]]:
-    cells = [row.cells() for row in folded(rows)]
-    if len(cells) > _MOST_ROWS:
-        cells[_MOST_ROWS:] = [(f"and {len(cells) - _MOST_ROWS} more rows", "", "", "")]
-    return f"{kind}: {len(rows)} tensors, {size_text(sum(row.nbytes for row in rows))}", cells
+def _with_zeros(name: str) -> str:
+    return _NUMBER.sub("0", name)
 
 
-def aligned(cells: list[tuple[str, ...]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
+def _common_name(names: list[str]) -> str:
+    """With a placeholder for each segment in which they differ, as in "layers.{i}.experts.{j}.weight"."""
+    letters = iter(_PLACEHOLDERS)
+    segments = []
+    for variants in zip(*(name.split(".") for name in names), strict=True):
+        if len(set(variants)) == 1:
+            segments.append(variants[0])
+        else:
+            segments.append("{" + next(letters, _PLACEHOLDERS[-1]) + "}")
+    return ".".join(segments)
+
+
+def aligned(table: list[Cells]) -> list[str]:
+    """An indented line for each row of cells, with the columns padded to line up."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = []
+    for cells in table:
+        padded = [cell.ljust(width) for cell, width in zip(cells, widths, strict=True)]
+        lines.append("  " + "  ".join(padded).rstrip())
+    return lines
 
 
 def as_text(kind: str, rows: list[Row]) -> str:
-    title, cells = _title_and_cells(kind, rows)
-    return "\n".join([title, *aligned(cells)])
+    """The repr of a mapping of tensors. `kind` is the name of its class."""
+    return "\n".join([_title(kind, rows), *aligned(_short_table(rows))])
 
 
 def as_html(kind: str, rows: list[Row]) -> str:
-    title, cells = _title_and_cells(kind, rows)
+    """The same for a notebook."""
+    body = ""
+    for cells in _short_table(rows):
+        body += f"<tr>{''.join(map(_html_cell, cells))}</tr>"
+    return f"<table><caption>{_title(kind, rows)}</caption>{body}</table>"
+
+
+def _html_cell(text: str) -> str:
     # <code> also keeps a notebook's MathJax away from dollar signs.
-    cell = '<td style="text-align:left"><code>{}</code></td>'
-    body = "".join(f"<tr>{''.join(cell.format(html.escape(text)) for text in line)}</tr>" for line in cells)
-    return f"<table><caption>{title}</caption>{body}</table>"
+    return f'<td style="text-align:left"><code>{html.escape(text)}</code></td>'
+
+
+def _title(kind: str, rows: list[Row]) -> str:
+    nbytes = sum(row.nbytes for row in rows)
+    return f"{kind}: {len(rows)} tensors, {size_text(nbytes)}"
+
+
+def _short_table(rows: list[Row]) -> list[Cells]:
+    table = [row.cells() for row in folded(rows)]
+    left_out = len(table) - _MOST_ROWS
+    if left_out > 0:
+        table[_MOST_ROWS:] = [(f"and {left_out} more rows", "", "", "")]
+    return table
