@@ -1,8 +1,13 @@
-"""`gpuload bench load`, with each installed peer beside it. Every loader ends with tensors that it owns."""
+"""`gpuload bench load`, with each installed peer beside it.
+
+Each peer is a `gpuload.benchmarks.trial.Loader`, and ends with tensors that it owns.
+"""
 
 import argparse
 import importlib.util
+import os
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -11,18 +16,21 @@ from gpuload.cli import bench_load
 from gpuload.runtime.devices import resolve_device
 
 
-def safetensors(path, files, device):
+def safetensors(source, files, device):
     from safetensors.torch import load_file
 
     def load():
-        tensors = {name: tensor for file in files for name, tensor in load_file(file, str(device)).items()}
-        # On the CPU these are views of a mapping that nothing has read yet.
-        return {name: tensor.clone() for name, tensor in tensors.items()} if device.type == "cpu" else tensors
+        tensors = {}
+        for file in files:
+            tensors |= load_file(file, str(device))
+        if device.type == "cpu":  # there they are views of a mapping that nothing has read yet
+            return {name: tensor.clone() for name, tensor in tensors.items()}
+        return tensors
 
     return load
 
 
-def safetensors_prefetch(path, files, device):
+def safetensors_prefetch(source, files, device):
     from safetensors import safe_open
 
     def load():
@@ -35,7 +43,7 @@ def safetensors_prefetch(path, files, device):
     return load
 
 
-def instanttensor(path, files, device):
+def instanttensor(source, files, device):
     from instanttensor import safe_open
 
     def load():
@@ -45,7 +53,7 @@ def instanttensor(path, files, device):
     return load
 
 
-def fastsafetensors(path, files, device):
+def fastsafetensors(source, files, device):
     from fastsafetensors import fastsafe_open
 
     def load():
@@ -58,7 +66,7 @@ def fastsafetensors(path, files, device):
     return load
 
 
-def runai(path, files, device):
+def runai(source, files, device):
     from runai_model_streamer import SafetensorsStreamer
 
     def load():
@@ -69,7 +77,7 @@ def runai(path, files, device):
     return load
 
 
-def gguf_and_copy(path, files, device):
+def gguf_and_copy(source, files, device):
     import gguf
 
     def decoded(tensor):
@@ -78,18 +86,49 @@ def gguf_and_copy(path, files, device):
             return torch.tensor(values, device=device)
         return torch.from_numpy(values).bfloat16().to(device)
 
-    return lambda: {tensor.name: decoded(tensor) for file in files for tensor in gguf.GGUFReader(file).tensors}
+    def load():
+        tensors = {}
+        for file in files:
+            tensors |= {tensor.name: decoded(tensor) for tensor in gguf.GGUFReader(file).tensors}
+        return tensors
+
+    return load
 
 
-# Function, package, kind of file, and whether it needs CUDA.
+class Peer(NamedTuple):
+    function: str  # of this file
+    package: str  # which it imports
+    kind: str = "safetensors"
+    schemes: tuple[str, ...] = ("file",)
+    needs_cuda: bool = False
+
+
 PEERS = {
-    "safetensors": ("safetensors", "safetensors", "safetensors", False),
-    "InstantTensor": ("instanttensor", "instanttensor", "safetensors", True),
-    "fastsafetensors": ("fastsafetensors", "fastsafetensors", "safetensors", False),
-    "Run:ai": ("runai", "runai_model_streamer", "safetensors", False),
-    "gguf + copy": ("gguf_and_copy", "gguf", "gguf", False),
+    "safetensors": Peer("safetensors", "safetensors"),
+    "InstantTensor": Peer("instanttensor", "instanttensor", needs_cuda=True),
+    "fastsafetensors": Peer("fastsafetensors", "fastsafetensors"),
+    "Run:ai": Peer("runai", "runai_model_streamer", schemes=("file", "s3", "gs", "az")),
+    "gguf + copy": Peer("gguf_and_copy", "gguf", kind="gguf"),
 }
-URLS = {"Run:ai": ("s3", "gs", "az")}
+
+
+def available_peers(on_gpu, prefetch_folder):
+    """The contenders among them that can run here. It says which cannot."""
+    here = str(Path(__file__).parent)
+    contenders = {}
+    for name, peer in PEERS.items():
+        if peer.needs_cuda and not on_gpu:
+            print(f"skipped {name}: it needs CUDA")
+        elif importlib.util.find_spec(peer.package) is None:
+            print(f"skipped {name}: it needs {peer.package}")
+        else:
+            contenders[name] = Contender(f"load_peers:{peer.function}", (peer.kind,), peer.schemes, python_path=here)
+    if prefetch_folder and on_gpu:
+        python_path = os.pathsep.join([str(prefetch_folder), here])
+        contenders["prefetch"] = Contender("load_peers:safetensors_prefetch", ("safetensors",), python_path=python_path)
+    else:
+        print("skipped safetensors' prefetch: it needs --prefetch and CUDA")
+    return contenders
 
 
 def main(argv=None):
@@ -97,21 +136,8 @@ def main(argv=None):
     bench_load.add_arguments(parser)
     parser.add_argument("--prefetch", type=Path, metavar="DIR", help="a folder that holds safetensors 0.9")
     args = parser.parse_args(argv)
-    here, on_gpu = str(Path(__file__).parent), resolve_device(args.device).type == "cuda"
-    contenders = dict(CONTENDERS)
-    for name, (function, package, kind, needs_cuda) in PEERS.items():
-        if importlib.util.find_spec(package) and (on_gpu or not needs_cuda):
-            reads = ("file", *URLS.get(name, ()))
-            contenders[name] = Contender(f"load_peers:{function}", (kind,), here, reads)
-        else:
-            print(f"skipped {name}: it needs {package}{' and CUDA' * needs_cuda}")
-    if args.prefetch and on_gpu:
-        contenders["prefetch"] = Contender(
-            "load_peers:safetensors_prefetch", ("safetensors",), f"{args.prefetch}:{here}"
-        )
-    else:
-        print("skipped safetensors' prefetch: it needs --prefetch and CUDA")
-    return bench_load.run(args, contenders)
+    on_gpu = resolve_device(args.device).type == "cuda"
+    return bench_load.run(args, CONTENDERS | available_peers(on_gpu, args.prefetch))
 
 
 if __name__ == "__main__":

@@ -10,11 +10,15 @@ import torch
 import torch.nn.functional as F
 
 from gpuload import QuantTensor
+from gpuload.formats import BLOCKS
 
-CALLS, ROUNDS = 200, 50
+SIZE = 4096
+CALLS = 200  # in one round
+ROUNDS = 50
 
 
 def microseconds(call):
+    """This thread's CPU time for one call, without waiting for the device."""
     start = time.thread_time()
     for _ in range(CALLS):
         call()
@@ -24,9 +28,11 @@ def microseconds(call):
 
 
 def main():
-    blocks = torch.zeros(4096, 4096 // 256 * 144, dtype=torch.uint8, device="cuda")
-    weight = torch.nn.Parameter(QuantTensor.from_blocks(blocks, "Q4_K", (4096, 4096)), requires_grad=False)
-    x = torch.zeros(1, 1, 4096, dtype=torch.bfloat16, device="cuda")
+    format = BLOCKS["Q4_K"]
+    row_bytes = SIZE // format.block * format.block_bytes
+    blocks = torch.zeros(SIZE, row_bytes, dtype=torch.uint8, device="cuda")
+    weight = torch.nn.Parameter(QuantTensor.from_blocks(blocks, format.name, (SIZE, SIZE)), requires_grad=False)
+    x = torch.zeros(1, 1, SIZE, dtype=torch.bfloat16, device="cuda")
     for mode in torch.no_grad, torch.inference_mode:
         sums = []
         products = []

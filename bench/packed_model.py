@@ -6,7 +6,6 @@ Without a file, it writes a dense model and a mixture of experts, of random Q4_K
 """
 
 import argparse
-import json
 import tempfile
 import time
 from pathlib import Path
@@ -14,8 +13,9 @@ from pathlib import Path
 import torch
 
 import gpuload
-from gpuload.benchmarks import timing
+from gpuload.benchmarks.report import hardware, save, versions
 from gpuload.benchmarks.synthetic import Model, write_gguf
+from gpuload.cli import options
 from gpuload.runtime.devices import resolve_device
 
 MODELS = {
@@ -31,41 +31,53 @@ def tokens_a_second(model, count):
     model.generate(prompt, max_new_tokens=2, do_sample=False)  # compiles the kernels
     start = time.perf_counter()
     tokens = model.generate(prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False).cpu()
-    return (tokens.numel() - 1) / (time.perf_counter() - start)
+    seconds = time.perf_counter() - start
+    return (tokens.numel() - prompt.numel()) / seconds
+
+
+def weight_bytes(model):
+    return sum(parameter.nbytes for parameter in model.parameters())
 
 
 def measure(path, device, count):
     model = gpuload.from_pretrained(path, device=device, dtype=torch.bfloat16, dequantize=False)
     row = {"parameters": model.num_parameters()}
-    for form in "packed", "unpacked":
-        row[f"{form}_bytes"] = sum(parameter.nbytes for parameter in model.parameters())
-        row[f"{form}_tokens_a_second"] = tokens_a_second(model, count)
-        gpuload.unpack(model)
+    row["packed_bytes"] = weight_bytes(model)
+    row["packed_tokens_a_second"] = tokens_a_second(model, count)
+    gpuload.unpack(model)
+    row["unpacked_bytes"] = weight_bytes(model)
+    row["unpacked_tokens_a_second"] = tokens_a_second(model, count)
     return row
+
+
+def generated_files(models):
+    """Each model's name and file. One is on the disk at a time."""
+    for name, model in models.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, f"{name}.gguf")
+            write_gguf(model, path, {"": "Q4_K"})
+            yield name, path
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gguf", type=Path, metavar="FILE", help="a model that also fits on the device unpacked")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here as they come")
+    options.add_json(parser)
     parser.add_argument("--toy", action="store_true", help="a few seconds on the CPU, to show that this script runs")
     args = parser.parse_args()
 
     device = resolve_device("cpu" if args.toy else None)
-    report = {"hardware": timing.hardware(device), "versions": timing.versions("torch", "transformers"), "results": []}
     models = TOYS if args.toy else MODELS
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in [args.gguf.name] if args.gguf else models:
-            path = args.gguf
-            if path is None:
-                path = Path(scratch, f"{name}.gguf")
-                write_gguf(models[name], path, {"": "Q4_K"})
-            row = {"model": name, **measure(path, device, 4 if args.toy else 64)}
-            report["results"].append(row)
-            if args.json:
-                args.json.write_text(json.dumps(report, indent=1) + "\n")
-            speeds = "{packed_tokens_a_second:.1f} tokens a second packed, and {unpacked_tokens_a_second:.1f} unpacked"
-            print(f"{name}: {speeds.format(**row)}", flush=True)
+    count = 4 if args.toy else 64
+    files = [(args.gguf.name, args.gguf)] if args.gguf else generated_files(models)
+    report = {"hardware": hardware(device), "versions": versions("torch", "transformers"), "results": []}
+    for name, path in files:
+        row = {"model": name, **measure(path, device, count)}
+        report["results"].append(row)
+        save(report, args.json)
+        packed = row["packed_tokens_a_second"]
+        unpacked = row["unpacked_tokens_a_second"]
+        print(f"{name}: {packed:.1f} tokens a second packed, and {unpacked:.1f} unpacked", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,32 +1,59 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from gpuload.benchmarks import timing
+from gpuload import QuantTensor
+from gpuload.benchmarks import matmul, timing, vllm_plugin
 from gpuload.cli.main import main
-from gpuload.quant import packed
+
+pytestmark = pytest.mark.usefixtures("fixed_clock")
 
 ARGUMENTS = ["bench", "matmul", "--types", "Q4_K", "--sizes", "256x256", "--tokens", "1"]
 
 
-@pytest.fixture(autouse=True)
-def small_memory(monkeypatch):
-    monkeypatch.setattr(timing, "ceilings", lambda device: {"fill": 10.0, "copy": 10.0})
-    monkeypatch.setattr(timing, "cache_bytes", lambda device: 1 << 16)
+def test_every_way_is_checked_and_timed(device, tmp_path, capsys, monkeypatch):
+    seconds = iter([1e-3, 2e-3, 4e-3, 8e-3])
 
+    def measure(call, device):
+        call()
+        median = next(seconds)
+        return timing.Timing(median, median, median)
 
-def test_every_way_is_checked_and_timed(device, tmp_path, capsys):
+    monkeypatch.setattr(timing, "measure", measure)
     assert main([*ARGUMENTS, "--device", str(device), "--json", str(tmp_path / "r.json")]) == 0
-    rows = json.loads((tmp_path / "r.json").read_text())["results"]
-    assert [row["way"] for row in rows[:3]] == ["packed", "dense", "decoding first"]
-    for row in rows[:3]:
-        assert 0 < row["error"] < torch.finfo(torch.bfloat16).eps
-        assert row["times_packed"] == row["seconds"] / rows[0]["seconds"]
+    rows = json.loads((tmp_path / "r.json").read_text())["results"][:3]
+    assert [(row["way"], row["times_packed"]) for row in rows] == [("packed", 1), ("dense", 2), ("decoding first", 4)]
+    assert [round(row["gbps"] * row["seconds"] * 1e9) for row in rows] == [256 * 144, 256 * 512, 256 * 144]
+    assert all(0 < row["error"] < torch.finfo(torch.bfloat16).eps for row in rows)
     assert "decoding first" in capsys.readouterr().out
 
 
-def test_a_wrong_product_fails_the_run(monkeypatch, capsys):
-    monkeypatch.setattr(packed, "decode", lambda format, parts, out, backend: out.zero_())
+@pytest.mark.parametrize("factor", [1.05, torch.nan])
+def test_a_wrong_product_fails_the_run(factor, monkeypatch, capsys):
+    def linear(x, weight):
+        product = torch.nn.functional.linear(x, weight)
+        return product * factor if isinstance(weight, QuantTensor) else product
+
+    monkeypatch.setattr(matmul, "F", SimpleNamespace(linear=linear))
     assert main([*ARGUMENTS, "--device", "cpu"]) == 1
     assert "Q4_K, packed: wrong result" in capsys.readouterr().out
+
+
+def test_a_plugin_without_the_kernel_costs_the_others_nothing(monkeypatch, capsys):
+    monkeypatch.setattr(vllm_plugin, "obstacle", lambda name, device: None)
+    monkeypatch.setattr(vllm_plugin, "load", lambda: None)
+    monkeypatch.setattr(torch.ops, "_C_gguf", SimpleNamespace(), raising=False)
+    assert main([*ARGUMENTS, "--device", "cpu"]) == 0
+    assert "Q4_K, vllm-gguf-plugin: AttributeError" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "tokens", "kernel"),
+    [("Q4_K", 4096, 6, "vector"), ("Q4_K", 4096, 8, "matrix"), ("Q4_K", 8192, 3, "matrix"), ("IQ4_XS", 8, 8, "vector")],
+)
+def test_the_plugin_gets_the_kernel_that_it_would_pick(name, rows, tokens, kernel, monkeypatch):
+    kernels = SimpleNamespace(ggml_mul_mat_vec_a8=lambda *_: "vector", ggml_mul_mat_a8=lambda *_: "matrix")
+    monkeypatch.setattr(torch.ops, "_C_gguf", kernels, raising=False)
+    assert vllm_plugin.linear(torch.empty(tokens, 0), torch.empty(rows, 0), name) == kernel

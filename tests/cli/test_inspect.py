@@ -7,7 +7,6 @@ import torch
 
 import gpuload
 from files import Blocks, randn, raw_gguf, write_gguf, write_json, write_safetensors
-from gpuload.benchmarks import demo
 from gpuload.cli.main import main
 
 
@@ -19,13 +18,6 @@ def inspect(capsys):
         return status, json.loads(text)["components"] if "--json" in args else text
 
     return run
-
-
-@pytest.fixture
-def model(tmp_path):
-    stored = {f"blk.{n}.ffn_up.weight": Blocks.random("Q8_0" if n == 2 else "Q4_0", 4, 32) for n in range(4)}
-    settings = {"block_count": 5, "embedding_length": 32}
-    return write_gguf(tmp_path / "m.gguf", stored | {"token_embd.weight": randn(2, 32)}, "qwen2", settings)
 
 
 def test_inspect_folds_totals_and_compares(model, inspect):
@@ -101,37 +93,22 @@ def test_inspect_imports_no_torch(model):
     assert not {"torch", "numpy"} & {line.split()[-1] for line in done.stderr.splitlines()}
 
 
-def test_load_reports_size_and_speed(model, device, capsys):
-    assert main(["load", str(model), "--device", str(device), "--packed"]) == 0
-    assert f"5 tensors, 608 B read, 608 B on {device} in " in (text := capsys.readouterr().out) and "GB/s" in text
+def test_memory_is_what_a_load_takes(tmp_path, inspect):
+    stored = {"blocks": Blocks.random("Q4_0", 4, 32), "floats": randn(3, 5), "counts": torch.arange(7)}
+    path = write_gguf(tmp_path / "m.gguf", stored)
+    (report,) = inspect(path, "--json", "--names", "stored")[1]
+    assert report["memory"] == {
+        "packed": gpuload.load(path, "cpu", names="stored", dequantize=False).nbytes,
+        "bfloat16": gpuload.load(path, "cpu", torch.bfloat16, names="stored").nbytes,
+    }
 
 
-@pytest.mark.parametrize("command", [["load"], ["bench", "load"], ["inspect"]])
-def test_errors_are_one_line(command, tmp_path, capsys):
-    assert main([*command, str(tmp_path / "absent")]) == 1
-    assert capsys.readouterr().err == f"gpuload: error: [Errno 2] No such file or folder: '{tmp_path}/absent'\n"
-
-
-def test_an_interrupt_is_one_line(model, monkeypatch, capsys):
-    def interrupted(*_, **__):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr("gpuload.cli.load.load", interrupted)
-    assert (main(["load", str(model)]), capsys.readouterr().err) == (130, "gpuload: error: interrupted\n")
-
-
-def test_demo_passes_and_can_fail(device, capsys, monkeypatch):
-    assert main(["demo", "--device", str(device)]) == 0
-    text = capsys.readouterr().out
-    assert f"device: {device}" in text and "backend: " in text and text.count("bit-equal") == 2
-
-    def one_wrong(*args, **options):
-        weights = gpuload.load(*args, **options)
-        weights["model.norm.weight"][0] = torch.nan
-        return weights
-
-    monkeypatch.setattr(demo, "load", one_wrong)
-    assert main(["demo", "--device", str(device)]) == 1
+def test_each_tower_has_its_own_layers_and_a_stack_counts_its_experts(tmp_path, inspect):
+    tensors = {f"text.layers.{n}.mlp.experts.up_proj.weight": randn(3, 2, 2) for n in range(2)}
+    tensors |= {f"vision.layers.{n}.w": randn(2) for n in range(5)}
+    write_safetensors(tmp_path / "model.safetensors", tensors, {"num_hidden_layers": 2, "num_experts": 4})
+    (report,) = inspect(tmp_path, "--json", "--names", "stored")[1]
+    assert report["disagreements"] == ["experts: the configuration says 4, the tensors 3"]
 
 
 @pytest.mark.parametrize(

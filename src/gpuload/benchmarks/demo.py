@@ -15,53 +15,70 @@ from gpuload.weights import WeightMap, load
 
 MODEL = synthetic.Model(layers=2, hidden=256, intermediate=256, vocabulary=512, experts=4)
 
+Tensors = dict[str, torch.Tensor]
+
 
 class Comparison(NamedTuple):
+    """One load, held against another library's reading of the same files."""
+
     title: str
-    library: str  # the reference
+    library: str
     weights: WeightMap
     seconds: float
-    wrong: list[str]  # the names that differ from the reference's
-
-
-def _by_gguf(path: Path) -> dict[str, torch.Tensor]:
-    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-    expected = {}
-    for name, gguf_name, _ in synthetic.weights(MODEL):
-        data, kind = stored[gguf_name].data, stored[gguf_name].tensor_type
-        values = torch.tensor(gguf.quants.dequantize(data, kind))
-        expected[name] = values if kind == gguf.GGMLQuantizationType.F32 else values.bfloat16()
-    return expected
-
-
-def _by_safetensors(folder: Path) -> dict[str, torch.Tensor]:
-    stored = {name: tensor for shard in folder.glob("*.safetensors") for name, tensor in load_file(shard).items()}
-    return {
-        name: stored[name]
-        if len(shape) < 3
-        else torch.stack([stored[name.replace("experts.", f"experts.{e}.")] for e in range(MODEL.experts)])
-        for name, _, shape in synthetic.weights(MODEL)
-    }
-
-
-def _differing(weights: WeightMap, expected: dict[str, torch.Tensor]) -> list[str]:
-    if weights.keys() != expected.keys():
-        return sorted(weights.keys() ^ expected.keys())
-    bits = {name: tensor.cpu().view(torch.uint8) for name, tensor in weights.items()}
-    return [name for name in weights if not torch.equal(bits[name], expected[name].view(torch.uint8))]
+    wrong: list[str]  # the names of the tensors that differ
 
 
 def comparisons(device: torch.device, backend: str) -> Iterator[Comparison]:
+    """Write `MODEL` in each format, load it, and compare every bit."""
+
+    def compare(title: str, source: Path, library: str, expected: Tensors) -> Comparison:
+        start = time.perf_counter()
+        weights = load(source, device, backend=backend, progress=False)
+        seconds = time.perf_counter() - start
+        return Comparison(title, library, weights, seconds, _differing(weights, expected))
+
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "moe.gguf")
-        folder = Path(scratch, "moe")
         synthetic.write_gguf(MODEL, file, {"attn": "Q4_0", "": "Q4_K"})
+        yield compare("GGUF, Q4_0 and Q4_K", file, "gguf.quants", _read_by_gguf(file))
+
+        folder = Path(scratch, "moe")
         synthetic.write_safetensors(MODEL, folder, shard_bytes=1 << 20)
-        for title, source, library, reference in (
-            ("GGUF, Q4_0 and Q4_K", file, "gguf.quants", _by_gguf),
-            ("sharded safetensors", folder, "safetensors", _by_safetensors),
-        ):
-            start = time.perf_counter()
-            weights = load(source, device, backend=backend, progress=False)
-            seconds = time.perf_counter() - start
-            yield Comparison(title, library, weights, seconds, _differing(weights, reference(source)))
+        yield compare("sharded safetensors", folder, "safetensors", _read_by_safetensors(folder))
+
+
+def _read_by_gguf(path: Path) -> Tensors:
+    """As `load` gives them by default: float32 tensors stay so, and blocks become bfloat16."""
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    expected = {}
+    for weight in synthetic.weights(MODEL):
+        tensor = stored[weight.gguf_name]
+        values = torch.tensor(gguf.quants.dequantize(tensor.data, tensor.tensor_type))
+        is_dense = tensor.tensor_type == gguf.GGMLQuantizationType.F32
+        expected[weight.name] = values if is_dense else values.bfloat16()
+    return expected
+
+
+def _read_by_safetensors(folder: Path) -> Tensors:
+    """With each layer's experts stacked."""
+    stored: Tensors = {}
+    for shard in folder.glob("*.safetensors"):
+        stored |= load_file(shard)
+    expected = {}
+    for weight in synthetic.weights(MODEL):
+        if weight.is_stacked:
+            expected[weight.name] = torch.stack([stored[name] for name in weight.expert_names])
+        else:
+            expected[weight.name] = stored[weight.name]
+    return expected
+
+
+def _differing(weights: WeightMap, expected: Tensors) -> list[str]:
+    """The names that only one side has, or if there are none, those whose bits differ."""
+    if weights.keys() != expected.keys():
+        return sorted(weights.keys() ^ expected.keys())
+    return [name for name in weights if not torch.equal(_bytes(weights[name]), _bytes(expected[name]))]
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.cpu().view(torch.uint8)

@@ -5,88 +5,206 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from gpuload import checkpoint as checkpoints
 from gpuload.benchmarks import synthetic, timing
-
-Report = dict[str, Any]
+from gpuload.benchmarks.report import Report, Row, hardware, versions
+from gpuload.benchmarks.trial import is_local
+from gpuload.storage.urls import is_url
 
 
 class Contender(NamedTuple):
+    """A loader, and the checkpoints that it can read."""
+
     function: str  # a `trial.Loader`, as MODULE:FUNCTION
     kinds: tuple[str, ...] = ("safetensors", "gguf")
-    python_path: str = ""
-    reads: tuple[str, ...] = ("file",)  # the schemes of its sources
+    schemes: tuple[str, ...] = ("file",)
+    python_path: str = ""  # where its process is to look for modules first
 
 
 _URLS = ("s3", "gs", "az", "http", "https", "hf")
-CEILINGS = ("plain reads", "bare requests")
+_ANYWHERE = ("file", *_URLS)
 CONTENDERS = {
-    "plain reads": Contender("gpuload.benchmarks.trial:plain_reads"),
-    "bare requests": Contender("gpuload.benchmarks.fetching:bare_requests", reads=_URLS),
-    "gpuload": Contender("gpuload.benchmarks.trial:gpuload", reads=("file", *_URLS)),
-    "gpuload, packed": Contender("gpuload.benchmarks.trial:gpuload_packed", ("gguf",), reads=("file", *_URLS)),
-    "download first": Contender("gpuload.benchmarks.fetching:download_first", reads=_URLS),
+    "plain reads": Contender("gpuload.benchmarks.loaders:plain_reads"),
+    "bare requests": Contender("gpuload.benchmarks.fetching:bare_requests", schemes=_URLS),
+    "gpuload": Contender("gpuload.benchmarks.loaders:gpuload", schemes=_ANYWHERE),
+    "gpuload, packed": Contender("gpuload.benchmarks.loaders:gpuload_packed", kinds=("gguf",), schemes=_ANYWHERE),
+    "download first": Contender("gpuload.benchmarks.fetching:download_first", schemes=_URLS),
 }
+CEILINGS = ("plain reads", "bare requests")  # these move the bytes, and make no tensors
+CACHE_STATES = ("warm", "cold")
 MODELS = ("dense", "moe", "gguf")
+
+_MEDIAN_FIGURES = ("first_seconds", "warm_seconds", "cold_seconds", "extra_host_bytes", "extra_device_bytes")
 
 
 def generate(name: str, gigabytes: float, folder: Path) -> Path:
-    """A dense model, a MoE (of 48 layers and 18,866 tensors, from 2 GB up), or the dense one as a Q4_K GGUF."""
-    elements, hidden = gigabytes * 5e8, 2048 if gigabytes >= 0.5 else 256
-    dense = synthetic.Model(max(round(elements / (13 * hidden**2)) - 1, 1), hidden, 3 * hidden, 12 * hidden)
-    layers = min(max(round(24 * gigabytes), 1), 48)
-    moe = synthetic.Model(layers, 256, max(round(elements / (layers * 128 * 3 * 256 * 8)) * 8, 8), 4096, experts=128)
+    """Write one of `MODELS` into the folder, with about that size in bfloat16. "gguf" is the dense one in Q4_K."""
     path = folder / name
+    shard_bytes = int(gigabytes * 1e9 / 3.9)  # four shards, even if the model comes out a little large
     if name == "gguf":
-        synthetic.write_gguf(dense, path, {"": "Q4_K"})
+        synthetic.write_gguf(_dense_model(gigabytes), path, {"": "Q4_K"})
+    elif name == "moe":
+        synthetic.write_safetensors(_moe_model(gigabytes), path, shard_bytes)
     else:
-        synthetic.write_safetensors(moe if name == "moe" else dense, path, shard_bytes=int(gigabytes * 1e9 / 3.9))
+        synthetic.write_safetensors(_dense_model(gigabytes), path, shard_bytes)
     return path
 
 
-def bus_gbps(device: torch.device) -> float | None:
-    """A pinned host-to-device copy."""
-    if device.type != "cuda":
-        return None
-    host = torch.ones(256 << 20, dtype=torch.uint8, pin_memory=True)
-    target = host.to(device)
-    return timing.measure(lambda: target.copy_(host, non_blocking=True), device).rates(host.nbytes)["gbps"]
+def _parameters(gigabytes: float) -> float:
+    return gigabytes * 1e9 / torch.bfloat16.itemsize
 
 
-def run_trial(contender: Contender, device: torch.device, path: str) -> Report:
-    search = os.pathsep.join(filter(None, [contender.python_path, os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, "-m", "gpuload.benchmarks.trial", contender.function, str(device), path]
-    done = subprocess.run(
-        command, env={**os.environ, "PYTHONPATH": search}, capture_output=True, text=True, check=False
-    )
-    if done.returncode:
-        return {"error": (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]}
-    return dict(json.loads(done.stdout.splitlines()[-1]))
+def _dense_model(gigabytes: float) -> synthetic.Model:
+    """Few, large tensors. Its size sets the number of layers."""
+    hidden = 2048 if gigabytes >= 0.5 else 256
+    intermediate = 3 * hidden
+    in_a_layer = 4 * hidden * hidden + 3 * hidden * intermediate
+    layers = round(_parameters(gigabytes) / in_a_layer) - 1  # the embedding is about as large as one more
+    return synthetic.Model(max(layers, 1), hidden, intermediate, vocabulary=12 * hidden)
 
 
-def summary(report: Report) -> list[Report]:
-    groups: dict[tuple[str, str], list[Report]] = {}
-    for trial in report["trials"]:
-        groups.setdefault((trial["model"], trial["loader"]), []).append(trial)
-    rows: dict[tuple[str, str], Report] = {}
-    for (model, loader), trials in groups.items():
-        row = rows[model, loader] = {"model": model, "loader": loader}
-        if errors := [trial["error"] for trial in trials if "error" in trial]:
-            row["error"] = errors[0]
+def _moe_model(gigabytes: float) -> synthetic.Model:
+    """Many small tensors. From 2 GB up it has the 48 layers of Qwen3-30B-A3B, and only its experts grow wider."""
+    hidden = 256
+    experts = 128
+    layers = min(max(round(24 * gigabytes), 1), 48)
+    matrices = layers * experts * 3
+    width = _parameters(gigabytes) / (matrices * hidden)
+    intermediate = 8 * max(round(width / 8), 1)
+    return synthetic.Model(layers, hidden, intermediate, vocabulary=4096, experts=experts)
+
+
+def generated_sources(names: Iterable[str], gigabytes: float, folder: Path | None) -> Iterator[tuple[str, str]]:
+    """Each model's name and path. One is on the disk at a time, below `folder` or else in the temporary folder."""
+    for name in names:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            yield name, str(generate(name, gigabytes, Path(scratch)))
+
+
+def model_name(source: str) -> str:
+    """What a report calls the user's own checkpoint."""
+    if is_url(source):
+        source = source.partition("?")[0]  # a query may be a signature
+    return Path(source).name
+
+
+def new_report(device: torch.device) -> Report:
+    """A report on loaders, with no trials yet. This measures the bus."""
+    return {
+        "hardware": hardware(device),
+        "device": str(device),
+        "versions": versions("torch", "triton", "safetensors"),
+        "host_to_device_gbps": timing.host_to_device_gbps(device),
+        "trials": [],
+    }
+
+
+def trials(
+    model: str, source: str, contenders: Mapping[str, Contender], device: torch.device, repeats: int
+) -> Iterator[Row]:
+    """Run each contender that can read the source. They take turns, so that all meet the same noise."""
+    able = _able_to_read(source, contenders)
+    for _ in range(repeats):
+        for name, contender in able.items():
+            yield {"model": model, "loader": name, **run_trial(contender, device, source)}
+
+
+def _able_to_read(source: str, contenders: Mapping[str, Contender]) -> dict[str, Contender]:
+    checkpoint = checkpoints.open(source, names="stored")
+    kind = checkpoints.origin_of(checkpoint).kind
+    scheme = "file" if is_local(checkpoint) else source.partition(":")[0].lower()
+    return {name: each for name, each in contenders.items() if kind in each.kinds and scheme in each.schemes}
+
+
+def run_trial(contender: Contender, device: torch.device, source: str) -> Row:
+    """The figures of `trial.trial` from a fresh process, or under "error" the last thing that the process said."""
+    folders = [contender.python_path, os.environ.get("PYTHONPATH")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
+    command = [sys.executable, "-m", "gpuload.benchmarks.trial", contender.function, str(device), source]
+    process = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
+    if process.returncode:
+        last_line = process.stderr.strip().rpartition("\n")[2]
+        return {"error": last_line or f"exit status {process.returncode}"}
+    figures: Row = json.loads(process.stdout.splitlines()[-1])  # a peer may have printed before it
+    return figures
+
+
+def add_trial(report: Report, trial: Row) -> None:
+    report["trials"].append(trial)
+    report["results"] = summary(report)
+
+
+def summary(report: Report) -> list[Row]:
+    """One row for each model and loader, from the report's trials."""
+    rows = []
+    for model, of_model in _grouped(report["trials"], "model").items():
+        rows += _summary_of_model(model, of_model, report["host_to_device_gbps"])
+    return rows
+
+
+def _grouped(trials: list[Row], key: str) -> dict[str, list[Row]]:
+    groups = defaultdict(list)
+    for trial in trials:
+        groups[trial[key]].append(trial)
+    return groups
+
+
+def _summary_of_model(model: str, trials: list[Row], bus_gbps: float | None) -> list[Row]:
+    by_loader = _grouped(trials, "loader")
+    rows = {loader: {"model": model, "loader": loader, **_medians(own)} for loader, own in by_loader.items()}
+    ceiling = next((rows[name] for name in CEILINGS if name in rows), {})
+    # The first checksum is gpuload's. If gpuload failed, the others are held against each other.
+    checksums = [trial["checksum"] for trial in trials if trial.get("checksum") is not None]
+    expected = checksums[0] if checksums else None
+
+    for loader, row in rows.items():
+        if "error" in row:
             continue
-        for key in "first_seconds", "warm_seconds", "cold_seconds", "extra_host_bytes", "extra_device_bytes":
-            values = [trial[key] for trial in trials if trial[key] is not None]
-            row[key] = statistics.median(values) if values else None
-        ceiling = next(rows[model, name] for name in CEILINGS if (model, name) in rows)
-        for state in "warm", "cold":
-            seconds = row[f"{state}_seconds"]
-            rate = row[f"{state}_gbps"] = seconds and trials[0]["stored_bytes"] / seconds / 1e9
-            limits = [ceiling.get(f"{state}_gbps"), report["host_to_device_gbps"]]
-            row[f"{state}_share"] = rate / min(filter(None, limits)) if rate and limits[0] else None
-        ours = groups.get((model, "gpuload"), trials)[0].get("checksum")
-        row["agrees"] = all(trial["checksum"] in (None, ours) for trial in trials)
+        for state in CACHE_STATES:
+            row[f"{state}_share"] = _share(row[f"{state}_gbps"], ceiling.get(f"{state}_gbps"), bus_gbps)
+        row["agrees"] = all(trial["checksum"] in (None, expected) for trial in by_loader[loader])
     return list(rows.values())
+
+
+def _medians(trials: list[Row]) -> Row:
+    """Of one loader on one model: its figures and its speeds, or its first error."""
+    for trial in trials:
+        if "error" in trial:
+            return {"error": trial["error"]}
+    row: Row = {}
+    for figure in _MEDIAN_FIGURES:
+        measured = [trial[figure] for trial in trials if trial[figure] is not None]
+        row[figure] = statistics.median(measured) if measured else None
+    stored_bytes = trials[0]["stored_bytes"]
+    for state in CACHE_STATES:
+        seconds = row[f"{state}_seconds"]
+        row[f"{state}_gbps"] = stored_bytes / seconds / 1e9 if seconds else None
+    return row
+
+
+def _share(gbps: float | None, storage_gbps: float | None, bus_gbps: float | None) -> float | None:
+    """A speed over the lower of two ceilings: the storage's, and on a GPU the bus's."""
+    if not gbps or not storage_gbps:
+        return None
+    if bus_gbps:
+        return gbps / min(storage_gbps, bus_gbps)
+    return gbps / storage_gbps
+
+
+def has_failed(report: Report) -> bool:
+    """Whether one of `CONTENDERS` raised, or two checksums differ. A peer that raises is only reported."""
+    for row in report["results"]:
+        if "error" in row:
+            if row["loader"] in CONTENDERS:
+                return True
+        elif not row["agrees"]:
+            return True
+    return False

@@ -1,87 +1,89 @@
 """Check and time a product with a packed weight, beside the other ways to get it."""
 
-import importlib.util
 import itertools
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-import gguf
 import torch
 import torch.nn.functional as F
 
-from gpuload.benchmarks import timing
-from gpuload.benchmarks.dequant import Case, Report
+from gpuload.benchmarks import timing, vllm_plugin
+from gpuload.benchmarks.cases import DTYPES, Case, Shape, make_case
+from gpuload.benchmarks.report import Row
 from gpuload.quant.tensor import QuantTensor
 
 # Of the error's norm over the result's. It admits bfloat16, and a peer that rounds the tokens to 8 bits.
 _TOLERANCE = 3e-2
-# vllm-gguf-plugin would call no kernel for these, and return what its output happened to hold.
-_NOT_IN_VLLM = ("Q1_0", "Q2_0", "TQ1_0", "TQ2_0", "MXFP4", "NVFP4")
 
 
 class Way(NamedTuple):
-    """One way to multiply the tokens by a weight."""
+    """One way to multiply the tokens by a weight. Only `multiply` is timed."""
 
-    stored: torch.Tensor  # the weight, as this way keeps it
-    multiply: Callable[[torch.Tensor], torch.Tensor]  # takes what `ready` gave
-    ready: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach  # untimed, for each copy of `stored`
+    stored: torch.Tensor  # the weight's bytes, as this way keeps them
+    prepare: Callable[[torch.Tensor], torch.Tensor]  # from a copy of `stored` to what `multiply` takes
+    multiply: Callable[[torch.Tensor], torch.Tensor]
 
 
-def ways(case: Case, x: torch.Tensor) -> dict[str, Way]:
+def results(
+    name: str, shape: Shape, dtypes: Iterable[str], token_counts: Iterable[int], device: torch.device
+) -> Iterator[Row]:
+    """For one weight of this type and shape, a row for each dtype, number of tokens and way."""
+    case = make_case(name, shape, device)
+    for dtype, tokens in itertools.product(dtypes, token_counts):
+        by_way = _compare(case, tokens, DTYPES[dtype])
+        packed = by_way["packed"]
+        for way, figures in by_way.items():
+            row = {"type": name, "shape": shape, "dtype": dtype, "tokens": tokens, "way": way, **figures}
+            if "seconds" in figures and "seconds" in packed:
+                row["times_packed"] = figures["seconds"] / packed["seconds"]
+            yield row
+
+
+def _compare(case: Case, tokens: int, dtype: torch.dtype) -> dict[str, Row]:
+    """For each way, its error and its time, or why it failed."""
+    weight = case.reference[0]
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(tokens, weight.shape[1], generator=generator).to(weight.device, dtype)
+    expected = x.double() @ weight.double().T
+
+    by_way: dict[str, Row] = {}
+    for name, way in _ways(case, x).items():
+        try:
+            by_way[name] = _check_and_time(way, expected)
+        except Exception as error:  # a peer of another version must not cost the others their results
+            by_way[name] = {"failed": f"{type(error).__name__}: {error}"}
+    return by_way
+
+
+def _ways(case: Case, x: torch.Tensor) -> dict[str, Way]:
+    name = case.format.name
     weight = case.reference[0]
     blocks = case.parts["blocks"].view(len(weight), -1)
 
-    def wrapped(copy: torch.Tensor) -> torch.Tensor:
-        return QuantTensor.from_blocks(copy, case.format.name, weight.shape).to(x.dtype)
+    def as_packed(copy: torch.Tensor) -> torch.Tensor:
+        return QuantTensor.from_blocks(copy, name, weight.shape).to(x.dtype)
 
-    found = {
-        "packed": Way(blocks, lambda packed: F.linear(x, packed), wrapped),
-        "dense": Way(weight.to(x.dtype), lambda dense: F.linear(x, dense)),
-        "decoding first": Way(blocks, lambda packed: F.linear(x, packed.dequantize()), wrapped),
+    def for_plugin(copy: torch.Tensor) -> torch.Tensor:
+        vllm_plugin.load()
+        return copy
+
+    ways = {
+        "packed": Way(blocks, as_packed, lambda packed: F.linear(x, packed)),
+        "dense": Way(weight.to(x.dtype), lambda copy: copy, lambda dense: F.linear(x, dense)),
+        "decoding first": Way(blocks, as_packed, lambda packed: F.linear(x, packed.dequantize())),
     }
-    plugin = importlib.util.find_spec("vllm_gguf_plugin")  # importing it would import vLLM
-    if plugin and plugin.origin and x.is_cuda and case.format.name not in _NOT_IN_VLLM:
-        folder = Path(plugin.origin).parent
-        kind = int(gguf.GGMLQuantizationType[case.format.name])
-
-        def load(copy: torch.Tensor) -> torch.Tensor:
-            torch.ops.load_library(str(next(folder.glob("_C_gguf*.so"))))
-            return copy
-
-        def by_plugin(copy: torch.Tensor) -> torch.Tensor:
-            result: torch.Tensor = torch.ops._C_gguf.ggml_mul_mat_vec_a8(copy, x, kind, len(copy))
-            return result
-
-        found["vllm-gguf-plugin"] = Way(blocks, by_plugin, load)
-    return found
+    if vllm_plugin.obstacle(name, x.device) is None:
+        ways["vllm-gguf-plugin"] = Way(blocks, for_plugin, lambda copy: vllm_plugin.linear(x, copy, name))
+    return ways
 
 
-def compare(case: Case, tokens: int, dtype: torch.dtype) -> dict[str, Report]:
-    """For each way, its error and its time, or why it failed."""
-    weight = case.reference[0]
-    x = torch.randn(tokens, weight.shape[1], generator=torch.Generator().manual_seed(0)).to(weight.device, dtype)
-    exact = x.double() @ weight.double().T
-    results: dict[str, Report] = {}
-    for name, way in ways(case, x).items():
-        try:
-            results[name] = _check_and_time(way, exact)
-        except (
-            OSError,
-            RuntimeError,
-        ) as error:  # a peer built for another torch must not cost the others their results
-            results[name] = {"failed": f"{type(error).__name__}: {error}"}
-    return results
-
-
-def _check_and_time(way: Way, exact: torch.Tensor) -> Report:
-    got = way.multiply(way.ready(way.stored))
-    error = float((got - exact).norm() / exact.norm())
-    if not error < _TOLERANCE:
+def _check_and_time(way: Way, expected: torch.Tensor) -> Row:
+    product = way.multiply(way.prepare(way.stored))
+    error = float((product - expected).norm() / expected.norm())
+    if not error < _TOLERANCE:  # NaN too
         return {"failed": f"wrong result: relative error {error:.2g}"}
 
-    # Enough copies that none is still in the L2 cache when its turn comes again.
-    count = 2 * timing.cache_bytes(exact.device) // way.stored.nbytes + 1
-    weights = itertools.cycle([way.ready(way.stored.clone()) for _ in range(count)])
-    timed = timing.measure(lambda: way.multiply(next(weights)), exact.device)
+    copies = timing.copies_to_outsize_cache(way.stored.nbytes, expected.device)
+    weights = itertools.cycle([way.prepare(way.stored.clone()) for _ in range(copies)])
+    timed = timing.measure(lambda: way.multiply(next(weights)), expected.device)
     return {"error": error, **timed.rates(way.stored.nbytes)}

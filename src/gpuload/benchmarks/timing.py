@@ -1,16 +1,10 @@
 """Timing work on a device, and the ceilings to hold it against."""
 
-from __future__ import annotations
-
-import importlib.metadata
 import itertools
 import math
-import platform
-import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -18,12 +12,17 @@ import torch
 from gpuload.runtime.devices import empty
 
 SECONDS = 0.1  # spent on one measurement, unless the fewest samples take longer
-_SAMPLES = (5, 50)
-_CALLS_A_SAMPLE = 20
+_FEWEST_SAMPLES = 5
+_MOST_SAMPLES = 50
+_MOST_CALLS_A_SAMPLE = 20
+
+_GPU_CYCLES_A_SECOND = 2e9  # roughly; it only sizes a stall
+_SHORTEST_STALL = 1e-4  # seconds
+_LONGEST_STALL = 0.02
 
 
 class Timing(NamedTuple):
-    """Seconds for one call: the median and the quartiles."""
+    """Seconds for one call: the median, and the lower and upper quartiles."""
 
     median: float
     low: float
@@ -40,18 +39,24 @@ class Timing(NamedTuple):
 
 
 def measure(call: Callable[[], object], device: torch.device, seconds: float = SECONDS) -> Timing:
-    """Time a call that has already run once. On CUDA this is device time, without Python's share of a launch."""
-    estimate = _host_seconds(call)
-    if device.type == "cuda":
-        calls = max(1, min(_CALLS_A_SAMPLE, int(seconds / _SAMPLES[0] / estimate)))
-        samples = (_device_seconds(call, device, calls, estimate) for _ in itertools.count())
-    else:
-        samples = (_host_seconds(call) for _ in itertools.count())
+    """Time a call that has already run once, for about `seconds`.
+
+    On CUDA this is the device's time, without Python's share of a launch.
+    """
+    host_seconds = _host_seconds(call)
+
+    def sample() -> float:
+        if device.type != "cuda":
+            return _host_seconds(call)
+        calls_that_fit = int(seconds / _FEWEST_SAMPLES / host_seconds)
+        calls = max(1, min(calls_that_fit, _MOST_CALLS_A_SAMPLE))
+        return _device_seconds(call, device, calls, host_seconds)
+
     deadline = time.perf_counter() + seconds
-    taken = list(itertools.islice(samples, _SAMPLES[0]))
-    while len(taken) < _SAMPLES[1] and time.perf_counter() < deadline:
-        taken.append(next(samples))
-    low, median, high = statistics.quantiles(taken, n=4, method="inclusive")
+    samples = [sample() for _ in range(_FEWEST_SAMPLES)]
+    while len(samples) < _MOST_SAMPLES and time.perf_counter() < deadline:
+        samples.append(sample())
+    low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
     return Timing(median, low, high)
 
 
@@ -62,56 +67,64 @@ def _host_seconds(call: Callable[[], object]) -> float:
 
 
 def _device_seconds(call: Callable[[], object], device: torch.device, calls: int, host_seconds: float) -> float:
+    """The mean of `calls` calls in a row, each of which takes the host about `host_seconds` to launch."""
+    # A launch can take longer than its kernel, and the device would then idle between the two events.
+    # So the stream is stalled first, for twice as long as the host should need to queue all the calls.
+    stall_seconds = min(2 * calls * host_seconds + _SHORTEST_STALL, _LONGEST_STALL)
     with torch.cuda.device(device):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        # A launch can take longer than its kernel. So stall the stream, counting at about 2 GHz, until all are queued.
-        torch.cuda._sleep(int(min(2 * calls * host_seconds + 1e-4, 0.02) * 2e9))
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(int(stall_seconds * _GPU_CYCLES_A_SECOND))
         start.record()
         for _ in range(calls):
             call()
         end.record()
         end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3 / calls
+        milliseconds = float(start.elapsed_time(end))
+    return milliseconds / 1e3 / calls
 
 
 def cache_bytes(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).L2_cache_size) if device.type == "cuda" else 0
+    """The size of a GPU's L2 cache. A CPU's caches are left out of account."""
+    if device.type != "cuda":
+        return 0
+    return int(torch.cuda.get_device_properties(device).L2_cache_size)
+
+
+def copies_to_outsize_cache(nbytes: int, device: torch.device) -> int:
+    """How many buffers of that size fill the L2 cache twice, so that none is still there when its turn comes again."""
+    return max(1, math.ceil(2 * cache_bytes(device) / nbytes))
 
 
 def rotation(tensors: dict[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
-    """Copies of the tensors, in turn and for ever: enough to fill a GPU's L2 cache twice before one comes again."""
+    """The tensors and enough copies of them to outsize the cache, in turn and for ever."""
     nbytes = sum(tensor.nbytes for tensor in tensors.values())
-    count = math.ceil(2 * cache_bytes(next(iter(tensors.values())).device) / nbytes)
-    copies = [{name: tensor.clone() for name, tensor in tensors.items()} for _ in range(count - 1)]
+    device = next(iter(tensors.values())).device
+    copies = []
+    for _ in range(copies_to_outsize_cache(nbytes, device) - 1):
+        copies.append({name: tensor.clone() for name, tensor in tensors.items()})
     return itertools.cycle([*copies, tensors])
 
 
 def ceilings(device: torch.device) -> dict[str, float]:
     """GB/s of filling and of copying a buffer far larger than the cache. A copy counts bytes read and written."""
     nbytes = max(8 * cache_bytes(device), 128 << 20)
-    source, target = (empty((nbytes // 4,), torch.float32, device).fill_(1.5) for _ in range(2))
+    shape = (nbytes // torch.float32.itemsize,)
+    source = empty(shape, torch.float32, device).fill_(1.5)
     if device.type == "cuda":
         source.normal_()  # a GPU can move uniform data faster
-    target.copy_(source)
-    return {
-        "fill": measure(lambda: target.fill_(1.2345), device).rates(nbytes)["gbps"],
-        "copy": measure(lambda: target.copy_(source), device).rates(2 * nbytes)["gbps"],
-    }
+    destination = empty(shape, torch.float32, device).copy_(source)
+
+    fill = measure(lambda: destination.fill_(1.2345), device)  # its four bytes differ, so this is no memset
+    copy = measure(lambda: destination.copy_(source), device)
+    return {"fill": fill.rates(nbytes)["gbps"], "copy": copy.rates(2 * nbytes)["gbps"]}
 
 
-def hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} thread(s)"
-
-
-def versions(*packages: str) -> dict[str, str | None]:
-    found: dict[str, str | None] = {}
-    for package in packages:
-        try:
-            found[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            found[package] = None
-    return found
+def host_to_device_gbps(device: torch.device) -> float | None:
+    """The bus's ceiling: a copy from pinned memory. The CPU has none."""
+    if device.type != "cuda":
+        return None
+    source = torch.ones(256 << 20, dtype=torch.uint8, pin_memory=True)
+    destination = source.to(device)
+    copy = measure(lambda: destination.copy_(source, non_blocking=True), device)
+    return copy.rates(source.nbytes)["gbps"]

@@ -1,6 +1,6 @@
-"""One loader on one checkpoint, in a process of its own.
+"""One loader on one checkpoint, in a process of its own, which prints its figures as a line of JSON.
 
-python -m gpuload.benchmarks.trial MODULE:FUNCTION DEVICE PATH
+python -m gpuload.benchmarks.trial MODULE:FUNCTION DEVICE SOURCE
 """
 
 import gc
@@ -10,51 +10,129 @@ import os
 import pkgutil
 import re
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from gpuload import checkpoint as checkpoints
+from gpuload.benchmarks.report import Row
 from gpuload.quant.tensor import QuantTensor
 from gpuload.runtime import devices, native
 from gpuload.storage import local
 from gpuload.storage.store import Blob
-from gpuload.transfer import schedule, settings
-from gpuload.weights import load
 
 Tensors = Mapping[str, torch.Tensor]
-# A loader does its imports, and returns the call that is timed.
-Loader = Callable[[str, list[str], torch.device], Callable[[], Tensors]]
+Load = Callable[[], Tensors]
+# A loader takes the source, the files that hold its tensors, and the device.
+# It does its imports and whatever else is not to be timed, and returns the call that is.
+Loader = Callable[[str, list[str], torch.device], Load]
 
-_READ_BYTES = 8 << 20
-
-
-def gpuload(path: str, files: list[str], device: torch.device) -> Callable[[], Tensors]:
-    return lambda: load(path, device, progress=False)
+READ_BYTES = 8 << 20
 
 
-def gpuload_packed(path: str, files: list[str], device: torch.device) -> Callable[[], Tensors]:
-    return lambda: load(path, device, dequantize=False, progress=False)
+def trial(loader: Loader, device: torch.device, source: str) -> Row:
+    """Load three times: for the first time in this process, again, and after dropping the files from the page cache."""
+    checkpoint = checkpoints.open(source, names="stored")
+    files = files_of(checkpoint)
+    if not files:
+        raise ValueError(f"{checkpoints.origin_of(checkpoint).blob} holds no tensors")
+    figures: Row = {"stored_bytes": checkpoint.stats.nbytes, "tensors": len(checkpoint)}
+    has_page_cache = is_local(checkpoint)
+    del checkpoint
+
+    load = loader(source, files, device)
+    torch.zeros(1, device=device)  # creating the CUDA context is no part of a load
+    if has_page_cache:
+        set_cache(files, warm=True)
+
+    resident_before = resident_bytes("VmRSS")
+    figures["first_seconds"], tensors = _timed(load, device)
+    host_growth = resident_bytes("VmHWM") - resident_before
+    weight_bytes = sum(tensor.nbytes for tensor in tensors.values())
+    figures |= _extra_memory(host_growth, weight_bytes, device)
+    figures["checksum"] = checksum(tensors.values()) if tensors else None
+    del tensors
+
+    peak_bytes = max(host_growth, weight_bytes)
+    figures["warm_seconds"] = _seconds_again(load, device, peak_bytes)
+
+    figures["cold_seconds"] = None
+    gc.collect()  # a file that is still mapped stays cached
+    if has_page_cache and set_cache(files, warm=False):
+        figures["cold_seconds"] = _seconds_again(load, device, peak_bytes)
+    return figures
 
 
-def _is_cold(path: str) -> bool:
-    folder, name = local.find(path)
-    return folder.is_cold(folder.blob(name))
+def _timed(load: Load, device: torch.device, bytes_to_touch: int = 0) -> tuple[float, Tensors]:
+    # Every call starts without memory that an earlier one faulted in or cached.
+    gc.collect()
+    torch.cuda.empty_cache()
+    native.trim_heap()
+    if bytes_to_touch and device.type == "cpu":
+        # A hypervisor takes back idle pages, and getting them again would be most of the time, and of the noise.
+        devices.empty([bytes_to_touch], torch.uint8, device)[:: mmap.PAGESIZE].zero_()
+
+    start = time.perf_counter()
+    tensors = load()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - start, tensors
+
+
+def _seconds_again(load: Load, device: torch.device, peak_bytes: int) -> float:
+    """The time of a later call, whose tensors are freed at once. `peak_bytes` is what the first call needed."""
+    seconds, _ = _timed(load, device, peak_bytes)
+    return seconds
+
+
+def _extra_memory(host_growth: int, weight_bytes: int, device: torch.device) -> Row:
+    """The peaks so far, beyond the weights themselves."""
+    if device.type != "cuda":
+        return {"extra_host_bytes": host_growth - weight_bytes, "extra_device_bytes": None}
+    # Only torch's allocator is seen, which leaves out what a native loader takes for itself.
+    device_peak = torch.cuda.max_memory_reserved(device)
+    return {"extra_host_bytes": host_growth, "extra_device_bytes": device_peak - weight_bytes}
+
+
+def resident_bytes(field: str) -> int:
+    """This process's resident memory: "VmRSS" is what it has now, and "VmHWM" its peak. 0 if Linux does not say."""
+    match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    return 1024 * int(match[1]) if match else 0
+
+
+def checksum(tensors: Iterable[torch.Tensor]) -> int:
+    """A sum that changes if a value moves within its matrix. Names, order and the stacking of experts do not count."""
+    total = 0
+    for tensor in tensors:
+        if tensor.numel() == 0:
+            continue
+        dense = tensor.dequantize() if isinstance(tensor, QuantTensor) else tensor
+        integer_dtype = torch.int16 if dense.itemsize > 1 else torch.uint8
+        bits = torch.atleast_2d(dense).view(integer_dtype)
+        for matrix in bits.reshape(-1, *bits.shape[-2:]):
+            total += _weighted_by_position(matrix.sum(0)) + _weighted_by_position(matrix.sum(1))
+    return total % (1 << 64)
+
+
+def _weighted_by_position(sums: torch.Tensor) -> int:
+    positions = torch.arange(1, len(sums) + 1, device=sums.device)
+    return int((sums * positions).sum())
 
 
 def blobs_of(checkpoint: checkpoints.Checkpoint) -> list[Blob]:
-    pieces = [piece for tensor in checkpoint.values() for piece in tensor.pieces]
-    blobs = {stored.blob.location: stored.blob for piece in pieces for stored in piece.stored}
+    """The blobs that hold its tensors, each once, in the order of their names."""
+    blobs: dict[str, Blob] = {}
+    for tensor in checkpoint.values():
+        for piece in tensor.pieces:
+            for stored in piece.stored:
+                blobs[stored.blob.location] = stored.blob
     return [blobs[location] for location in sorted(blobs)]
 
 
 def files_of(checkpoint: checkpoints.Checkpoint) -> list[str]:
+    """The paths or URLs of `blobs_of`."""
     return [blob.location for blob in blobs_of(checkpoint)]
 
 
@@ -62,109 +140,41 @@ def is_local(checkpoint: checkpoints.Checkpoint) -> bool:
     return isinstance(checkpoints.origin_of(checkpoint).blob.store, local.Folder)
 
 
-def plain_reads(path: str, files: list[str], device: torch.device) -> Callable[[], Tensors]:
-    """The ceiling: threads that read into buffers they reuse, in whichever mode suits the cache."""
-    own = threading.local()
-
-    def read(path: str, offset: int, cold: bool) -> None:
-        if not hasattr(own, "buffer"):
-            own.buffer = mmap.mmap(-1, _READ_BYTES, flags=mmap.MAP_PRIVATE)
-            with suppress(OSError):
-                own.buffer.madvise(mmap.MADV_HUGEPAGE)
-        descriptor = os.open(path, os.O_RDONLY | (os.O_DIRECT if cold else 0))
-        os.preadv(descriptor, [own.buffer], offset)
-        os.close(descriptor)
-
-    def read_all() -> Tensors:
-        with ThreadPoolExecutor(settings.current().threads or schedule.default_lanes(local.Folder.tuning)) as pool:
-            jobs = []
-            for path in files:
-                size = os.path.getsize(path)
-                cold = _is_cold(path)
-                jobs += [pool.submit(read, path, offset, cold) for offset in range(0, size, _READ_BYTES)]
-        for job in jobs:
-            job.result()
-        return {}
-
-    return read_all
-
-
-def checksum(tensors: Iterable[torch.Tensor]) -> int:
-    """Sensitive to the place of a byte within its matrix, and blind to names and to the stacking of experts."""
-    total = 0
-    for tensor in tensors:
-        dense = tensor.dequantize() if isinstance(tensor, QuantTensor) else tensor
-        matrices = torch.atleast_2d(dense).view(torch.int16 if dense.itemsize > 1 else torch.uint8)
-        for matrix in matrices.reshape(-1, *matrices.shape[-2:]) if dense.numel() else ():
-            for sums in matrix.sum(0), matrix.sum(1):
-                total += int((sums * torch.arange(1, len(sums) + 1, device=sums.device)).sum())
-    return total % (1 << 64)
-
-
-def resident_bytes(field: str) -> int:
-    """VmRSS now, or VmHWM, its peak."""
-    found = re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * int(found[0]) if found else 0
+def is_cold(file: str) -> bool:
+    """Whether a local file is mostly not in the page cache."""
+    folder, name = local.find(file)
+    return folder.is_cold(folder.blob(name))
 
 
 def set_cache(files: list[str], warm: bool) -> bool:
-    """Returns whether it took: tmpfs and some mounts cannot be made cold."""
-    for path in files:
-        with open(path, "rb", buffering=0) as stream:
-            if warm:
-                buffer = bytearray(_READ_BYTES)
-                while stream.readinto(buffer):
-                    pass
-            else:
-                os.fsync(stream.fileno())
-                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    largest = max(files, key=os.path.getsize)
-    return warm or _is_cold(largest)
+    """Read the files into the page cache, or drop them from it. False if that failed, as it does on tmpfs."""
+    if warm:
+        for file in files:
+            _read_through(file)
+        return True
+    for file in files:
+        _drop_from_cache(file)
+    return is_cold(max(files, key=os.path.getsize))
 
 
-def timed(call: Callable[[], Tensors], device: torch.device, nbytes: int = 0) -> tuple[float, Tensors]:
-    # Every call starts without memory that an earlier one faulted in or cached.
-    gc.collect()
-    torch.cuda.empty_cache()
-    native.trim_heap()
-    if nbytes and device.type == "cpu":
-        # A hypervisor takes back idle pages, and getting them again would be most of the time, and of the noise.
-        devices.empty([nbytes], torch.uint8, device)[:: mmap.PAGESIZE].zero_()
-    start = time.perf_counter()
-    tensors = call()
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter() - start, tensors
+def _read_through(file: str) -> None:
+    buffer = bytearray(READ_BYTES)
+    with open(file, "rb", buffering=0) as stream:
+        while stream.readinto(buffer):
+            pass
 
 
-def trial(loader: Loader, device: torch.device, path: str) -> dict[str, Any]:
-    stored = checkpoints.open(path, names="stored")
-    files = files_of(stored)
-    result: dict[str, Any] = {"stored_bytes": stored.stats.nbytes, "tensors": len(stored)}
-    if not files:
-        raise ValueError(f"{checkpoints.origin_of(stored).blob} holds no tensors")
-    has_cache = is_local(stored)
-    del stored
-    call = loader(path, files, device)
-    torch.zeros(1, device=device)
-    if has_cache:
-        set_cache(files, warm=True)
+def _drop_from_cache(file: str) -> None:
+    with open(file, "rb", buffering=0) as stream:
+        os.fsync(stream.fileno())  # only clean pages can be dropped
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    before = resident_bytes("VmRSS")
-    result["first_seconds"], tensors = timed(call, device)
-    held, on_gpu = sum(tensor.nbytes for tensor in tensors.values()), device.type == "cuda"
-    result["extra_host_bytes"] = resident_bytes("VmHWM") - before - (0 if on_gpu else held)
-    # Only torch's allocator is seen, which leaves out what a native loader takes for itself.
-    result["extra_device_bytes"] = torch.cuda.max_memory_reserved(device) - held if on_gpu else None
-    result["checksum"] = checksum(tensors.values()) if tensors else None
-    touched = held + max(result["extra_host_bytes"], 0)
-    del tensors
-    result["warm_seconds"] = timed(call, device, touched)[0]
-    gc.collect()  # a file that is still mapped stays cached
-    is_cold = has_cache and set_cache(files, warm=False)
-    result["cold_seconds"] = timed(call, device, touched)[0] if is_cold else None
-    return result
+
+def main() -> None:
+    loader_name, device, source = sys.argv[1:]
+    figures = trial(pkgutil.resolve_name(loader_name), torch.device(device), source)
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":
-    print(json.dumps(trial(pkgutil.resolve_name(sys.argv[1]), torch.device(sys.argv[2]), sys.argv[3])))
+    main()

@@ -1,4 +1,4 @@
-"""`gpuload convert`."""
+"""`gpuload convert`: write a checkpoint as a dense Hugging Face folder."""
 
 import argparse
 from pathlib import Path
@@ -16,13 +16,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_source(parser, "SOURCE")
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
     parser.add_argument("--config", help="the original model's folder or Hub id, for its configuration and tokenizer")
-    parser.add_argument("--dtype", choices=options.DTYPES)
-    parser.add_argument("--shard-gb", type=options.positive, default=SHARD_BYTES / 1e9, help="default: %(default)s")
+    options.add_dtype(parser)
+    parser.add_argument(
+        "--shard-gb", type=options.positive, default=SHARD_BYTES / 1e9, help="a shard's size (default: %(default)s)"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint that OUT holds")
 
 
 def run(args: argparse.Namespace) -> int:
-    written = convert(
+    nbytes = convert(
         args.source,
         args.out,
         variant=args.variant,
@@ -32,5 +34,5 @@ def run(args: argparse.Namespace) -> int:
         shard_bytes=int(args.shard_gb * 1e9),
         overwrite=args.overwrite,
     )
-    print(f"wrote {size_text(written)} to {printable(args.out)}")
+    print(f"wrote {size_text(nbytes)} to {printable(args.out)}")
     return 0

@@ -1,4 +1,4 @@
-"""`gpuload load`."""
+"""`gpuload load`: load a checkpoint once, and print its report."""
 
 import argparse
 
@@ -14,20 +14,29 @@ from gpuload.weights import load
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_source(parser)
     options.add_device(parser)
-    parser.add_argument("--dtype", choices=options.DTYPES)
+    options.add_backend(parser)
+    options.add_dtype(parser)
     parser.add_argument("--packed", action="store_true", help="keep quantized weights packed")
-    parser.add_argument("--names", choices=checkpoints.NAMES, default="auto")
-    parser.add_argument("--experts", choices=checkpoints.EXPERTS, default="stacked")
+    parser.add_argument("--names", choices=checkpoints.NAMES, default="auto", help="as in gpuload.open")
+    parser.add_argument("--experts", choices=checkpoints.EXPERTS, default="stacked", help="as in gpuload.open")
 
 
 def run(args: argparse.Namespace) -> int:
     device = resolve_device(args.device)
     dtype = getattr(torch, args.dtype) if args.dtype else None
     torch.zeros(1, device=device)  # creating the CUDA context is no part of the load
-    open_options = {"names": args.names, "experts": args.experts, **options.open_options(args)}
-    weights = load(args.source, device, dtype, dequantize=not args.packed, backend=args.backend, **open_options)
+    weights = load(
+        args.source,
+        device,
+        dtype,
+        dequantize=not args.packed,
+        backend=args.backend,
+        names=args.names,
+        experts=args.experts,
+        **options.open_options(args),
+    )
     report = weights.report
-    assert report
+    assert report is not None
     sizes = f"{report.tensors} tensors, {size_text(report.bytes_read)} read, {size_text(weights.nbytes)} on {device}"
     print(f"{sizes} in {report.timing}")
     return 0
