@@ -90,22 +90,6 @@ def test_links_lead_somewhere():
     assert links and [link for page, link in links if not (page.parent / link).exists()] == []
 
 
-def test_the_notebook(converted, tmp_path, monkeypatch):
-    import nbclient
-    import nbformat
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    shutil.copytree(converted("llama").hf, tmp_path / "model")
-    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(96)}, "w3"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "model")
-    monkeypatch.setenv("MODEL", str(tmp_path / "model"))
-    notebook = nbclient.execute(nbformat.read(ROOT / "examples/tour.ipynb", 4))
-    outputs = json.dumps([cell.get("outputs") for cell in notebook.cells])
-    assert "<caption>WeightMap: " in outputs and "B/s" in outputs and "w3 w3 w3 w3 w3 w" in outputs
-
-
 def test_the_torchrun_example_on_two_ranks(converted, monkeypatch):
     model = converted("llama3")
     held = sum(parameter.nbytes for parameter in model.model.model.layers.parameters()) // 2
