@@ -1,64 +1,76 @@
 """Whether a module's own memory can take a load. The lanes write by address, so torch checks nothing for them."""
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from gpuload.errors import CheckpointError, listing
+from gpuload.errors import CheckpointError, listing, printable
+from gpuload.modules.match import Slot
 from gpuload.quant.tensor import QuantTensor
 from gpuload.transfer.targets import Target
 
-Reader = Callable[[Sequence[Target]], Mapping[str, torch.Tensor]]
+Reader = Callable[[Sequence[Target]], Mapping[str, torch.Tensor]]  # loads targets, and gives them by name
 
-_ALIGNMENT = 16  # of the widest element, and of a kernel's widest access
+_ALIGNMENT = 16  # bytes: of the widest element, and of a kernel's widest access
 
 
-def memory_of(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The plain tensors that hold its bytes."""
+def parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that hold its bytes: a packed tensor's parts, or else itself."""
     return list(tensor.parts.values()) if isinstance(tensor, QuantTensor) else [tensor]
 
 
-def obstacle(tensor: torch.Tensor, owners: Sequence[nn.Module]) -> str | None:
-    """Why the tensor can be neither filled nor replaced, if it cannot."""
+def require_fillable(slots: Iterable[Slot]) -> None:
+    """Raise if a tensor of the state dict can be neither filled nor replaced."""
+    for slot in slots:
+        cause = _obstacle(slot) if slot.keys else None
+        if cause:
+            raise ValueError(f"the module is untouched, as {slot.paths[0]} {cause}")
+
+
+def _obstacle(slot: Slot) -> str | None:
+    tensor = slot.tensor
     if nn.parameter.is_lazy(tensor):
         return "has no shape yet; run the module once"
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         return "is sparse, nested or quantized by torch; load into a dense one, and convert that"
-    if tensor.is_meta and any(map(_offloads, owners)):
+    if tensor.is_meta and any(_is_offloaded(owner.module) for owner in slot.owners):
         return "is offloaded by accelerate, whose hook would bring back the old values; remove the hooks"
-    # Whatever freed it, such as FSDP, will bring back the old values too.
+    # It cannot be replaced either: whatever freed it, such as FSDP, will bring back the old values.
     if type(tensor.detach()) is torch.Tensor and not tensor.is_meta and _is_freed(tensor):
         return "has had its memory freed; gather or allocate it first"
     return None
 
 
-def _offloads(module: nn.Module) -> bool:
+def _is_offloaded(module: nn.Module) -> bool:
     hook = getattr(module, "_hf_hook", None)
-    return any(getattr(member, "offload", False) for member in getattr(hook, "hooks", [hook]))
+    hooks = getattr(hook, "hooks", [hook])  # accelerate wraps several in one
+    return any(getattr(each, "offload", False) for each in hooks)
 
 
-def _reach(tensor: torch.Tensor) -> int:
+def _span_bytes(tensor: torch.Tensor) -> int:
     """The bytes from the start of its first element to the end of its last."""
-    if not tensor.numel():
+    if tensor.numel() == 0:
         return 0
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.itemsize
+    last_element = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last_element + 1) * tensor.itemsize
 
 
 def _is_freed(tensor: torch.Tensor) -> bool:
-    needed = int(tensor.storage_offset()) * tensor.itemsize + _reach(tensor)
-    return tensor.numel() > 0 and (tensor.untyped_storage().nbytes() < needed or not tensor.data_ptr())
+    if tensor.numel() == 0:
+        return False
+    needed_bytes = int(tensor.storage_offset()) * tensor.itemsize + _span_bytes(tensor)
+    return tensor.untyped_storage().nbytes() < needed_bytes or tensor.data_ptr() == 0
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether each element has bytes of its own, which hold its value as it is."""
+    """Whether each element has aligned bytes of its own, which hold its value as it is."""
     if type(tensor) is not torch.Tensor or tensor.is_conj() or tensor.is_neg():
         return False
     if _is_freed(tensor) or tensor.data_ptr() % tensor.itemsize:
         return False
+    # From the innermost dimension out, each stride must step past all that the inner dimensions cover.
     covered = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride < covered:
@@ -69,69 +81,97 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def has_same_packing(held: torch.Tensor, new: torch.Tensor) -> bool:
     """Whether both are packed, and `new`'s parts can be written over `held`'s."""
-    if not (isinstance(held, QuantTensor) and isinstance(new, QuantTensor)) or held._layout != new._layout:
+    if not isinstance(held, QuantTensor) or not isinstance(new, QuantTensor) or held._layout != new._layout:
         return False
-    for own, other in zip(held.parts.values(), new.parts.values(), strict=True):
-        if (own.shape, own.dtype) != (other.shape, other.dtype):
+    for held_part, new_part in zip(parts_of(held), parts_of(new), strict=True):
+        if held_part.shape != new_part.shape or held_part.dtype != new_part.dtype:
             return False
-        if not own.is_contiguous() or own.data_ptr() % _ALIGNMENT or _is_freed(own):
+        if not held_part.is_contiguous() or held_part.data_ptr() % _ALIGNMENT or _is_freed(held_part):
             return False
     return True
 
 
 class _Region(NamedTuple):
-    """The addresses that filling one plain tensor may write to."""
+    """The addresses that one part of a tensor spans."""
 
     device: str
     start: int
     stop: int
-    target: Target
-    part: int  # in `memory_of` its destination
+    name: str  # the tensor's
+    part: int  # an index into its `parts_of`
+    is_written: bool
 
 
-def _overlapping(targets: Sequence[Target]) -> Iterator[list[_Region]]:
-    regions = [
-        _Region(str(target.device), part.data_ptr(), part.data_ptr() + _reach(part), target, number)
-        for target in targets
-        if target.into is not None
-        for number, part in enumerate(memory_of(target.into))
-        if part.numel()
-    ]
-    regions.sort(key=lambda region: (region.device, region.start))
-    for _, on_device in itertools.groupby(regions, lambda region: region.device):
-        groups: list[list[_Region]] = []
-        end = 0
-        for region in on_device:
-            if region.start >= end:
-                groups.append([])
-            groups[-1].append(region)
-            end = max(end, region.stop)
-        yield from (group for group in groups if len(group) > 1)
+def _regions(tensors: Mapping[str, torch.Tensor], is_written: bool) -> list[_Region]:
+    regions = []
+    for name, tensor in tensors.items():
+        for index, part in enumerate(parts_of(tensor)):
+            if part.numel():
+                start = part.data_ptr()
+                regions.append(_Region(str(part.device), start, start + _span_bytes(part), name, index, is_written))
+    return regions
+
+
+def _overlapping(regions: Iterable[_Region]) -> list[list[_Region]]:
+    """The groups of two or more regions that overlap, directly or through others. Each is in order of address."""
+    groups: list[list[_Region]] = []
+    device = None
+    stop = 0  # of the last group
+    for region in sorted(regions):
+        if region.device != device or region.start >= stop:
+            groups.append([])
+            device = region.device
+            stop = region.stop
+        groups[-1].append(region)
+        stop = max(stop, region.stop)
+    return [group for group in groups if len(group) > 1]
+
+
+def _filled_in_place(targets: Iterable[Target]) -> dict[str, torch.Tensor]:
+    return {target.name: target.into for target in targets if target.into is not None}
+
+
+def overwritten_by(targets: Sequence[Target], tensors: Mapping[str, torch.Tensor]) -> set[str]:
+    """The names of the tensors that loading the targets may write to. It goes by address, as storages can overlap."""
+    regions = _regions(_filled_in_place(targets), is_written=True) + _regions(tensors, is_written=False)
+    names: set[str] = set()
+    for group in _overlapping(regions):
+        if any(region.is_written for region in group):
+            names.update(region.name for region in group if not region.is_written)
+    return names
 
 
 def require_consistent(targets: Sequence[Target], read: Reader, where: str) -> None:
-    """Tensors may share memory, as a fused weight and its slices do. Each must keep its values once all are written.
+    """Destinations may share memory, as a fused weight and its slices do. Raise if their stored values clash there.
 
-    The load is rehearsed on the host, for just those tensors.
+    `where` is how the message names the source.
     """
+    by_name = {target.name: target for target in targets}
+    held = _filled_in_place(targets)
     host = torch.device("cpu")
-    for group in _overlapping(targets):
-        on_host = {region.target.name: region.target._replace(device=host, into=None) for region in group}
-        loaded = read(list(on_host.values()))
-        first = group[0].start // _ALIGNMENT * _ALIGNMENT
-        scratch = torch.empty(max(region.stop for region in group) - first, dtype=torch.uint8, device=host)
-        written = []
-        for region in group:
-            assert region.target.into is not None
-            held = memory_of(region.target.into)[region.part]
-            values = memory_of(loaded[region.target.name])[region.part]
-            view = scratch[region.start - first : region.stop - first].view(held.dtype)
-            written.append((view.as_strided(held.shape, held.stride()).copy_(values), values))
-        if not all(has_same_bits(view, values) for view, values in written):
-            cause = f"{listing(on_host)} share memory in the module, which is untouched, but differ in {where}"
-            raise CheckpointError(f"{cause}; give each its own memory")
+    for group in _overlapping(_regions(held, is_written=True)):
+        names = list(dict.fromkeys(region.name for region in group))
+        loaded = read([by_name[name]._replace(device=host, into=None) for name in names])
+        if not _all_survive(group, held, loaded):
+            cause = f"{listing(names)} share memory in the module, which is untouched, but differ in {where}"
+            raise CheckpointError(printable(f"{cause}; give each its own memory"))
 
 
-def has_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    flat = [tensor.clone(memory_format=torch.contiguous_format).view(-1) for tensor in (first, second)]
-    return torch.equal(flat[0].view(torch.uint8), flat[1].view(torch.uint8))
+def _all_survive(group: list[_Region], held: Mapping[str, torch.Tensor], loaded: Mapping[str, torch.Tensor]) -> bool:
+    """Whether all of the regions' values can be read back, once written to scratch memory laid out as theirs is."""
+    base = group[0].start // _ALIGNMENT * _ALIGNMENT
+    scratch = torch.empty(max(region.stop for region in group) - base, dtype=torch.uint8, device="cpu")
+    written = []
+    for region in group:
+        destination = parts_of(held[region.name])[region.part]
+        values = parts_of(loaded[region.name])[region.part]
+        memory = scratch[region.start - base : region.stop - base].view(destination.dtype)
+        view = memory.as_strided(destination.shape, destination.stride())
+        view.copy_(values)
+        written.append((view, values))
+    return all(torch.equal(_as_bytes(view), _as_bytes(values)) for view, values in written)
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """As bytes, a NaN equals itself."""
+    return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)

@@ -1,17 +1,18 @@
 """`load_into`: check every name and shape, then fill a module's own tensors."""
 
+import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
-from gpuload import lazy
 from gpuload.checkpoint import Source
-from gpuload.lazy import LazyTensor
-from gpuload.modules import destinations, placement, state_dicts
-from gpuload.modules.fit import Filling, Fitting, LoadResult, fit, reader
+from gpuload.modules import destinations, dtensors, placement, state_dicts
+from gpuload.modules.fit import Fitting, fit
 from gpuload.modules.match import Slot
 from gpuload.modules.state_dicts import StateDict
 from gpuload.quant.tensor import QuantTensor, wrap
@@ -22,8 +23,15 @@ from gpuload.transfer.targets import Target, check_dtype, target
 from gpuload.weights import load_targets
 
 
+class LoadResult(NamedTuple):
+    """The module's keys that the checkpoint lacks, and the checkpoint's that the module has no place for."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
 class Request(NamedTuple):
-    """What the caller asked the weights to become."""
+    """What the caller asked the weights to become. The fields are arguments of `load_into` and `from_pretrained`."""
 
     device: Device | None
     device_map: placement.DeviceMap | None
@@ -34,9 +42,14 @@ class Request(NamedTuple):
     def check(self) -> None:
         if self.device is not None and self.device_map is not None:
             raise ValueError("pass device or device_map, not both")
-        if self.max_memory is not None and not placement.is_inferred(self.device_map):
+        if self.max_memory is not None and not placement.is_strategy(self.device_map):
             raise ValueError("max_memory needs device_map='auto', 'balanced' or 'sequential'")
         check_dtype(self.dtype)
+
+    def dtype_for(self, slot: Slot) -> torch.dtype:
+        if self.dtype is not None and slot.tensor.is_floating_point():
+            return self.dtype
+        return slot.tensor.dtype
 
 
 def load_into(
@@ -54,6 +67,8 @@ def load_into(
 ) -> LoadResult:
     """Fill parameters in place, and create those that are on meta or must change device, dtype or packing.
 
+        gpuload.load_into(module, "model.safetensors")
+
     Args:
         module: Any torch module. With PEFT's adapters in it, the source may be an adapter alone.
         source: What `gpuload.open` takes, or a mapping from names to tensors.
@@ -65,124 +80,152 @@ def load_into(
         progress: Whether to show a bar, or a function of `(done, total)` bytes.
         group: A process group whose ranks all make this call, and share the reading.
         **open_options: Those of `gpuload.open`.
+
+    Returns:
+        The `missing_keys` and the `unexpected_keys`.
     """
     started = time.perf_counter()
-    with together(group, device) as ranks, torch.inference_mode(False):  # new parameters must be fit for training
+    with together(group, device) as ranks, ordinary_tensors():
         request = Request(device, device_map, dtype, dequantize)
         request.check()
         check_progress(progress)
         fitting = fit(module, source, open_options)
-        missing, extra = fitting.result if strict else ([], [])
-        is_safe = not missing and fitting.are_apart(extra)
-        fitting.require(missing, extra, "pass strict=False to leave these out" if is_safe else "")
+        if strict:
+            can_be_left_out = not fitting.missing and fitting.are_in_unloaded_children(fitting.unexpected)
+            advice = "pass strict=False to leave these out" if can_be_left_out else ""
+            fitting.check(fitting.missing, fitting.unexpected, advice)
+        else:
+            fitting.check()
         fill(fitting, request, progress=progress, group=ranks, started=started)
-    return fitting.result
+    return LoadResult(fitting.missing, fitting.unexpected)
+
+
+@contextmanager
+def ordinary_tensors() -> Iterator[None]:
+    """Leave the caller's modes in which new tensors could not be trained, or, being fake, would have no memory."""
+    with torch.inference_mode(False), _disable_current_modes():
+        yield
 
 
 def fill(fitting: Fitting, request: Request, **load_options: Any) -> None:
-    """`load_options` are those of `load_targets`."""
-    devices = None
+    """Load a fitting that has passed its check into its module. `load_options` are those of `load_targets`."""
+    device_map = None
     if request.device_map is not None:
-        weights = {slot: _weight(slot, filling, request) for slot, filling in fitting.fillings.items()}
-        devices = placement.resolve_map(fitting.module, request.device_map, weights, request.max_memory)
-    homes = _homes(fitting, request.device, devices)
-    targets = {slot: _target(fitting, slot, homes[slot], request) for slot in fitting.fillings}
-    planned = list(targets.values())
-    destinations.require_consistent(planned, reader(fitting.state_dict, request.dequantize), fitting.where)
-    if fitting.state_dict is None:
-        loaded = dict(load_targets(planned, "auto", **load_options))
-    else:
-        loaded = state_dicts.copy_targets(fitting.state_dict, planned, request.dequantize)
+        sizes = {slot: _size(fitting, slot, request) for slot in fitting.assignments}
+        device_map = placement.resolve_map(fitting.module, request.device_map, sizes, request.max_memory)
+    devices = _devices(fitting, request.device, device_map)
+    targets = {slot: _target(fitting, slot, devices[slot], request) for slot in fitting.assignments}
+
+    loaded = _load(fitting, list(targets.values()), request, load_options)
 
     for slot in fitting.slots:
-        if slot in targets and targets[slot].into is not None:
-            if not slot.tensor.is_inference():  # so that autograd refuses graphs that saved the old values
-                torch.autograd.graph.increment_version(slot.tensor)
-            slot.replace(slot.tensor)
-        elif slot in targets:
+        if slot not in targets:
+            _move(slot, devices[slot])
+        elif targets[slot].into is None:
             install(slot, loaded.pop(targets[slot].name))
-        elif not slot.tensor.is_meta and slot.tensor.device != homes[slot] and not placement.is_dtensor(slot.tensor):
-            install(slot, slot.tensor.detach().to(homes[slot]))
-    if devices is not None and not any(slot.tensor.is_meta for slot in fitting.slots):
-        placement.dispatch(fitting.module, devices)
+        else:
+            _note_write(slot)
+    if device_map is not None and not any(slot.tensor.is_meta for slot in fitting.slots):
+        placement.dispatch(fitting.module, device_map)
 
 
-def _dtype(slot: Slot, request: Request) -> torch.dtype:
-    return request.dtype if request.dtype and slot.tensor.is_floating_point() else slot.tensor.dtype
+def _load(
+    fitting: Fitting, targets: list[Target], request: Request, load_options: Mapping[str, Any]
+) -> dict[str, torch.Tensor]:
+    source = fitting.source
+    read = functools.partial(source.read, dequantize=request.dequantize)
+    destinations.require_consistent(targets, read, source.where)
+    if source.state_dict is None:
+        return dict(load_targets(targets, "auto", **load_options))
+    return state_dicts.copy_targets(source.state_dict, targets, request.dequantize)
 
 
-def _weight(slot: Slot, filling: Filling, request: Request) -> placement.Weight:
-    planned = target("", filling.tensor, torch.device("cpu"), _dtype(slot, request), request.dequantize)
-    # A byte a weight is about the most that a packed one takes.
-    return placement.Weight(torch.uint8 if planned.packed else planned.dtype, planned.allocations)
+def _size(fitting: Fitting, slot: Slot, request: Request) -> placement.Size:
+    """How much memory the slot will take, on whichever device."""
+    assignment = fitting.assignments[slot]
+    new = target(assignment.key, assignment.tensor, torch.device("cpu"), request.dtype_for(slot), request.dequantize)
+    # One byte for each value is about the most that a packed weight takes.
+    return placement.Size(torch.uint8 if new.packed else new.dtype, new.allocations)
 
 
-def _homes(
-    fitting: Fitting, device: Device | None, devices: Mapping[str, torch.device] | None
+def _devices(
+    fitting: Fitting, asked: Device | None, device_map: Mapping[str, torch.device] | None
 ) -> dict[Slot, torch.device]:
     """The device on which each slot is to end up."""
-    # The buffers of a module that has no weights yet follow them to their device.
-    is_empty = {parameter.is_meta for parameter in fitting.module.parameters()} == {True}
-    everywhere = None
-    if device is not None or (is_empty and devices is None):
-        everywhere = resolve_device(device)
+    parameters = list(fitting.module.parameters())
+    is_empty = bool(parameters) and all(parameter.is_meta for parameter in parameters)
+    # A module that has no weights yet goes to one device as a whole, so that its buffers follow them.
+    moves_as_a_whole = asked is not None or (is_empty and device_map is None)
+    common_device = resolve_device(asked) if moves_as_a_whole else None
 
-    def home(slot: Slot) -> torch.device:
+    def device_of(slot: Slot) -> torch.device:
         held: Any = slot.tensor
-        if placement.is_dtensor(held) and held.is_meta and device is None:
+        if asked is None and held.is_meta and dtensors.is_dtensor(held):
             return resolve_device(held.device_mesh.device_type)
-        chosen = everywhere if devices is None else placement.mapped_device(devices, slot)
-        return chosen or resolve_device(None if held.is_meta else held.device)
+        chosen = common_device if device_map is None else placement.mapped_device(device_map, slot)
+        if chosen is not None:
+            return chosen
+        return resolve_device(None if held.is_meta else held.device)
 
-    return {slot: home(slot) for slot in fitting.slots}
+    return {slot: device_of(slot) for slot in fitting.slots}
 
 
 def _target(fitting: Fitting, slot: Slot, device: torch.device, request: Request) -> Target:
-    name, _, stored = fitting.fillings[slot]
-    held: Any = slot.tensor
-    local = held.detach()
+    """What to load for a slot: into the tensor that it holds if that can take it, and otherwise into a new one."""
+    assignment = fitting.assignments[slot]
+    stored = assignment.tensor
+    held: Any = slot.tensor.detach()
     dequantize = request.dequantize
-    if placement.is_dtensor(held):
-        local = local.to_local()
-        stored = _local_part(stored, held, local)
+    if dtensors.is_dtensor(slot.tensor):
+        stored = dtensors.local_part(stored, held)
+        held = held.to_local()
         dequantize = True
-    new = target(name, stored, device, _dtype(slot, request), dequantize)
-    if (local.device, local.dtype) != (new.device, new.dtype):
+
+    new = target(assignment.key, stored, device, request.dtype_for(slot), dequantize)
+    if held.device != new.device or held.dtype != new.dtype:
         return new
-
-    entry = state_dicts.unchanged(fitting.state_dict, stored) if fitting.state_dict else None
-    if isinstance(entry, QuantTensor) and not dequantize:
-        packed = entry.to(new.dtype)
-    elif new.packed:
-        packed = _empty_packed(new)
-    else:
-        return target(name, stored, device, new.dtype, dequantize, local) if destinations.is_plain(local) else new
-    return new._replace(into=local) if destinations.has_same_packing(local, packed) else new
+    packed = None if dequantize else _packed_result(new, fitting.source.state_dict)
+    if packed is not None:
+        return new._replace(into=held) if destinations.has_same_packing(held, packed) else new
+    if destinations.is_plain(held):
+        return target(assignment.key, stored, device, new.dtype, dequantize, into=held)
+    return new
 
 
-def _local_part(stored: LazyTensor, distributed: torch.Tensor, local: torch.Tensor) -> LazyTensor:
-    part = placement.local_part(stored, distributed)
-    if part.shape != local.shape:
-        raise lazy.blame(stored, f"this rank's part is {list(part.shape)}, but its DTensor holds {list(local.shape)}")
-    return part
-
-
-def _empty_packed(new: Target) -> QuantTensor:
-    """What the target would load to, on meta."""
-    assert new.packed
+def _packed_result(new: Target, state_dict: StateDict | None) -> torch.Tensor | None:
+    """A tensor that is packed as the target would be, to compare layouts with. None if it would be dense."""
+    if state_dict is not None:
+        entry = state_dicts.whole_entry(state_dict, new.tensor)
+        return entry.to(new.dtype) if isinstance(entry, QuantTensor) else None
+    if not new.packed:
+        return None
     parts = {}
     for name, part in new.packed.parts.items():
         parts[name] = torch.empty(part.shape, dtype=DTYPES[part.format], device="meta")
     return wrap(new.packed.format, parts, new.packed.shape, new.tensor.shape, new.dtype, new.packed.transposed)
 
 
+def _move(slot: Slot, device: torch.device) -> None:
+    """A tensor that is not loaded still follows the rest of the module."""
+    held = slot.tensor
+    if not held.is_meta and held.device != device and not dtensors.is_dtensor(held):
+        install(slot, held.detach().to(device))
+
+
+def _note_write(slot: Slot) -> None:
+    """Finish a slot that was filled in place, behind torch's back."""
+    if not slot.tensor.is_inference():  # so that autograd refuses graphs that saved the old values
+        torch.autograd.graph.increment_version(slot.tensor)
+    slot.replace(slot.tensor)  # owners that are only declared to be tied do not hold it yet
+
+
 def install(slot: Slot, tensor: torch.Tensor) -> None:
     """Replace the slot's tensor with one of the same kind: a parameter or a buffer, distributed or not."""
     old = slot.tensor
-    if placement.is_dtensor(old):
-        tensor = placement.like_dtensor(tensor, old)
+    if dtensors.is_dtensor(old):
+        tensor = dtensors.distributed_like(tensor, old)
     if isinstance(old, nn.Parameter):
         tensor = nn.Parameter(tensor, requires_grad=old.requires_grad and not isinstance(tensor, QuantTensor))
-        if type(old) is nn.Parameter:
+        if type(old) is nn.Parameter:  # keep the marks that libraries put on it; a subclass's attributes are its own
             tensor.__dict__.update(old.__dict__)
     slot.replace(tensor)

@@ -12,7 +12,7 @@ import torch
 from gpuload import lazy
 from gpuload.formats import DENSE
 from gpuload.lazy import LazyTensor
-from gpuload.modules.destinations import memory_of
+from gpuload.modules.destinations import overwritten_by, parts_of
 from gpuload.quant.tensor import QuantTensor
 from gpuload.runtime.devices import DTYPES
 from gpuload.storage.store import Blob
@@ -20,92 +20,112 @@ from gpuload.transfer.targets import Target
 
 StateDict = Mapping[str, torch.Tensor]
 
-NAME = "the state dict"
+NAME = "the state dict"  # in messages, where a file's name would be
 _NO_STORE: Any = None
-_BLOB = Blob(NAME, 0, None, _NO_STORE, "")  # only messages use it
+_BLOB = Blob(NAME, 0, None, _NO_STORE, "")  # a lazy tensor needs one, but only its name is ever used
 _FORMATS = {dtype: DENSE[name] for name, dtype in DTYPES.items()}
 
 
 def described(state_dict: StateDict) -> dict[str, LazyTensor]:
-    """Entries that are one tensor get one description, so that they are known to be equal."""
+    """A lazy tensor for each entry. Entries that are one tensor get the same, so that they are known to be equal."""
     by_identity: dict[Hashable, LazyTensor] = {}
     tensors = {}
-    for name, tensor in state_dict.items():
-        if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"a state dict maps names to tensors, but {name!r} is of type {type(tensor).__name__}")
-        is_ordinary = isinstance(tensor, QuantTensor) or type(tensor.detach()) is torch.Tensor
-        if not is_ordinary or tensor.is_meta or tensor.layout != torch.strided or tensor.dtype not in _FORMATS:
-            kind = f"a {type(tensor).__name__} of {tensor.dtype}, {tensor.layout}, on {tensor.device}"
-            raise ValueError(f"{name!r} in {NAME} is {kind}; gpuload copies only what a file could hold")
-        stored = lazy.Stored(_BLOB, 0, name, _FORMATS[tensor.dtype], tuple(tensor.shape))
-        tensors[name] = by_identity.setdefault(_identity(tensor), lazy.whole(stored))
+    for name, entry in state_dict.items():
+        _check_entry(name, entry)
+        stored = lazy.Stored(_BLOB, offset=0, name=name, format=_FORMATS[entry.dtype], shape=tuple(entry.shape))
+        tensors[name] = by_identity.setdefault(_identity(entry), lazy.whole(stored))
     return tensors
 
 
+def _check_entry(name: object, entry: object) -> None:
+    if not isinstance(name, str) or not isinstance(entry, torch.Tensor):
+        raise TypeError(f"a state dict maps names to tensors, but {name!r} is of type {type(entry).__name__}")
+    is_known_class = isinstance(entry, QuantTensor) or type(entry.detach()) is torch.Tensor
+    if not is_known_class or entry.is_meta or entry.layout != torch.strided or entry.dtype not in _FORMATS:
+        kind = f"a {type(entry).__name__} of {entry.dtype}, {entry.layout}, on {entry.device}"
+        raise ValueError(f"{name!r} in {NAME} is {kind}; gpuload copies only what a file could hold")
+
+
 def _identity(tensor: torch.Tensor) -> Hashable:
-    addresses = tuple(part.data_ptr() for part in memory_of(tensor))
+    """Equal for tensors that are the same view of the same memory."""
+    addresses = tuple(part.data_ptr() for part in parts_of(tensor))
     view = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.dtype, addresses, view
 
 
-def _storages(tensor: torch.Tensor) -> set[int]:
-    return {part.untyped_storage().data_ptr() for part in memory_of(tensor)}
-
-
-def unchanged(state_dict: StateDict, described: LazyTensor) -> torch.Tensor | None:
-    """The entry that a lazy tensor describes, unless it has been joined, cut or reordered since."""
-    if described.pieces and described.pieces == lazy.whole(described.pieces[0].stored[0]).pieces:
-        entry = state_dict[described.pieces[0].name]
-        return entry if entry.shape == described.shape else None
+def whole_entry(state_dict: StateDict, tensor: LazyTensor) -> torch.Tensor | None:
+    """The entry that a lazy tensor describes. None if it has been joined, cut or reordered since."""
+    if not tensor.pieces:
+        return None
+    stored = tensor.pieces[0].stored[0]
+    if tensor.shape == stored.shape and tensor.pieces == lazy.whole(stored).pieces:
+        return state_dict[stored.name]
     return None
 
 
 def copy_targets(state_dict: StateDict, targets: Sequence[Target], dequantize: bool = True) -> dict[str, torch.Tensor]:
-    """What `load_targets` is to files. No result shares memory with the state dict."""
-    written = set().union(*(_storages(target.into) for target in targets if target.into is not None))
+    """What `load_targets` is to files. No new tensor shares memory with the state dict."""
     results = {}
     pending = []
+    entries = {}  # those that the pending targets are made of
     for target in targets:
-        entry = unchanged(state_dict, target.tensor)
+        entry = whole_entry(state_dict, target.tensor)
         if entry is not None and target.into is not None and _identity(entry) == _identity(target.into):
             results[target.name] = target.into
+            continue
+        pending.append(target)
+        for piece in target.tensor.pieces:
+            entries[piece.name] = state_dict[piece.name].detach()
+
+    # An entry may be the module's own, as when two layers are swapped, and be overwritten before it is read.
+    for name in overwritten_by(pending, entries):
+        entries[name] = entries[name].clone()
+
+    for target in pending:
+        entry = whole_entry(entries, target.tensor)
+        if isinstance(entry, QuantTensor) and not dequantize:
+            results[target.name] = _copy_packed(entry, target)
         else:
-            pending.append(target)
-
-    sources = {}
-    for name in {piece.name for target in pending for piece in target.tensor.pieces}:
-        entry = state_dict[name].detach()
-        # It may be the module's own, as when two layers are swapped, and be overwritten before it is read.
-        sources[name] = entry.clone() if _storages(entry) & written else entry
-    return results | {target.name: _copied(sources, target, dequantize) for target in pending}
+            results[target.name] = _copy_dense(entries, target)
+    return results
 
 
-def _copied(sources: StateDict, target: Target, dequantize: bool) -> torch.Tensor:
-    entry = unchanged(sources, target.tensor)
+def _copy_packed(entry: QuantTensor, target: Target) -> torch.Tensor:
+    if not isinstance(target.into, QuantTensor):
+        return entry.to(target.device, target.dtype).clone()
+    for name, part in target.into.parts.items():
+        _overwrite(part, entry.parts[name])
+    return target.into
+
+
+def _copy_dense(entries: StateDict, target: Target) -> torch.Tensor:
     out = target.into
-    if isinstance(entry, QuantTensor) and not dequantize:
-        if not isinstance(out, QuantTensor):
-            return entry.to(target.device, target.dtype).clone()
-        for name, part in out.parts.items():
-            _overwrite(part, entry.parts[name])
-        return out
-
     if out is None:
         out = torch.empty(target.tensor.shape, dtype=target.dtype, device=target.device)
     for piece in target.tensor.pieces:
-        source = sources[piece.name]
-        if isinstance(source, QuantTensor):
-            source = source.dequantize(target.dtype)
-        source = source.contiguous()
-        sizes = [axis.size for axis in piece.axes]
-        pitches = [axis.pitch // piece.format.block_bytes for axis in piece.axes]
-        box = source.as_strided(sizes, pitches, source.storage_offset() + piece.offset // piece.format.block_bytes)
-        steps = [axis.step * out.stride(axis.dim) for axis in piece.axes]
-        corner = sum(index * stride for index, stride in zip(piece.corner, out.stride(), strict=True))
-        _overwrite(out.as_strided(sizes, steps, out.storage_offset() + corner), box)
+        entry = entries[piece.name]
+        if isinstance(entry, QuantTensor):
+            entry = entry.dequantize(target.dtype)
+        _overwrite(_destination_box(piece, out), _source_box(piece, entry.contiguous()))
     return out
 
 
+def _source_box(piece: lazy.Piece, entry: torch.Tensor) -> torch.Tensor:
+    """The piece's elements in a contiguous entry, with one dimension for each of its axes."""
+    element_bytes = piece.format.block_bytes
+    sizes = [axis.size for axis in piece.axes]
+    strides = [axis.pitch // element_bytes for axis in piece.axes]
+    return entry.as_strided(sizes, strides, entry.storage_offset() + piece.offset // element_bytes)
+
+
+def _destination_box(piece: lazy.Piece, out: torch.Tensor) -> torch.Tensor:
+    """Where those elements land, in the same shape."""
+    sizes = [axis.size for axis in piece.axes]
+    strides = [axis.step * out.stride(axis.dim) for axis in piece.axes]
+    corner = sum(index * stride for index, stride in zip(piece.corner, out.stride(), strict=True))
+    return out.as_strided(sizes, strides, out.storage_offset() + corner)
+
+
 def _overwrite(out: torch.Tensor, values: torch.Tensor) -> None:
-    with torch.inference_mode(out.is_inference()):
+    with torch.inference_mode(out.is_inference()):  # an inference tensor can be written only in that mode
         out.copy_(values)

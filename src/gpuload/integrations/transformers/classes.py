@@ -1,41 +1,39 @@
 """The class to build: the one that the caller names, transformers' own, or with the caller's leave a repository's."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 from gpuload.checkpoint import Checkpoint
-from gpuload.integrations.transformers import configuration
+from gpuload.integrations.transformers.configuration import import_transformers, nested_configs
 from gpuload.integrations.transformers.options import Options
 
 
 def remote_config(checkpoint: Checkpoint, given: Any, name_or_path: str, options: Options) -> Any:
-    """`given`, or a configuration that may be of a repository's own class, and whose `name_or_path` has the code."""
-    auto = configuration.import_transformers().AutoConfig
+    """The caller's `config`, loaded by a repository's own class if it needs one. Its `name_or_path` has that code."""
+    auto = import_transformers().AutoConfig
     if isinstance(given, str | os.PathLike):
         return auto.from_pretrained(os.path.expanduser(given), trust_remote_code=True, **options.access)
     if given is None and "auto_map" in checkpoint.config:
-        return auto.from_pretrained(name_or_path, trust_remote_code=True, **options.hub(name_or_path))
+        return auto.from_pretrained(name_or_path, trust_remote_code=True, **options.access_to_source(name_or_path))
     return given
 
 
 def resolve(config: Any, asked: Any, options: Options) -> Any:
-    """`asked` is a model class, an auto class or None."""
-    transformers = configuration.import_transformers()
-    remote = getattr(config, "auto_map", {}) if options.trust_remote_code else {}
+    """The model class to build. `asked` is a model class, an auto class or None."""
+    # `auto_map` names a class in the repository's code for each auto class: {"AutoModel": "modeling.MyModel"}.
+    auto_map = getattr(config, "auto_map", {}) if options.trust_remote_code else {}
     if asked is None:
-        autos = [name for name in remote if name.startswith("AutoModel") and hasattr(transformers, name)]
-        if not autos:
-            return configuration.model_class(config)
-        named = [name for name in autos if remote[name].rpartition(".")[2] in (config.architectures or ())]
-        asked = getattr(transformers, (named or autos)[-1])
+        asked = _default_auto_class(config, auto_map)
+    if asked is None:
+        return default_class(config)
 
-    if isinstance(asked, type) and issubclass(asked, transformers.PreTrainedModel):
+    if isinstance(asked, type) and issubclass(asked, import_transformers().PreTrainedModel):
         return asked
     if not hasattr(asked, "_model_mapping"):
         raise TypeError(f"model_class must be a transformers model class or auto class, not {asked!r}")
-    if asked.__name__ in remote:
-        return _remote_class(asked, remote[asked.__name__], config.name_or_path, options)
+    if asked.__name__ in auto_map:
+        return _remote_class(asked, auto_map[asked.__name__], config.name_or_path, options)
     if type(config) not in asked._model_mapping:
         raise ValueError(f"{asked.__name__} has no model for {type(config).__name__}; pass another model_class")
     from transformers.models.auto.auto_factory import _get_model_class
@@ -43,29 +41,51 @@ def resolve(config: Any, asked: Any, options: Options) -> Any:
     return _get_model_class(config, asked._model_mapping)
 
 
+def default_class(config: Any) -> Any:
+    """Among transformers' classes: the one that the configuration names, else a language model, else a base model."""
+    transformers = import_transformers()
+    if config.architectures:
+        named = getattr(transformers, str(config.architectures[0]), None)
+        if getattr(named, "config_class", None) is type(config):
+            return named
+    for mapping in transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING:
+        if type(config) in mapping:
+            return mapping[type(config)]
+    raise ValueError(f"transformers has no default model for {type(config).__name__}; pass model_class")
+
+
+def _default_auto_class(config: Any, auto_map: Mapping[str, str]) -> Any:
+    """The auto class that leads to the repository's own model, or None if it has none."""
+    transformers = import_transformers()
+    names = [name for name in auto_map if name.startswith("AutoModel") and hasattr(transformers, name)]
+    if not names:
+        return None
+    architectures = config.architectures or ()
+    for name in reversed(names):  # repositories list the base model first, and those with a head after it
+        _, _, class_name = auto_map[name].rpartition(".")
+        if class_name in architectures:
+            return getattr(transformers, name)
+    return getattr(transformers, names[-1])
+
+
 def _remote_class(auto: Any, reference: str, name_or_path: str, options: Options) -> Any:
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
     from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
-    found: Any = get_class_from_dynamic_module(reference, name_or_path, **options.hub(name_or_path))
+    found: Any = get_class_from_dynamic_module(reference, name_or_path, **options.access_to_source(name_or_path))
     found.register_for_auto_class(auto)  # so that the code is saved with the model
     return add_generation_mixin_to_remote_model(found)
 
 
-def parts_of(config: Any) -> Iterator[Any]:
-    """A configuration, and all that are nested in it."""
-    yield config
-    for name in config.sub_configs:
-        if (part := getattr(config, name, None)) is not None:
-            yield from parts_of(part)
-
-
 def config_for(model_class: Any, config: Any) -> Any:
-    """The part that the class takes, such as a language model's within a larger one's, or else the same fields."""
+    """The configuration as the class takes it.
+
+    That is a nested one, such as a language model's within a larger model's, or else the same fields in its own class.
+    """
     wanted = model_class.config_class
     if wanted is None or isinstance(config, wanted) or model_class.is_remote_code():
         return config
-    parts = [part for part in parts_of(config) if isinstance(part, wanted)]
+    parts = [part for part in nested_configs(config) if isinstance(part, wanted)]
     if len(parts) > 1:
         raise ValueError(f"{model_class.__name__} could be several parts of this model; pass that part's config=")
     chosen = parts[0] if parts else wanted.from_dict(config.to_dict() | {"model_type": wanted.model_type})

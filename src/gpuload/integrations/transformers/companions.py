@@ -8,7 +8,7 @@ from typing import Any
 from gpuload.readers.locate import matching
 from gpuload.storage.store import Store
 
-Files = dict[str, bytes]
+Files = dict[str, bytes]  # contents, by path within a folder
 
 # Names are spelled out even where a glob covers them, since a plain HTTP server lists nothing.
 VOCABULARIES = (
@@ -30,11 +30,14 @@ CODE = ("*.py",)
 GENERATION = ("generation_config.json",)
 
 ALL = (*TOKENIZER, *PROCESSORS, *SENTENCE_TRANSFORMERS, *CODE, *GENERATION)
-# What a loader would apply to any model that it found beside them.
+# A loader would apply these to any model that it found beside them, so they must leave a folder with their model.
 APPLIED = (*VOCABULARIES, *_TOKENIZER_SETTINGS, *TEMPLATES, *PROCESSORS, *SENTENCE_TRANSFORMERS, *GENERATION)
 
 # A GGUF's `pooling_type`, as sentence-transformers' setting.
 _POOLING_MODES = {1: "pooling_mode_mean_tokens", 2: "pooling_mode_cls_token", 3: "pooling_mode_lasttoken"}
+# sentence-transformers' modules, with their folders. No GGUF says whether its model ended by normalizing. Most do, and
+# llama.cpp does so for all.
+_EMBEDDER_MODULES = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
 
 
 def read_files(folder: Store, globs: Sequence[str]) -> Files:
@@ -60,13 +63,9 @@ def pooling_files(metadata: Mapping[str, Any]) -> Files:
     pooling = {mode: number == pooling_type for number, mode in _POOLING_MODES.items()}
     width = metadata.get(f"{architecture}.embedding_length")
 
-    # No GGUF says whether its model ended by normalizing. Most do, and llama.cpp does so for all.
-    paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
     modules = []
-    for number, (kind, path) in enumerate(paths.items()):
-        modules.append(
-            {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        )
+    for index, (kind, path) in enumerate(_EMBEDDER_MODULES.items()):
+        modules.append({"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"})
     return {
         "modules.json": as_json(modules),
         "1_Pooling/config.json": as_json({"word_embedding_dimension": width, **pooling}),

@@ -1,10 +1,10 @@
-"""Which transformers model a checkpoint is: its configuration, its class, and its settings for generation."""
+"""A checkpoint's transformers configuration, and its settings for generation."""
 
 import copy
 import json
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from typing import Any
 from gpuload.checkpoint import Checkpoint, origin_of
 from gpuload.errors import fault
 from gpuload.integrations.transformers import gguf_config, gguf_models
-from gpuload.readers.locate import PathLike
 
+# Many GGUF repositories hold a config.json that names the model type and nothing else. A real one has one of these.
 _SIZE_KEYS = {"hidden_size", "n_embd", "d_model", "text_config"}
 
 
@@ -25,15 +25,32 @@ def import_transformers() -> Any:
     return transformers
 
 
+def nested_configs(config: Any) -> Iterator[Any]:
+    """A configuration, and all that are nested in it."""
+    yield config
+    for name in config.sub_configs:
+        part = getattr(config, name, None)
+        if part is not None:
+            yield from nested_configs(part)
+
+
 def model_config(checkpoint: Checkpoint, given: Any, **hub_options: Any) -> Any:
-    """A configuration of the weights as they load, which is not quantized."""
+    """A new configuration of the weights as they load, which is not quantized.
+
+    Args:
+        checkpoint: The weights.
+        given: A configuration, a dict, a folder or a Hub id. With None it comes from the checkpoint.
+        **hub_options: How transformers is to reach the Hub.
+    """
     origin = origin_of(checkpoint)
-    if isinstance(given, Mapping | str | os.PathLike):
-        config = _parsed(given, origin.blob, **hub_options)
-    elif given is not None:
-        config = copy.deepcopy(given)
-    else:
+    if given is None:
         config = _own_config(checkpoint)
+    elif isinstance(given, Mapping):
+        config = _from_fields(given, origin.blob)
+    elif isinstance(given, str | os.PathLike):
+        config = _from_path(os.path.expanduser(given), origin.blob, **hub_options)
+    else:
+        config = copy.deepcopy(given)
     if origin.kind == "gguf":
         config = gguf_models.held_part(config, checkpoint, import_transformers().CONFIG_MAPPING)
     for part in config, config.get_text_config():
@@ -42,61 +59,69 @@ def model_config(checkpoint: Checkpoint, given: Any, **hub_options: Any) -> Any:
 
 
 def _own_config(checkpoint: Checkpoint) -> Any:
+    """From the config.json beside the weights, or else from a GGUF's metadata."""
     origin = origin_of(checkpoint)
     beside = origin.sidecars.get("config.json")
-    # Many GGUF repositories hold a config.json that names the model type and nothing else.
-    if origin.kind == "gguf" and not _SIZE_KEYS & set(beside or ()):
-        if gguf_models.has_tower(checkpoint):
-            remedy = "pass config= (the original model's folder or Hub id)"
-            raise fault(origin.blob, f"an mmproj file does not record all of its configuration; {remedy}")
-        return _parsed(gguf_config.config_fields(checkpoint, import_transformers().CONFIG_MAPPING), origin.blob)
-    if beside is None:
-        raise fault(origin.blob, "there is no config.json beside it; pass config=")
-    config = _parsed(beside, origin.blob)
-    if origin.kind == "gguf":
+    if origin.kind != "gguf":
+        if beside is None:
+            raise fault(origin.blob, "there is no config.json beside it; pass config=")
+        return _from_fields(beside, origin.blob)
+
+    if beside is not None and _SIZE_KEYS.intersection(beside):
+        config = _from_fields(beside, origin.blob)
         gguf_config.warn_of_contradictions(checkpoint, config.get_text_config())
-    return config
+        return config
+    if gguf_models.has_tower(checkpoint):
+        remedy = "pass config= (the original model's folder or Hub id)"
+        raise fault(origin.blob, f"an mmproj file does not record all of its configuration; {remedy}")
+    fields = gguf_config.config_fields(checkpoint, import_transformers().CONFIG_MAPPING)
+    return _from_fields(fields, origin.blob)
 
 
-def _parsed(given: Mapping[str, Any] | PathLike, where: object, **hub_options: Any) -> Any:
-    """Always from a file, since only that way does transformers apply all that it knows of older configurations."""
+def _from_fields(fields: Mapping[str, Any], where: object) -> Any:
+    """Through a file, since only that way does transformers apply all that it knows of older configurations."""
     with tempfile.TemporaryDirectory() as scratch:
-        if isinstance(given, Mapping):
-            Path(scratch, "config.json").write_text(json.dumps(dict(given), default=str))
-        try:
-            source = scratch if isinstance(given, Mapping) else os.path.expanduser(given)
-            config = import_transformers().AutoConfig.from_pretrained(source, trust_remote_code=False, **hub_options)
-        except (OSError, ImportError):
-            raise
-        except Exception as error:  # each configuration class checks its fields in its own way
-            cause = " ".join(str(error).replace(scratch, "config.json").split())
-            remedy = "pass config=, or build the module yourself and use load_into"
-            raise fault(where, f"transformers refuses its configuration ({cause}); {remedy}") from None
+        Path(scratch, "config.json").write_text(json.dumps(dict(fields), default=str))
+        return _from_path(scratch, where, shown_as="config.json")
+
+
+def _from_path(path: str, where: object, shown_as: str | None = None, **hub_options: Any) -> Any:
+    """`path` is a file, a folder or a Hub id. An error names the checkpoint as `where`, and the path as `shown_as`."""
+    try:
+        config = import_transformers().AutoConfig.from_pretrained(path, trust_remote_code=False, **hub_options)
+    except (OSError, ImportError):
+        raise
+    except Exception as error:  # each configuration class checks its fields in its own way
+        cause = " ".join(str(error).replace(path, shown_as or path).split())
+        remedy = "pass config=, or build the module yourself and use load_into"
+        raise fault(where, f"transformers refuses its configuration ({cause}); {remedy}") from None
     config.name_or_path = ""
     return config
 
 
-def model_class(config: Any) -> Any:
-    transformers = import_transformers()
-    named = getattr(transformers, str((config.architectures or [""])[0]), None)
-    if getattr(named, "config_class", None) is type(config):
-        return named
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return causal[type(config)] if type(config) in causal else transformers.MODEL_MAPPING[type(config)]
-
-
 def generation_config(checkpoint: Checkpoint, config: Any, given: Any, **hub_options: Any) -> Any:
-    settings = import_transformers().GenerationConfig
-    saved = origin_of(checkpoint).sidecars.get("generation_config.json")
+    """The settings for generation: from beside the weights, else from the folder or Hub id `given`, else `config`."""
+    generation_class = import_transformers().GenerationConfig
+    origin = origin_of(checkpoint)
+    saved = origin.sidecars.get("generation_config.json")
     if saved is not None:
-        return settings.from_dict(copy.deepcopy(saved))
+        return generation_class.from_dict(copy.deepcopy(saved))
     if isinstance(given, str | os.PathLike):
         with suppress(OSError):  # many models have none
-            return settings.from_pretrained(os.path.expanduser(given), **hub_options)
-    generation = settings.from_model_config(config)
-    if origin_of(checkpoint).kind == "gguf":
-        known = generation.eos_token_id
-        stops = [*(known if isinstance(known, list) else [known]), *gguf_config.stop_tokens(checkpoint.metadata)]
-        stops = [token for token in dict.fromkeys(stops) if token is not None]
-        generation.eos_token_id = stops if len(stops) > 1 else next(iter(stops), None)
+            return generation_class.from_pretrained(os.path.expanduser(given), **hub_options)
+    generation = generation_class.from_model_config(config)
+    if origin.kind == "gguf":
+        _add_stop_tokens(generation, gguf_config.stop_tokens(checkpoint.metadata))
     return generation
+
+
+def _add_stop_tokens(generation: Any, more: Iterable[int]) -> None:
+    """transformers holds them as None, one id, or a list of several."""
+    known = generation.eos_token_id
+    if not isinstance(known, list):
+        known = [known]
+    stops = [token for token in dict.fromkeys([*known, *more]) if token is not None]
+    if len(stops) > 1:
+        generation.eos_token_id = stops
+    else:
+        generation.eos_token_id = stops[0] if stops else None

@@ -12,20 +12,25 @@ from gpuload.checkpoint import OPEN_OPTIONS
 from gpuload.integrations.transformers.configuration import import_transformers
 from gpuload.modules.placement import MaxMemory
 
-_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
-_ALWAYS_SO = ("low_cpu_mem_usage", "use_safetensors", "weights_only")
-_INSTEAD = {
+MODEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")  # a configuration has these with an underscore
+_WITHOUT_EFFECT = ("low_cpu_mem_usage", "use_safetensors", "weights_only")  # gpuload always loads in that way
+_NO_QUANTIZING = "gpuload does not quantize; dequantize=False keeps a quantized checkpoint packed"
+_REFUSED = {
     "gguf_file": "name the file as the source, or its type with variant=",
-    "quantization_config": "gpuload does not quantize; dequantize=False keeps a quantized checkpoint packed",
-    "load_in_4bit": "gpuload does not quantize; dequantize=False keeps a quantized checkpoint packed",
-    "load_in_8bit": "gpuload does not quantize; dequantize=False keeps a quantized checkpoint packed",
+    "quantization_config": _NO_QUANTIZING,
+    "load_in_4bit": _NO_QUANTIZING,
+    "load_in_8bit": _NO_QUANTIZING,
     "offload_folder": "gpuload puts no weights on disk",
     "state_dict": "build the model, and use load_into",
 }
 
 
 class Options(NamedTuple):
-    open: dict[str, Any]
+    """The `**options` of `from_pretrained`."""
+
+    open: dict[str, Any]  # those of `gpuload.open`
     torch_dtype: torch.dtype | str | None
     trust_remote_code: bool
     max_memory: MaxMemory | None
@@ -35,18 +40,20 @@ class Options(NamedTuple):
 
     @property
     def access(self) -> dict[str, Any]:
-        """How transformers is to reach the Hub."""
+        """The keywords with which transformers is to reach any repository of the Hub."""
         return {key: self.open[key] for key in ("token", "cache_dir", "local_files_only") if key in self.open}
 
-    def hub(self, name_or_path: str) -> dict[str, Any]:
-        """How transformers is to find the source's own files. A path has its subfolder in it already."""
-        where = () if os.path.isdir(name_or_path) else ("revision", "subfolder")
-        return self.access | {key: self.open[key] for key in where if self.open.get(key)}
+    def access_to_source(self, name_or_path: str) -> dict[str, Any]:
+        """The keywords with which transformers is to find the source's own files."""
+        if os.path.isdir(name_or_path):  # it has its subfolder in it already
+            return self.access
+        return self.access | {key: self.open[key] for key in ("revision", "subfolder") if self.open.get(key)}
 
 
-def sorted_options(given: Mapping[str, Any]) -> Options:
-    rest = {key: value for key, value in given.items() if key not in _ALWAYS_SO}
-    for key, advice in _INSTEAD.items():
+def sort_options(given: Mapping[str, Any]) -> Options:
+    """Raises for an option of transformers' that gpuload cannot honour. `override` raises for an unknown one."""
+    rest = {key: value for key, value in given.items() if key not in _WITHOUT_EFFECT}
+    for key, advice in _REFUSED.items():
         if rest.pop(key, None):
             raise TypeError(f"from_pretrained() does not take {key}; {advice}")
     return Options(
@@ -61,25 +68,25 @@ def sorted_options(given: Mapping[str, Any]) -> Options:
 
 
 def asked_dtype(dtype: torch.dtype | str | None, torch_dtype: torch.dtype | str | None) -> torch.dtype | str | None:
-    """A dtype, "auto" or None."""
-    asked = {_named(value) for value in (dtype, torch_dtype) if value is not None}
+    """What these two spellings of one option ask for: a dtype, "auto" or None."""
+    asked = {_parse_dtype(value) for value in (dtype, torch_dtype) if value is not None}
     if len(asked) > 1:
         raise ValueError(f"dtype={dtype!r} and torch_dtype={torch_dtype!r} disagree; pass one")
     return asked.pop() if asked else None
 
 
-def _named(dtype: torch.dtype | str) -> torch.dtype | str:
-    named = vars(torch).get(dtype.removeprefix("torch.")) if isinstance(dtype, str) else dtype
-    if dtype == "auto":
-        return dtype
-    if named not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-        raise ValueError(f"dtype must be 'auto', or a floating dtype of 16 bits or more or its name, not {dtype!r}")
-    return named
+def _parse_dtype(value: torch.dtype | str) -> torch.dtype | str:
+    if value == "auto":
+        return value
+    dtype = vars(torch).get(value.removeprefix("torch.")) if isinstance(value, str) else value
+    if dtype not in MODEL_DTYPES:
+        raise ValueError(f"dtype must be 'auto', or a floating dtype of 16 bits or more or its name, not {value!r}")
+    return dtype
 
 
 def override(config: Any, fields: Mapping[str, Any]) -> None:
     """Set fields of a configuration. A dict sets those of one that is nested, such as `text_config`."""
-    if {"num_labels", "id2label"} <= fields.keys() and fields["num_labels"] != len(fields["id2label"]):
+    if "num_labels" in fields and "id2label" in fields and fields["num_labels"] != len(fields["id2label"]):
         raise ValueError(f"num_labels is {fields['num_labels']}, but id2label has {len(fields['id2label'])} labels")
     for key, value in fields.items():
         if key in _IMPLEMENTATIONS:
@@ -88,13 +95,21 @@ def override(config: Any, fields: Mapping[str, Any]) -> None:
             override(getattr(config, key), value)
         elif hasattr(config, key) and not callable(getattr(config, key)):
             setattr(config, key, value)
-        elif key not in import_transformers().GenerationConfig().to_dict():  # those are applied once it is built
+        elif not _is_for_generation(key):  # those are applied once the model is built
             raise TypeError(f"from_pretrained() got an unknown option {key!r}{_hint(config, key)}")
 
 
+def _is_for_generation(key: str) -> bool:
+    return key in import_transformers().GenerationConfig().to_dict()
+
+
 def _hint(config: Any, key: str) -> str:
+    """The end of the message about an unknown option."""
     for name in config.sub_configs:
         if hasattr(getattr(config, name, None), key):
             return f"; pass {name}={{{key!r}: ...}}"
-    near = difflib.get_close_matches(key, [*vars(config), *OPEN_OPTIONS, *_IMPLEMENTATIONS, *Options._fields[1:-1]], 1)
-    return f"; did you mean {near[0]!r}?" if near else f", which is no field of {type(config).__name__} either"
+    own_options = set(Options._fields) - {"open", "fields"}
+    near = difflib.get_close_matches(key, [*vars(config), *OPEN_OPTIONS, *_IMPLEMENTATIONS, *own_options], n=1)
+    if near:
+        return f"; did you mean {near[0]!r}?"
+    return f", which is no field of {type(config).__name__} either"

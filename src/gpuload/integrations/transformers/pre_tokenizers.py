@@ -40,10 +40,12 @@ def _camel_words(ending: str = "", upper: str = _UPPER, lower: str = _LOWER) -> 
 
 
 def _like_gpt4(digits: str, word: str = _WORD, signs: str = _SIGNS, newlines: str = _NEWLINES) -> str:
+    """GPT-4's pattern, with the alternatives that its descendants change."""
     return _either(_CONTRACTION, word, digits, signs, newlines, _SPACES)
 
 
 def _like_gpt4o(digits: str, ending: str = f"{_CONTRACTION}?") -> str:
+    """GPT-4o's pattern, in which a word may end with a contraction."""
     return _either(_camel_words(ending), digits, _SIGNS_AND_SLASHES, _NEWLINES, _SPACES)
 
 
@@ -94,11 +96,12 @@ _KIMI_WORDS = _camel_words(f"{_CONTRACTION}?", rf"[{_UPPER}&&[^\p{{Han}}]]", rf"
 _KIMI = _either(r"\p{Han}+", _KIMI_WORDS, _THREE_DIGITS, _SIGNS, _NEWLINES, _SPACES)
 _SPARK = _either(_DEEPSEEK3_WORDS, r" ?[\p{P}\p{S}]+", r"[\r\n]", _SPACES)
 
+# Each key lists, with spaces between them, the names that share a rule.
 _BY_NAMES = {
+    # After GPT-2
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, _NUMBER, "[0-9]{3}")),
-    "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum modern-bert exaone4": PreTokenizer(
-        (_GPT2,)
-    ),
+    "gpt-2 phi-2 mpt olmo jais trillion granite-docling": PreTokenizer((_GPT2,)),
+    "gigachat a.x-4.0 mellum modern-bert exaone4": PreTokenizer((_GPT2,)),
     "roberta-bpe jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code": PreTokenizer((_GPT2,)),
     "starcoder refact command-r smollm codeshell exaone minerva-7b mellum2": PreTokenizer((_DIGIT, _GPT2)),
     "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
@@ -111,9 +114,8 @@ _BY_NAMES = {
     ),
     "dbrx smaug-bpe chatglm-bpe": PreTokenizer((_GPT4,)),
     "glm4 glm5": PreTokenizer((_GPT4,), whole_words=True),
-    "qwen2 deepseek-r1-qwen kormo f2llmv2 domyn-edge megrez stablelm2 hunyuan solar-open grok-2": PreTokenizer(
-        (_QWEN2,)
-    ),
+    "qwen2 deepseek-r1-qwen kormo f2llmv2 domyn-edge": PreTokenizer((_QWEN2,)),
+    "megrez stablelm2 hunyuan solar-open grok-2": PreTokenizer((_QWEN2,)),
     "qwen35": PreTokenizer((_QWEN35,)),
     "laguna": PreTokenizer((r"\n+", _QWEN2)),
     "bailingmoe bailingmoe2 llada-moe": PreTokenizer((_like_gpt4(_DIGIT, newlines=r"\s*[\r\n]"),)),
@@ -143,7 +145,9 @@ _BY_NAMES = {
     "zonos3": PreTokenizer((_either(_THREE_DIGITS, r" ?[^\s\p{L}\p{N}]{2,}[\r\n/]*", r" +(?!\S)"),)),
 }
 
-PRE_TOKENIZERS = {name: rule for names, rule in _BY_NAMES.items() for name in names.split()}
+PRE_TOKENIZERS: dict[str, PreTokenizer] = {}
+for _names, _rule in _BY_NAMES.items():
+    PRE_TOKENIZERS.update(dict.fromkeys(_names.split(), _rule))
 
 # These merge characters as Gemma 4 does, rather than bytes, and cut nothing.
 OF_CHARACTERS = ("gemma4", "granite-embed-multi-311m", "sarvam-moe", "domyn-small")

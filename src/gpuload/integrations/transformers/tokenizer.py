@@ -18,23 +18,27 @@ from gpuload.storage.local import Folder
 from gpuload.storage.store import Store
 
 _NEEDED = (*TOKENIZER, "config.json")  # which may be all that names the tokenizer's class
-_OF_THE_WEIGHTS = ("names", "experts", "variant")  # the options of `open` that are not those of `Access`
+_OPTIONS_FOR_WEIGHTS = ("names", "experts", "variant")  # the options of `open` that are not those of `Access`
 
 
 def load_tokenizer(source: Source, **open_options: Any) -> Any:
     """A transformers tokenizer, with the model's special tokens and chat template.
 
-    `source` is as for `gpuload.open`. A GGUF gives the tokenizer in its metadata. A folder or a Hub id gives the one in
-    its tokenizer files, or else that of its GGUF. `open_options` are those of `gpuload.open`.
-
         tokenizer = gpuload.load_tokenizer("model.gguf")
+
+    Args:
+        source: What `gpuload.open` takes. A GGUF gives the tokenizer in its metadata. A folder or a Hub id gives the
+            one in its tokenizer files, or else that of its GGUF.
+        **open_options: Those of `gpuload.open`.
     """
     import_transformers()
-    if unknown := sorted(open_options.keys() - set(checkpoints.OPEN_OPTIONS)):
-        raise TypeError(f"load_tokenizer() got an unexpected keyword argument {unknown[0]!r}")
+    for key in open_options:
+        if key not in checkpoints.OPEN_OPTIONS:
+            raise TypeError(f"load_tokenizer() got an unexpected keyword argument {key!r}")
 
+    # Tokenizer files are looked for first, so that a Hub id downloads no weights.
     if isinstance(source, str | os.PathLike) and not _names_a_file(os.fspath(source)):
-        access = Access(**{key: value for key, value in open_options.items() if key not in _OF_THE_WEIGHTS})
+        access = Access(**{key: value for key, value in open_options.items() if key not in _OPTIONS_FOR_WEIGHTS})
         own = _own_tokenizer(source, access)
         if own is not None:
             return own
@@ -48,6 +52,7 @@ def load_tokenizer(source: Source, **open_options: Any) -> Any:
 
 
 def from_gguf(origin: Origin) -> Any:
+    """The tokenizer in a GGUF's metadata."""
     from gpuload.integrations.transformers import gguf_tokenizer  # it imports transformers
 
     return gguf_tokenizer.build(origin.metadata, origin.blob)
@@ -70,6 +75,7 @@ def from_files(files: Files, where: object) -> Any:
 
 
 def _names_a_file(source: str) -> bool:
+    """Whether the source is one file, rather than a folder or a Hub id."""
     path, _, _query = source.partition("?")
     return os.path.isfile(os.path.expanduser(source)) or path.lower().endswith(".gguf")
 
@@ -88,6 +94,7 @@ def _own_tokenizer(source: PathLike, access: Access) -> Any:
 
 
 def _from_folder(folder: Store) -> Any:
+    """The tokenizer in a folder's files. Raises if they hold no vocabulary, and its class needs one."""
     names = set(matching(folder, TOKENIZER))
     if not names:
         raise _no_vocabulary(folder)
@@ -96,8 +103,9 @@ def _from_folder(folder: Store) -> Any:
     else:
         tokenizer = from_files(read_files(folder, _NEEDED), folder)
     # Given no vocabulary, transformers builds an empty tokenizer, which encodes every text to nothing.
-    expected = {*tokenizer.vocab_files_names.values()} - {"tokenizer_config.json"}
-    if expected and not names & expected and not matching(folder, VOCABULARIES):
+    vocabulary_names = set(tokenizer.vocab_files_names.values()) - {"tokenizer_config.json"}
+    has_vocabulary = names & vocabulary_names or matching(folder, VOCABULARIES)
+    if vocabulary_names and not has_vocabulary:
         raise _no_vocabulary(folder)
     return tokenizer
 

@@ -9,30 +9,41 @@ from gpuload.errors import CheckpointError, fault
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # `tokenizer.ggml.token_type`
 
-# The keys that may hold the id of each of transformers' special tokens. The misspelling is llama.cpp's.
+# For each of transformers' special tokens, the keys `tokenizer.ggml.KEY_token_id` that may hold its id.
 _ID_KEYS = {
     "bos": ("bos",),
     "eos": ("eos",),
     "unk": ("unknown",),
-    "sep": ("seperator", "separator"),
+    "sep": ("seperator", "separator"),  # the misspelling is llama.cpp's
     "pad": ("padding",),
     "cls": ("cls",),
     "mask": ("mask",),
 }
 # The converter writes [CLS] and [SEP] as the beginning and the end of the sequence.
 _BERT_ID_KEYS = _ID_KEYS | {"bos": (), "eos": (), "cls": ("cls", "bos"), "sep": (*_ID_KEYS["sep"], "eos")}
+# llama.cpp's, for each kind of tokenizer.
 _DEFAULT_IDS = {
     "llama": {"unk": 0, "bos": 1, "eos": 2},
     "bert": {"pad": 0, "unk": 100, "cls": 101, "sep": 102, "mask": 103},
     "t5": {"pad": 0, "eos": 1, "unk": 2},
 }
+_NO_ID = -1
+_MOST_SHOWN = 80  # characters of a token, in a message
 _MARKUP = re.compile(r"<.+>|\[.+\]")
 _TURN_MARKER = re.compile(r"<\|\w+\|>|<(start|end)_of_turn>")
-_NAMED_TEMPLATE = re.compile(r"tokenizer\.chat_template\.(\w+)", re.ASCII)
+_NAMED_TEMPLATE = re.compile(r"tokenizer\.chat_template\.(?P<name>\w+)", re.ASCII)  # the name becomes a file's
 
 
 class Vocabulary:
-    """`kind` is `tokenizer.ggml.model`. `tokens` and `types` go by id, and `ids` by role, such as "eos"."""
+    """A GGUF's tokens and its settings for them.
+
+    Attributes:
+        kind: `tokenizer.ggml.model`, such as "gpt2".
+        tokens: The text of each token, by id.
+        types: The type of each token, such as NORMAL, by id.
+        special_ids: The ids of the special tokens, by role, such as "eos".
+        file: How errors name the GGUF.
+    """
 
     def __init__(self, metadata: Mapping[str, Any], file: object) -> None:
         self.metadata = metadata
@@ -41,10 +52,11 @@ class Vocabulary:
         listed = self.array("tokens", str)
         if self.kind in ("none", "no_vocab") or not listed:
             raise self.refusal("it holds no tokenizer")
-        self.tokens: list[str] = [token or f"[EMPTY_{number}]" for number, token in enumerate(listed)]
-        self.require_distinct(self.tokens)
+        # An empty token needs some text, or the ids after it could not be kept.
+        self.tokens: list[str] = [token or f"[EMPTY_{token_id}]" for token_id, token in enumerate(listed)]
+        self.require_distinct()
         self.types: list[int] = self.by_token("token_type", int) or [NORMAL] * len(self.tokens)
-        self.ids = self._special_ids()
+        self.special_ids = self._find_special_ids()
         self._mend_types()
 
     def refusal(self, cause: str) -> CheckpointError:
@@ -58,7 +70,7 @@ class Vocabulary:
         return value
 
     def array(self, key: str, *item_types: type) -> list[Any]:
-        """It is empty if the key is absent."""
+        """A setting whose items must be of one of these types. It is empty if the key is absent."""
         values: list[Any] = self.setting(key, [])
         if values and type(values[0]) not in item_types:  # a GGUF's array has one type
             raise self.refusal(f"tokenizer.ggml.{key} is not an array of {item_types[0].__name__}")
@@ -71,40 +83,48 @@ class Vocabulary:
             raise self.refusal(f"tokenizer.ggml.{key} has {len(values)} entries for {len(self.tokens)} tokens")
         return values[: len(self.tokens)]
 
-    def require_distinct(self, tokens: list[str]) -> None:
-        if len(set(tokens)) < len(tokens):
-            repeated, _ = Counter(tokens).most_common(1)[0]
-            raise self.refusal(f"its vocabulary has the token '{repeated[:80]}' more than once")
+    def require_distinct(self) -> None:
+        if len(set(self.tokens)) < len(self.tokens):
+            [(repeated, _count)] = Counter(self.tokens).most_common(1)
+            raise self.refusal(f"its vocabulary has the token '{repeated[:_MOST_SHOWN]}' more than once")
 
-    def token(self, role: str) -> str | None:
-        return self.tokens[self.ids[role]] if role in self.ids else None
+    def ids_by_token(self) -> dict[str, int]:
+        return {token: token_id for token_id, token in enumerate(self.tokens)}
+
+    def special_token(self, role: str) -> str | None:
+        return self.tokens[self.special_ids[role]] if role in self.special_ids else None
 
     def chat_templates(self) -> dict[str, str]:
         """By name. Most files have only "default"."""
-        keys = {match[1]: match[0] for match in map(_NAMED_TEMPLATE.fullmatch, self.metadata) if match}
-        keys["default"] = "tokenizer.chat_template"
-        templates = {name: self.metadata[key] for name, key in keys.items() if key in self.metadata}
+        templates = {}
+        for key in self.metadata:
+            named = _NAMED_TEMPLATE.fullmatch(key)
+            if named:
+                templates[named["name"]] = self.metadata[key]
+        if "tokenizer.chat_template" in self.metadata:
+            templates["default"] = self.metadata["tokenizer.chat_template"]
         if not all(isinstance(template, str) for template in templates.values()):
             raise self.refusal("its chat template is not text")
         return templates
 
-    def _special_ids(self) -> dict[str, int]:
+    def _find_special_ids(self) -> dict[str, int]:
         defaults = _DEFAULT_IDS.get(self.kind, {})
         id_keys = _BERT_ID_KEYS if self.kind == "bert" else _ID_KEYS
-        ids = {}
+        special_ids = {}
         for role, keys in id_keys.items():
-            choices = [self.setting(f"{key}_token_id", -1) for key in keys]
+            candidates = [self.setting(f"{key}_token_id", _NO_ID) for key in keys]
+            candidates.append(defaults.get(role, _NO_ID))
             # Like llama.cpp, pass over an id that is out of range: some converters write -1 or 2^32 - 1 for none.
-            valid = [number for number in (*choices, defaults.get(role, -1)) if 0 <= number < len(self.tokens)]
+            valid = [token_id for token_id in candidates if 0 <= token_id < len(self.tokens)]
             if valid:
-                ids[role] = valid[0]
-        return ids
+                special_ids[role] = valid[0]
+        return special_ids
 
     def _mend_types(self) -> None:
         """Older converters left some markers as ordinary tokens, which no text would ever be encoded to."""
-        named = set(self.ids.values())
-        for number, token in enumerate(self.tokens):
-            if self.types[number] != NORMAL or token[0] not in "<[":
+        has_role = set(self.special_ids.values())
+        for token_id, token in enumerate(self.tokens):
+            if self.types[token_id] != NORMAL or not token.startswith(("<", "[")):
                 continue
-            if _TURN_MARKER.fullmatch(token) or (number in named and _MARKUP.fullmatch(token)):
-                self.types[number] = CONTROL
+            if _TURN_MARKER.fullmatch(token) or (token_id in has_role and _MARKUP.fullmatch(token)):
+                self.types[token_id] = CONTROL

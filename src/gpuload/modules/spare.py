@@ -1,0 +1,94 @@
+"""Stored tensors that a module has no place for: those that are harmless, and those that must never be dropped."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from torch import nn
+
+from gpuload.formats import WIDE_FLOATS
+from gpuload.layout.quantized import is_activation_part, is_scaled
+from gpuload.lazy import LazyTensor
+from gpuload.modules import values
+from gpuload.modules.conversions import Converted
+from gpuload.modules.destinations import Reader
+from gpuload.modules.match import Slot, unsaved_paths
+
+# Buffers that older models saved, and that today's compute.
+_COMPUTED = re.compile(r"\b(masked_bias|causal_mask|inv_freq|position_ids)$")
+# GPT-2 calls its causal mask a bias. It is [1, 1, positions, positions].
+_MASK = re.compile(r"(attn|attention)\.bias$")
+_MASK_DIMENSIONS = 4
+# Layers for speculative decoding: Qwen keeps them apart, and DeepSeek and GLM number them after the last layer.
+_PREDICTION_LAYER = re.compile(r"(model\.)?mtp\.|.*\blayers\.\d+\.(?=eh_proj\.weight$)")
+
+
+def unexpected(
+    module: nn.Module, slots: Sequence[Slot], stored: Mapping[str, LazyTensor], used: Collection[str], read: Reader
+) -> list[str]:
+    """The stored names that no slot takes, less those that are known to be harmless."""
+    spare = [name for name in stored if name not in used]
+    unsaved = unsaved_paths(slots)
+    prediction_layers = _prediction_layers(spare, used)
+    is_quantized = any(is_scaled(tensor) for tensor in stored.values())
+    ignored_patterns = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+
+    def is_harmless(name: str) -> bool:
+        if name in unsaved or _COMPUTED.search(name) or name.startswith(prediction_layers):
+            return True
+        if _MASK.search(name) and len(stored[name].shape) == _MASK_DIMENSIONS:
+            return True
+        if is_quantized and is_activation_part(name):
+            return True
+        return any(re.search(pattern, name) for pattern in ignored_patterns)
+
+    remaining = {name: stored[name] for name in spare if not is_harmless(name)}
+    zero_biases = _zero_biases(remaining, read)
+    return [name for name in remaining if name not in zero_biases]
+
+
+def _prediction_layers(spare: Sequence[str], used: Collection[str]) -> tuple[str, ...]:
+    """The prefixes of the multi-token prediction layers, if the module takes nothing from them."""
+    matches = filter(None, map(_PREDICTION_LAYER.match, spare))
+    prefixes = tuple({match.group() for match in matches})
+    if any(name.startswith(prefixes) for name in used):  # its configuration may count one layer too many
+        return ()
+    return prefixes
+
+
+def _is_bias(name: str) -> bool:
+    return name.endswith((".bias", "_bias")) or name == "bias"
+
+
+def _zero_biases(spare: Mapping[str, LazyTensor], read: Reader) -> set[str]:
+    """auto-gptq stores a bias of zeros for every layer that has none. That of a spare layer is still spare."""
+    biases = {}
+    for name, tensor in spare.items():
+        weight_name = name.removesuffix("bias") + "weight"
+        if _is_bias(name) and tensor.format in WIDE_FLOATS and weight_name not in spare:
+            biases[name] = tensor
+    return values.all_zero(biases, read)
+
+
+def dropped_scales(spare: Sequence[str], stored: Converted, used: Collection[str]) -> Iterator[str]:
+    """A problem for each spare tensor beside a quantized weight, which may mean nothing without it."""
+    formats = {}  # of the quantized weights, by their layers
+    for name in used:
+        if _is_quantized(stored.tensors[name]):
+            formats[_parent(name)] = stored.tensors[name].format
+
+    for name in spare:
+        layer = _parent(name)
+        if layer not in formats and _parent(layer).endswith("experts"):
+            layer = _parent(layer)  # fusing has moved the weights from `experts.w1.weight` to `experts.gate_up_proj`
+        if layer in formats and not _is_bias(name):
+            stored_name = stored.stored_names[name]
+            yield f"quantization: {stored_name} is beside a weight in {formats[layer]}, and would not be applied"
+
+
+def _parent(name: str) -> str:
+    parent, _, _ = name.rpartition(".")
+    return parent
+
+
+def _is_quantized(tensor: LazyTensor) -> bool:
+    return tensor.stored_as.kind in ("blocks", "scaled") or tensor.format.startswith(("F8", "F4"))
