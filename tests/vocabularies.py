@@ -1,5 +1,6 @@
 """Tiny tokenizers of each kind, made by transformers' own classes, and what llama.cpp's converter writes for them."""
 
+import functools
 import json
 import string
 
@@ -14,6 +15,7 @@ CORPUS = [
 ]
 TEMPLATE = "{% for m in messages %}<|turn|>{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
+CHAT = [{"role": "user", "content": "Hello there"}, {"role": "assistant", "content": "the fox"}]
 SPACE = "\u2581"
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -124,6 +126,12 @@ KINDS = {
     "cased wordpiece": lambda: wordpiece(lowercase=False),
     "unigram": unigram,
 }
+
+
+@functools.cache
+def made(kind):
+    """A tokenizer of one of the `KINDS` and its metadata, built once. Do not change them."""
+    return KINDS[kind]()
 
 
 def chat_metadata():

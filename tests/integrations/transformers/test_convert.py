@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import vocabularies
 from files import assert_same, randn, write_json, write_safetensors
 from gpuload.cli.main import main
+from llama_cpp import logits
 from servers import serving
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -40,6 +41,33 @@ def contents(folder):
 
 def vocabulary(folder):
     return transformers.AutoTokenizer.from_pretrained(folder).get_vocab()
+
+
+@pytest.mark.parametrize("case", ["llama3", "mixtral", "gemma3", "gpt2", "dbrx"])
+def test_convert_writes_a_folder_that_transformers_loads(case, converted, tmp_path):
+    model = converted(case)
+    command = ["convert", str(model.f32), str(tmp_path), *(["--config", str(model.hf)] if case == "dbrx" else [])]
+    assert main([*command, "--shard-gb", "0.0002"]) == 0
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    assert len(set(index["weight_map"].values())) > 1
+    assert_same(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model.model))
+    assert main(command) == 1
+    assert main([*command, "--overwrite"]) == 0
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+    ]
+    assert_same(load_file(tmp_path / "model.safetensors"), model.saved)
+
+
+def test_convert_checks_the_configuration_before_it_writes(converted, tmp_path, capsys):
+    assert (
+        main(["convert", str(converted("mistral").f32), str(tmp_path / "out"), "--config", str(converted("qwen2").hf)])
+        == 1
+    )
+    assert "missing: model.layers.0.self_attn.q_proj.bias" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
 
 
 def test_pipeline_answers_from_a_converted_gguf(gguf, converted, convert, tmp_path):
@@ -137,7 +165,7 @@ def test_a_server_that_lists_nothing(convert, tmp_path):
     for name in "tokenizer.json", "modules.json", "1_Pooling/config.json":
         write_json(tmp_path / "in" / name, {})
     with serving(tmp_path / "in") as server:
-        convert(server.url)
+        convert(f"{server.url}/model.safetensors")
     assert contents(tmp_path / "out").keys() == contents(tmp_path / "in").keys()
 
 
