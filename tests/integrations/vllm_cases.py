@@ -108,5 +108,8 @@ def iterators(folder):
 
 
 if __name__ == "__main__":
+    import vllm_cases  # vLLM pickles functions for its workers, which could not find them in `__main__`
+
     function, out, arguments = sys.argv[1:]
-    Path(out).write_text(json.dumps(globals()[function](**json.loads(arguments))))
+    result = getattr(vllm_cases, function)(**json.loads(arguments))
+    Path(out).write_text(json.dumps(result))

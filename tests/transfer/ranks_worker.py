@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import time
+import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -237,6 +238,7 @@ def outcome_of(function, rank):
 
 def run_rank(rank):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    warnings.simplefilter("error", FutureWarning)  # users would see it at every load
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{FOLDER}/store", timedelta(seconds=90), WORLD, rank)
     outcomes = {name: outcome_of(function, rank) for name, function in SCENARIOS.items()}

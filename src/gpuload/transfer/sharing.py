@@ -35,13 +35,15 @@ class AllGather:
 
 def run(all_gathers: Sequence[AllGather], ranks: Ranks) -> None:
     """For the caller's thread, once this rank's share of each has been fetched."""
+    # Newer releases of torch warn of the old name.
+    gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     ranks.check()
     with ranks.collectives():
         for all_gather in all_gathers:
             assert all_gather.buffer is not None
             whole = all_gather.buffer[: all_gather.nbytes]
             mine = whole[all_gather.share.start : all_gather.share.stop]
-            dist.all_gather_into_tensor(whole, mine, ranks.group)
+            gather_into(whole, mine, ranks.group)
         if ranks.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
     for all_gather in all_gathers:
