@@ -1,4 +1,4 @@
-"""Triton kernels and their launchers. Nothing here imports gpuload."""
+"""Triton kernels and their launchers. Only `dequantize` is public, and nothing here imports gpuload."""
 
 from gpuload_kernels.blocks import dequantize
 

@@ -1,146 +1,213 @@
 """Decoders for the GGUF types whose values are a scale times an integer code, perhaps plus an offset.
 
-A decoder returns, in float32, values `at + lane` of the block that starts at `block`. Its comment gives the block's
-fields as `offset: name`; d and dmin are float16. "Planes of n" means that n bytes hold n values in their lowest bits,
-the next n values in the bits above, and so on.
-
-Every product that feeds a sum is exact in float32, so fusing the two changes no result.
+`block_type` explains their arguments.
 """
 
 import triton
 import triton.language as tl
 
-from gpuload_kernels.words import centred, f16, own_byte, u8, u16, words
+from gpuload_kernels.block_type import BlockType
+from gpuload_kernels.words import centred, f16, own_byte, planar, u8, u16, words
+
+_TOP_BIT_OF_EACH_BYTE = tl.constexpr(0x80808080 - (1 << 32))  # as int32
 
 
 @triton.jit
-def plane(
-    start: tl.tensor, at: tl.tensor, lane: tl.tensor, BITS: tl.constexpr, SIZE: tl.constexpr, ALIGN: tl.constexpr
-) -> tl.tensor:
-    """Codes of BITS bits stored in planes of SIZE, as one byte for each value."""
-    per_byte: tl.constexpr = 8 // BITS
-    packed = words(start + (at // (SIZE * per_byte) * SIZE + at % SIZE), lane, ALIGN)
-    return packed >> at // SIZE % per_byte * BITS & 0x01010101 * ((1 << BITS) - 1)
+def _fifth_bits(qh: tl.tensor, at: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """From an array with a bit for each value: words in which that is bit 4 of each lane's byte."""
+    four_bits = (u8(qh + at // 8) >> (at % 8 + (lane // 4) * 4)) & 0xF
+    # The factor shifts by 4, 11, 18 and 25 at once, which puts bit k at bit 4 of byte k.
+    return (four_bits * 0x02040810) & 0x10101010
 
 
 @triton.jit
-def fifth_bits(start: tl.tensor, at: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """One bit for each value, in order, moved to bit 4 of that value's byte."""
-    four = u8(start + at // 8) >> at % 8 + lane // 4 * 4 & 15
-    return four * 0x02040810 & 0x10101010
+def _scale_and_min(block: tl.tensor, at: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """half d; half dmin; uint8 scales[12]: the start of Q4_K and Q5_K, as in ggml's get_scale_min_k4.
 
-
-@triton.jit
-def scale_and_min(block: tl.tensor, at: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    # 0: d | 2: dmin | 4: scales 0-3 | 8: mins 0-3 | 12: low nibbles of scales 4-7, under those of mins 4-7
-    # Each has 6 bits. The top two of numbers 4-7 sit above numbers 0-3.
-    column = block + at // 32 % 4
-    scale, minimum, nibbles = u8(column + 4), u8(column + 8), u8(column + 12)
-    scale = tl.where(at < 128, scale & 63, nibbles & 15 | scale >> 2 & 48)
-    minimum = tl.where(at < 128, minimum & 63, nibbles >> 4 | minimum >> 2 & 48)
-    return f16(block) * scale.to(tl.float32), f16(block + 2) * minimum.to(tl.float32)
+    Each of eight groups of 32 values has a 6-bit scale and a 6-bit min.
+    """
+    scales = block + 4
+    j = (at // 32) % 4  # groups j and j + 4 share these three bytes
+    scale_byte = u8(scales + j)
+    min_byte = u8(scales + j + 4)
+    nibbles = u8(scales + j + 8)
+    is_first_half = at < 128
+    # `(byte >> 2) & 0x30` moves a byte's top two bits to just above a nibble.
+    scale = tl.where(is_first_half, scale_byte & 63, (nibbles & 0xF) | ((scale_byte >> 2) & 0x30))
+    minimum = tl.where(is_first_half, min_byte & 63, (nibbles >> 4) | ((min_byte >> 2) & 0x30))
+    d = f16(block)
+    dmin = f16(block + 2)
+    return d * scale.to(tl.float32), dmin * minimum.to(tl.float32)
 
 
 @triton.jit
 def q1_0(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl.tensor:
-    # 0: d | 2: a bit for each value, in order: set for d, and clear for -d
-    bit = (u8(block + 2 + at // 8) >> (at % 8 + lane)) & 1
-    return f16(block) * tl.where(bit == 1, 1.0, -1.0)
+    """half d; uint8 qs[16]. A value's bit is set for d, and clear for -d."""
+    d = f16(block)
+    qs = block + 2
+    bit = (u8(qs + at // 8) >> (at % 8 + lane)) & 1
+    return d * tl.where(bit == 1, 1.0, -1.0)
 
 
 @triton.jit
 def q2_0(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl.tensor:
-    # 0: d | 2: 2-bit codes, in order
-    eight = u16(block + 2 + (at // 8) * 2)
-    code = (eight >> ((at % 8 + lane) * 2)) & 3
-    return f16(block) * (code - 1).to(tl.float32)
+    """half d; uint8 qs[16]. The codes are in order."""
+    d = f16(block)
+    qs = block + 2
+    eight_codes = u16(qs + (at // 8) * 2)
+    code = (eight_codes >> ((at % 8 + lane) * 2)) & 3
+    return d * (code - 1).to(tl.float32)
 
 
 @triton.jit
 def q4_0(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl.tensor:
-    # 0: d | 2: nibbles, planes of 16
-    return f16(block) * centred(plane(block + 2, at, lane, 4, 16, 2), lane, 8)
+    """half d; uint8 qs[16]"""
+    d = f16(block)
+    qs = planar(block + 2, at, lane, BITS=4, PLANE=16, ALIGN=2)
+    return d * centred(qs, lane, ZERO=8)
 
 
 @triton.jit
 def q4_1(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl.tensor:
-    # 0: d | 2: float16 offset | 4: nibbles, planes of 16
-    return f16(block) * centred(plane(block + 4, at, lane, 4, 16, 4), lane, 0) + f16(block + 2)
+    """half d; half m; uint8 qs[16]"""
+    d = f16(block)
+    m = f16(block + 2)
+    qs = planar(block + 4, at, lane, BITS=4, PLANE=16, ALIGN=4)
+    return d * centred(qs, lane, ZERO=0) + m
 
 
 @triton.jit
 def q5_0(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl.tensor:
-    # 0: d | 2: fifth bits | 6: nibbles, planes of 16
-    codes = plane(block + 6, at, lane, 4, 16, 2) | fifth_bits(block + 2, at, lane)
-    return f16(block) * centred(codes, lane, 16)
+    """half d; uint8 qh[4]; uint8 qs[16]"""
+    d = f16(block)
+    qh = _fifth_bits(block + 2, at, lane)
+    qs = planar(block + 6, at, lane, BITS=4, PLANE=16, ALIGN=2)
+    return d * centred(qs | qh, lane, ZERO=16)
 
 
 @triton.jit
 def q5_1(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl.tensor:
-    # 0: d | 2: float16 offset | 4: fifth bits | 8: nibbles, planes of 16
-    codes = plane(block + 8, at, lane, 4, 16, 4) | fifth_bits(block + 4, at, lane)
-    return f16(block) * centred(codes, lane, 0) + f16(block + 2)
+    """half d; half m; uint8 qh[4]; uint8 qs[16]"""
+    d = f16(block)
+    m = f16(block + 2)
+    qh = _fifth_bits(block + 4, at, lane)
+    qs = planar(block + 8, at, lane, BITS=4, PLANE=16, ALIGN=4)
+    return d * centred(qs | qh, lane, ZERO=0) + m
 
 
 @triton.jit
 def q8_0(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl.tensor:
-    # 0: d | 2: int8 codes
-    return f16(block) * centred(words(block + 2 + at, lane, 2) ^ ~0x7F7F7F7F, lane, 128)
+    """half d; int8 qs[32]"""
+    d = f16(block)
+    qs = words(block + 2 + at, lane, ALIGN=2)
+    unsigned = qs ^ _TOP_BIT_OF_EACH_BYTE  # each code plus 128
+    return d * centred(unsigned, lane, ZERO=128)
 
 
 @triton.jit
 def q2_k(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl.tensor:
-    # 0: a byte for 16 values, min over scale | 16: 2-bit codes, planes of 32 | 80: d | 82: dmin
-    both = u8(block + at // 16)
-    scale, minimum = f16(block + 80) * (both & 15).to(tl.float32), f16(block + 82) * (both >> 4).to(tl.float32)
-    return scale * centred(plane(block + 16, at, lane, 2, 32, 4), lane, 0) - minimum
+    """uint8 scales[16]; uint8 qs[64]; half d; half dmin. Each 16 values have a 4-bit scale, under a 4-bit min."""
+    scale_and_min = u8(block + at // 16)
+    qs = planar(block + 16, at, lane, BITS=2, PLANE=32, ALIGN=4)
+    d = f16(block + 80)
+    dmin = f16(block + 82)
+    scale = d * (scale_and_min & 0xF).to(tl.float32)
+    minimum = dmin * (scale_and_min >> 4).to(tl.float32)
+    return scale * centred(qs, lane, ZERO=0) - minimum
 
 
 @triton.jit
 def q3_k(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl.tensor:
-    # 0: third bits, planes of 32 | 32: low 2 bits, planes of 32 | 108: d
-    # A 6-bit scale for 16 values: 96: low nibbles, planes of 8 | 104: top 2 bits, planes of 4
+    """uint8 hmask[32]; uint8 qs[64]; uint8 scales[12]; half d
+
+    Each 16 values have a 6-bit scale. The low nibbles are in planes of 8, and the top two bits follow in planes of 4.
+    """
+    scales = block + 96
     group = at // 16
-    low, high = u8(block + 96 + group % 8) >> group // 8 * 4 & 15, u8(block + 104 + group % 4) >> group // 4 * 2 & 3
-    codes = plane(block + 32, at, lane, 2, 32, 2) | plane(block, at, lane, 1, 32, 2) << 2
-    return f16(block + 108) * ((low | high << 4) - 32).to(tl.float32) * centred(codes, lane, 4)
+    scale_low = (u8(scales + group % 8) >> ((group // 8) * 4)) & 0xF
+    scale_high = (u8(scales + 8 + group % 4) >> ((group // 4) * 2)) & 3
+    scale = (scale_low | (scale_high << 4)) - 32
+
+    hmask = planar(block, at, lane, BITS=1, PLANE=32, ALIGN=2)
+    qs = planar(block + 32, at, lane, BITS=2, PLANE=32, ALIGN=2)
+    d = f16(block + 108)
+    return d * scale.to(tl.float32) * centred(qs | (hmask << 2), lane, ZERO=4)
 
 
 @triton.jit
 def q4_k(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl.tensor:
-    # 0: a scale and a min for 32 values | 16: nibbles, planes of 32
-    scale, minimum = scale_and_min(block, at)
-    return scale * centred(plane(block + 16, at, lane, 4, 32, 4), lane, 0) - minimum
+    """half d; half dmin; uint8 scales[12]; uint8 qs[128]"""
+    scale, minimum = _scale_and_min(block, at)
+    qs = planar(block + 16, at, lane, BITS=4, PLANE=32, ALIGN=4)
+    return scale * centred(qs, lane, ZERO=0) - minimum
 
 
 @triton.jit
 def q5_k(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl.tensor:
-    # 0: a scale and a min for 32 values | 16: fifth bits, planes of 32 | 48: nibbles, planes of 32
-    scale, minimum = scale_and_min(block, at)
-    codes = plane(block + 48, at, lane, 4, 32, 4) | plane(block + 16, at, lane, 1, 32, 4) << 4
-    return scale * centred(codes, lane, 0) - minimum
+    """half d; half dmin; uint8 scales[12]; uint8 qh[32]; uint8 qs[128]"""
+    scale, minimum = _scale_and_min(block, at)
+    qh = planar(block + 16, at, lane, BITS=1, PLANE=32, ALIGN=4)
+    qs = planar(block + 48, at, lane, BITS=4, PLANE=32, ALIGN=4)
+    return scale * centred(qs | (qh << 4), lane, ZERO=0) - minimum
 
 
 @triton.jit
 def q6_k(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl.tensor:
-    # 0: nibbles, planes of 64 | 128: top 2 bits, planes of 32 | 192: an int8 scale for 16 values | 208: d
+    """uint8 ql[128]; uint8 qh[64]; int8 scales[16]; half d"""
     scale = tl.load(block + 192 + at // 16).to(tl.int8).to(tl.float32)
-    codes = plane(block, at, lane, 4, 64, 2) | plane(block + 128, at, lane, 2, 32, 2) << 4
-    return f16(block + 208) * scale * centred(codes, lane, 32)
+    ql = planar(block, at, lane, BITS=4, PLANE=64, ALIGN=2)
+    qh = planar(block + 128, at, lane, BITS=2, PLANE=32, ALIGN=2)
+    d = f16(block + 208)
+    return d * scale * centred(ql | (qh << 4), lane, ZERO=32)
 
 
 @triton.jit
 def tq1_0(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl.tensor:
-    # A byte is a fraction of 256 whose base-3 digits are codes.
-    # 0: five planes of 32 | 32: five planes of 16 | 48: four planes of 4 | 52: d
-    offset = tl.where(at < 160, at % 32, tl.where(at < 240, 32 + at % 16, 48))
-    fractions = own_byte(words(block + offset, lane, 2, tl.where(at < 240, 4, 0)), lane)
-    digit = tl.where(at < 160, at // 32, tl.where(at < 240, at // 16 - 10, at // 4 - 60 + lane // 4))
-    power = tl.where(digit == 4, 81, 0x1B090301 >> digit % 4 * 8 & 255)
-    return f16(block + 52) * (((fractions * power & 255) * 3 >> 8) - 1).to(tl.float32)
+    """uint8 qs[48]; uint8 qh[4]; half d
+
+    A byte is a fraction of 256, and its base-3 digits are codes. The digits make planes:
+
+        values   0 to 159    qs[0:32]     five planes of 32
+        values 160 to 239    qs[32:48]    five planes of 16
+        values 240 to 255    qh           four planes of 4
+    """
+    in_qs = at < 240
+    offset = tl.where(in_qs, 32 + at % 16, 48)
+    offset = tl.where(at < 160, at % 32, offset)
+    step = tl.where(in_qs, 4, 0)  # qh is a single word, so lanes 4 to 7 take its next digit instead
+    fraction = own_byte(words(block + offset, lane, 2, step), lane)
+
+    digit = tl.where(in_qs, at // 16 - 160 // 16, at // 4 - 240 // 4 + lane // 4)
+    digit = tl.where(at < 160, at // 32, digit)
+    four_powers = 1 | (3 << 8) | (9 << 16) | (27 << 24)
+    power = tl.where(digit == 4, 81, own_byte(four_powers, digit))
+    remainder = (fraction * power) & 0xFF  # without the digits before this one
+    code = (remainder * 3) >> 8
+    d = f16(block + 52)
+    return d * (code - 1).to(tl.float32)
 
 
 @triton.jit
 def tq2_0(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl.tensor:
-    # 0: 2-bit codes, planes of 32 | 64: d
-    return f16(block + 64) * centred(plane(block, at, lane, 2, 32, 2), lane, 1)
+    """uint8 qs[64]; half d"""
+    d = f16(block + 64)
+    qs = planar(block, at, lane, BITS=2, PLANE=32, ALIGN=2)
+    return d * centred(qs, lane, ZERO=1)
+
+
+TYPES = {
+    "Q1_0": BlockType(q1_0, values=128, nbytes=18),
+    "Q2_0": BlockType(q2_0, values=64, nbytes=18),
+    "Q4_0": BlockType(q4_0, values=32, nbytes=18),
+    "Q4_1": BlockType(q4_1, values=32, nbytes=20),
+    "Q5_0": BlockType(q5_0, values=32, nbytes=22),
+    "Q5_1": BlockType(q5_1, values=32, nbytes=24),
+    "Q8_0": BlockType(q8_0, values=32, nbytes=34),
+    "Q2_K": BlockType(q2_k, values=256, nbytes=84),
+    "Q3_K": BlockType(q3_k, values=256, nbytes=110),
+    "Q4_K": BlockType(q4_k, values=256, nbytes=144),
+    "Q5_K": BlockType(q5_k, values=256, nbytes=176),
+    "Q6_K": BlockType(q6_k, values=256, nbytes=210),
+    "TQ1_0": BlockType(tq1_0, values=256, nbytes=54),
+    "TQ2_0": BlockType(tq2_0, values=256, nbytes=66),
+}

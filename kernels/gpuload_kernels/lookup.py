@@ -1,144 +1,247 @@
-"""Decoders for the GGUF types whose codes index an int8 codebook. `linear` explains the arguments and comments."""
+"""Decoders for the GGUF types whose codes index an int8 codebook. `block_type` explains their arguments."""
 
+from collections.abc import Callable
+
+import gguf
 import triton
 import triton.language as tl
+from numpy.typing import ArrayLike
 
-from gpuload_kernels.linear import plane
-from gpuload_kernels.words import f16, own_byte, u8, u16, word
+from gpuload_kernels.block_type import BlockType
+from gpuload_kernels.words import f16, f16_from_bits, field, own_byte, planar, u8, u16, word
+
+_SIGN_BIT = tl.constexpr(-(1 << 31))  # of a float32, as int32
+_IQ1_DELTA = tl.constexpr(0.125)
 
 
 @triton.jit
-def levels(codebook: tl.tensor, codes: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """The values of a codebook with one in each entry."""
+def _levels(codebook: tl.tensor, codes: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """Look up words of codes in a codebook whose entries are single values: ggml's kvalues."""
     return tl.load(codebook + own_byte(codes, lane)).to(tl.float32)
 
 
 @triton.jit
-def points(codebook: tl.tensor, index: tl.tensor, at: tl.tensor, lane: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """The values of a codebook with SIZE in each entry."""
-    return tl.load(codebook + (index * SIZE + (at + lane) % SIZE)).to(tl.float32)
+def _grid(codebook: tl.tensor, index: tl.tensor, at: tl.tensor, lane: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Look up `index` in a codebook whose entries are WIDTH consecutive values: ggml's grids."""
+    return tl.load(codebook + (index * WIDTH + (at + lane) % WIDTH)).to(tl.float32)
 
 
 @triton.jit
-def signed(values: tl.tensor, signs: tl.tensor, at: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """Negate where a byte of signs, for 8 values, has a bit set."""
-    flip = signs << 31 - (at % 8 + lane) & ~0x7FFFFFFF
+def _signed(values: tl.tensor, signs: tl.tensor, at: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """Negate the values whose bits are set in `signs`, a byte that serves 8 values."""
+    own_bit = at % 8 + lane
+    flip = (signs << (31 - own_bit)) & _SIGN_BIT
     return (values.to(tl.int32, bitcast=True) ^ flip).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def with_parity(bits: tl.tensor) -> tl.tensor:
-    """Seven stored signs, and the eighth that makes the number of negatives even."""
-    seven = bits & 127
-    return seven | 0x6996 >> ((seven ^ seven >> 4) & 15) << 7
+def _with_parity(bits: tl.tensor) -> tl.tensor:
+    """The low seven bits, under an eighth that makes the count of ones even: ggml's ksigns. Higher bits are junk."""
+    seven = bits & 0x7F
+    folded = (seven ^ (seven >> 4)) & 0xF  # a nibble of the same parity
+    parity = 0x6996 >> folded  # bit n of this constant is the parity of n
+    return seven | (parity << 7)
 
 
 @triton.jit
-def nibble(start: tl.tensor, index: tl.tensor) -> tl.tensor:
-    return u8(start + index // 2) >> index % 2 * 4 & 15
+def _odd(scale: tl.tensor) -> tl.tensor:
+    """A stored scale s stands for 2s + 1."""
+    return (2 * scale + 1).to(tl.float32)
 
 
 @triton.jit
-def odd(number: tl.tensor) -> tl.tensor:
-    return (2 * number + 1).to(tl.float32)
-
-
-@triton.jit
-def quad_indices(start: tl.tensor, at: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """For each lane, its byte of an array with one for 4 values."""
-    return u16(start + at // 8 * 2) >> (at % 8 + lane) // 4 * 8 & 255
+def _index_for_four(qs: tl.tensor, at: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """`qs[(at + lane) // 4]`, with one load for all the lanes."""
+    two_indices = u16(qs + (at // 8) * 2)
+    which = (at % 8 + lane) // 4
+    return (two_indices >> (which * 8)) & 0xFF
 
 
 @triton.jit
 def iq4_nl(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor) -> tl.tensor:
-    # 0: d | 2: nibbles, planes of 16
-    return f16(block) * levels(codebook, plane(block + 2, at, lane, 4, 16, 2), lane)
+    """half d; uint8 qs[16]"""
+    d = f16(block)
+    qs = planar(block + 2, at, lane, BITS=4, PLANE=16, ALIGN=2)
+    return d * _levels(codebook, qs, lane)
 
 
 @triton.jit
 def iq4_xs(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor) -> tl.tensor:
-    # 0: d | a 6-bit scale for 32 values: 2: top 2 bits, 4: low nibbles | 8: nibbles, planes of 16
-    scale = (nibble(block + 4, at // 32) | (u16(block + 2) >> at // 32 * 2 & 3) << 4) - 32
-    return f16(block) * scale.to(tl.float32) * levels(codebook, plane(block + 8, at, lane, 4, 16, 4), lane)
+    """half d; uint16 scales_h; uint8 scales_l[4]; uint8 qs[128]. Each 32 values have a 6-bit scale."""
+    d = f16(block)
+    group = at // 32
+    scale_high = (u16(block + 2) >> (group * 2)) & 3
+    scale_low = field(block + 4, group, BITS=4)
+    scale = (scale_low | (scale_high << 4)) - 32
+    qs = planar(block + 8, at, lane, BITS=4, PLANE=16, ALIGN=4)
+    return d * scale.to(tl.float32) * _levels(codebook, qs, lane)
 
 
 @triton.jit
 def mxfp4(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor) -> tl.tensor:
-    # 0: exponent | 1: nibbles, planes of 16
-    # The codebook is E2M1 doubled, so the scale is 2^(exponent - 128): subnormal for 0 and 1.
-    exponent = u8(block)
-    scale = tl.where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23).to(tl.float32, bitcast=True)
-    return scale * levels(codebook, plane(block + 1, at, lane, 4, 16, 1), lane)
+    """uint8 e; uint8 qs[16]. The codebook is E2M1 doubled, so the scale is halved: 2^(e - 128)."""
+    e = u8(block)
+    normal_bits = (e - 1) << 23
+    subnormal_bits = (e + 1) << 21  # 2^-128 for 0, and 2^-127 for 1
+    scale = tl.where(e < 2, subnormal_bits, normal_bits).to(tl.float32, bitcast=True)
+    qs = planar(block + 1, at, lane, BITS=4, PLANE=16, ALIGN=1)
+    return scale * _levels(codebook, qs, lane)
 
 
 @triton.jit
 def nvfp4(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor) -> tl.tensor:
-    # 0: an unsigned E4M3 scale for 16 values, with NaN read as zero | 4: nibbles, planes of 8
-    # Read as float16, E4M3's bits are 256 times too small. The codebook is E2M1 doubled.
-    bits = u8(block + at // 16)
-    half = tl.where(bits == 127, 0, (bits & 127) << 7).to(tl.int16).to(tl.float16, bitcast=True)
-    return half.to(tl.float32) * 128.0 * levels(codebook, plane(block + 4, at, lane, 4, 8, 4), lane)
+    """uint8 d[4]; uint8 qs[32]. Each 16 values have an unsigned E4M3 scale, whose NaN is read as zero."""
+    d = u8(block + at // 16)
+    is_nan = d == 0x7F
+    half_bits = tl.where(is_nan, 0, (d & 0x7F) << 7)
+    # As a float16 it is 256 times too small, and the codebook is E2M1 doubled.
+    scale = f16_from_bits(half_bits) * (256.0 / 2)
+    qs = planar(block + 4, at, lane, BITS=4, PLANE=8, ALIGN=4)
+    return scale * _levels(codebook, qs, lane)
+
+
+@triton.jit
+def _scale_and_signs(packed: tl.tensor, at: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """From the word that serves 32 values of IQ2_XXS or IQ3_XXS: 7 signs for each 8 values, under a 4-bit scale."""
+    scale = _odd((packed >> 28) & 0xF)
+    octet = (at // 8) % 4
+    return scale, _with_parity(packed >> (octet * 7))
 
 
 @triton.jit
 def iq3_xxs(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor) -> tl.tensor:
-    # 0: d | 2: an index for 4 values | 66: a word for 32 values: 4 x 7 signs, then a 4-bit scale
-    packed = word(block + 66 + at // 32 * 4, 2)
-    scale = f16(block) * odd(packed >> 28 & 15) * 0.25
-    values = scale * points(codebook, quad_indices(block + 2, at, lane), at, lane, 4)
-    return signed(values, with_parity(packed >> at // 8 % 4 * 7), at, lane)
+    """half d; uint8 qs[96]. That is an index for each 4 values, and from qs[64] a word for each 32."""
+    d = f16(block)
+    qs = block + 2
+    packed = word(qs + 64 + (at // 32) * 4, ALIGN=2)
+    scale, signs = _scale_and_signs(packed, at)
+    index = _index_for_four(qs, at, lane)
+    values = d * scale * 0.25 * _grid(codebook, index, at, lane, WIDTH=4)
+    return _signed(values, signs, at, lane)
 
 
 @triton.jit
 def iq3_s(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor) -> tl.tensor:
-    # 0: d | 2: an index for 4 values | 66: their ninth bits | 74: signs | 106: a 4-bit scale for 32 values
-    ninth = u8(block + 66 + at // 32) >> (at % 32 + lane) // 4 & 1
-    index = quad_indices(block + 2, at, lane) | ninth << 8
-    values = f16(block) * odd(nibble(block + 106, at // 32)) * points(codebook, index, at, lane, 4)
-    return signed(values, u8(block + 74 + at // 8), at, lane)
+    """half d; uint8 qs[64]; uint8 qh[8]; uint8 signs[32]; uint8 scales[4]
+
+    Each 4 values have a 9-bit index, and each 32 a 4-bit scale.
+    """
+    d = f16(block)
+    index_low = _index_for_four(block + 2, at, lane)
+    qh = u8(block + 66 + at // 32)
+    index_high = (qh >> ((at % 32 + lane) // 4)) & 1
+    signs = u8(block + 74 + at // 8)
+    scale = _odd(field(block + 106, at // 32, BITS=4))
+    values = d * scale * _grid(codebook, index_low | (index_high << 8), at, lane, WIDTH=4)
+    return _signed(values, signs, at, lane)
 
 
 @triton.jit
 def iq2_xxs(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor) -> tl.tensor:
-    # 0: d | 2: 8 bytes for 32 values: 4 indices, 4 x 7 signs, then a 4-bit scale
-    group = block + 2 + at // 32 * 8
-    packed = word(group + 4, 2)
-    values = f16(block) * odd(packed >> 28 & 15) * 0.125 * points(codebook, u8(group + at // 8 % 4), at, lane, 8)
-    return signed(values, with_parity(packed >> at // 8 % 4 * 7), at, lane)
+    """half d; uint16 qs[32]. Each 32 values have 8 bytes: four indices, and then a word of signs and scale."""
+    d = f16(block)
+    group = block + 2 + (at // 32) * 8
+    index = u8(group + (at // 8) % 4)
+    scale, signs = _scale_and_signs(word(group + 4, ALIGN=2), at)
+    values = d * scale * 0.125 * _grid(codebook, index, at, lane, WIDTH=8)
+    return _signed(values, signs, at, lane)
 
 
 @triton.jit
 def iq2_xs(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor) -> tl.tensor:
-    # 0: d | 2: 16 bits for 8 values: a 9-bit index, then 7 signs | 66: a 4-bit scale for 16 values
-    packed = u16(block + 2 + at // 8 * 2)
-    values = f16(block) * odd(nibble(block + 66, at // 16)) * 0.125 * points(codebook, packed & 511, at, lane, 8)
-    return signed(values, with_parity(packed >> 9), at, lane)
+    """half d; uint16 qs[32]; uint8 scales[8]
+
+    Each 8 values have a 9-bit index under 7 signs, and each 16 a 4-bit scale.
+    """
+    d = f16(block)
+    qs = u16(block + 2 + (at // 8) * 2)
+    index = qs & 0x1FF
+    signs = _with_parity(qs >> 9)
+    scale = _odd(field(block + 66, at // 16, BITS=4))
+    values = d * scale * 0.125 * _grid(codebook, index, at, lane, WIDTH=8)
+    return _signed(values, signs, at, lane)
 
 
 @triton.jit
 def iq2_s(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor) -> tl.tensor:
-    # 0: d | 2: an index for 8 values | 34: signs | 66: each index's top 2 bits | 74: a 4-bit scale for 16 values
-    index = u8(block + 2 + at // 8) | (u8(block + 66 + at // 32) >> at // 8 % 4 * 2 & 3) << 8
-    values = f16(block) * odd(nibble(block + 74, at // 16)) * 0.125 * points(codebook, index, at, lane, 8)
-    return signed(values, u8(block + 34 + at // 8), at, lane)
+    """half d; uint8 qs[64]; uint8 qh[8]; uint8 scales[8]
+
+    Each 8 values have a 10-bit index, and from qs[32] a byte of signs. Each 16 have a 4-bit scale.
+    """
+    d = f16(block)
+    octet = at // 8
+    index_low = u8(block + 2 + octet)
+    signs = u8(block + 34 + octet)
+    index_high = field(block + 66, octet, BITS=2)
+    scale = _odd(field(block + 74, at // 16, BITS=4))
+    values = d * scale * 0.125 * _grid(codebook, index_low | (index_high << 8), at, lane, WIDTH=8)
+    return _signed(values, signs, at, lane)
 
 
 @triton.jit
 def iq1_s(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor) -> tl.tensor:
-    # 0: d | 2: an index for 8 values | 34: 16 bits for 32 values: 4 x 3 top index bits, a 3-bit scale, delta's sign
-    packed = u16(block + 34 + at // 32 * 2)
-    index = u8(block + 2 + at // 8) | (packed >> at // 8 % 4 * 3 & 7) << 8
-    delta = tl.where(packed < 0x8000, 0.125, -0.125)
-    return f16(block) * odd(packed >> 12 & 7) * (points(codebook, index, at, lane, 8) + delta)
+    """half d; uint8 qs[32]; uint16 qh[8]
+
+    Each 8 values have an 11-bit index. Each 32 have a qh: their indices' top 3 bits, a 3-bit scale, and delta's sign.
+    """
+    d = f16(block)
+    octet = at // 8
+    qh = u16(block + 34 + (at // 32) * 2)
+    index_low = u8(block + 2 + octet)
+    index_high = (qh >> ((octet % 4) * 3)) & 7
+    scale = _odd((qh >> 12) & 7)
+    delta = tl.where(qh < 0x8000, _IQ1_DELTA, -_IQ1_DELTA)
+    grid = _grid(codebook, index_low | (index_high << 8), at, lane, WIDTH=8)
+    return d * scale * (grid + delta)
 
 
 @triton.jit
 def iq1_m(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor) -> tl.tensor:
-    # 0: an index for 8 values | 32: a nibble for each: 3 top index bits, delta's sign
-    # 48: 16 bits for 64 values: 4 x 3-bit scales, then a nibble of d, lowest first
-    first, second = word(block + 48, 4), word(block + 52, 4)
-    d = first >> 12 & 0xF | first >> 24 & 0xF0 | second >> 4 & 0xF00 | second >> 16 & 0xF000
-    scale = tl.where(at < 128, first, second) >> at // 64 % 2 * 16 + at // 16 % 4 * 3 & 7
-    extra = nibble(block + 32, at // 8)
-    values = points(codebook, u8(block + at // 8) | (extra & 7) << 8, at, lane, 8) + tl.where(extra < 8, 0.125, -0.125)
-    return d.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * odd(scale) * values
+    """uint8 qs[32]; uint8 qh[16]; uint8 scales[8]
+
+    Each 8 values have an 11-bit index, and a nibble of qh: the index's top 3 bits, under delta's sign. Each 64 have a
+    half-word of scales: four 3-bit scales, under a nibble of the float16 d.
+    """
+    first = word(block + 48, ALIGN=4)
+    second = word(block + 52, ALIGN=4)
+    d_low = ((first >> 12) & 0x000F) | ((first >> 24) & 0x00F0)
+    d_high = ((second >> 4) & 0x0F00) | ((second >> 16) & 0xF000)
+    d = f16_from_bits(d_low | d_high)
+
+    scales = tl.where(at < 128, first, second)
+    half_word = (at // 64) % 2
+    group = (at // 16) % 4
+    scale = _odd((scales >> (half_word * 16 + group * 3)) & 7)
+
+    octet = at // 8
+    qh = field(block + 32, octet, BITS=4)
+    index = u8(block + octet) | ((qh & 7) << 8)
+    delta = tl.where(qh < 8, _IQ1_DELTA, -_IQ1_DELTA)
+    return d * scale * (_grid(codebook, index, at, lane, WIDTH=8) + delta)
+
+
+def _from_gguf(name: str) -> Callable[[], ArrayLike]:
+    """A function that gives the codebook of the gguf package's type of that name."""
+
+    def entries() -> ArrayLike:
+        reference = getattr(gguf.quants, name)
+        reference.init_grid()
+        result: ArrayLike = reference.kvalues if reference.grid is None else reference.grid
+        return result
+
+    return entries
+
+
+TYPES = {
+    "IQ1_S": BlockType(iq1_s, values=256, nbytes=50, codebook=_from_gguf("IQ1_S")),
+    "IQ1_M": BlockType(iq1_m, values=256, nbytes=56, codebook=_from_gguf("IQ1_M")),
+    "IQ2_XXS": BlockType(iq2_xxs, values=256, nbytes=66, codebook=_from_gguf("IQ2_XXS")),
+    "IQ2_XS": BlockType(iq2_xs, values=256, nbytes=74, codebook=_from_gguf("IQ2_XS")),
+    "IQ2_S": BlockType(iq2_s, values=256, nbytes=82, codebook=_from_gguf("IQ2_S")),
+    "IQ3_XXS": BlockType(iq3_xxs, values=256, nbytes=98, codebook=_from_gguf("IQ3_XXS")),
+    "IQ3_S": BlockType(iq3_s, values=256, nbytes=110, codebook=_from_gguf("IQ3_S")),
+    "IQ4_NL": BlockType(iq4_nl, values=32, nbytes=18, codebook=_from_gguf("IQ4_NL")),
+    "IQ4_XS": BlockType(iq4_xs, values=256, nbytes=136, codebook=_from_gguf("IQ4_NL")),
+    "MXFP4": BlockType(mxfp4, values=32, nbytes=17, codebook=_from_gguf("MXFP4")),
+    "NVFP4": BlockType(nvfp4, values=64, nbytes=36, codebook=_from_gguf("NVFP4")),
+}

@@ -3,25 +3,28 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from gpuload_kernels.blocks import DECODERS, SIZES, device_codebook
-from gpuload_kernels.launching import launching
+from gpuload_kernels.blocks import ROW_BYTES, TYPES, device_codebook, lanes_of
+from gpuload_kernels.launching import DirectLaunch, launching
 from gpuload_kernels.rounding import INTERPRETED, rounded
 from gpuload_kernels.widening import widened
 
 # A program's rows share each load of the tokens. Chosen from the machine code, not from timings.
 ROWS = 4
+# How many columns one iteration may take, best first. Each is whole blocks of every type.
+_COLUMN_STEPS = (1024, 512, 256)
+_WARP_THREADS = 32
+_X_ALIGNMENT = 16  # Triton compiles another variant for an address that is no multiple of this
 
 
 @triton.jit
 def _find_expert(ends: tl.tensor, experts: tl.tensor, token: tl.tensor) -> tl.tensor:
     """The first expert whose tokens end after this one, by bisection. It is `experts` if there is none."""
-    low = experts * 0
+    low = tl.full([], 0, tl.int32)
     high = experts
     while low < high:
         middle = (low + high) // 2
@@ -55,44 +58,53 @@ def product_kernel(
 ) -> None:
     """out[batch, token, row] = x[batch, token, :] . matrix[row, :] + bias[row]
 
-    A program takes ROWS rows for one batch, and walks along them COLUMNS at a time. A thread takes the columns of 16
-    bytes of x. Spare rows, tokens and columns repeat the last one, so that no load needs a mask.
+    `blocks` is [matrices, rows, row_blocks, BLOCK_BYTES]. Without `ends`, each batch has the matrix of its own number.
+    With them, each batch is one token, and has the matrix of that token's expert.
+
+    A program takes ROWS rows for one batch, and walks along them COLUMNS at a time, of which each thread takes 16
+    bytes of x. TOKENS is `tokens` rounded up. Spare rows, tokens and columns repeat the last one, so that no load needs
+    a mask.
     """
-    LANES: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
-    THREADS: tl.constexpr = COLUMNS // LANES
-    tiles = (rows + ROWS - 1) // ROWS
-    batch = tl.program_id(0) // tiles
-    first_row = (tl.program_id(0) % tiles) * ROWS
+    programs_in_batch = (rows + ROWS - 1) // ROWS
+    batch = tl.program_id(0) // programs_in_batch
+    first_row = (tl.program_id(0) % programs_in_batch) * ROWS
     matrix = batch if ends is None else _find_expert(ends, matrices, batch)
     has_matrix = matrix < matrices
 
     # Only these bases need 64 bits.
     rows_before = tl.minimum(matrix, matrices - 1).to(tl.int64) * rows + first_row
+    tokens_before = batch.to(tl.int64) * tokens
     blocks += rows_before * row_blocks * BLOCK_BYTES
-    x += batch.to(tl.int64) * tokens * row_blocks * BLOCK
-    out += batch.to(tl.int64) * tokens * rows + first_row
+    x += tokens_before * row_blocks * BLOCK
+    out += tokens_before * rows + first_row
 
-    start = tl.arange(0, THREADS)[:, None] * LANES
-    at = start % BLOCK
-    lane = tl.arange(0, LANES)[None, :]
-    sums = ()  # for each token and row, every thread's share
+    lane = lanes_of(x.dtype.element_ty)
+    THREADS: tl.constexpr = COLUMNS // lane.shape[1]
+    thread_column = tl.arange(0, THREADS)[:, None] * lane.shape[1]  # within an iteration
+    at = thread_column % BLOCK
+
+    # Triton has no lists, so these are tuples. `sums[token * ROWS + row]` holds each thread's share of a result.
+    sums = ()
     for _ in tl.static_range(TOKENS * ROWS):
         sums += (tl.zeros([THREADS, 1], tl.float32),)
 
-    first_block = row_blocks * 0
+    first_block = tl.full([], 0, tl.int32)
     while first_block < row_blocks:
-        is_inside = first_block + start // BLOCK < row_blocks
-        block = tl.minimum(first_block + start // BLOCK, row_blocks - 1)
+        block = first_block + thread_column // BLOCK
+        is_inside = block < row_blocks
+        block = tl.minimum(block, row_blocks - 1)
+
         weights = ()
         for row in tl.static_range(ROWS):
             row_start = blocks + tl.minimum(row, rows - 1 - first_row) * row_blocks * BLOCK_BYTES
             weights += (DECODER(row_start + block * BLOCK_BYTES, at, lane, codebook),)
+
         new_sums = ()
         for token in tl.static_range(TOKENS):
             token_start = x + tl.minimum(token, tokens - 1) * row_blocks * BLOCK
-            values = widened(tl.load(token_start + (block * BLOCK + at + lane)))
+            inputs = widened(tl.load(token_start + (block * BLOCK + at + lane)))
             for row in tl.static_range(ROWS):
-                share = tl.sum(weights[row] * values, axis=1, keep_dims=True)
+                share = tl.sum(weights[row] * inputs, axis=1, keep_dims=True)
                 new_sums += (sums[token * ROWS + row] + tl.where(is_inside, share, 0.0),)
         sums = new_sums
         first_block += COLUMNS // BLOCK
@@ -118,7 +130,7 @@ def multiply(
     The caller has checked that shapes, dtypes and devices agree, and that nothing is empty.
 
     Args:
-        format: A key of `DECODERS`.
+        format: A key of `TYPES`.
         x: [..., K] for one matrix, [matrices, tokens, K] for a stack, or [tokens, K] with `ends`. It is float32,
             float16 or bfloat16. Without `ends`, a matrix should have few tokens, since each takes registers.
         blocks: uint8, [N, bytes of a row] or [matrices, N, bytes of a row].
@@ -126,18 +138,19 @@ def multiply(
         ends: int32, [matrices]: where each matrix's tokens end, as in `grouped_mm`. Tokens after the last give zero.
     """
     plan = _plan(format, x.dtype, x.device, x.shape, blocks.shape, bias is not None, ends is not None)
-    x = _aligned(x, 16)
+    x = _aligned(x, _X_ALIGNMENT)
     blocks = _aligned(blocks, plan.alignment)
     if bias is not None:
         bias = bias.contiguous()
     if ends is not None:
         ends = ends.contiguous()
     out = x.new_empty(plan.out_shape)
-    plan.launch(x, blocks, bias, ends, plan.codebook, out)
+    plan.launch(x, blocks, bias, ends, out)
     return out
 
 
 def _aligned(tensor: torch.Tensor, nbytes: int) -> torch.Tensor:
+    """The tensor, or a copy, that is contiguous and starts on a multiple of `nbytes`."""
     if tensor.is_contiguous() and tensor.data_ptr() % nbytes == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
@@ -148,34 +161,39 @@ class _Plan:
     """All of a launch that follows from shapes. A model asks for the same few at every token."""
 
     variant: tuple[object, ...]  # what the compiled kernel depends on
-    alignment: int  # of the words that the decoder loads
+    alignment: int  # of the blocks
     out_shape: tuple[int, ...]
     codebook: torch.Tensor | None
     programs: int
     warps: int
     arguments: tuple[object, ...]  # the kernel's, after the tensors
-    compiled: Any = None
+    direct: DirectLaunch | None = None  # set by the first launch on CUDA
 
-    def launch(self, x: torch.Tensor, *others: torch.Tensor | None) -> None:
-        if self.compiled is None:
+    def launch(
+        self,
+        x: torch.Tensor,
+        blocks: torch.Tensor,
+        bias: torch.Tensor | None,
+        ends: torch.Tensor | None,
+        out: torch.Tensor,
+    ) -> None:
+        tensors = (x, blocks, bias, ends, self.codebook, out)
+        if self.direct is None:
             kernel = product_kernel[(self.programs,)]
             with launching(self.variant, x):
-                compiled = kernel(x, *others, *self.arguments, num_warps=self.warps, enable_fp_fusion=True)
-            if x.is_cuda and not INTERPRETED:
-                self.compiled = compiled
+                compiled = kernel(*tensors, *self.arguments, num_warps=self.warps, enable_fp_fusion=True)
+                if x.is_cuda and not INTERPRETED:
+                    self.direct = DirectLaunch(compiled)
             return
+
+        # This runs for every layer of every token, so it avoids torch.cuda's slower public functions.
         device = x.get_device()
         if device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
-                return self.launch(x, *others)
-
-        # `product_kernel[grid](...)` would look the variant up again, which takes longer than the product does. These
-        # arguments are Triton's own: the grid, the stream, the function, its metadata, and three that profilers use.
-        compiled = self.compiled
+                return self.launch(x, blocks, bias, ends, out)
         stream = torch._C._cuda_getCurrentRawStream(device)
-        head = (self.programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None)
-        addresses = [None if tensor is None else tensor.data_ptr() for tensor in others]
-        compiled.run(*head, x.data_ptr(), *addresses, *self.arguments)
+        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        self.direct.launch(self.programs, stream, *addresses, *self.arguments)
 
 
 @functools.lru_cache(4096)
@@ -188,31 +206,35 @@ def _plan(
     has_bias: bool,
     has_ends: bool,
 ) -> _Plan:
-    block, block_bytes = SIZES[format]
+    """The plan for operands of these shapes, which `multiply` describes."""
+    kind = TYPES[format]
     *token_shape, columns = x_shape
     *stack_shape, rows, _ = blocks_shape
     matrices = math.prod(stack_shape)
-    batches = token_shape[0] if has_ends else matrices
-    tokens = math.prod(token_shape) // batches
+    all_tokens = math.prod(token_shape)
+    batches = all_tokens if has_ends else matrices
+    tokens = all_tokens // batches
 
-    step = _columns_at_once(columns)
-    sizes = (tokens, matrices, rows, columns // block)
-    constants = (DECODERS[format], block, block_bytes, triton.next_power_of_2(tokens), ROWS, step)
+    padded_tokens = triton.next_power_of_2(tokens)
+    column_step = _column_step(columns)
+    threads = column_step * dtype.itemsize // ROW_BYTES.value
+    sizes = (tokens, matrices, rows, columns // kind.values)
+    constants = (kind.decoder, kind.values, kind.nbytes, padded_tokens, ROWS, column_step)
     return _Plan(
-        variant=(format, dtype, has_bias, has_ends, *constants[1:]),
-        alignment=math.gcd(block_bytes, 4),
+        variant=(format, dtype, has_bias, has_ends, padded_tokens, column_step),
+        alignment=kind.alignment,
         out_shape=(*token_shape, rows),
         codebook=device_codebook(format, device),
         programs=batches * triton.cdiv(rows, ROWS),
-        warps=step * dtype.itemsize // (16 * 32),
+        warps=threads // _WARP_THREADS,
         arguments=(*sizes, *constants),
     )
 
 
-def _columns_at_once(columns: int) -> int:
-    """As many as leave at most an eighth of the work spare. The least is the largest block."""
-    for step in (1024, 512):
+def _column_step(columns: int) -> int:
+    """The longest step whose last iteration adds at most an eighth to the work, or else the shortest."""
+    for step in _COLUMN_STEPS:
         spare = -columns % step
         if spare <= columns // 8:
             return step
-    return 256
+    return min(_COLUMN_STEPS)

@@ -1,44 +1,55 @@
-"""Reading a block a word at a time.
+"""Reading a block's fields, a 32-bit word at a time.
 
 A tile is [rows, lanes], and one thread holds a whole row. So `lane` is a constant in each register, the selects and
-shifts on it fold away, and arithmetic on a word is done once for the four lanes that share it.
+shifts on it fold away, and arithmetic on a word is done once for the four lanes that share it. That is why codes stay
+four to a word, a byte each, until `own_byte` or `centred` takes them apart.
 
-ALIGN is what the address is a multiple of: 4 at most, and no more than the size of the block allows.
+ALIGN is what an address is known to be a multiple of: 4 at most, and no more than the size of the block allows.
 """
 
 import triton
 import triton.language as tl
 
+# Multiplying a byte by this repeats it in every byte of a word.
+_EACH_BYTE = tl.constexpr(0x01010101)
+# A float32 whose lowest mantissa bit is worth 1, and its bits.
+_TWO_TO_THE_23 = tl.constexpr(8388608.0)
+_TWO_TO_THE_23_BITS = tl.constexpr(0x4B000000)
+
 
 @triton.jit
 def u8(address: tl.tensor) -> tl.tensor:
+    """Load an unsigned byte, as int32."""
     return tl.load(address).to(tl.int32)
 
 
 @triton.jit
 def u16(address: tl.tensor) -> tl.tensor:
+    """Load an unsigned 16-bit integer, as int32."""
     return tl.load(address.to(tl.pointer_type(tl.uint16))).to(tl.int32)
 
 
 @triton.jit
 def f16(address: tl.tensor) -> tl.tensor:
+    """Load a float16, as float32."""
     return tl.load(address.to(tl.pointer_type(tl.float16))).to(tl.float32)
 
 
 @triton.jit
 def word(address: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """Load four bytes as an int32, with the widest loads that ALIGN allows. Shifting it right repeats its top bit."""
     if ALIGN == 4:
         result = tl.load(address.to(tl.pointer_type(tl.int32)))
     elif ALIGN == 2:
-        result = u16(address) | u16(address + 2) << 16
+        result = u16(address) | (u16(address + 2) << 16)
     else:
-        result = u8(address) | u8(address + 1) << 8 | u8(address + 2) << 16 | u8(address + 3) << 24
+        result = u8(address) | (u8(address + 1) << 8) | (u8(address + 2) << 16) | (u8(address + 3) << 24)
     return result
 
 
 @triton.jit
 def words(address: tl.tensor, lane: tl.tensor, ALIGN: tl.constexpr, step: tl.tensor = 4) -> tl.tensor:
-    """For each lane, the word that holds the byte at `address + lane`. The second word is `step` bytes on."""
+    """The word at `address` for lanes 0 to 3, and the one `step` bytes on for lanes 4 to 7."""
     result = word(address, ALIGN)
     if lane.shape[1] == 8:
         result = tl.where(lane < 4, result, word(address + step, ALIGN))
@@ -46,12 +57,44 @@ def words(address: tl.tensor, lane: tl.tensor, ALIGN: tl.constexpr, step: tl.ten
 
 
 @triton.jit
+def field(array: tl.tensor, index: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Entry `index` of an array of BITS-bit numbers, which fill each byte from its lowest bits up."""
+    PER_BYTE: tl.constexpr = 8 // BITS
+    byte = u8(array + index // PER_BYTE)
+    return (byte >> ((index % PER_BYTE) * BITS)) & ((1 << BITS) - 1)
+
+
+@triton.jit
+def planar(
+    array: tl.tensor, at: tl.tensor, lane: tl.tensor, BITS: tl.constexpr, PLANE: tl.constexpr, ALIGN: tl.constexpr
+) -> tl.tensor:
+    """Codes of BITS bits that are stored in planes, as words with a byte for each lane.
+
+    PLANE bytes hold PLANE codes in their lowest bits, the next PLANE codes in the bits above, and so on. When those
+    bytes are full, the next PLANE bytes begin.
+    """
+    PER_BYTE: tl.constexpr = 8 // BITS
+    offset = (at // (PLANE * PER_BYTE)) * PLANE + at % PLANE
+    packed = words(array + offset, lane, ALIGN)
+    shift = ((at // PLANE) % PER_BYTE) * BITS
+    return (packed >> shift) & (_EACH_BYTE * ((1 << BITS) - 1))
+
+
+@triton.jit
 def own_byte(codes: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    return codes >> lane % 4 * 8 & 255
+    """Each lane's byte of its word."""
+    return (codes >> ((lane % 4) * 8)) & 0xFF
 
 
 @triton.jit
 def centred(codes: tl.tensor, lane: tl.tensor, ZERO: tl.constexpr) -> tl.tensor:
-    """Each lane's byte of `codes`, less ZERO, in float32."""
+    """Each lane's byte of its word, minus ZERO, in float32."""
     # Written into the mantissa of 2^23, so that one addition both converts and subtracts.
-    return (own_byte(codes, lane) | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO)
+    biased = (own_byte(codes, lane) | _TWO_TO_THE_23_BITS).to(tl.float32, bitcast=True)
+    return biased - (_TWO_TO_THE_23 + ZERO)
+
+
+@triton.jit
+def f16_from_bits(bits: tl.tensor) -> tl.tensor:
+    """The float16 that has these bits, as float32."""
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)

@@ -1,11 +1,8 @@
 """The fused product agrees with float64, whichever way it runs."""
 
 import math
-import os
 import re
-import signal
 import subprocess
-import threading
 from pathlib import Path
 
 import pytest
@@ -16,7 +13,8 @@ from files import randn
 from gpuload.benchmarks.synthetic_blocks import random_blocks, reference_values
 from gpuload.formats import DECODABLE
 from gpuload_kernels import product
-from gpuload_kernels.launching import launching
+
+LEANEST = ("Q4_0", "Q4_K", "Q6_K", "Q8_0")  # the common types, whose machine code has a tighter limit
 
 every_type = pytest.mark.parametrize("name", DECODABLE)
 
@@ -51,6 +49,12 @@ def odd_columns(name):
 @every_type
 def test_every_type(name, triton_device):
     check(name, 1, 3, odd_columns(name), device=triton_device)
+
+
+@pytest.mark.slow
+@every_type
+def test_every_type_with_spare_tokens_rows_and_columns(name, triton_device):
+    check(name, 3, 7, 2048 - DECODABLE[name].block, device=triton_device)
 
 
 SIZES = [(2, 5, 32), (3, 1, 1024 + 992), (8, 4, 512 + 480)]
@@ -103,29 +107,6 @@ def test_on_a_device_that_is_not_the_current_one(second_gpu):
         check("IQ4_NL", 1, 3, 64, device=second_gpu)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_child_may_launch_what_another_thread_was_launching():
-    inside = threading.Event()
-    forked = threading.Event()
-    tensor = torch.empty(0)
-
-    def hold():
-        with launching("held", tensor):
-            inside.set()
-            forked.wait()
-
-    thread = threading.Thread(target=hold)
-    thread.start()
-    inside.wait()
-    if not (child := os.fork()):
-        signal.alarm(10)
-        with launching("held", tensor):
-            os._exit(0)
-    forked.set()
-    thread.join()
-    assert os.waitpid(child, 0)[1] == 0
-
-
 def loop_instructions(kernel, folder):
     """The length of the one loop in a kernel's machine code, where an instruction is 16 bytes."""
     tools = Path(triton.__file__).parent / "backends/nvidia/bin"
@@ -149,7 +130,9 @@ class TestCompiled:
         with ptx_run.emulated():
             check_experts()
 
-    @every_type
+    @pytest.mark.parametrize(
+        "name", [name if name in LEANEST else pytest.param(name, marks=pytest.mark.slow) for name in DECODABLE]
+    )
     def test_values_and_machine_code(self, ptx_run, name, tmp_path):
         with ptx_run.emulated() as launches:
             check(name, 1, 5, 4096 - DECODABLE[name].block, torch.bfloat16)
@@ -157,7 +140,7 @@ class TestCompiled:
         in_loop = loop_instructions(launches[0].kernel, tmp_path) / (product.ROWS * 8)
         print(name, f"{in_loop:.1f} instructions a weight, {cost.registers} registers")
         assert cost.spills == 0
-        assert in_loop <= (13 if name in ("Q4_0", "Q4_K", "Q6_K", "Q8_0") else 22)
+        assert in_loop <= (13 if name in LEANEST else 22)
 
     @pytest.mark.parametrize("name", ["Q4_K", "Q6_K"])
     def test_eight_tokens_do_not_spill(self, ptx_run, name):

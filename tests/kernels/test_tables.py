@@ -1,12 +1,14 @@
-"""Table kernels: a window's jobs in one launch, wherever their rows say."""
+"""The table kernels of `stack` and `blocks`: a window's jobs in one launch, wherever their rows say."""
 
 import itertools
 import re
+from typing import NamedTuple
 
 import pytest
 import torch
 
-from gpuload.formats import Scheme
+from gpuload.benchmarks.synthetic_blocks import random_blocks, reference_values
+from gpuload.formats import DECODABLE, Scheme
 from gpuload_kernels import blocks, scaled_table, stack, tables
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on overflow and NaN
@@ -25,11 +27,20 @@ def shifted(values, elements, device):
     return torch.cat([values.new_zeros(elements), values]).to(device)[elements:]
 
 
+class Job(NamedTuple):
+    source: torch.Tensor
+    target: torch.Tensor
+    values: int
+    run: int
+    loops: tuple[int, ...] = (1, 1, 0, 1, 0, 0)  # a single contiguous run
+
+
 def launch(kernel, jobs, device):
-    """Each job is its source, its target, its values in a run, and its loops. Returns the table afterwards."""
-    rows, tiles = [], 0
-    for source, target, run, loops in jobs:
-        row, own_tiles = kernel.row(tiles, source.data_ptr(), target.data_ptr(), source.numel(), run, loops)
+    """Returns the table afterwards."""
+    rows = []
+    tiles = 0
+    for job in jobs:
+        row, own_tiles = kernel.row(tiles, job.source.data_ptr(), job.target.data_ptr(), job.values, job.run, job.loops)
         rows.append(row)
         tiles += own_tiles
     table = torch.frombuffer(bytearray(b"".join(rows)), dtype=torch.uint8).to(device)
@@ -53,12 +64,12 @@ def check_flat_jobs(cases, wanted, device):
     for values, source_shift, target_shift in cases:
         start = start // 64 * 64 + 128 + target_shift * wanted.itemsize
         target = arena[start : start + len(values) * wanted.itemsize].view(wanted)
-        jobs.append((shifted(values, source_shift, device), target, len(values), (1, 1, 0, 1, 0, 0)))
+        jobs.append(Job(shifted(values, source_shift, device), target, len(values), len(values)))
         start += target.nbytes
     launch(stack.table_kernel(cases[0][0].dtype, wanted, device), jobs, device)
-    for (values, _, _), (_, target, _, _) in zip(cases, jobs, strict=True):
-        assert_cast(target, values)
-        target.view(torch.uint8).fill_(POISON)
+    for (values, _, _), job in zip(cases, jobs, strict=True):
+        assert_cast(job.target, values)
+        job.target.view(torch.uint8).fill_(POISON)
     assert (arena == POISON).all(), "wrote outside a job"
 
 
@@ -82,16 +93,36 @@ def test_three_loops_and_a_step_place_the_runs(triton_device):
     values = torch.arange(2 * 3 * 4 * 5.0).view(2, 3, 4, 5)
     target = torch.zeros(5, 3, 2, 4, dtype=torch.float16, device=triton_device).permute(2, 1, 3, 0)
     outer, middle, inner, step = target.stride()
-    job = (values.to(triton_device), target, 5, (step, 4, 2 * inner, 3, 2 * middle, 2 * outer))
+    job = Job(values.to(triton_device), target, values.numel(), 5, (step, 4, 2 * inner, 3, 2 * middle, 2 * outer))
     launch(stack.table_kernel(torch.float32, torch.float16, triton_device), [job], triton_device)
     assert_cast(target, values)
 
 
 def test_only_a_finite_value_that_becomes_infinite_flags_its_job(triton_device):
     sources = [torch.tensor([value], device=triton_device) for value in (65519.9, 65520.0, torch.inf, -1e9, torch.nan)]
-    jobs = [(source, source.half(), 1, (1, 1, 0, 1, 0, 0)) for source in sources]
+    jobs = [Job(source, source.half(), 1, 1) for source in sources]
     table = launch(stack.table_kernel(torch.float32, torch.float16, triton_device), jobs, triton_device)
     assert tables.overflowed(table) == [1, 3]
+
+
+@pytest.mark.parametrize("step", [1, 3])
+@pytest.mark.parametrize("name", ["Q4_K", "IQ4_NL"])
+def test_jobs_of_blocks(name, step, triton_device):
+    """Two jobs of two runs. A run is a tile and part of the next, and a gap follows it."""
+    run = 4096 + 256
+    block = DECODABLE[name].block
+    jobs = []
+    expected = []
+    for seed in range(2):
+        stored = random_blocks(name, 2 * run // block, seed)
+        target = torch.zeros(2, run + 8, step, dtype=torch.bfloat16, device=triton_device)
+        loops = (step, 2, target[0].nbytes, 1, 0, 0)
+        jobs.append(Job(torch.from_numpy(stored).to(triton_device), target, 2 * run, run, loops))
+        expected.append(torch.zeros_like(target, device="cpu"))
+        expected[-1][:, :run, 0] = torch.from_numpy(reference_values(name, stored)).view(2, run)
+    launch(blocks.table_kernel(name, torch.bfloat16, step == 1, triton_device), jobs, triton_device)
+    for job, values in zip(jobs, expected, strict=True):
+        assert_cast(job.target, values)
 
 
 def table_kernels():
