@@ -2,8 +2,6 @@
 
 import math
 import mmap
-import subprocess
-import sys
 import tempfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -14,59 +12,21 @@ import pytest
 import torch
 
 import gpuload_kernels
-from gpuload.benchmarks.synthetic_blocks import random_blocks, reference_values
-from gpuload.formats import DECODABLE, SCALED_NVFP4
-from gpuload.quant import blocks as twin
-from gpuload.quant import decode as decoding
-from gpuload.quant.tensor import dequantize, wrap
+from gpuload.benchmarks.synthetic_blocks import random_blocks
+from gpuload.formats import DECODABLE
 from gpuload_kernels import blocks as kernels
+from quant.block_checks import assert_same_bits, by_torch, check, hard_blocks, reference
 
 pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered:RuntimeWarning")
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-POISON, GUARD = 0x5A, 256
 every_type = pytest.mark.parametrize("name", DECODABLE)
+# For the costly checks: one type of each kind always, and the rest with the slow tests.
+every_type_if_slow = pytest.mark.parametrize(
+    "name",
+    [name if name in ("Q4_0", "Q4_K", "IQ3_S") else pytest.param(name, marks=pytest.mark.slow) for name in DECODABLE],
+)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-
-
-def hard_blocks(name, values=4096 + 3 * 256):
-    """Any bytes at all, so huge, subnormal and NaN scales too. The default fills a tile and part of the next."""
-    format = DECODABLE[name]
-    blocks = np.random.default_rng(0).integers(0, 256, (values // format.block, format.block_bytes), np.uint8)
-    # Scales sit at one end or the other. Zero ones show the sign of zero, and 0x7F is NVFP4's NaN.
-    for row, pair in zip(blocks, [(0, 0), (0, 0x80), (1, 0), (0x7F, 0xFF), (0xFF, 0x7B)], strict=False):
-        row[:4] = row[-4:] = pair * 2
-    return blocks
-
-
-def reference(name, blocks, dtype):
-    return torch.from_numpy(reference_values(name, blocks)).to(dtype)
-
-
-def assert_same_bits(got, expected):
-    got, expected = (
-        x.cpu().masked_fill(x.cpu().isnan(), math.nan).view(torch.int32 if x.itemsize == 4 else torch.int16)
-        for x in (got, expected)
-    )
-    torch.testing.assert_close(got, expected, rtol=0, atol=0)
-
-
-def check(decode, name, blocks, dtype, device="cpu", source_offset=0, out_offset=0):
-    """Decode between poisoned guards, and compare."""
-    expected = reference(name, blocks, dtype)
-    source = torch.zeros(source_offset + blocks.size, dtype=torch.uint8, device=device)[source_offset:]
-    source.copy_(torch.from_numpy(blocks).view(-1))
-    start = GUARD + out_offset * dtype.itemsize
-    memory = torch.full((start + expected.nbytes + GUARD,), POISON, dtype=torch.uint8, device=device)
-    out = memory[start:-GUARD].view(dtype).view(expected.shape)
-    decode(name, source, out)
-    assert_same_bits(out, expected)
-    assert (memory[:start] == POISON).all() and (memory[-GUARD:] == POISON).all()
-    assert np.array_equal(source.cpu().numpy(), blocks.ravel())
-
-
-def by_torch(name, blocks, out):
-    twin.decode_blocks(DECODABLE[name], blocks, out)
 
 
 def real_blocks(path):
@@ -90,7 +50,10 @@ def decode(backend):
 
 
 def test_the_kernels_cover_the_decodable_types():
-    assert {name: (format.block, format.block_bytes) for name, format in DECODABLE.items()} == kernels.SIZES
+    sizes = {name: (kind.values, kind.nbytes) for name, kind in kernels.TYPES.items()}
+    assert sizes == {name: (format.block, format.block_bytes) for name, format in DECODABLE.items()}
+    # A thread's 8 values lie in one block, and the product's shortest step is whole blocks.
+    assert all(kind.values % 8 == 0 and 256 % kind.values == 0 for kind in kernels.TYPES.values())
 
 
 @every_type
@@ -140,29 +103,6 @@ def test_many_threads(decode, device, monkeypatch):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(8)))
-
-
-@pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("name", ["Q5_0", "Q4_K", "IQ4_NL"])
-def test_torch_in_several_chunks(device, name, mode, threads, monkeypatch):
-    monkeypatch.setattr(twin, "CPU_CHUNK", 768)
-    monkeypatch.setattr(twin, "DEVICE_CHUNK", 768)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    with mode():
-        check(by_torch, name, hard_blocks(name), torch.bfloat16, device)
-
-
-def test_torch_leaves_the_thread_count_alone():
-    before = torch.get_num_threads()
-    check(by_torch, "Q4_K", random_blocks("Q4_K", 5000), torch.float32)
-    with ThreadPoolExecutor(1) as fresh:
-        assert torch.get_num_threads() == fresh.submit(torch.get_num_threads).result() == before
-
-
-def test_torch_does_not_import_triton():
-    code = "import sys; sys.modules['triton'] = None; import gpuload.quant.blocks"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_real_files(decode, backend, device, real):
@@ -259,8 +199,16 @@ def test_far_end(triton_device, sparse, monkeypatch):
 @pytest.mark.compiled
 class TestCompiled:
     @every_type
+    def test_every_type_compiles(self, compile_only, name):
+        format = DECODABLE[name]
+        with compile_only(90) as compiled:
+            blocks = torch.zeros(format.block_bytes, dtype=torch.uint8)
+            gpuload_kernels.dequantize(name, blocks, torch.empty(format.block, dtype=torch.bfloat16))
+        assert ".target sm_90" in compiled[0].asm["ptx"]
+
+    @every_type_if_slow
     @pytest.mark.parametrize("arch", [80, 90])
-    def test_compiles(self, compile_only, name, arch):
+    def test_every_dtype_compiles(self, compile_only, name, arch):
         format = DECODABLE[name]
         blocks = torch.zeros(format.block_bytes, dtype=torch.uint8)
         with compile_only(arch) as compiled:
@@ -275,7 +223,7 @@ class TestCompiled:
                 gpuload_kernels.dequantize("Q4_0", blocks[offset : offset + 18 * count], out[: 32 * count])
         assert len(compiled) == 5 and len(set(map(id, compiled))) == 1
 
-    @every_type
+    @every_type_if_slow
     @every_dtype
     def test_exact(self, ptx_run, name, dtype):
         with ptx_run.emulated():
@@ -319,16 +267,3 @@ class TestCompiled:
         print(name, cost)
         assert (cost.spills, cost.shared_bytes, cost.store_bits) == (0, 0, {128})
         assert cost.instructions <= (16 if name in ("Q4_0", "Q4_K") else 22)
-
-
-def test_nvfp4_times_a_scale_for_each_matrix(device, backend, monkeypatch):
-    monkeypatch.setattr(decoding, "_SCRATCH_VALUES", 3 * 128)
-    blocks, scales = random_blocks("NVFP4", 2 * 4 * 2).reshape(2, 4, -1), torch.tensor([[0.3], [77.7]])
-    expected = (reference("NVFP4", blocks, torch.float32) * scales[..., None]).bfloat16()
-    parts = {"blocks": torch.from_numpy(blocks).to(device), "scale": scales.to(device)}
-    weight = wrap(SCALED_NVFP4, parts, expected.shape, expected.shape, torch.bfloat16)
-    assert_same_bits(dequantize(weight, backend=backend), expected)
-    assert_same_bits(dequantize(weight[1, 2:], backend=backend), expected[1, 2:])
-    restore, arguments = weight.__reduce_ex__(2)
-    assert arguments[0] == 2
-    assert_same_bits(restore(*arguments).dequantize(), expected)

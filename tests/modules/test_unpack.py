@@ -61,13 +61,6 @@ def test_each_weight_is_freed_before_the_next_is_decoded(monkeypatch):
     assert alive == [3, 2, 1]
 
 
-def test_a_cast_shares_the_blocks_and_a_copy_does_not():
-    packed, _ = packed_weight()
-    assert packed.half().parts["blocks"] is packed.parts["blocks"]
-    for copy in packed.clone(), packed.to(packed.dtype, copy=True):
-        assert copy.parts["blocks"].data_ptr() != packed.parts["blocks"].data_ptr()
-
-
 @pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
 def test_saving_and_resizing_name_unpack(model, tmp_path):
     with pytest.raises(RuntimeError, match=r"gpuload\.unpack"):

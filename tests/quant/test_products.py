@@ -12,36 +12,36 @@ from torch.utils.flop_counter import FlopCounterMode
 import gpuload
 from files import Blocks, assert_same, randn
 from gpuload import QuantTensor
-from gpuload.formats import BLOCKS
-from gpuload.quant import backends
-from gpuload.quant import packed as packing
+from gpuload.formats import BLOCKS, DECODABLE
+from gpuload.quant import backends, products, views
 from gpuload.quant.tensor import wrap
+from quant.weights import pair
 
-pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")]
-
-
-def experts(transposed=False, format="Q8_0"):
-    """Three matrices of 12 by 64, packed and dense. If `transposed`, the blocks run down the columns of the weight."""
-    stored = Blocks.random(format, 3, 12, 64)
-    blocks = torch.from_numpy(stored.data).cuda()
-    dense = stored.values.mT.contiguous() if transposed else stored.values
-    packed = wrap(BLOCKS[format], {"blocks": blocks}, (3, 12, 64), dense.shape, torch.float32, transposed)
-    return packed, dense.cuda()
+pytestmark = pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 
 
 @pytest.fixture
-def decodes(monkeypatch):
-    """The sizes of the decoded copies."""
-    sizes = []
-    decode = packing.decode
+def fusing(triton_device, monkeypatch):
+    """A device that fuses products. The CPU stands in for CUDA if the kernels are interpreted."""
+    if triton_device.type == "cpu":
 
-    def spy(format, parts, out, backend):
-        sizes.append(out.numel())
-        decode(format, parts, out, backend)
+        def can_fuse(weight):
+            return weight.layout.format in DECODABLE and weight.layout.dtype in backends.KERNEL_DTYPES
 
-    monkeypatch.setattr(packing, "decode", spy)
-    monkeypatch.setattr("gpuload.quant.products.decode", spy)
-    return sizes
+        monkeypatch.setattr(products, "can_fuse", can_fuse)
+        monkeypatch.setattr(views, "can_fuse", can_fuse)
+        monkeypatch.setattr(backends, "choose_backend", lambda backend, device: "triton")
+        monkeypatch.setattr(backends, "_first_use", {triton_device: backends._WORKED})  # so that a failure raises
+    return triton_device
+
+
+def experts(device, transposed=False, format="Q8_0"):
+    """Three matrices of 12 by 64, packed and dense. If `transposed`, the blocks run down the columns of the weight."""
+    stored = Blocks.random(format, 3, 12, 64)
+    blocks = torch.from_numpy(stored.data).to(device)
+    dense = stored.values.mT.contiguous() if transposed else stored.values
+    packed = wrap(BLOCKS[format], {"blocks": blocks}, (3, 12, 64), dense.shape, torch.float32, transposed)
+    return packed, dense.to(device)
 
 
 @contextlib.contextmanager
@@ -63,6 +63,13 @@ def ends(w):
     return torch.tensor([1, 1, 4], dtype=torch.int32, device=w.device)
 
 
+def grouped_mm(x, w):
+    """Torch has none for float64, which the exact results need."""
+    if x.dtype == torch.float64:
+        return torch.einsum("tk,tkn->tn", x, w[[0, 2, 2, 2]]).contiguous()
+    return F.grouped_mm(x, w, offs=ends(w))
+
+
 # Each takes the experts, and `x(*shape)` for dense operands of their dtype.
 FUSED = {
     "linear": lambda w, x: F.linear(x(1, 2, 64), w[1]),
@@ -77,7 +84,9 @@ FUSED = {
     "mv": lambda w, x: w[2] @ x(64),
     "matmul that cannot fold": lambda w, x: x(2, 3, 64)[:, -1:] @ w[0].T,
     "bmm": lambda w, x: x(3, 2, 64) @ w.mT,
-    "bmm of picked experts": lambda w, x: torch.bmm(w[torch.tensor([2, 0, -1, 2]).cuda()], x(4, 64, 1)),
+    "eight tokens": lambda w, x: F.linear(x(8, 64), w[0]),
+    "grouped_mm": lambda w, x: grouped_mm(x(4, 64), w.mT),
+    "bmm of picked experts": lambda w, x: torch.bmm(w[torch.tensor([2, 0, -1, 2]).to(w.device)], x(4, 64, 1)),
 }
 DECODED = {
     "nine tokens": lambda w, x: F.linear(x(9, 64), w[0]),
@@ -96,21 +105,22 @@ DECODED = {
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("name", FUSED | DECODED)
-def test_products(name, mode, decodes):
-    packed, dense = experts()
+def test_products(name, mode, decodes, fusing):
+    packed, dense = experts(fusing)
     call = (FUSED | DECODED)[name]
     with mode():
-        got = call(packed, lambda *shape: randn(*shape).cuda())
-    exact = call(dense.double(), lambda *shape: randn(*shape).cuda().double())
+        got = call(packed, lambda *shape: randn(*shape).to(fusing))
+    exact = call(dense.double(), lambda *shape: randn(*shape).to(fusing).double())
     assert_near(got, exact)
     assert got.stride() == exact.stride()
     assert bool(decodes) == (name in DECODED)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.cuda
 def test_grouped_experts_need_nothing_from_the_host(transposed, decodes, monkeypatch):
     monkeypatch.setattr("gpuload_kernels.blocks._codebooks", {})
-    packed, dense = experts(transposed, "IQ4_NL")
+    packed, dense = experts("cuda", transposed, "IQ4_NL")
     if not transposed:
         packed, dense = packed.mT, dense.mT
     x = randn(4, 64).cuda()
@@ -123,9 +133,17 @@ def test_grouped_experts_need_nothing_from_the_host(transposed, decodes, monkeyp
         offs.tolist()
 
 
-def test_blocks_that_run_down_the_columns(decodes):
-    packed, dense = experts(transposed=True)
-    x = randn(2, 64).cuda()
+def test_a_grouped_product_decodes_only_the_experts_with_tokens(device, decodes):
+    packed, dense = (weights.bfloat16() for weights in pair(device, 5, 8, 256))
+    tokens, ends = randn(4, 256, dtype=torch.bfloat16).to(device), torch.tensor([0, 3, 3, 4, 4]).to(device, torch.int32)
+    tokens, ends = tokens.repeat(12, 1), ends * 12  # too many to fuse
+    assert_same(*(F.grouped_mm(tokens, weights.mT, offs=ends) for weights in (packed, dense)))
+    assert decodes == [2 * 8 * 256]
+
+
+def test_blocks_that_run_down_the_columns(decodes, fusing):
+    packed, dense = experts(fusing, transposed=True)
+    x = randn(2, 64).to(fusing)
     assert_near(x @ packed[1], x.double() @ dense[1].double())
     assert not decodes
     assert_near(x[:, :12] @ packed[1].T, x[:, :12].double() @ dense[1].double().T)
@@ -144,17 +162,18 @@ def test_blocks_that_run_down_the_columns(decodes):
         lambda w, x: F.grouped_mm(x, w.mT, offs=ends(x)[:2]),
     ],
 )
+@pytest.mark.cuda
 def test_operands_that_do_not_fit_raise_as_for_a_dense_weight(call):
-    for weight in experts():
+    for weight in experts("cuda"):
         with pytest.raises(RuntimeError):
             call(weight, randn(2, 64).cuda())
 
 
-def test_gradients_reach_the_input_and_the_bias(decodes):
+def test_gradients_reach_the_input_and_the_bias(decodes, fusing):
     gradients = []
-    for weight in experts():
-        x = randn(4, 64).cuda().requires_grad_()
-        bias = randn(12).cuda().requires_grad_()
+    for weight in experts(fusing):
+        x = randn(4, 64).to(fusing).requires_grad_()
+        bias = randn(12).to(fusing).requires_grad_()
         y = F.linear(x[:2], weight[0], bias).square().sum() + F.grouped_mm(x, weight.mT, offs=ends(x)).square().sum()
         assert not decodes or type(weight) is torch.Tensor
         gradients.append(torch.autograd.grad(y, [x, bias]))
@@ -162,8 +181,9 @@ def test_gradients_reach_the_input_and_the_bias(decodes):
         assert_near(got, exact)
 
 
+@pytest.mark.cuda
 def test_autocast_is_fused_and_shares_the_blocks(decodes):
-    packed, dense = (weight[0] for weight in experts())
+    packed, dense = (weight[0] for weight in experts("cuda"))
     x = randn(2, 64).cuda().requires_grad_()
     saved = []
     with torch.autocast("cuda", torch.bfloat16):
@@ -175,9 +195,9 @@ def test_autocast_is_fused_and_shares_the_blocks(decodes):
     assert not decodes
 
 
-def test_transforms_and_modes_still_see_linear():
-    packed, dense = (weight[0] for weight in experts())
-    x = randn(2, 64).cuda()
+def test_transforms_and_modes_still_see_linear(fusing):
+    packed, dense = (weight[0] for weight in experts(fusing))
+    x = randn(2, 64).to(fusing)
     exact = x.double() @ dense.double().T
     assert_near(torch.vmap(lambda row: F.linear(row, packed))(x), exact)
     with forward_ad.dual_level():
@@ -187,8 +207,8 @@ def test_transforms_and_modes_still_see_linear():
     assert counter.get_total_flops() == 2 * 2 * 64 * 12
 
 
-def test_torch_compile_fuses_a_few_tokens(decodes):
-    packed, dense = experts()
+def test_torch_compile_fuses_a_few_tokens(decodes, fusing):
+    packed, dense = experts(fusing)
 
     def layers(x, weight):
         chosen = weight[torch.arange(2, device=x.device)]
@@ -198,15 +218,16 @@ def test_torch_compile_fuses_a_few_tokens(decodes):
     torch.compiler.reset()
     compiled = torch.compile(layers, backend="aot_eager", fullgraph=True)
     for tokens in 2, 4, 20:  # the second recompiles with a symbolic size, which serves the third
-        x = randn(tokens, 64).cuda()
+        x = randn(tokens, 64).to(fusing)
         assert_near(compiled(x, packed), layers(x.double(), dense.double()))
         assert bool(decodes) == (tokens > 8)
 
 
 @pytest.mark.skipif("softcuda" in sys.modules, reason="the software driver has no graphs")
+@pytest.mark.cuda
 def test_the_first_use_may_be_in_a_cuda_graph(monkeypatch):
     monkeypatch.setattr("gpuload_kernels.blocks._codebooks", {})
-    packed, dense = experts(format="MXFP4")
+    packed, dense = experts("cuda", format="MXFP4")
     x = torch.zeros(4, 64, device="cuda")
     offs = ends(x)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -216,14 +237,16 @@ def test_the_first_use_may_be_in_a_cuda_graph(monkeypatch):
     assert_near(y, torch.einsum("tk,tnk->tn", x.double(), (dense[0] + dense[[0, 2, 2, 2]]).double()))
 
 
+@pytest.mark.cuda
 def test_without_triton_it_decodes_first(monkeypatch, decodes):
-    packed, dense = experts()
-    monkeypatch.setattr(backends, "_runs_on", {packed.device: "no compiler"})
+    packed, dense = experts("cuda")
+    monkeypatch.setattr(backends, "_first_use", {packed.device: "no compiler"})
     x = randn(2, 64).cuda()
     assert_same(F.linear(x, packed[0]), F.linear(x, dense[0]))
     assert decodes == [12 * 64]
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(("case", "way"), [("llama", None), ("mixtral", "grouped_mm"), ("mixtral", "batched_mm")])
 def test_a_packed_model_generates_what_its_dense_twin_does(case, way, converted, decodes):
     model = gpuload.from_pretrained(converted(case).q8, device="cuda", dtype=torch.float32, dequantize=False)

@@ -1,32 +1,13 @@
 import copy
-import io
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import gpuload
-from files import Blocks, assert_same, randn, raw_gguf, write_gguf
+from files import Blocks, assert_same, randn, raw_gguf
 from gpuload import QuantTensor
-from gpuload.quant import packed as implementation
-
-DATA = Path(__file__).parents[1] / "data"
-
-
-def pair(device, *shape, format="Q4_K"):
-    blocks = Blocks.random(format, *shape)
-    packed = QuantTensor.from_blocks(torch.from_numpy(blocks.data).to(device), format, shape)
-    return packed.float(), blocks.values.to(device)
-
-
-@pytest.fixture
-def decoded_elements(monkeypatch):
-    counts, decode = [], implementation.decode
-    monkeypatch.setattr(
-        implementation, "decode", lambda f, p, out, b: counts.append(out.numel()) or decode(f, p, out, b)
-    )
-    return counts
+from quant.weights import pair, saved_and_loaded
 
 
 def test_what_it_says_of_itself(device):
@@ -54,14 +35,16 @@ def test_dequantize(dtype, device, backend):
         (lambda w: QuantTensor.from_blocks(randn(72), "Q4_K", [2, 256]), "uint8"),
         (lambda w: gpuload.dequantize(w, out=randn(256, 2)), r"out must be .* \[2, 256\]"),
         (lambda w: gpuload.dequantize(w, torch.float16, out=randn(2, 256)), "out must be .*float16"),
+        (lambda w: QuantTensor.from_blocks(w.parts["blocks"].numpy(), "Q4_K", [2, 256]), r"not numpy\.ndarray"),
+        (lambda w: gpuload.dequantize(w, out=randn(2, 256).numpy()), "out must be a dense tensor, not ndarray"),
         (lambda w: gpuload.dequantize(w, out=w), "out must be a dense"),
         (lambda w: gpuload.dequantize(w, torch.int32), "floating"),
     ],
 )
-def test_wrong_arguments(call, message, decoded_elements):
+def test_wrong_arguments(call, message, decodes):
     with pytest.raises(ValueError, match=message):
         call(pair("cpu", 2, 256)[0])
-    assert not decoded_elements
+    assert not decodes
 
 
 @pytest.mark.parametrize(("format", "values", "nbytes"), [("Q8_1", 32, 36), ("Q8_K", 256, 292)])
@@ -74,37 +57,6 @@ def test_types_without_a_reference_load_packed_only(format, values, nbytes, tmp_
     for call in weight.dequantize, lambda: weight + 1, lambda: gpuload.load(tmp_path / "m.gguf"):
         with pytest.raises(gpuload.CheckpointError, match=f"{format} cannot be decoded"):
             call()
-
-
-VIEWS = [
-    lambda w: w[1],
-    lambda w: w[-1, 2],
-    lambda w: w[1:3],
-    lambda w: w[::2, 1:, 5:300:7],
-    lambda w: w[2].T,
-    lambda w: w.mT[1],
-    lambda w: w.view(12, 512)[3:7],
-    lambda w: w.chunk(2, dim=1)[1][2],
-    lambda w: w.unbind()[3][None].expand(2, 3, 512),
-    lambda w: w[2:2],
-    lambda w: w.detach()[3, 2, 511],
-]
-
-
-@pytest.mark.parametrize("made_in_inference", [False, True])
-@pytest.mark.parametrize("used_in_inference", [False, True])
-def test_views_stay_packed_and_refuse_writes(made_in_inference, used_in_inference, device):
-    with torch.inference_mode(made_in_inference):
-        packed, dense = pair(device, 4, 3, 512)
-    for view in VIEWS:
-        with torch.inference_mode(used_in_inference):
-            assert isinstance(view(packed), QuantTensor)
-            assert_same(view(packed), view(dense))
-            assert_same(view(packed) * 2, view(dense) * 2)
-            assert_same(view(packed).to(torch.float16).clone(), view(dense).half())
-            with pytest.raises(RuntimeError, match="read-only"):
-                view(packed).zero_()
-    assert_same(packed, dense)
 
 
 @pytest.mark.parametrize(
@@ -127,37 +79,6 @@ def test_writing_raises(write):
     assert_same(packed, dense)
 
 
-def test_indexing_an_expert_copies_nothing_and_decodes_only_it(tmp_path, device, decoded_elements):
-    experts = {f"experts.{n}.w": Blocks.random("Q5_0", 4, 64, seed=n) for n in range(3)}
-    stored = {name.replace("experts", "blk.0.ffn_up").replace(".w", ".weight"): t for name, t in experts.items()}
-    (stacked,) = gpuload.load(write_gguf(tmp_path / "m.gguf", stored, "olmoe"), device, dequantize=False).values()
-    assert stacked[2].parts["blocks"].data_ptr() == stacked.parts["blocks"][2].data_ptr()
-    assert stacked[2].parts["blocks"].shape == (4, 44)
-    assert_same(stacked[2], experts["experts.2.w"].values.bfloat16())
-    assert_same(stacked[torch.tensor([-2], device=device)], experts["experts.1.w"].values.bfloat16()[None])
-    assert decoded_elements == [256, 256]
-
-
-def test_a_grouped_product_decodes_only_the_experts_with_tokens(device, decoded_elements):
-    packed, dense = (weights.bfloat16() for weights in pair(device, 5, 8, 256))
-    tokens, ends = randn(4, 256, dtype=torch.bfloat16).to(device), torch.tensor([0, 3, 3, 4, 4]).to(device, torch.int32)
-    tokens, ends = tokens.repeat(12, 1), ends * 12  # too many to fuse
-    assert_same(*(F.grouped_mm(tokens, weights.mT, offs=ends) for weights in (packed, dense)))
-    assert decoded_elements == [2 * 8 * 256]
-
-
-def test_embedding_decodes_only_its_rows(device, decoded_elements):
-    packed, dense = pair(device, 50, 256)
-    ids = torch.tensor([[49, 0, 7], [7, 7, 1]], device=device)
-    assert_same(F.embedding(ids, packed), dense[ids])
-    assert decoded_elements == [6 * 256]
-    assert_same(F.embedding(ids[0, 0], packed), dense[49])
-    assert_same(F.embedding(ids[:0], packed), dense[ids[:0]])
-    assert_same(F.embedding(ids, packed.T), dense.T[ids])
-    with pytest.raises(IndexError):
-        F.embedding(torch.tensor([-1]), packed.cpu())
-
-
 def network(table, matrix):
     layers = torch.nn.Sequential(torch.nn.Embedding(8, 256), torch.nn.Linear(256, 5, bias=False))
     layers[0].weight, layers[1].weight = (torch.nn.Parameter(t, requires_grad=False) for t in (table, matrix))
@@ -168,11 +89,6 @@ def network(table, matrix):
 def networks(device):
     packed, dense = zip(pair(device, 8, 256), pair(device, 5, 256, format="Q8_0"), strict=True)
     return network(*packed), network(*dense), torch.tensor([[1, 7, 3] * 3], device=device)  # too many to fuse
-
-
-def saved_and_loaded(value, **options):
-    torch.save(value, buffer := io.BytesIO())
-    return torch.load(io.BytesIO(buffer.getvalue()), **options)
 
 
 def test_as_a_parameter(networks):
@@ -201,23 +117,13 @@ def test_autograd_passes_through_and_saves_no_dense_weight(device):
     assert_same(*(torch.autograd.grad(y, x)[0] for y in (total, F.linear(x, dense).sum())))
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_torch_compile(networks, compiler):
     packed, dense, ids = networks
     torch.compiler.reset()
     compiled = torch.compile(packed, backend=compiler, fullgraph=True)
     for batch in ids, ids.repeat(2, 2), ids.repeat(3, 3):  # a second shape recompiles with symbolic sizes
         torch.testing.assert_close(compiled(batch), dense(batch))
-
-
-def test_files_saved_in_format_1_still_open():
-    saved = torch.load(DATA / "quant_tensors_v1.pt")
-    assert {name: t.format for name, t in saved["packed"].items()} == {
-        "blocks": "Q4_0",
-        "view": "Q4_0",
-        "scaled": "FP8",
-    }
-    assert_same(saved["packed"], saved["dense"])
 
 
 @pytest.mark.cuda

@@ -13,7 +13,6 @@ import torch
 from torch.utils import dlpack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import gpuload
 from files import Blocks, assert_same, randn
 from gpuload import QuantTensor
 from gpuload.formats import BLOCKS
@@ -279,46 +278,3 @@ def test_packed_data_may_replace_packed_data(device):
     assert (weight.format, weight.dtype, weight.shape) == ("Q4_0", torch.float16, (64,))
     assert isinstance(weight, torch.nn.Parameter)
     assert_same(weight + 0, other.values[1].half() + 0)
-
-
-@pytest.fixture
-def default_float64():
-    torch.set_default_dtype(torch.float64)
-    yield
-    torch.set_default_dtype(torch.float32)
-
-
-MODES = {
-    "autocast to bfloat16": lambda device: torch.autocast(device.type, torch.bfloat16),
-    "autocast to float16": lambda device: torch.autocast(device.type, torch.float16),
-    "another default device": lambda device: torch.device("meta"),
-    "inference": lambda device: torch.inference_mode(),
-}
-
-
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("format", ["Q4_0", "Q5_1", "Q3_K", "Q4_K", "IQ2_XS"])
-def test_no_mode_changes_a_decode(format, mode, device, backend, default_float64, monkeypatch):
-    monkeypatch.setattr("gpuload_kernels.blocks._codebooks", {})
-    stored = Blocks.random(format, 2, 256)
-    blocks = torch.from_numpy(stored.data).to(device)
-    with MODES[mode](device):
-        packed = QuantTensor.from_blocks(blocks, format, (2, 256))
-        decoded = [gpuload.dequantize(packed, torch.float16, backend=backend), packed.half()[:, ::2].contiguous()]
-    assert_same(decoded[0], stored.values.half())
-    assert_same(decoded[1], stored.values.half()[:, ::2])
-
-
-def test_flushing_subnormals_does_not_change_a_decode():
-    stored = Blocks.random("MXFP4", 2, 32)
-    stored.data[:, 0] = 1  # a scale of 2^-127
-    expected = stored.values
-    packed = QuantTensor.from_blocks(torch.from_numpy(stored.data), "MXFP4", (2, 32))
-    if not torch.set_flush_denormal(True):
-        pytest.skip("this processor cannot flush them")
-    try:
-        decoded = packed.dequantize(torch.float32)
-        assert torch.tensor(1e-30) * 1e-10 == 0  # the caller's mode is back
-    finally:
-        torch.set_flush_denormal(False)
-    assert_same(decoded, expected)

@@ -1,13 +1,14 @@
-"""GGUF blocks to floats in plain torch: the twin of `gpuload_kernels.dequantize`, which documents the layouts.
+"""GGUF blocks to floats in plain torch: the twin of `gpuload_kernels.dequantize`.
 
-A decoder takes blocks [n, block_bytes] and returns integer codes [n, block], float32 scales [n, groups], and float32
-offsets like the scales or None. A value is code * scale + offset.
+A decoder takes n blocks, as uint8 [n, block_bytes], and returns their `Fields`. It names a block's fields as ggml does,
+and as `gpuload_kernels.linear` lists them. Codes are unpacked to a byte each, and handled as int64 words of eight.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -17,153 +18,222 @@ from torch import Tensor
 from gpuload.formats import Format
 from gpuload.runtime.native import CAN_RUN_ALONE, run_alone
 
-Fields = tuple[Tensor, Tensor, Tensor | None]
-
 # Values decoded at a time. On a CPU the temporaries should stay in cache; elsewhere, launches should be few.
-CPU_CHUNK, DEVICE_CHUNK = 1 << 19, 1 << 23
+CPU_CHUNK = 1 << 19
+DEVICE_CHUNK = 1 << 23
 _MOST_THREADS = 8  # they share the GIL between operations
-_EACH_BYTE = 0x0101010101010101
+
+_EACH_BYTE = 0x0101010101010101  # multiplying a byte by this repeats it in every byte of a word
+_BIT_K_OF_BYTE_K = 0x8040201008040201 - (1 << 64)  # as int64
+
+
+class Fields(NamedTuple):
+    """A value is `code * scale + offset`, with the scale and offset of its group."""
+
+    codes: Tensor  # integers, [n, block]
+    scales: Tensor  # float32, [n, groups]
+    offsets: Tensor | None = None  # float32, [n, groups]
 
 
 def decode_blocks(format: Format, blocks: Tensor, out: Tensor) -> None:
-    """Decode flat uint8 `blocks` into contiguous `out`, as `gguf.quants` does, rounding once. Checks nothing."""
-    blocks, out = blocks.view(-1, format.block_bytes), out.view(-1, format.block)
+    """Decode flat uint8 `blocks` into contiguous `out`, as `gguf.quants` does, rounding once."""
+    blocks = blocks.view(-1, format.block_bytes)
+    out = out.view(len(blocks), format.block)
     threads = min(torch.get_num_threads(), out.numel() // CPU_CHUNK, _MOST_THREADS)
     if not out.is_cpu or threads < 2 or not CAN_RUN_ALONE:
-        return _decode_chunks(format, blocks, out)
+        _decode_in_chunks(format, blocks, out)
+        return
 
-    def decode_share(source: Tensor, target: Tensor) -> None:
+    def decode_share(some_blocks: Tensor, some_out: Tensor) -> None:
         run_alone()
-        with torch.inference_mode():  # may write to any tensor
-            _decode_chunks(format, source, target)
+        with torch.inference_mode():  # which may write to any tensor, whatever mode made it
+            _decode_in_chunks(format, some_blocks, some_out)
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(decode_share, blocks.chunk(threads), out.chunk(threads)))
 
 
-def _decode_chunks(format: Format, blocks: Tensor, out: Tensor) -> None:
-    chunk = (CPU_CHUNK if out.is_cpu else DEVICE_CHUNK) // format.block
-    scratch = out.new_empty(out[:chunk].shape, dtype=torch.float32)
-    for start in range(0, len(blocks), chunk):
-        source, target = blocks[start : start + chunk], out[start : start + chunk]
-        if format.name not in DECODERS:
-            target.copy_(_reference(format, source))
-            continue
-        if source.data_ptr() % 2 or source.storage_offset() % 2:
-            source = source.clone()
-        codes, scales, offsets = DECODERS[format.name](source)
-        values = scratch[: len(target)].copy_(codes)
-        groups = values.view(*scales.shape, -1).mul_(scales.unsqueeze(2))
-        if offsets is not None:
-            groups.add_(offsets.unsqueeze(2))
-        target.copy_(values)
+def _decode_in_chunks(format: Format, blocks: Tensor, out: Tensor) -> None:
+    """`blocks` is [n, block_bytes], and `out` is [n, block]."""
+    chunk_values = CPU_CHUNK if out.is_cpu else DEVICE_CHUNK
+    chunk_blocks = chunk_values // format.block
+    scratch = out.new_empty(out[:chunk_blocks].shape, dtype=torch.float32)
+    for start in range(0, len(blocks), chunk_blocks):
+        chunk = slice(start, start + chunk_blocks)
+        if format.name in DECODERS:
+            values = _by_torch(format, blocks[chunk], scratch)
+        else:
+            values = _by_gguf(format, blocks[chunk])
+        out[chunk].copy_(values)
 
 
-def _reference(format: Format, blocks: Tensor) -> Tensor:
-    # As one row, because gguf.quants loops over rows in Python.
+def _by_torch(format: Format, blocks: Tensor, scratch: Tensor) -> Tensor:
+    """The blocks' float32 values, in the first rows of `scratch`."""
+    if blocks.data_ptr() % 2 or blocks.storage_offset() % 2:
+        blocks = blocks.clone()  # decoders view pairs of bytes as 16-bit numbers
+    fields = DECODERS[format.name](blocks)
+    values = scratch[: len(blocks)].copy_(fields.codes)
+    groups = values.view(*fields.scales.shape, -1)
+    groups *= fields.scales.unsqueeze(2)
+    if fields.offsets is not None:
+        groups += fields.offsets.unsqueeze(2)
+    return values
+
+
+def _by_gguf(format: Format, blocks: Tensor) -> Tensor:
+    """The blocks' float32 values, on the host."""
+    one_row = blocks.cpu().numpy().reshape(1, -1)  # gguf.quants loops over rows in Python
     with np.errstate(all="ignore"):
-        values = gguf.quants.dequantize(blocks.cpu().numpy().reshape(1, -1), gguf.GGMLQuantizationType[format.name])
+        values = gguf.quants.dequantize(one_row, gguf.GGMLQuantizationType[format.name])
     return torch.from_numpy(values).view(-1, format.block)
 
 
 def _half(blocks: Tensor, offset: int) -> Tensor:
+    """The float16 at that offset of each block, as float32 [n, 1]."""
     return blocks[:, offset : offset + 2].view(torch.float16).float()
 
 
 def _gathered(field: Tensor) -> Tensor:
-    """A field of every block, contiguous and aligned for any view."""
+    """A copy of a field of every block, contiguous and aligned for any view. Pairs of bytes copy faster than bytes."""
     return field.view(torch.int16).clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
-def _planes(packed: Tensor, bits: int, size: int) -> Tensor:
-    """Unpack codes stored in planes of `size` to a byte each, and return those as int64 words of eight."""
-    words = _gathered(packed).view(-1).view(torch.int64)
-    planes = [(words >> shift if shift else words).view(-1, size // 8) for shift in range(0, 8, bits)]
-    if size == 16:
-        planes = [plane.view(torch.complex128) for plane in planes]  # rows of one element stack three times faster
-    codes = torch.stack(planes, dim=1).view(len(packed), -1).view(torch.int64)
-    return codes.bitwise_and_(_EACH_BYTE * ((1 << bits) - 1))
+def _planar(field: Tensor, bits: int, plane: int) -> Tensor:
+    """Unpack codes that are stored in planes, to words.
+
+    `plane` bytes hold `plane` codes in their lowest bits, the next `plane` codes in the bits above, and so on.
+    """
+    words = _gathered(field).view(-1).view(torch.int64).view(-1, plane // 8)
+    planes = [words]
+    for shift in range(bits, 8, bits):
+        planes.append(words >> shift)
+    if plane == 16:  # as a single element of 16 bytes, a row stacks three times faster
+        planes = [rows.view(torch.complex128) for rows in planes]
+    codes = torch.stack(planes, dim=1).view(len(field), -1).view(torch.int64)
+    codes &= _EACH_BYTE * ((1 << bits) - 1)
+    return codes
 
 
-def _bits(packed: Tensor) -> Tensor:
-    """Unpack single bits, stored in order, as `_planes` does."""
-    # Copy a byte to all eight, keep bit k in byte k, and carry that to the top of its byte.
-    words = _gathered(packed).long().mul_(_EACH_BYTE).bitwise_and_(0x8040201008040201 - (1 << 64))
-    return words.add_(_EACH_BYTE * 0x7F).bitwise_right_shift_(7).bitwise_and_(_EACH_BYTE)
+def _bits(field: Tensor) -> Tensor:
+    """Unpack single bits that are stored in order, to words."""
+    words = _gathered(field).long()
+    words *= _EACH_BYTE
+    words &= _BIT_K_OF_BYTE_K
+    words += _EACH_BYTE * 0x7F  # a byte that is not zero carries into its top bit
+    words >>= 7
+    words &= _EACH_BYTE
+    return words
 
 
-def _codes(words: Tensor, zero: int = 0) -> Tensor:
-    return words.view(torch.int8).sub_(zero) if zero else words.view(torch.int8)
+def _centred(words: Tensor, zero: int) -> Tensor:
+    """The bytes of `words` as int8 codes, minus `zero`. This changes `words`."""
+    codes = words.view(torch.int8)
+    if zero:
+        codes -= zero
+    return codes
 
 
 def _scales_and_offsets(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    # A row for each word of the header, because operations along short rows are slow.
-    words = _gathered(blocks[:, :16]).view(torch.int32).T.clone(memory_format=torch.contiguous_format)
-    halves, sixes, nibbles = words[0], words[1:3], words[3]
-    last_four = torch.stack([nibbles, nibbles >> 4]).bitwise_and_(0x0F0F0F0F).bitwise_or_(sixes >> 2 & 0x30303030)
-    both = torch.stack([sixes & 0x3F3F3F3F, last_four], dim=2).view(torch.uint8).float()
-    scales, mins = both.mul_(halves.view(torch.float16).view(-1, 2).float().T.unsqueeze(2))
+    """From the start of Q4_K and Q5_K, as in ggml's get_scale_min_k4: each is [n, 8]."""
+    # [4 words, n], because operations along short rows are slow. Each word serves four groups at once.
+    header = _gathered(blocks[:, :16]).view(torch.int32).T.clone(memory_format=torch.contiguous_format)
+    d_and_dmin = header[0].view(torch.float16).view(-1, 2).float().T  # [2, n]
+    scale_and_min_bytes = header[1:3]  # [2, n]
+    nibbles = header[3]
+
+    first_four = scale_and_min_bytes & 0x3F3F3F3F
+    last_four = torch.stack([nibbles, nibbles >> 4])
+    last_four &= 0x0F0F0F0F
+    last_four |= (scale_and_min_bytes >> 2) & 0x30303030  # each byte's top two bits, moved to just above a nibble
+    all_eight = torch.stack([first_four, last_four], dim=2).view(torch.uint8).float()  # [2, n, 8]
+    all_eight *= d_and_dmin.unsqueeze(2)
+    scales, mins = all_eight
     return scales, mins.neg_()
 
 
 def _q1_0(blocks: Tensor) -> Fields:
-    return _codes(_bits(blocks[:, 2:]).mul_(2), 1), _half(blocks, 0), None
+    qs = _bits(blocks[:, 2:])
+    return Fields(_centred(qs.mul_(2), zero=1), scales=_half(blocks, 0))
 
 
 def _q2_0(blocks: Tensor) -> Fields:
     # Spread each byte over four: first its nibbles, and then their halves.
-    words = _gathered(blocks[:, 2:]).int()
-    words = (words | (words << 12)) & 0x000F000F
-    words = (words | (words << 6)) & 0x03030303
-    return _codes(words, 1), _half(blocks, 0), None
+    qs = _gathered(blocks[:, 2:]).int()
+    qs = (qs | (qs << 12)) & 0x000F000F
+    qs = (qs | (qs << 6)) & 0x03030303
+    return Fields(_centred(qs, zero=1), scales=_half(blocks, 0))
 
 
 def _q4_0(blocks: Tensor) -> Fields:
-    return _codes(_planes(blocks[:, 2:], 4, 16), 8), _half(blocks, 0), None
+    qs = _planar(blocks[:, 2:], bits=4, plane=16)
+    return Fields(_centred(qs, zero=8), scales=_half(blocks, 0))
 
 
 def _q4_1(blocks: Tensor) -> Fields:
-    return _codes(_planes(blocks[:, 4:], 4, 16)), _half(blocks, 0), _half(blocks, 2)
+    qs = _planar(blocks[:, 4:], bits=4, plane=16)
+    return Fields(_centred(qs, zero=0), scales=_half(blocks, 0), offsets=_half(blocks, 2))
 
 
 def _q5_0(blocks: Tensor) -> Fields:
-    codes = _planes(blocks[:, 6:], 4, 16).add_(_bits(blocks[:, 2:6]), alpha=16)
-    return _codes(codes, 16), _half(blocks, 0), None
+    qh = _bits(blocks[:, 2:6])
+    qs = _planar(blocks[:, 6:], bits=4, plane=16)
+    codes = qs.add_(qh, alpha=1 << 4)
+    return Fields(_centred(codes, zero=16), scales=_half(blocks, 0))
 
 
 def _q5_1(blocks: Tensor) -> Fields:
-    codes = _planes(blocks[:, 8:], 4, 16).add_(_bits(blocks[:, 4:8]), alpha=16)
-    return _codes(codes), _half(blocks, 0), _half(blocks, 2)
+    qh = _bits(blocks[:, 4:8])
+    qs = _planar(blocks[:, 8:], bits=4, plane=16)
+    codes = qs.add_(qh, alpha=1 << 4)
+    return Fields(_centred(codes, zero=0), scales=_half(blocks, 0), offsets=_half(blocks, 2))
 
 
 def _q8_0(blocks: Tensor) -> Fields:
-    return blocks[:, 2:].view(torch.int8), _half(blocks, 0), None
+    return Fields(blocks[:, 2:].view(torch.int8), scales=_half(blocks, 0))
 
 
 def _q2_k(blocks: Tensor) -> Fields:
-    both = blocks[:, :16]
-    return _codes(_planes(blocks[:, 16:80], 2, 32)), _half(blocks, 80) * (both & 15), -_half(blocks, 82) * (both >> 4)
+    scales_and_mins = blocks[:, :16]
+    qs = _planar(blocks[:, 16:80], bits=2, plane=32)
+    d = _half(blocks, 80)
+    dmin = _half(blocks, 82)
+    return Fields(_centred(qs, zero=0), scales=d * (scales_and_mins & 0xF), offsets=-dmin * (scales_and_mins >> 4))
 
 
 def _q3_k(blocks: Tensor) -> Fields:
-    codes = _planes(blocks[:, 32:96], 2, 32).add_(_planes(blocks[:, :32], 1, 32), alpha=4)
-    top = torch.cat([blocks[:, 104:108] >> shift & 3 for shift in range(0, 8, 2)], dim=1)
-    scales = _codes(_planes(blocks[:, 96:104], 4, 8) | top.view(torch.int64) << 4, 32)
-    return _codes(codes, 4), _half(blocks, 108) * scales, None
+    hmask = _planar(blocks[:, :32], bits=1, plane=32)
+    qs = _planar(blocks[:, 32:96], bits=2, plane=32)
+    codes = qs.add_(hmask, alpha=1 << 2)
+
+    scales_low = _planar(blocks[:, 96:104], bits=4, plane=8)
+    high_planes = [(blocks[:, 104:108] >> shift) & 3 for shift in (0, 2, 4, 6)]  # too short for `_planar`
+    scales_high = torch.cat(high_planes, dim=1).view(torch.int64)
+    scales = _centred(scales_low | (scales_high << 4), zero=32)
+    d = _half(blocks, 108)
+    return Fields(_centred(codes, zero=4), scales=d * scales)
 
 
 def _q4_k(blocks: Tensor) -> Fields:
-    return _codes(_planes(blocks[:, 16:], 4, 32)), *_scales_and_offsets(blocks)
+    scales, offsets = _scales_and_offsets(blocks)
+    qs = _planar(blocks[:, 16:], bits=4, plane=32)
+    return Fields(_centred(qs, zero=0), scales, offsets)
 
 
 def _q5_k(blocks: Tensor) -> Fields:
-    codes = _planes(blocks[:, 48:], 4, 32).add_(_planes(blocks[:, 16:48], 1, 32), alpha=16)
-    return _codes(codes), *_scales_and_offsets(blocks)
+    scales, offsets = _scales_and_offsets(blocks)
+    qh = _planar(blocks[:, 16:48], bits=1, plane=32)
+    qs = _planar(blocks[:, 48:], bits=4, plane=32)
+    codes = qs.add_(qh, alpha=1 << 4)
+    return Fields(_centred(codes, zero=0), scales, offsets)
 
 
 def _q6_k(blocks: Tensor) -> Fields:
-    codes = _planes(blocks[:, :128], 4, 64).add_(_planes(blocks[:, 128:192], 2, 32), alpha=16)
-    return _codes(codes, 32), _half(blocks, 208) * blocks[:, 192:208].view(torch.int8), None
+    ql = _planar(blocks[:, :128], bits=4, plane=64)
+    qh = _planar(blocks[:, 128:192], bits=2, plane=32)
+    codes = ql.add_(qh, alpha=1 << 4)
+    scales = blocks[:, 192:208].view(torch.int8)
+    d = _half(blocks, 208)
+    return Fields(_centred(codes, zero=32), scales=d * scales)
 
 
 # The other types go through gguf.quants, on the host.

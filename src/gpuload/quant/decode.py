@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import torch
 
 from gpuload.errors import CheckpointError
-from gpuload.formats import BLOCKS, DECODABLE, SCALED_NVFP4, Format
+from gpuload.formats import BLOCKS, DECODABLE, SCALED_NVFP4, Format, Scheme
 from gpuload.quant.backends import KERNEL_DTYPES, kernels, plain_arithmetic, with_triton
 from gpuload.quant.blocks import decode_blocks
 from gpuload.quant.scaled import decode_scaled
 
-_SCRATCH_VALUES = 1 << 23
+_SCRATCH_VALUES = 1 << 23  # how many float32 values `_decode_then_scale` holds at a time
 
 
 def exact_dtype(wanted: torch.dtype) -> torch.dtype:
@@ -31,33 +31,43 @@ def undecodable(format: Format) -> str | None:
 
 
 def decode(format: Format, parts: Mapping[str, torch.Tensor], out: torch.Tensor, backend: str) -> None:
-    """Fill a contiguous `out` of a kernel dtype. A scaled format's is [..., N, K], with its parts batched alike."""
+    """Fill `out`, which is contiguous and has one of KERNEL_DTYPES, from a format's parts by name.
+
+    For a scaled format, `out` is [..., N, K], and each part has the same leading dimensions.
+    """
     if cause := undecodable(format):
         raise CheckpointError(cause)
     if not out.numel():
         return
     if format == SCALED_NVFP4:
-        return _decode_then_scale(BLOCKS[format.name], parts["blocks"], parts["scale"], out, backend)
-    if format.scheme:
-        out = out.view(-1, *out.shape[-2:])
-        inputs = by_role(format, parts, out.shape)
+        _decode_then_scale(BLOCKS[format.name], parts["blocks"], parts["scale"], out, backend)
+    elif format.scheme:
+        matrices = out.view(-1, *out.shape[-2:])
+        _decode_scaled(format.scheme, by_role(format, parts, matrices.shape), matrices, backend)
     else:
-        inputs = {"blocks": parts["blocks"].reshape(-1)}
+        _decode_blocks(format, parts["blocks"], out, backend)
 
-    def by_triton() -> bool:
-        if format.scheme:
-            kernels("scaled").dequantize_scaled(format.scheme, out, **inputs)
-        else:
-            kernels("blocks").dequantize(format.name, inputs["blocks"], out)
-        return True
 
-    if with_triton(backend, out.device, by_triton):
-        return
-    with plain_arithmetic(out.device):
-        if format.scheme:
-            decode_scaled(format.scheme, out, **inputs)
-        else:
-            decode_blocks(format, inputs["blocks"], out)
+def _decode_blocks(format: Format, blocks: torch.Tensor, out: torch.Tensor, backend: str) -> None:
+    flat_blocks = blocks.reshape(-1)
+
+    def by_triton() -> torch.Tensor:
+        kernels("blocks").dequantize(format.name, flat_blocks, out)
+        return out
+
+    if with_triton(backend, out.device, by_triton) is None:
+        with plain_arithmetic(out.device):
+            decode_blocks(format, flat_blocks, out)
+
+
+def _decode_scaled(scheme: Scheme, parts_by_role: Mapping[str, torch.Tensor], out: torch.Tensor, backend: str) -> None:
+    def by_triton() -> torch.Tensor:
+        kernels("scaled").dequantize_scaled(scheme, out, **parts_by_role)
+        return out
+
+    if with_triton(backend, out.device, by_triton) is None:
+        with plain_arithmetic(out.device):
+            decode_scaled(scheme, out, **parts_by_role)
 
 
 def _decode_then_scale(
@@ -67,33 +77,44 @@ def _decode_then_scale(
     *_, rows, columns = out.shape
     out = out.view(-1, columns)
     blocks = blocks.reshape(len(out), -1)
-    row_scales = scales.reshape(-1, 1).repeat_interleave(rows, 0)
-    step = max(_SCRATCH_VALUES // columns, 1)
-    scratch = torch.empty_like(out[:step], dtype=torch.float32)
-    for start in range(0, len(out), step):
-        some = slice(start, start + step)
-        values = scratch[: len(out[some])]
-        decode(format, {"blocks": blocks[some]}, values, backend)
+    row_scales = scales.reshape(-1, 1).repeat_interleave(rows, dim=0)
+
+    chunk_rows = max(_SCRATCH_VALUES // columns, 1)
+    scratch = torch.empty_like(out[:chunk_rows], dtype=torch.float32)
+    for start in range(0, len(out), chunk_rows):
+        chunk = slice(start, start + chunk_rows)
+        unscaled = scratch[: len(out[chunk])]
+        _decode_blocks(format, blocks[chunk], unscaled, backend)
         with plain_arithmetic(out.device):
-            torch.mul(values, row_scales[some], out=out[some])
+            torch.mul(unscaled, row_scales[chunk], out=out[chunk])
 
 
 def by_role(format: Format, parts: Mapping[str, torch.Tensor], shape: torch.Size) -> dict[str, torch.Tensor]:
-    """The parts of [batch, N, K] scaled values, each as the three-dimensional tensor that the decoders take."""
+    """The parts of [batch, N, K] scaled values as the decoders take them: contiguous, [batch, rows, columns]."""
     assert format.scheme
-    batch, n, k = shape
+    batch, outputs, inputs = shape
     stored = {part.role: parts[part.name] for part in format.parts}
-    if format.scheme.code == "table":  # its other parts are flat
-        return {
-            role: part.reshape(batch, n if role == "codes" else 1, -1).contiguous() for role, part in stored.items()
-        }
-    block_rows, _ = format.scheme.block
-    code_rows = n // 2 if format.scheme.code == "int4" else n
-    scale_rows = math.ceil(n / block_rows) if block_rows else 1
-    groups = stored["scales"].numel() // (batch * scale_rows)
-    shapes = {
-        "rows": {"codes": (code_rows, -1), "scales": (scale_rows, groups), "zeros": (-1, groups)},
-        "awq": {"codes": (k, -1), "scales": (groups, n), "zeros": (groups, -1)},
-        "gptq": {"codes": (-1, n), "scales": (groups, n), "zeros": (groups, -1)},
-    }[format.scheme.packing]
-    return {role: part.reshape(batch, *shapes.get(role, (1, -1))).contiguous() for role, part in stored.items()}
+    scale_count = stored["scales"].numel() // batch
+    matrix_shapes = _matrix_shapes(format.scheme, outputs, inputs, scale_count)
+
+    result = {}
+    for role, part in stored.items():
+        matrix_shape = matrix_shapes.get(role, (1, -1))  # any other part is a single row
+        result[role] = part.reshape(batch, *matrix_shape).contiguous()
+    return result
+
+
+def _matrix_shapes(scheme: Scheme, outputs: int, inputs: int, scale_count: int) -> dict[str, tuple[int, int]]:
+    """The shapes of one matrix's two-dimensional parts, by role. A packed dimension is -1."""
+    if scheme.code == "table":  # its blocks run on from one row into the next, so its scales are flat
+        return {"codes": (outputs, -1)}
+
+    block_rows, _ = scheme.block
+    scale_rows = math.ceil(outputs / block_rows) if block_rows else 1
+    groups = scale_count // scale_rows
+    if scheme.packing == "awq":
+        return {"codes": (inputs, -1), "scales": (groups, outputs), "zeros": (groups, -1)}
+    if scheme.packing == "gptq":
+        return {"codes": (-1, outputs), "scales": (groups, outputs), "zeros": (groups, -1)}
+    code_rows = outputs // 2 if scheme.code == "int4" else outputs  # int4 has two rows to a byte
+    return {"codes": (code_rows, -1), "scales": (scale_rows, groups), "zeros": (-1, groups)}

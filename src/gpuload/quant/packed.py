@@ -1,28 +1,33 @@
-"""What a QuantTensor holds, as a plain record, and the way from that to its values."""
+"""What a QuantTensor holds, as a plain record, and the way from that to its values.
+
+Its *dense twin* is the ordinary tensor that it stands for: the one that loading dense, and then taking the same views,
+would have given.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from gpuload.quant.backends import KERNEL_DTYPES
 from gpuload.quant.decode import decode, exact_dtype
-from gpuload.quant.saved import Layout, format_of
+from gpuload.quant.geometry import Layout, is_whole
+from gpuload.quant.saved import format_from_text
 from gpuload.runtime import devices
 
 
 @dataclass(slots=True)
 class Packed:
-    """Packed parts, and the view of their values that a tensor shows. Its dense twin is the tensor it stands for."""
+    """Packed parts, and the view of their values that a tensor shows."""
 
     parts: dict[str, torch.Tensor]
     layout: Layout
-    # Where the parts' first value lies in the dense twin's storage, since a view keeps only the parts that it covers.
-    # None if the twin's storage is in another order.
+    # Where the parts' first value lies in the dense twin's storage. A view keeps only the rows or experts that it
+    # covers, so the twin's storage offset is `origin + layout.offset`. None if the twin's storage is in another order.
     origin: int | None = 0
 
     @property
@@ -31,78 +36,83 @@ class Packed:
 
 
 @functools.cache
-def part_names(spelled: str) -> tuple[str, ...]:
-    return tuple(part.name for part in format_of(spelled).parts) or ("blocks",)
+def part_names(format_text: str) -> tuple[str, ...]:
+    """The names of a format's parts, in order."""
+    format = format_from_text(format_text)
+    if format.kind == "blocks":
+        return ("blocks",)
+    return tuple(part.name for part in format.parts)
 
 
-def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    sizes = [max(size, 1) for size in shape]
-    return tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
+def can_cut_first_dim(layout: Layout) -> bool:
+    """Whether the base's first dimension is also that of every part, so that it can be cut with no decoding."""
+    if format_from_text(layout.format).kind == "blocks" and not layout.transposed:
+        return len(layout.base) > 1  # each row stands alone
+    return len(layout.base) > 2  # each matrix does
 
 
-def same_order(size: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
-    """Whether two sets of strides reach the same elements. That of a dimension of one element is never used."""
-    return all(length == 1 or a == b for length, a, b in zip(size, first, second, strict=True))
+def _select(part: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    return part.index_select(0, indices)
 
 
-def is_whole(layout: Layout) -> bool:
-    """Whether the view is all that the parts decode to, in the same order."""
-    if layout.transposed or math.prod(layout.size) != math.prod(layout.base):
-        return False
-    return same_order(layout.size, layout.stride, contiguous_strides(layout.size))
+def picked(
+    source: Packed, indices: torch.Tensor, pick: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = _select
+) -> Packed | None:
+    """A packed copy of the rows or experts at `indices`, as one flat stack. None if that would need decoding.
 
-
-def leading_dims(layout: Layout) -> int:
-    """How many of the base's first dimensions are also those of every part."""
-    packs_matrices = layout.transposed or format_of(layout.format).kind != "blocks"
-    return len(layout.base) - (2 if packs_matrices else 1)
-
-
-def picked(source: Packed, indices: torch.Tensor, pick: Callable[..., torch.Tensor] | None = None) -> Packed | None:
-    """The rows or experts at `indices`, as one flat stack. `pick(part, indices)` takes them from each part."""
+    `pick(part, flat_indices)` takes them from each part, and so decides what a negative index means.
+    """
     layout = source.layout
-    each = math.prod(layout.base[1:])
-    shares_first_dim = layout.size[:1] == layout.base[:1] and layout.stride[:1] == (each,) and layout.offset == 0
-    if not shares_first_dim or not leading_dims(layout) or indices.dtype not in (torch.int32, torch.int64):
+    if indices.dtype not in (torch.int32, torch.int64) or not can_cut_first_dim(layout):
         return None
-    flat = indices.reshape(-1)
-    count = flat.numel()
-    parts = {name: pick(part, flat) if pick else part.index_select(0, flat) for name, part in source.parts.items()}
-    return Packed(parts, layout._replace(base=(count, *layout.base[1:]), size=(count, *layout.size[1:])), None)
+    entry_values = math.prod(layout.base[1:])
+    shares_first_dim = layout.size[:1] == layout.base[:1] and layout.stride[:1] == (entry_values,)
+    if not shares_first_dim or layout.offset != 0:
+        return None
+
+    flat_indices = indices.reshape(-1)
+    count = flat_indices.numel()
+    parts = {name: pick(part, flat_indices) for name, part in source.parts.items()}
+    layout = layout._replace(base=(count, *layout.base[1:]), size=(count, *layout.size[1:]))
+    return Packed(parts, layout, origin=None)
 
 
 @torch.library.custom_op("gpuload::decode", mutates_args=())
-def _decode(format: str, parts: list[torch.Tensor], shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+def _decode_op(format: str, parts: list[torch.Tensor], shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+    """Decoding as a custom op, which `torch.compile` calls without looking inside."""
     out = devices.empty(shape, dtype, parts[0].device)
-    decode(format_of(format), dict(zip(part_names(format), parts, strict=True)), out, "auto")
+    named_parts = dict(zip(part_names(format), parts, strict=True))
+    decode(format_from_text(format), named_parts, out, "auto")
     return out
 
 
-@_decode.register_fake
+@_decode_op.register_fake
 def _(format: str, parts: list[torch.Tensor], shape: list[int], dtype: torch.dtype) -> torch.Tensor:
     return parts[0].new_empty(shape, dtype=dtype)
 
 
 def values(packed: Packed) -> torch.Tensor:
-    """The dense twin, by way of an operation that `torch.compile` can trace."""
+    """The dense twin, by way of operations that `torch.compile` can trace."""
     layout = packed.layout
-    decoded = _decode(layout.format, list(packed.parts.values()), layout.base, exact_dtype(layout.dtype))
-    return _viewed(decoded.to(layout.dtype), layout)
+    base = _decode_op(layout.format, list(packed.parts.values()), layout.base, exact_dtype(layout.dtype))
+    return _viewed(base.to(layout.dtype), layout)
 
 
 def decode_into(packed: Packed, out: torch.Tensor, backend: str) -> None:
-    """Fill `out`, which has the view's shape, and any strides and floating dtype."""
+    """Fill `out`, which has the view's shape, and may have any strides and any floating dtype."""
     layout = packed.layout
-    format = format_of(layout.format)
+    format = format_from_text(layout.format)
     if is_whole(layout) and out.dtype in KERNEL_DTYPES and out.is_contiguous():
         decode(format, packed.parts, out.detach().view(layout.base), backend)
         return
-    decoded = devices.empty(layout.base, exact_dtype(out.dtype), out.device)
-    decode(format, packed.parts, decoded, backend)
-    out.copy_(_viewed(decoded, layout))
+    base = devices.empty(layout.base, exact_dtype(out.dtype), out.device)
+    decode(format, packed.parts, base, backend)
+    out.copy_(_viewed(base, layout))
 
 
-def _viewed(decoded: torch.Tensor, layout: Layout) -> torch.Tensor:
-    # The copy gives the strides of the dense weight, and so the same matrix products to the last bit.
-    flat = decoded.mT.contiguous() if layout.transposed else decoded
-    return flat.as_strided(layout.size, layout.stride, layout.offset)
+def _viewed(base: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """The layout's view of all that its parts decoded to."""
+    if layout.transposed:
+        # The copy gives the strides of the dense twin, and so the same matrix products to the last bit.
+        base = base.mT.contiguous()
+    return base.as_strided(layout.size, layout.stride, layout.offset)

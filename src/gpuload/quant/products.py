@@ -1,7 +1,10 @@
 """Matrix products with a packed weight. On CUDA, a few tokens are multiplied by GGUF blocks with no decoded copy.
 
-Each registered function takes its operation's arguments, with a `Packed` for each QuantTensor. It may return None, to
-fall back on decoding the whole weight. So it does when the arguments do not fit each other, and torch then says why.
+Each function in `OPERATIONS` takes its operation's arguments, with a `Packed` for each QuantTensor. It may return None,
+to fall back on decoding the whole weight. It does so too when the arguments do not fit each other, so that torch raises
+its usual error.
+
+In shapes, a weight has N outputs and K inputs, and its blocks run along K.
 """
 
 import contextlib
@@ -17,15 +20,15 @@ from torch.autograd import forward_ad
 from gpuload.formats import DECODABLE
 from gpuload.quant import backends
 from gpuload.quant.decode import decode
-from gpuload.quant.packed import Packed, contiguous_strides, picked, same_order, values
-from gpuload.quant.saved import Layout
+from gpuload.quant.geometry import Layout, contiguous_strides, same_order
+from gpuload.quant.packed import Packed, picked, values
 
 aten = torch.ops.aten
 
-# For one matrix. With more, decoding first and using the tensor cores should be faster.
+# For each matrix. With more, decoding first and using the tensor cores should be faster.
 MOST_TOKENS = 8
-# Any other tensor may be a compiler's stand-in, with no memory.
-_REAL = {torch.Tensor, torch.nn.Parameter, type(None)}
+# The types of operands that a kernel can take. Any other tensor may be a compiler's stand-in, which has no memory.
+_PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter, type(None)}
 
 
 def can_fuse(weight: Packed) -> bool:
@@ -34,15 +37,19 @@ def can_fuse(weight: Packed) -> bool:
     return layout.format in DECODABLE and layout.dtype in backends.KERNEL_DTYPES and weight.parts["blocks"].is_cuda
 
 
-def prepare(weight: Packed) -> None:
-    """Upload a new weight's codebook. At its first use a CUDA graph may be recording, and could hold no upload."""
-    if weight.layout.format in DECODABLE and type(weight.parts["blocks"]) in _REAL and weight.device.type == "cuda":
-        with contextlib.suppress(ImportError):  # torch will decode it, and say so then
-            backends.kernels("product").device_codebook(weight.layout.format, weight.device)
+def upload_codebook(weight: Packed) -> None:
+    """Call this when a weight reaches a device. By its first use a CUDA graph may be recording, which bars uploads."""
+    format = weight.layout.format
+    if format not in DECODABLE:
+        return
+    blocks = weight.parts["blocks"]
+    if type(blocks) in _PLAIN_TYPES and blocks.is_cuda:
+        with contextlib.suppress(ImportError):  # without Triton, torch will decode it, and warn then
+            backends.kernels("blocks").device_codebook(format, blocks.device)
 
 
-def is_observed(*operands: Any) -> bool:
-    """Whether autograd, autocast, a tracer or a transform has a part in an operation, which must then be dispatched."""
+def needs_dispatch(*operands: Any) -> bool:
+    """Whether autograd, autocast, a tracer or a transform must see an operation on these."""
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
         return True
     return bool(
@@ -54,61 +61,77 @@ def is_observed(*operands: Any) -> bool:
     )
 
 
-def _blocks_shape(layout: Layout, summed: int) -> tuple[int, ...] | None:
-    """The blocks' shape, [..., N, bytes of a row], if the view is whole matrices whose rows run along `summed`."""
-    size = list(layout.size)
-    stride = list(layout.stride)
-    if len(size) not in (2, 3):
-        return None
-    if summed == -2:
-        size[-2:] = size[-1], size[-2]
-        stride[-2:] = stride[-1], stride[-2]
-    if len(size) == 3 and stride[0] == 0:  # `matmul` expands one matrix over a batch that it cannot fold
-        del size[0], stride[0]
+def _blocks_shape(layout: Layout, summed_dim: int) -> tuple[int, ...] | None:
+    """The shape in which the kernel takes a view's blocks: [N, bytes of a row], or a stack of those.
 
-    *stack, rows, columns = size
+    None unless the view shows all of its blocks in their stored order, with each row's blocks along `summed_dim`.
+    """
+    if len(layout.size) not in (2, 3):
+        return None
+
+    # See it as [N, K], or as [matrices, N, K].
+    size = layout.size
+    stride = layout.stride
+    if summed_dim == -2:
+        size = (*size[:-2], size[-1], size[-2])
+        stride = (*stride[:-2], stride[-1], stride[-2])
+    if len(size) == 3 and stride[0] == 0:  # `matmul` expands one matrix over a batch that it cannot fold
+        size = size[1:]
+        stride = stride[1:]
+
+    *matrices, rows, columns = size
     format = DECODABLE[layout.format]
     if math.prod(size) != math.prod(layout.base) or 0 in size or columns % format.block:
         return None
+
     stored_stride = contiguous_strides(size)
-    if layout.transposed:
+    if layout.transposed:  # the strides count in the transpose of each stored matrix
         if (rows, columns) != layout.base[-2:]:
             return None
         stored_stride = (*stored_stride[:-2], 1, rows)
     if not same_order(size, stride, stored_stride):
         return None
-    return (*stack, rows, columns // format.block * format.block_bytes)
+    row_bytes = (columns // format.block) * format.block_bytes
+    return (*matrices, rows, row_bytes)
 
 
-# For real tensors. A compiler's symbolic sizes cannot be hashed.
-_known_blocks_shape = functools.lru_cache(4096)(_blocks_shape)
+_cached_blocks_shape = functools.lru_cache(4096)(_blocks_shape)
 
 
-def _fused(x: Any, weight: Any, summed: int, bias: Any = None, ends: Any = None) -> torch.Tensor | None:
-    """Sum over the last dimension of `x` and dimension `summed` of the weight, which is -1 or -2."""
+def _fused(x: Any, weight: Any, summed_dim: int, bias: Any = None, ends: Any = None) -> torch.Tensor | None:
+    """Sum over the last dimension of `x` and dimension `summed_dim` of the weight, which is -1 or -2.
+
+    `ends` is `grouped_mm`'s `offs`. The result is None if the kernel cannot take these operands.
+    """
     if not isinstance(weight, Packed) or not can_fuse(weight):
         return None
     layout = weight.layout
     blocks = weight.parts["blocks"]
-    shape = (_known_blocks_shape if type(blocks) in _REAL else _blocks_shape)(layout, summed)
+    if type(blocks) in _PLAIN_TYPES:
+        shape = _cached_blocks_shape(layout, summed_dim)
+    else:  # a compiler's symbolic sizes cannot be hashed
+        shape = _blocks_shape(layout, summed_dim)
     if shape is None or (ends is not None and len(shape) != 3):
         return None
 
     device = blocks.device
-    if not _is_operand(x, layout.dtype, device) or x.shape[-1] != layout.size[summed]:
+    outputs = shape[-2]
+    if not _is_operand(x, layout.dtype, device) or x.shape[-1] != layout.size[summed_dim]:
         return None
-    if bias is not None and not (_is_operand(bias, layout.dtype, device) and bias.shape == (shape[-2],)):
+    if bias is not None and not (_is_operand(bias, layout.dtype, device) and bias.shape == (outputs,)):
         return None
 
     if blocks.shape != shape:
         blocks = blocks.reshape(shape)
-    if {type(x), type(blocks), type(bias), type(ends)} <= _REAL:
+    if {type(x), type(blocks), type(bias), type(ends)} <= _PLAIN_TYPES:
         return _by_kernel(layout.format, x, blocks, bias, ends)
-    is_traced = torch._guards.detect_fake_mode() is not None
-    return _traced(layout.format, x, blocks, bias, ends) if is_traced else None
+    if torch._guards.detect_fake_mode() is not None:  # a compiler is tracing
+        return _product_op(layout.format, x, blocks, bias, ends)  # type: ignore[no-any-return]
+    return None
 
 
 def _is_operand(tensor: Any, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether it is an ordinary dense tensor of that dtype, on that device."""
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
         return False
     return tensor.dtype == dtype and tensor.device == device and tensor.dim() > 0
@@ -117,23 +140,27 @@ def _is_operand(tensor: Any, dtype: torch.dtype, device: torch.device) -> bool:
 def _by_kernel(
     format: str, x: torch.Tensor, blocks: torch.Tensor, bias: torch.Tensor | None, ends: torch.Tensor | None
 ) -> torch.Tensor | None:
-    """None if there are too many tokens, or if Triton cannot run."""
+    """The fused product. None if there are no tokens or too many, or if Triton cannot run."""
     matrices = blocks.shape[0] if blocks.dim() == 3 else 1
-    if not 0 < x.numel() <= MOST_TOKENS * matrices * x.shape[-1]:
+    tokens = x.numel() // x.shape[-1]
+    if not 0 < tokens <= MOST_TOKENS * matrices:
         return None
-    return backends.with_triton(
-        "auto", x.device, lambda: backends.kernels("product").multiply(format, x, blocks, bias, ends)
-    )
+
+    def multiply() -> Any:
+        return backends.kernels("product").multiply(format, x, blocks, bias, ends)
+
+    return backends.with_triton("auto", x.device, multiply)
 
 
 @torch.library.custom_op("gpuload::product", mutates_args=())
-def _traced(
+def _product_op(
     format: str, x: torch.Tensor, blocks: torch.Tensor, bias: torch.Tensor | None, ends: torch.Tensor | None
 ) -> torch.Tensor:
-    """What `torch.compile` calls. It chooses its way when it runs, so that one graph serves any number of tokens."""
+    """What `torch.compile` calls. It decides whether to fuse as it runs, so one graph serves any number of tokens."""
     result = _by_kernel(format, x, blocks, bias, ends)
     if result is not None:
         return result
+
     weight = x.new_empty((*blocks.shape[:-1], x.shape[-1]))
     decode(DECODABLE[format], {"blocks": blocks}, weight, "auto")
     with torch.autocast(x.device.type, enabled=False):  # the graph has made its casts
@@ -144,73 +171,98 @@ def _traced(
         return F.linear(x, weight, bias).contiguous()
 
 
-@_traced.register_fake
+@_product_op.register_fake
 def _(
     format: str, x: torch.Tensor, blocks: torch.Tensor, bias: torch.Tensor | None, ends: torch.Tensor | None
 ) -> torch.Tensor:
-    return x.new_empty((*x.shape[:-1], blocks.shape[-2]))
+    outputs = blocks.shape[-2]
+    return x.new_empty((*x.shape[:-1], outputs))
 
 
 def _shape(operand: Any) -> tuple[int, ...]:
     return operand.layout.size if isinstance(operand, Packed) else tuple(operand.shape)
 
 
-def _either_side(left: Any, right: Any) -> torch.Tensor | None:
-    if isinstance(left, Packed) and isinstance(right, torch.Tensor):
-        transposed = _fused(right.mT, left, summed=-1)
-        if transposed is None:
-            return None
-        result = transposed.mT
-        return result.flatten().view(result.shape)  # with the dense product's strides, even along a single column
-    return _fused(left, right, summed=-2)
+def _dims(operand: Any) -> int:
+    return len(_shape(operand))
+
+
+def _matmul(left: Any, right: Any) -> torch.Tensor | None:
+    """`left @ right`, where either may be the packed one."""
+    if not (isinstance(left, Packed) and isinstance(right, torch.Tensor)):
+        return _fused(left, right, summed_dim=-2)
+    transposed = _fused(right.mT, left, summed_dim=-1)
+    if transposed is None:
+        return None
+    result = transposed.mT
+    # Unlike `contiguous`, this gives the dense product's strides even for a single column.
+    return result.flatten().view(result.shape)
 
 
 def linear(x: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
-    """Dispatch hands it over whole in inference mode, and otherwise as `t` and then `mm` or `addmm`."""
-    return _fused(x, weight, summed=-1, bias=bias) if len(_shape(weight)) == 2 else None
+    """x [..., K], weight [N, K]. Outside inference mode, dispatch splits it into `t` and then `mm` or `addmm`."""
+    if _dims(weight) != 2:
+        return None
+    return _fused(x, weight, summed_dim=-1, bias=bias)
 
 
 def _mm(left: Any, right: Any) -> torch.Tensor | None:
-    return _either_side(left, right) if len(_shape(left)) == len(_shape(right)) == 2 else None
+    if _dims(left) != 2 or _dims(right) != 2:
+        return None
+    return _matmul(left, right)
 
 
 def _addmm(bias: Any, x: Any, weight: Any, *, beta: Any = 1, alpha: Any = 1) -> torch.Tensor | None:
-    if beta != 1 or alpha != 1 or not len(_shape(x)) == len(_shape(weight)) == 2:
+    """bias [N], x [tokens, K], weight [K, N]"""
+    if beta != 1 or alpha != 1 or _dims(x) != 2 or _dims(weight) != 2:
         return None
-    return _fused(x, weight, summed=-2, bias=bias)
+    return _fused(x, weight, summed_dim=-2, bias=bias)
 
 
 def _mv(weight: Any, x: Any) -> torch.Tensor | None:
-    return _fused(x, weight, summed=-1) if (len(_shape(weight)), len(_shape(x))) == (2, 1) else None
+    """weight [N, K], x [K]"""
+    if _dims(weight) != 2 or _dims(x) != 1:
+        return None
+    return _fused(x, weight, summed_dim=-1)
 
 
 def _bmm(left: Any, right: Any) -> torch.Tensor | None:
-    if not len(_shape(left)) == len(_shape(right)) == 3 or _shape(left)[0] != _shape(right)[0]:
+    if _dims(left) != 3 or _dims(right) != 3 or _shape(left)[0] != _shape(right)[0]:
         return None
-    return _either_side(left, right)
+    return _matmul(left, right)
 
 
 def _grouped_mm(x: Any, experts: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> torch.Tensor | None:
-    """Tokens sorted by expert, times a stack of experts. Only the experts that have tokens are read."""
-    if not isinstance(x, torch.Tensor) or not isinstance(experts, Packed) or bias is not None:
+    """x [tokens, K], sorted by expert; experts [E, K, N]; offs [E], where each expert's tokens end."""
+    if not isinstance(x, torch.Tensor) or not isinstance(experts, Packed):
         return None
-    size = experts.layout.size
-    if x.dim() != 2 or len(size) != 3 or out_dtype not in (None, x.dtype):
+    if x.dim() != 2 or _dims(experts) != 3 or bias is not None or out_dtype not in (None, x.dtype):
         return None
-    if not _is_operand(offs, torch.int32, experts.device) or offs.shape != size[:1]:
+    if not _is_operand(offs, torch.int32, experts.device) or offs.shape != experts.layout.size[:1]:
         return None
-    result = _fused(x, experts, summed=-2, ends=offs)
+
+    result = _fused(x, experts, summed_dim=-2, ends=offs)
     if result is not None:
         return result
+    return _with_used_experts(x, experts, offs)
 
-    # Finding the used experts reads `offs` on the host, which neither a compiler nor a CUDA graph can do.
-    if type(offs) not in _REAL or type(x) not in _REAL or offs.is_meta:
+
+def _with_used_experts(x: torch.Tensor, experts: Packed, ends: torch.Tensor) -> torch.Tensor | None:
+    """`grouped_mm`, decoding only the experts that have tokens."""
+    # Finding them reads `ends` on the host, which neither a compiler nor a CUDA graph can do.
+    if type(ends) not in _PLAIN_TYPES or type(x) not in _PLAIN_TYPES or ends.is_meta:
         return None
-    if offs.is_cuda and torch.cuda.is_current_stream_capturing():
+    if ends.is_cuda and torch.cuda.is_current_stream_capturing():
         return None
-    used = offs.diff(prepend=offs.new_zeros(1)).nonzero().flatten()
-    chosen = picked(experts, used) if len(used) else None
-    return None if chosen is None else F.grouped_mm(x, values(chosen), offs=offs[used])
+
+    token_counts = ends.diff(prepend=ends.new_zeros(1))
+    used = token_counts.nonzero().flatten()
+    if len(used) == 0:
+        return None
+    used_experts = picked(experts, used)
+    if used_experts is None:
+        return None
+    return F.grouped_mm(x, values(used_experts), offs=ends[used])
 
 
 OPERATIONS: dict[Any, Callable[..., torch.Tensor | None]] = {

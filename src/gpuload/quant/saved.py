@@ -1,70 +1,68 @@
-"""A QuantTensor's layout, and the form in which `torch.save` stores it.
+"""The form in which `torch.save` stores a QuantTensor.
 
-Version 1 is the arguments of `gpuload.quant.tensor._restore`: the version, the parts by name, the tuple that `write`
+A file holds the arguments of `gpuload.quant.tensor._restore`: the version, the parts by name, the tuple that `write`
 gives, and whether the tensor is a parameter. Every field is spelled out here, so that no change to a type in memory
-changes a file.
+changes a file. A tensor is saved in the lowest version that holds it, so that older readers open what they can.
 
-Version 2 has the same form, with schemes that the readers of version 1 would decode wrongly. A tensor is saved in the
-lowest version that holds it.
+Version 1 holds GGUF blocks, and scaled formats with the codes and roles listed below.
+
+Version 2 adds the codes "e5m2", "int4" and "table", the other roles, the fields `columns_divide` and `nested_block`,
+and NVFP4 blocks with a scale for each matrix.
+
+A new code, role or field needs a new version, and a new file in tests/data. A new GGUF block type needs neither,
+because a reader refuses one that it does not know.
 """
 
 import functools
 import json
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from gpuload.errors import CheckpointError
 from gpuload.formats import BLOCKS, SCALED_NVFP4, Format, Part, Scheme, scaled_format
+from gpuload.quant.geometry import Layout
 
-VERSION = 1
-_LATEST_VERSION = 2
-_SCALED_NVFP4 = "NVFP4 times a scale"
-_FIRST_CODES = ("uint", "int8", "e4m3", "e2m1")
-_FIRST_ROLES = ("codes", "scales", "zeros", "groups", "global_scale")
-
-
-class Layout(NamedTuple):
-    """The parts decode to shape `base`. The QuantTensor is a strided view of that, or of its transpose, laid flat."""
-
-    format: str  # as `spelled` writes it
-    base: tuple[int, ...]
-    transposed: bool
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int
-    dtype: torch.dtype
+_VERSIONS = (1, 2)
+_VERSION_1_CODES = ("uint", "int8", "e4m3", "e2m1")
+_VERSION_1_ROLES = ("codes", "scales", "zeros", "groups", "global_scale")
+_SCALED_NVFP4_TEXT = "NVFP4 times a scale"
 
 
-def version_of(layout: Layout) -> int:
-    """The version to save it as."""
-    return VERSION if _is_of_version_1(format_of(layout.format)) else _LATEST_VERSION
-
-
-def _is_of_version_1(format: Format) -> bool:
-    if format.scheme is None:
-        return format != SCALED_NVFP4
-    return format.scheme.code in _FIRST_CODES and all(part.role in _FIRST_ROLES for part in format.parts)
+def version_of(format: Format) -> int:
+    """The lowest version that holds a tensor of that format."""
+    scheme = format.scheme
+    if scheme is None:
+        return 2 if format == SCALED_NVFP4 else 1
+    has_new_code = scheme.code not in _VERSION_1_CODES
+    has_new_role = any(part.role not in _VERSION_1_ROLES for part in format.parts)
+    has_new_field = scheme.columns_divide or scheme.nested_block != 0
+    return 2 if has_new_code or has_new_role or has_new_field else 1
 
 
 def write(layout: Layout) -> tuple[Any, ...]:
+    """A layout as a plain tuple, which `torch.load` accepts with `weights_only=True`."""
     return layout.format, layout.base, layout.transposed, layout.size, layout.stride, layout.offset, layout.dtype
 
 
 def read(version: int, fields: Sequence[Any]) -> Layout:
-    if version not in (VERSION, _LATEST_VERSION):
-        raise CheckpointError(f"this QuantTensor was saved in format {version}, by a later gpuload; upgrade")
+    """The reverse of `write`. It refuses what only a later gpuload understands."""
+    if version not in _VERSIONS:
+        raise CheckpointError(f"this QuantTensor was saved in format {version!r}, by a later gpuload; upgrade")
     format, base, transposed, size, stride, offset, dtype = fields
+    try:
+        format_from_text(format)
+    except json.JSONDecodeError:
+        raise CheckpointError(f"this QuantTensor was saved as {format!r} blocks, by a later gpuload; upgrade") from None
     return Layout(format=format, base=base, transposed=transposed, size=size, stride=stride, offset=offset, dtype=dtype)
 
 
 @functools.cache
-def spelled(format: Format) -> str:
-    """A format as plain text, which a custom op and a pickle can both carry."""
+def format_to_text(format: Format) -> str:
+    """A format as text, which a custom op and a pickle can both carry: a block type's name, or else JSON."""
     scheme = format.scheme
     if scheme is None:
-        return _SCALED_NVFP4 if format == SCALED_NVFP4 else format.name
+        return _SCALED_NVFP4_TEXT if format == SCALED_NVFP4 else format.name
+
     fields = {
         "code": scheme.code,
         "bits": scheme.bits,
@@ -75,18 +73,25 @@ def spelled(format: Format) -> str:
         "global_divides": scheme.global_divides,
         "zeros_check": scheme.zeros_check,
     }
-    if not _is_of_version_1(format):
-        fields |= {"columns_divide": scheme.columns_divide, "nested_block": scheme.nested_block}
-    return json.dumps([format.name, fields])
+    if version_of(format) >= 2:
+        fields["columns_divide"] = scheme.columns_divide
+        fields["nested_block"] = scheme.nested_block
+    text = json.dumps([format.name, fields])
+
+    # A QuantTensor decodes from this text even if it is never saved, so a lost field would mean wrong values.
+    if format_from_text(text).scheme != scheme:
+        raise NotImplementedError(f"{scheme} has a field that {__name__} does not save; add it in a new version")
+    return text
 
 
 @functools.cache
-def format_of(text: str) -> Format:
-    """The reverse of `spelled`."""
+def format_from_text(text: str) -> Format:
+    """The reverse of `format_to_text`, except that each part has only its role and its name."""
     if text in BLOCKS:
         return BLOCKS[text]
-    if text == _SCALED_NVFP4:
+    if text == _SCALED_NVFP4_TEXT:
         return SCALED_NVFP4
+
     name, fields = json.loads(text)
     block_rows, block_columns = fields["block"]
     scheme = Scheme(
@@ -100,4 +105,5 @@ def format_of(text: str) -> Format:
         columns_divide=fields.get("columns_divide", False),
         nested_block=fields.get("nested_block", 0),
     )
-    return scaled_format(name, scheme, [Part(role, part_name) for role, part_name in fields["roles"]])
+    parts = [Part(role, part_name) for role, part_name in fields["roles"]]
+    return scaled_format(name, scheme, parts)

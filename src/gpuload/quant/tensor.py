@@ -15,35 +15,46 @@ from gpuload.formats import BLOCKS, Format
 from gpuload.quant import products, saved, views
 from gpuload.quant.backends import check_backend
 from gpuload.quant.decode import undecodable
-from gpuload.quant.packed import Packed, contiguous_strides, decode_into, is_whole, part_names, values
-from gpuload.quant.saved import Layout, format_of
+from gpuload.quant.geometry import Layout, contiguous_strides, is_whole
+from gpuload.quant.packed import Packed, decode_into, part_names, values
 from gpuload.runtime import devices
 
 _REMEDY = "use its .dequantize(), or make a module's weights dense with gpuload.unpack(module)"
 _READ_ONLY = "a QuantTensor is read-only, so {} cannot write to it; " + _REMEDY
 _NO_MEMORY = "a QuantTensor has no dense memory to save, export or put in another tensor's .data; " + _REMEDY
 
+_PART_PREFIX = "_part_"  # each part is an attribute, because that is where torch.compile looks for inner tensors
+_UNMAPPED_BIT = 1 << 62  # no real address has it
+_OPERATIONS = views.OPERATIONS | products.OPERATIONS
+
 
 class QuantTensor(torch.Tensor):
-    """A read-only tensor of packed values. `shape` and `dtype` are those that it decodes to."""
+    """A read-only tensor of packed values. `shape` and `dtype` are those that it decodes to.
 
+    Loading with `dequantize=False` gives these, and so does `QuantTensor.from_blocks`. An operation on one gives what
+    it would give for the dense weight, or raises. Views, copies and casts stay packed.
+    """
+
+    # These and the parts are the fields of a `Packed`.
     _layout: Layout
-    _origin: int | None  # see `Packed`
+    _origin: int | None
 
-    def __new__(cls, parts: Mapping[str, torch.Tensor], layout: Layout, origin: int | None = 0) -> QuantTensor:
-        device = next(iter(parts.values())).device
-        offset = layout.offset + (origin or 0)
-        tensor = cls._make_wrapper_subclass(cls, layout.size, layout.stride, offset, dtype=layout.dtype, device=device)
+    def __new__(cls, packed: Packed) -> QuantTensor:
+        layout = packed.layout
+        offset = layout.offset + (packed.origin or 0)
+        tensor = cls._make_wrapper_subclass(
+            cls, layout.size, layout.stride, offset, dtype=layout.dtype, device=packed.device
+        )
         # Some of torch goes straight to the storage, past dispatch. This makes it raise rather than read address 0.
         torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, _NO_MEMORY)
         return tensor
 
-    def __init__(self, parts: Mapping[str, torch.Tensor], layout: Layout, origin: int | None = 0) -> None:
-        attributes = self.__dict__
-        attributes["_layout"] = layout
-        attributes["_origin"] = origin
-        for name, part in parts.items():  # torch.compile finds inner tensors as attributes
-            attributes[f"_part_{name}"] = part
+    def __init__(self, packed: Packed) -> None:
+        attributes = self.__dict__  # every view comes here, and this is faster than `__setattr__`
+        attributes["_layout"] = packed.layout
+        attributes["_origin"] = packed.origin
+        for name, part in packed.parts.items():
+            attributes[_PART_PREFIX + name] = part
 
     @classmethod
     def from_blocks(cls, data: torch.Tensor, format: str, shape: Sequence[int]) -> QuantTensor:
@@ -57,37 +68,49 @@ class QuantTensor(torch.Tensor):
         if format not in BLOCKS:
             raise ValueError(f"{format!r} is not a GGUF block type; they are {', '.join(BLOCKS)}")
         if not isinstance(data, torch.Tensor):
-            kind = f"{type(data).__module__}.{type(data).__qualname__}"
-            raise ValueError(f"the blocks must be a torch tensor of uint8, not {kind}; torch.tensor(array) makes one")
+            given = f"{type(data).__module__}.{type(data).__qualname__}"
+            raise ValueError(f"the blocks must be a torch tensor of uint8, not {given}; torch.tensor(array) makes one")
         if data.dtype != torch.uint8:
             raise ValueError(f"the blocks must be a uint8 tensor, not {data.dtype}")
-        known = BLOCKS[format]
+
+        kind = BLOCKS[format]
         shape = tuple(map(int, shape))
-        if not shape or min(shape) < 0 or shape[-1] % known.block:
-            raise ValueError(f"the rows of shape {list(shape)} are not whole {known} blocks of {known.block} values")
-        in_bytes = (*shape[:-1], shape[-1] // known.block * known.block_bytes)
-        if data.numel() != math.prod(in_bytes):
-            raise ValueError(f"{known} of shape {list(shape)} takes {math.prod(in_bytes)} bytes, not {data.numel()}")
-        return wrap(known, {"blocks": data.contiguous().view(in_bytes)}, shape, shape, torch.bfloat16)
+        if not shape or min(shape) < 0 or shape[-1] % kind.block:
+            raise ValueError(f"the rows of shape {list(shape)} are not whole {kind} blocks of {kind.block} values")
+        row_bytes = (shape[-1] // kind.block) * kind.block_bytes
+        blocks_shape = (*shape[:-1], row_bytes)
+        nbytes = math.prod(blocks_shape)
+        if data.numel() != nbytes:
+            raise ValueError(f"{kind} of shape {list(shape)} takes {nbytes} bytes, not {data.numel()}")
+
+        blocks = data.contiguous().view(blocks_shape)
+        return wrap(kind, {"blocks": blocks}, base=shape, shape=shape, dtype=torch.bfloat16)
 
     @property
     def format(self) -> str:
         """The name of its block type or scaled format."""
-        return format_of(self._layout.format).name
+        return self._format().name
 
     @property
     def parts(self) -> dict[str, torch.Tensor]:
         """The packed tensors, by their stored names. GGUF types have one, "blocks"."""
-        return {name: getattr(self, f"_part_{name}") for name in part_names(self._layout.format)}
+        return {name: getattr(self, _PART_PREFIX + name) for name in part_names(self._layout.format)}
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """The size of its parts."""
+        """The size of its packed parts, in bytes."""
         return sum(part.nbytes for part in self.parts.values())
 
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """Its values as a new dense tensor, in `dtype` or else its own."""
+        """Its values as a new dense tensor, decoded in float32 and rounded once.
+
+        Args:
+            dtype: That of the result. By default it is the weight's own.
+        """
         return dequantize(self, dtype)
+
+    def _format(self) -> Format:
+        return saved.format_from_text(self._layout.format)
 
     def _packed(self) -> Packed:
         return Packed(self.parts, self._layout, self._origin)
@@ -95,9 +118,10 @@ class QuantTensor(torch.Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"QuantTensor({self.format}, {list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
-    # Methods of torch's that go to a tensor's memory without dispatch.
+    # Torch's own versions of these go to a tensor's memory without dispatch.
 
     def tolist(self) -> Any:
+        """Its decoded values, as nested lists."""
         return self.dequantize().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -112,6 +136,7 @@ class QuantTensor(torch.Tensor):
             part.record_stream(stream)
 
     def share_memory_(self) -> QuantTensor:
+        """Move its parts to shared memory."""
         for part in self.parts.values():
             part.share_memory_()
         return self
@@ -123,8 +148,9 @@ class QuantTensor(torch.Tensor):
         return all(part.is_pinned() for part in self.parts.values())
 
     def data_ptr(self) -> int:
-        # accelerate tells tied weights by address. The high bit makes a kernel fault rather than read packed bytes.
-        return next(iter(self.parts.values())).data_ptr() | 1 << 62
+        """A number that tells weights apart, which is how accelerate finds ties. It is not an address to read."""
+        first_part = next(iter(self.parts.values()))
+        return first_part.data_ptr() | _UNMAPPED_BIT  # so that a kernel faults, rather than take bytes for floats
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise BufferError(_NO_MEMORY)
@@ -140,104 +166,120 @@ class QuantTensor(torch.Tensor):
         if not isinstance(value, QuantTensor):
             raise RuntimeError(_READ_ONLY.format("assigning dense .data"))
         packed = value._packed()
-        super().__setattr__("data", value)  # torch changes only the wrapper
+        super().__setattr__("data", value)  # torch changes the shape, dtype and device, but not our attributes
         for old_name in self.parts:
-            delattr(self, f"_part_{old_name}")
-        QuantTensor.__init__(self, packed.parts, packed.layout, packed.origin)
+            delattr(self, _PART_PREFIX + old_name)
+        QuantTensor.__init__(self, packed)
+
+    # Saving and copying.
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        version = saved.version_of(self._format())
         is_parameter = isinstance(self, torch.nn.Parameter)
-        return _restore, (saved.version_of(self._layout), self.parts, saved.write(self._layout), is_parameter)
+        return _restore, (version, self.parts, saved.write(self._layout), is_parameter)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         parts = {name: part.clone() for name, part in self.parts.items()}
-        copy = QuantTensor(parts, self._layout, self._origin)
+        copy = QuantTensor(Packed(parts, self._layout, self._origin))
         if isinstance(self, torch.nn.Parameter):
             return torch.nn.Parameter(copy, self.requires_grad)
         return copy.requires_grad_(self.requires_grad)
 
-    # For torch.compile.
+    # torch.compile takes a subclass apart, traces its inner tensors, and puts it together again.
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return [f"_part_{name}" for name in part_names(self._layout.format)], (*self._layout, self._origin)
+        attributes = [_PART_PREFIX + name for name in part_names(self._layout.format)]
+        context = (tuple(self._layout), self._origin)
+        return attributes, context
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, torch.Tensor], context: Any, size: Any, stride: Any) -> QuantTensor:
-        *fields, origin = context
-        parts = {name.removeprefix("_part_"): part for name, part in inner.items()}
-        return QuantTensor(parts, Layout(*fields)._replace(size=tuple(size), stride=tuple(stride)), origin)
+        layout_fields, origin = context
+        layout = Layout(*layout_fields)._replace(size=tuple(size), stride=tuple(stride))
+        parts = {attribute.removeprefix(_PART_PREFIX): part for attribute, part in inner.items()}
+        return QuantTensor(Packed(parts, layout, origin))
 
     def _stable_hash_for_caching(self) -> str:
         parts = [(part.shape, part.stride(), part.dtype) for part in self.parts.values()]
         return repr((self._layout, self._origin, self.device, self.requires_grad, parts))
 
+    # Dispatch.
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Only to take `linear` before torch splits it into three operations, which cost more than the product."""
+        kwargs = kwargs or {}
         if func is F.linear and not torch.compiler.is_compiling():
-            result = _direct_linear(*args, **kwargs or {})
+            result = _direct_linear(*args, **kwargs)
             if result is not None:
                 return result
         if not all(issubclass(kind, torch.Tensor) for kind in types):
             return NotImplemented
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs or {})
+            return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Try the function that is registered for the operation, if there is one, and then the general way."""
         kwargs = kwargs or {}
-        operation = _OPERATIONS.get(func)
-        if operation is not None:
-            result = operation(*[arg._packed() if isinstance(arg, QuantTensor) else arg for arg in args], **kwargs)
-            if isinstance(result, Packed):
-                return _view_of(args[0], result) if func.is_view else _wrapped(result)
-            if result is not None:
-                return result
-        return _any_operation(func, args, kwargs)
+        registered = _OPERATIONS.get(func)
+        if registered is None:
+            return _any_operation(func, args, kwargs)
 
-
-_OPERATIONS = views.OPERATIONS | products.OPERATIONS
+        operands = [arg._packed() if isinstance(arg, QuantTensor) else arg for arg in args]
+        result = registered(*operands, **kwargs)
+        if result is None:
+            return _any_operation(func, args, kwargs)
+        if not isinstance(result, Packed):
+            return result
+        return _view_of(args[0], result) if func.is_view else QuantTensor(result)
 
 
 def _direct_linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
-    if not isinstance(weight, QuantTensor) or products.is_observed(input, weight, bias):
+    """`F.linear` as a fused product with no dispatch, or None if it must go the usual way."""
+    if not isinstance(weight, QuantTensor) or products.needs_dispatch(input, weight, bias):
         return None
     return products.linear(input, weight._packed(), bias)
 
 
 def _any_operation(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A write raises, a view stays packed, and anything else gets decoded values."""
+    """The general way: a write raises, a view stays packed, and anything else gets decoded values."""
     if func is torch.ops.aten.record_stream.default:  # its schema calls it a write
-        return args[0].record_stream(args[1])
+        tensor, stream = args
+        return tensor.record_stream(stream)
+
     # Inference mode hands over composite operations whole, and `.to()` would fall through to a dense result.
     result = func.decompose(*args, **kwargs)
     if result is not NotImplemented:
         return result
 
-    arguments = func._schema.arguments
-    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
-    written = [given.get(argument.name) for argument in arguments if argument.is_write]
-    if any(isinstance(tensor, QuantTensor) for tensor in tree_leaves(written)):
+    if _writes_to_packed(func, args, kwargs):
         raise RuntimeError(_READ_ONLY.format(func))
 
     if func.is_view and isinstance(args[0], QuantTensor):
-        source = args[0]
-        result = views.view(func, source._packed(), *args[1:], **kwargs)
+        source, *other_args = args
+        result = views.view(func, source._packed(), *other_args, **kwargs)
         return tree_map_only(Packed, lambda view: _view_of(source, view), result)
+
     args, kwargs = tree_map_only(QuantTensor, lambda tensor: values(tensor._packed()), (args, kwargs))
     return func(*args, **kwargs)
 
 
-def _wrapped(packed: Packed) -> QuantTensor:
-    return QuantTensor(packed.parts, packed.layout, packed.origin)
+def _writes_to_packed(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a QuantTensor is among the arguments that the operation's schema marks as written."""
+    parameters = func._schema.arguments
+    names = [parameter.name for parameter in parameters]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    written = [given.get(parameter.name) for parameter in parameters if parameter.is_write]
+    return any(isinstance(tensor, QuantTensor) for tensor in tree_leaves(written))
 
 
 def _view_of(base: QuantTensor, view: Packed) -> QuantTensor:
-    """A view and its base must agree on being inference tensors."""
+    """Wrap a view. Torch requires it to be an inference tensor exactly if its base is one."""
     if base.is_inference() == torch.is_inference_mode_enabled():
-        return _wrapped(view)
+        return QuantTensor(view)
     with torch.inference_mode(base.is_inference()):
-        return _wrapped(view)
+        return QuantTensor(view)
 
 
 def wrap(
@@ -248,9 +290,12 @@ def wrap(
     dtype: torch.dtype,
     transposed: bool = False,
 ) -> QuantTensor:
-    """A new weight of that shape, from parts that decode to `base` or, if `transposed`, to its transpose."""
+    """A new weight, from parts that decode to the shape `base`.
+
+    The weight is those values, with their last two dimensions swapped if `transposed`, and then reshaped to `shape`.
+    """
     layout = Layout(
-        format=saved.spelled(format),
+        format=saved.format_to_text(format),
         base=tuple(base),
         transposed=transposed,
         size=tuple(shape),
@@ -258,16 +303,18 @@ def wrap(
         offset=0,
         dtype=dtype,
     )
-    tensor = QuantTensor(parts, layout)
-    products.prepare(tensor._packed())
-    return tensor
+    packed = Packed(dict(parts), layout)
+    products.upload_codebook(packed)
+    return QuantTensor(packed)
 
 
-def _restore(version: int, parts: dict[str, torch.Tensor], layout: Sequence[Any], is_parameter: bool) -> torch.Tensor:
+def _restore(version: int, parts: dict[str, torch.Tensor], fields: Sequence[Any], is_parameter: bool) -> torch.Tensor:
     """Saved files name this function: it keeps its module, its name, and every version that was ever written."""
-    read = saved.read(version, layout)
-    tensor = QuantTensor(parts, read, 0 if is_whole(read) else None)
-    products.prepare(tensor._packed())
+    layout = saved.read(version, fields)
+    origin = 0 if is_whole(layout) else None  # a file does not say where a view was cut from
+    packed = Packed(parts, layout, origin)
+    products.upload_codebook(packed)
+    tensor = QuantTensor(packed)
     return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
 
 
@@ -277,7 +324,7 @@ torch.serialization.add_safe_globals([_restore])
 def dequantize(
     quantized: QuantTensor, dtype: torch.dtype | None = None, *, out: torch.Tensor | None = None, backend: str = "auto"
 ) -> torch.Tensor:
-    """Decode in float32 and round once.
+    """The values of a packed weight as a dense tensor, decoded in float32 and rounded once.
 
     Args:
         quantized: A packed weight, or a view of one.
@@ -287,15 +334,21 @@ def dequantize(
     """
     if not isinstance(quantized, QuantTensor):
         raise TypeError(f"dequantize takes a QuantTensor, not {type(quantized).__name__}; see QuantTensor.from_blocks")
-    dtype = dtype or (quantized if out is None else out).dtype
+    if out is not None and not isinstance(out, torch.Tensor):
+        raise ValueError(f"out must be a dense tensor, not {type(out).__name__}")
+    if dtype is None:
+        dtype = quantized.dtype if out is None else out.dtype
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise ValueError(f"a weight decodes to a floating dtype, not {dtype}")
     if out is not None:
         _check_out(out, quantized.shape, dtype, quantized.device)
-    if cause := undecodable(format_of(quantized._layout.format)):
+    if cause := undecodable(quantized._format()):
         raise CheckpointError(cause)
-    if out is None and (torch.compiler.is_compiling() or quantized.is_meta):
-        return values(Packed(quantized.parts, quantized._layout._replace(dtype=dtype))).contiguous()
+
+    has_no_memory = torch.compiler.is_compiling() or quantized.is_meta
+    if out is None and has_no_memory:
+        cast = Packed(quantized.parts, quantized._layout._replace(dtype=dtype))
+        return values(cast).contiguous()
 
     check_backend(backend, quantized.device)
     if out is None:

@@ -1,100 +1,99 @@
 """Views, copies and picks of a packed weight, which decode nothing or only what was picked.
 
-Each function takes its operation's arguments, with a `Packed` for each QuantTensor. It may return None, to fall back on
-decoding the whole weight.
+Each function in `OPERATIONS` takes its operation's arguments, with a `Packed` for each QuantTensor. It may return None,
+which leaves the operation to the general way in `tensor.py`.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from gpuload.quant.packed import Packed, is_whole, leading_dims, picked, same_order, values
-from gpuload.quant.products import can_fuse, prepare
-from gpuload.quant.saved import Layout
+from gpuload.quant.geometry import is_whole, reach, same_order, shadow
+from gpuload.quant.packed import Packed, can_cut_first_dim, picked, values
+from gpuload.quant.products import can_fuse, upload_codebook
 
 aten = torch.ops.aten
 
 
 def view(func: Any, source: Packed, *args: Any, **kwargs: Any) -> Any:
-    """Any view operation. Views stay packed, so that writing to one raises too."""
-    # The shadow is an ordinary tensor in any mode, so that it may be viewed.
-    with torch.inference_mode(False):
-        shadows = func(_shadow(source.layout), *args, **kwargs)
+    """Run any view operation, and return a `Packed` for each view. They stay packed so that a write to one raises."""
+    with torch.inference_mode(False):  # so that the shadow is an ordinary tensor, which may be viewed in any way
+        viewed_shadows = func(shadow(source.layout), *args, **kwargs)
 
-    def packed_view(shadow: torch.Tensor) -> Packed:
-        if shadow.dtype != source.layout.dtype or shadow.is_neg():
+    def packed_like(viewed: torch.Tensor) -> Packed:
+        if viewed.dtype != source.layout.dtype or viewed.is_neg():
             raise RuntimeError("a QuantTensor's bits cannot be read in another way; use .parts or .dequantize()")
-        offset = int(shadow.storage_offset())
-        layout = source.layout._replace(size=tuple(shadow.shape), stride=shadow.stride(), offset=offset)
+        offset = int(viewed.storage_offset())
+        layout = source.layout._replace(size=tuple(viewed.shape), stride=viewed.stride(), offset=offset)
         return _trimmed(Packed(source.parts, layout, source.origin))
 
-    return tree_map_only(torch.Tensor, packed_view, shadows)
-
-
-def _shadow(layout: Layout) -> torch.Tensor:
-    """A tensor of that geometry with no values, on which torch works out what an operation does to it."""
-    base = torch.empty(layout.base, dtype=layout.dtype, device="meta")
-    return base.as_strided(layout.size, layout.stride, layout.offset)
-
-
-def _reach(size: Sequence[int], stride: Sequence[int]) -> int:
-    """From a view's first element to its last."""
-    return sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+    return tree_map_only(torch.Tensor, packed_like, viewed_shadows)
 
 
 def _trimmed(packed: Packed) -> Packed:
-    """With only the experts or rows that its view covers."""
+    """The same view, holding only the experts or rows that it covers, so that using it decodes no others."""
     layout = packed.layout
-    if not leading_dims(layout) or 0 in layout.size:
+    if not can_cut_first_dim(layout) or 0 in layout.size:
         return packed
-    each = math.prod(layout.base[1:])
-    first = layout.offset // each
-    last = (layout.offset + _reach(layout.size, layout.stride)) // each
-    origin = None if packed.origin is None else packed.origin + first * each
-    layout = layout._replace(offset=layout.offset - first * each)
 
-    if first == last and len(layout.size) < len(layout.base):
+    # An entry is one index of the base's first dimension: an expert or a row.
+    entry_shape = layout.base[1:]
+    entry_values = math.prod(entry_shape)
+    first = layout.offset // entry_values
+    last = (layout.offset + reach(layout.size, layout.stride)) // entry_values
+    dropped_values = first * entry_values
+    origin = None if packed.origin is None else packed.origin + dropped_values
+    layout = layout._replace(offset=layout.offset - dropped_values)
+
+    is_within_one_entry = first == last and len(layout.size) < len(layout.base)
+    if is_within_one_entry:  # the parts lose that dimension, and the next one may be trimmed in turn
         parts = {name: part[first] for name, part in packed.parts.items()}
-        return _trimmed(Packed(parts, layout._replace(base=layout.base[1:]), origin))
+        return _trimmed(Packed(parts, layout._replace(base=entry_shape), origin))
+
     count = last - first + 1
     if count == layout.base[0]:
         return packed
     parts = {name: part[first : last + 1] for name, part in packed.parts.items()}
-    return Packed(parts, layout._replace(base=(count, *layout.base[1:])), origin)
+    return Packed(parts, layout._replace(base=(count, *entry_shape)), origin)
 
 
 def _alias(source: Packed) -> Packed:
     return source
 
 
-def _transpose(source: Packed, first: int = 0, second: int = -1) -> Packed | None:
-    """Every product begins with this view, so it does without a shadow."""
+def _swapped(items: tuple[int, ...], first: int, second: int) -> tuple[int, ...]:
+    result = list(items)
+    result[first] = items[second]
+    result[second] = items[first]
+    return tuple(result)
+
+
+def _transpose(source: Packed, first: int, second: int) -> Packed | None:
+    """Every product begins with this view, so it is worked out here, which is faster than on a shadow."""
     layout = source.layout
     dims = len(layout.size)
     if not (-dims <= first < dims and -dims <= second < dims):
         return None
-    size = list(layout.size)
-    stride = list(layout.stride)
-    size[first], size[second] = size[second], size[first]
-    stride[first], stride[second] = stride[second], stride[first]
-    return Packed(source.parts, layout._replace(size=tuple(size), stride=tuple(stride)), source.origin)
+    size = _swapped(layout.size, first, second)
+    stride = _swapped(layout.stride, first, second)
+    return Packed(source.parts, layout._replace(size=size, stride=stride), source.origin)
 
 
 def _t(source: Packed) -> Packed | None:
-    return _transpose(source) if len(source.layout.size) == 2 else None
+    return _transpose(source, 0, 1) if len(source.layout.size) == 2 else None
 
 
 def _as_strided(source: Packed, size: list[int], stride: list[int], storage_offset: int | None = None) -> Any:
-    """It counts from the start of the twin's storage, and can leave its source's bounds."""
-    refusal = "as_strided cannot reach {}; call it on the whole weight, or on .dequantize()"
+    """Unlike other views, it counts from the start of the dense twin's storage, and can leave its source's bounds."""
+    remedy = "call it on the whole weight, or on .dequantize()"
     if source.origin is None:
-        raise RuntimeError(refusal.format("into a copy of a packed view"))
+        raise RuntimeError(f"as_strided cannot reach into a copy of a packed view; {remedy}")
     offset = source.layout.offset if storage_offset is None else storage_offset - source.origin
-    if offset < 0 or offset + _reach(size, stride) >= math.prod(source.layout.base):
-        raise RuntimeError(refusal.format("beyond the values that this QuantTensor holds"))
+    if offset < 0 or offset + reach(size, stride) >= math.prod(source.layout.base):
+        raise RuntimeError(f"as_strided cannot reach beyond the values that this QuantTensor holds; {remedy}")
     return view(aten.as_strided.default, source, size, stride, offset)
 
 
@@ -112,50 +111,66 @@ def _copy(source: Packed, *, memory_format: Any = None, dtype: Any = None, **opt
     """`clone` and `to`. A change of dtype alone shares the parts, so that autocast copies nothing."""
     layout = source.layout
     dtype = dtype or layout.dtype
+    memory_format = memory_format or torch.preserve_format
     if not dtype.is_floating_point:
         return None
 
-    origin: int | None = -layout.offset
-    keeps_strides = memory_format in (None, torch.preserve_format)
-    if not (keeps_strides and is_whole(layout)):
-        twin = torch.empty_like(_shadow(layout), memory_format=memory_format or torch.preserve_format)
-        if not same_order(layout.size, layout.stride, twin.stride()):
-            if not keeps_strides:
-                return None
-            origin = None
+    origin: int | None
+    if _dense_copy_keeps_strides(source, memory_format):
+        origin = -layout.offset  # a dense copy's storage starts with the view's first value
+    elif memory_format == torch.preserve_format:
+        origin = None  # a dense copy would close the view's gaps, and a packed one cannot
+    else:
+        return None  # other strides were asked for
 
-    stays = options.get("device") in (None, source.device) and not options.get("pin_memory")
-    if stays and dtype != layout.dtype:
+    stays_in_place = options.get("device") in (None, source.device) and not options.get("pin_memory")
+    if stays_in_place and dtype != layout.dtype:
         return Packed(source.parts, layout._replace(dtype=dtype), origin)
+
     parts = {name: aten._to_copy(part, **options) for name, part in source.parts.items()}
     copy = Packed(parts, layout._replace(dtype=dtype), origin)
-    prepare(copy)
+    upload_codebook(copy)
     return copy
 
 
-def _decoded(rows: Packed | None, indices: torch.Tensor) -> torch.Tensor | None:
-    if rows is None:
-        return None
-    return values(rows).view((*indices.shape, *rows.layout.size[1:]))
+def _dense_copy_keeps_strides(source: Packed, memory_format: torch.memory_format) -> bool:
+    layout = source.layout
+    if memory_format == torch.preserve_format and is_whole(layout):  # the usual case, which needs no shadow
+        return True
+    dense_copy = torch.empty_like(shadow(layout), memory_format=memory_format)
+    return same_order(layout.size, layout.stride, dense_copy.stride())
+
+
+def _values_at(entries: Packed, indices: torch.Tensor) -> torch.Tensor:
+    """Decode what `picked` gave for `indices`, as [*indices.shape, *the shape of an entry]."""
+    return values(entries).view((*indices.shape, *entries.layout.size[1:]))
 
 
 def _embedding(weight: Any, indices: Any, *_: Any) -> torch.Tensor | None:
+    """Decode only the rows that are looked up. The other arguments affect only the gradient."""
     if not isinstance(indices, torch.Tensor) or len(weight.layout.size) != 2:
         return None
-    rows = _decoded(picked(weight, indices), indices)
-    return None if rows is None else rows.contiguous()
-
-
-def _index(source: Packed, indices: list[torch.Tensor | None]) -> torch.Tensor | Packed | None:
-    first, *others = indices
-    if first is None or others:
+    rows = picked(weight, indices)
+    if rows is None:
         return None
-    chosen = picked(source, first, torch.Tensor.__getitem__)
-    # Experts are picked for `bmm`, which can then be fused. A layout cannot hold a size that the compiler left open.
-    are_experts = len(source.layout.size) == 3 and first.dim() == 1 and isinstance(first.shape[0], int)
-    if are_experts and can_fuse(source):
-        return chosen
-    return _decoded(chosen, first)
+    return _values_at(rows, indices).contiguous()
+
+
+def _index(source: Packed, indices_by_dim: list[torch.Tensor | None]) -> torch.Tensor | Packed | None:
+    """`weight[indices]`, which decodes at most the rows or experts that it picks."""
+    indices, *other_dims = indices_by_dim
+    if indices is None or other_dims:
+        return None
+    entries = picked(source, indices, torch.Tensor.__getitem__)
+    if entries is None:
+        return None
+
+    # Experts are picked for `bmm`, which can be fused if they stay packed.
+    are_experts = len(source.layout.size) == 3 and indices.dim() == 1
+    has_known_size = are_experts and isinstance(indices.shape[0], int)  # a layout cannot hold a compiler's symbol
+    if has_known_size and can_fuse(source):
+        return entries
+    return _values_at(entries, indices)
 
 
 OPERATIONS: dict[Any, Callable[..., Any]] = {

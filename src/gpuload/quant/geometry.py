@@ -1,0 +1,52 @@
+"""The layout of a packed weight: what its parts decode to, and which of those values it shows."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+
+class Layout(NamedTuple):
+    """A strided view of the values that some packed parts decode to.
+
+    The parts decode to the shape `base`. If `transposed`, its last two dimensions are then swapped. `size`, `stride`
+    and `offset` view a contiguous copy of the result, as in `torch.as_strided`.
+    """
+
+    format: str  # as `saved.format_to_text` writes it
+    base: tuple[int, ...]
+    transposed: bool
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides that torch gives a new tensor of that shape."""
+    sizes = [max(size, 1) for size in shape]
+    return tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
+
+
+def same_order(size: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether two sets of strides reach the same elements. The stride of a dimension of length 1 is never used."""
+    return all(length == 1 or a == b for length, a, b in zip(size, first, second, strict=True))
+
+
+def reach(size: Sequence[int], stride: Sequence[int]) -> int:
+    """How many elements a view's last element lies after its first."""
+    return sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+
+
+def is_whole(layout: Layout) -> bool:
+    """Whether the view is all that the parts decode to, in the same order."""
+    if layout.transposed or math.prod(layout.size) != math.prod(layout.base):
+        return False
+    return same_order(layout.size, layout.stride, contiguous_strides(layout.size))
+
+
+def shadow(layout: Layout) -> torch.Tensor:
+    """A meta tensor of that layout, on which torch can work out what an operation does to sizes and strides."""
+    base = torch.empty(layout.base, dtype=layout.dtype, device="meta")
+    return base.as_strided(layout.size, layout.stride, layout.offset)
