@@ -4,17 +4,29 @@ import contextlib
 import email.utils
 import hashlib
 import json
+import os
 import threading
 import time
+from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 from urllib.parse import parse_qsl, unquote, urlsplit
 from xml.sax.saxutils import escape
 
+import gpuload
+
 BUCKET = "bucket"
 REPO = "org/name"
-_BURST = 256 << 10
+SCHEMES = ["s3", "gs", "az", "http"]
+
+_MOMENT = timedelta(milliseconds=1)
+# storage_options with which a lasting fault is reported at once.
+IMPATIENT = {
+    "retry_config": {"max_retries": 2, "backoff": {"init_backoff": _MOMENT, "max_backoff": _MOMENT * 2, "base": 2}}
+}
+_BURST = 256 << 10  # bytes that are sent between two looks at the clock
 
 
 class Request(NamedTuple):
@@ -61,20 +73,68 @@ class Server(ThreadingHTTPServer):
         self.requests.clear()
         self.body_sizes.clear()
 
+    def fail_next(self, *faults):
+        """The next requests get these faults, in turn."""
+        remaining = iter(faults)
+        self.fault = lambda request: next(remaining, None)
+
+    def open(self, scheme, key, storage_options=None, **options):
+        """`gpuload.open` on this server, with dummy credentials of the scheme's own kind."""
+        credentials = {
+            "s3": self.s3_options,
+            "gs": {"base_url": self.endpoint, "bearer_token": "dummy-secret"},
+            "az": {"endpoint": self.endpoint, "account_name": "dummy", "sas_key": "sig=dummy-secret"},
+            "http": {},
+        }
+        url = f"{self.url}/{key}?signature=dummy-secret" if scheme == "http" else f"{scheme}://{BUCKET}/{key}"
+        return gpuload.open(url, storage_options=credentials[scheme] | IMPATIENT | (storage_options or {}), **options)
+
     def handle_error(self, request, client_address):
         """Clients hang up whenever they like."""
 
 
 @contextlib.contextmanager
 def serving(folder, **options):
+    """Run a server. Meanwhile no cloud's client, in this process or a child, looks elsewhere for credentials."""
     server = Server(folder, **options)
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=[0.002], daemon=True).start()
     try:
-        yield server
+        with confined_to(server.endpoint):
+            yield server
     finally:
         server.stopping.set()
         server.shutdown()
         server.server_close()
+
+
+@contextlib.contextmanager
+def confined_to(endpoint):
+    """Replace the user's cloud settings with dummy credentials, and with this endpoint for every service.
+
+    A client that is given no credentials asks the machine's metadata service, which on a cloud gives it real ones.
+    So the endpoint stands in for that service too.
+    """
+    host = urlsplit(endpoint).netloc
+    settings = {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": "dummy-key",
+        "AWS_SECRET_ACCESS_KEY": "dummy-secret",
+        "AWS_METADATA_ENDPOINT": endpoint,  # obstore's
+        "AWS_EC2_METADATA_DISABLED": "true",  # that of Amazon's own libraries
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "AZURE_STORAGE_ENDPOINT": endpoint,
+        "AZURE_STORAGE_SAS_KEY": "sig=dummy-secret",
+        "AZURE_MSI_ENDPOINT": f"{endpoint}/metadata/identity/oauth2/token",
+        "GOOGLE_BASE_URL": endpoint,
+        "GOOGLE_BEARER_TOKEN": "dummy-secret",
+        "GCE_METADATA_HOST": host,
+        "GCE_METADATA_IP": host,
+    }
+    clouds = ("AWS_", "AZURE_", "GOOGLE_", "GCE_", "SERVICE_ACCOUNT", "IDENTITY_", "MSI_")
+    others = {name: value for name, value in os.environ.items() if not name.startswith(clouds)}
+    with mock.patch.dict(os.environ, others | settings, clear=True):
+        yield
 
 
 def _files(folder):
@@ -86,6 +146,26 @@ def _version(path):
     return hashlib.sha1(f"{status.st_ino} {status.st_size} {status.st_ctime_ns}".encode()).hexdigest()
 
 
+def _route(path):
+    """The Hub's repository and revision, or None for a bucket, and the file's name, or "" for a listing."""
+    top, _, rest = path.lstrip("/").partition("/")
+    if top == BUCKET:
+        return None, None, unquote(rest)
+    if top == "api":
+        repo, _, revision = rest.removeprefix("models/").partition("/revision/")
+        return repo, unquote(revision), ""
+    repo, _, rest = path.lstrip("/").partition("/resolve/")
+    revision, _, name = rest.partition("/")
+    return repo, unquote(revision), unquote(name)
+
+
+def _span(headers):
+    if "range" not in headers:
+        return None
+    first, last = headers["range"].removeprefix("bytes=").split("-")
+    return int(first), int(last or 1 << 62) + 1
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -94,24 +174,11 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        url = urlsplit(self.path)
-        top, _, name = unquote(url.path).lstrip("/").partition("/")
         self.commit = None
-        revision = None
-        if top == "api":
-            repo, _, revision = name.removeprefix("models/").partition("/revision/")
-            name = ""
-        elif top != BUCKET:
-            repo, _, rest = url.path.lstrip("/").partition("/resolve/")
-            revision, _, name = rest.partition("/")
-            revision, name = unquote(revision), unquote(name)
-
+        url = urlsplit(self.path)
+        repo, revision, name = _route(url.path)
         headers = {key.lower(): value for key, value in self.headers.items()}
-        span = None
-        if "range" in headers:
-            first, last = headers["range"].removeprefix("bytes=").split("-")
-            span = int(first), int(last or 1 << 62) + 1
-        request = Request(self.command, name, span, dict(parse_qsl(url.query)), headers)
+        request = Request(self.command, name, _span(headers), dict(parse_qsl(url.query)), headers)
         self.server.requests.append(request)
         time.sleep(self.server.delay)
 
@@ -122,7 +189,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(fault, f"<Error><Message>{self.path} {headers}</Message></Error>".encode())
         elif fault and "://" in fault:
             self.reply(302, headers={"Location": fault})
-        elif revision is not None:
+        elif repo is not None:
             self.hub(repo, revision or "main", request, fault)
         elif name:
             self.file(self.server.folder / name, request, fault)

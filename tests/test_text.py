@@ -1,5 +1,6 @@
 """Text from a file stays text, wherever it is printed."""
 
+import io
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import torch
 
 import gpuload
 from files import randn, write_gguf, write_safetensors
+from gpuload.cli.main import main
 
 NASTY = "é\x1b[31m\x9b\u202e"
 
@@ -23,12 +25,20 @@ def path(tmp_path):
     return write_gguf(tmp_path / f"{NASTY}.gguf", tensors, NASTY, metadata={"general.name": NASTY})
 
 
-@pytest.mark.parametrize("command", [["inspect"], ["load", "--dtype", "float16"], ["load", "--names", "hf"]], ids=str)
-def test_commands_on_an_ascii_terminal(command, path):
+def test_inspect_on_an_ascii_terminal(path):
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
-    done = subprocess.run([sys.executable, "-m", "gpuload", *command, path], capture_output=True, env=environment)
-    assert done.returncode == ("hf" in command), done.stderr
+    done = subprocess.run([sys.executable, "-m", "gpuload", "inspect", path], capture_output=True, env=environment)
+    assert done.returncode == 0, done.stderr
     assert_harmless((done.stdout + done.stderr).decode("ascii"))
+
+
+@pytest.mark.parametrize(("options", "status"), [(["--dtype", "float16"], 0), (["--names", "hf"], 1)], ids=str)
+def test_load_on_an_ascii_terminal(options, status, path, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr(sys, "stdout", terminal)
+    monkeypatch.setattr(sys, "stderr", terminal)
+    assert main(["load", *options, str(path)]) == status
+    assert_harmless(terminal.buffer.getvalue().decode("ascii"))
 
 
 def test_reprs_and_reports(path):

@@ -7,25 +7,42 @@ import traceback
 import warnings
 from collections.abc import Iterable
 
+# A decorator that is a context manager puts a frame of contextlib between two of ours.
+_OWN_FILES = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
+
 
 class CheckpointError(ValueError):
-    """Something is wrong in a checkpoint's content."""
+    """Something is wrong in a checkpoint's content. The message names the file, the cause and the remedy."""
 
 
 def printable(text: object) -> str:
     """Escape whatever a terminal would act on rather than show."""
     plain = str(text)
-    return plain if plain.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in plain)
+    if plain.isprintable():
+        return plain
+    return "".join(map(_escaped, plain))
+
+
+def _escaped(character: str) -> str:
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode()
 
 
 def fault(file: object, cause: str, tensor: str | None = None) -> CheckpointError:
-    where = f"{file}" if tensor is None else f"{file}: tensor '{tensor}'"
-    return CheckpointError(printable(f"{where}: {cause}"))
+    """The error "FILE: tensor 'NAME': CAUSE", safe to print. By custom, `cause` ends with "; REMEDY"."""
+    if tensor is None:
+        return CheckpointError(printable(f"{file}: {cause}"))
+    return CheckpointError(printable(f"{file}: tensor '{tensor}': {cause}"))
 
 
 def listing(items: Iterable[object], most: int = 12) -> str:
+    """Items for a message, as in "a, b and 7 more"."""
     names = [printable(item) for item in items]
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    shown = ", ".join(names[:most])
+    if len(names) > most:
+        return f"{shown} and {len(names) - most} more"
+    return shown
 
 
 def clear_frames(error: BaseException | None) -> None:
@@ -37,7 +54,9 @@ def clear_frames(error: BaseException | None) -> None:
 
 def warn(message: str) -> None:
     """Warn at the line that called into the library."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith((os.path.dirname(__file__), contextlib.__file__)):
-        frame, level = frame.f_back, level + 1
+    frame = sys._getframe()
+    level = 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_OWN_FILES):
+        frame = frame.f_back
+        level += 1
     warnings.warn(printable(message), stacklevel=level)

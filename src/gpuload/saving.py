@@ -13,23 +13,24 @@ from safetensors.torch import save_file
 
 from gpuload.errors import listing, printable
 from gpuload.quant.tensor import QuantTensor
-from gpuload.readers.choose import candidates
+from gpuload.readers.filenames import candidates
 from gpuload.readers.locate import PathLike
+from gpuload.storage.disk import make_parents
 from gpuload.storage.replacing import replacing
 
 SHARD_BYTES = 5 * 10**9
 INDEX = "model.safetensors.index.json"
 
 # Whoever gives such a name expects a file of that format, and not a folder.
-_OTHER_FORMATS = (
-    *(".gguf", ".ggml", ".onnx", ".pt", ".pth", ".bin", ".ckpt", ".pkl", ".npy", ".npz", ".h5", ".msgpack"),
-    *(".json", ".zip", ".tar", ".gz", ".safetensor", ".sft"),
+_OTHER_FORMATS = re.compile(
+    r"\.(gguf|ggml|onnx|pt|pth|bin|ckpt|pkl|npy|npz|h5|msgpack|json|zip|tar|gz|safetensor|sft)", re.IGNORECASE
 )
 _URL = re.compile(r"[a-z][a-z0-9+]+:/")  # a Path keeps only one of the slashes
-_OS_ERROR = re.compile(r"\(os error (\d+)\)")
+_ERRNO_IN_MESSAGE = re.compile(r"\(os error (\d+)\)")  # as Rust words it
 
 
 def is_single_file(path: Path) -> bool:
+    """Whether a destination is one file. Any other is a folder."""
     return path.name.lower().endswith(".safetensors")
 
 
@@ -40,7 +41,7 @@ def checked_destination(path: PathLike) -> Path:
     path = Path(path).expanduser().absolute()
     if is_single_file(path) or path.is_dir():
         return path
-    if path.suffix.lower() in _OTHER_FORMATS:
+    if _OTHER_FORMATS.fullmatch(path.suffix):
         cause = f"gpuload writes only safetensors, and no {path.suffix} files"
         raise ValueError(printable(f"{path}: {cause}; choose a name without that ending"))
     if path.exists():
@@ -60,8 +61,14 @@ def write_weights(
 ) -> None:
     """Write one `.safetensors` file, or a folder of shards.
 
-    `sizes` gives every tensor's name and bytes, and `fetch` the tensors of one shard. `extras` are the other files to
-    write. `companions` are globs for the files that go away with an earlier checkpoint in the folder.
+    Args:
+        path: The file or the folder.
+        sizes: Each tensor's name and bytes, in the order in which they are to be written.
+        fetch: Gives the tensors of one shard, from their names.
+        overwrite: Whether files that are there may be replaced.
+        shard_bytes: The largest shard, unless one tensor is larger.
+        extras: The other files to write, by name.
+        companions: Globs for the files that go away with an earlier checkpoint in the folder.
     """
     path = checked_destination(path)
     if "__metadata__" in sizes:
@@ -77,6 +84,7 @@ def write_weights(
         extras[INDEX] = _index(shards, sum(sizes.values()))
 
     def outdated() -> set[str]:
+        """The files that this save replaces or removes. It raises if that is not allowed."""
         names = {name for name in (*shards, *extras) if os.path.lexists(folder / name)}
         if not is_single_file(path):
             names |= _earlier_checkpoint(folder, companions)
@@ -87,7 +95,7 @@ def write_weights(
         for shard, names in shards.items():
             _write_shard(fetch(names), scratch / shard, folder / shard)
         for name, content in extras.items():
-            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            make_parents(scratch / name)
             (scratch / name).write_bytes(content)
 
 
@@ -98,23 +106,28 @@ def _shards(sizes: Mapping[str, int], shard_bytes: int) -> dict[str, list[str]]:
     split = split_state_dict_into_shards_factory(
         dict(sizes), get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=shard_bytes
     )
-    return split.filename_to_tensors or {"model.safetensors": []}
+    return split.filename_to_tensors or {"model.safetensors": []}  # no tensors still make a file
 
 
 def _index(shards: Mapping[str, list[str]], total_bytes: int) -> bytes:
-    weight_map = {name: shard for shard, names in shards.items() for name in names}
-    return json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": weight_map}, indent=2).encode()
+    weight_map: dict[str, str] = {}
+    for shard, names in shards.items():
+        weight_map |= dict.fromkeys(names, shard)
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    return json.dumps(index, indent=2).encode()
 
 
 def _earlier_checkpoint(folder: Path, companions: Sequence[str]) -> set[str]:
-    """Its files would be mistaken for the new one's, even where no name is the same."""
+    """The files of a checkpoint that is there. They would pass for the new one's, even if no name is the same."""
     names = set()
     for candidate in candidates(os.listdir(folder)):
         if candidate.label == "model" and candidate.kind != "gguf":
             names.update(candidate.names)
-    if names:
-        for glob in companions:
-            names.update(file.relative_to(folder).as_posix() for file in folder.glob(glob) if not file.is_dir())
+    if not names:
+        return names
+    for glob in companions:
+        files = [path for path in folder.glob(glob) if not path.is_dir()]
+        names.update(file.relative_to(folder).as_posix() for file in files)
     return names
 
 
@@ -128,16 +141,18 @@ def _require_replaceable(folder: Path, names: list[str], overwrite: bool) -> Non
 
 
 def _write_shard(tensors: Mapping[str, torch.Tensor], path: Path, final_path: Path) -> None:
+    """Write to `path`. An error names `final_path`, which the user knows."""
     path.touch()
-    mode = path.stat().st_mode  # safetensors makes its files private, whatever the umask
+    usual_mode = path.stat().st_mode  # safetensors makes its files private, whatever the umask
     try:
         save_file(_plain(tensors), path, metadata={"format": "pt"})
     except SafetensorError as error:
-        number = _OS_ERROR.search(str(error))
-        if number is None:
+        quoted = _ERRNO_IN_MESSAGE.search(str(error))
+        if quoted is None:
             raise OSError(printable(f"{final_path}: {error}")) from error
-        raise OSError(int(number[1]), os.strerror(int(number[1])), str(final_path)) from None
-    path.chmod(mode)
+        number = int(quoted.group(1))
+        raise OSError(number, os.strerror(number), str(final_path)) from None
+    path.chmod(usual_mode)
 
 
 def _plain(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from gpuload.errors import CheckpointError, fault
 from gpuload.lazy import Stored
@@ -11,10 +11,13 @@ from gpuload.storage.store import Blob
 
 MAX_TENSORS = 2_000_000
 MAX_RANK = 32
+MAX_INT64 = (1 << 63) - 1
 REDOWNLOAD = "the file is damaged, so download it again"
 
 
 class Header(NamedTuple):
+    """What one file holds."""
+
     kind: str  # "gguf" or "safetensors"
     blob: Blob
     metadata: Mapping[str, Any]
@@ -23,28 +26,35 @@ class Header(NamedTuple):
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Records by the hundred thousand, none in a cycle, would have Python search its whole heap again and again."""
-    was_enabled = gc.isenabled()
+    """Pause the garbage collector, which would search the whole heap again and again as a header's records are made."""
+    if not gc.isenabled():  # whoever paused it, perhaps on another thread, will resume it
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
+
+
+def is_shape(value: object) -> TypeGuard[list[int]]:
+    """Whether a value from a file is a list of whole numbers. True and 1.0 are not such."""
+    return type(value) is list and all(type(size) is int and size >= 0 for size in value)
 
 
 def truncated(blob: Blob, needed: int, tensor: str | None = None) -> CheckpointError:
+    """The error for a file that should have `needed` bytes."""
     missing = f"{needed - blob.size} bytes are missing (it has {blob.size} of {needed})"
     return fault(blob, f"the file is truncated: {missing}; download it again", tensor)
 
 
 def count_elements(blob: Blob, tensor: str, shape: Sequence[int]) -> int:
+    """The product of a shape, if torch can make a tensor of that shape."""
     if len(shape) > MAX_RANK:
         raise fault(blob, f"it has {len(shape)} dimensions, over the limit of {MAX_RANK}; {REDOWNLOAD}", tensor)
-    extent = 1
+    extent = 1  # sizes of 0 are left out, since torch computes strides for an empty tensor too
     for size in shape:
         extent *= size or 1
-    # torch computes strides for an empty tensor too.
-    if extent >= 1 << 63:
+    if extent > MAX_INT64:
         raise fault(blob, f"its shape {list(shape)} overflows 64 bits; {REDOWNLOAD}", tensor)
     return 0 if 0 in shape else extent

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -9,17 +10,19 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from gpuload.errors import fault, warn
-from gpuload.readers.choose import choose, read_index
+from gpuload.readers.choose import choose
+from gpuload.readers.index import read_index
 from gpuload.readers.sidecars import SIDECARS
 from gpuload.storage import local, urls
 from gpuload.storage.access import DEFAULT_ACCESS, Access
-from gpuload.storage.store import CannotListError, Store, visible_from
+from gpuload.storage.store import CannotListError, Found, Store, visible_from
 
 PathLike = str | os.PathLike[str]
 
-_HUB_ID = re.compile(r"((\w[\w.-]*)/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
-_BARE_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
-_FILE_LIKE = (".safetensors", ".gguf", ".json", ".bin", ".pt", ".pth")
+_HUB_ID = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(:(?P<variant>[\w.-]+))?", re.ASCII)
+_HUB_ID_WITHOUT_OWNER = re.compile(r"\w[\w.-]*", re.ASCII)
+_FILE_ENDINGS = (".safetensors", ".gguf", ".json", ".bin", ".pt", ".pth")
+_WILDCARD = re.compile(r"[*?\[]")
 
 
 class Location(NamedTuple):
@@ -33,131 +36,144 @@ class Location(NamedTuple):
         return self.store.location(self.name)
 
 
-class _Typed(NamedTuple):
-    """A source, taken apart."""
+class _Source(NamedTuple):
+    """What the user typed, taken apart."""
 
-    path: PathLike  # a local path, a URL or a repository
-    is_hub_id: bool
+    path: str  # a local path, a URL, or the "org/name" of a repository
     variant: str | None
+    is_hub_id: bool = False
 
 
 def locate(
     source: PathLike, variant: str | None, access: Access = DEFAULT_ACCESS, also: Sequence[str] = ()
 ) -> Location:
-    """`also` are globs for further files to download, if the source is a Hub id."""
-    typed = _typed(source, variant)
-    if typed.is_hub_id:
-        return Location(_downloaded(typed, access, (*SIDECARS, *also), with_weights=True), "", typed.variant)
-    return _found(typed, access, {})
+    """Where a source's checkpoint is. A Hub id's is downloaded, along with the files that match the globs `also`."""
+    parsed = _parse(source, variant)
+    if parsed.is_hub_id:
+        folder = _download(parsed, access, (*SIDECARS, *also), with_weights=True)
+        return Location(folder, "", parsed.variant)
+    return _find(parsed, access, roots={})
 
 
 def locate_headers(source: PathLike, variant: str | None, access: Access) -> Location:
-    """For a caller that reads no weights. A Hub id is then read where it is."""
-    typed = _typed(source, variant)
-    if typed.is_hub_id and importlib.util.find_spec("obstore"):
-        return _found(typed._replace(path=f"hf://{typed.path}"), access, {})
-    if typed.is_hub_id:
-        warn(f"downloading {typed.path}; with `pip install 'gpuload[remote]'`, only its headers would be read")
+    """`locate`, for a caller that reads no weights. A Hub id is then read where it is."""
+    parsed = _parse(source, variant)
+    if parsed.is_hub_id:
+        if importlib.util.find_spec("obstore"):
+            return _find(_Source(f"hf://{parsed.path}", parsed.variant), access, roots={})
+        warn(f"downloading {parsed.path}; with `pip install 'gpuload[remote]'`, only its headers would be read")
     return locate(source, variant, access)
 
 
 def locate_files(paths: Iterable[PathLike], variant: str | None, access: Access) -> list[Location]:
-    """Each once. URLs with the same root share a connection."""
+    """Where the files of a list are, each once. None is taken for a Hub id."""
     roots: urls.Roots = {}
-    return list(dict.fromkeys(_found(_Typed(path, False, variant), access, roots) for path in paths))
+    locations = [_find(_Source(os.fspath(path), variant), access, roots) for path in paths]
+    return list(dict.fromkeys(locations))
 
 
 def companions(source: PathLike, globs: Sequence[str], access: Access = DEFAULT_ACCESS) -> Store:
     """The folder that a source is, or lies in. Of a Hub id, only the files that match are downloaded."""
-    typed = _typed(source, None)
-    if typed.is_hub_id:
-        return _downloaded(typed, access, globs, with_weights=False)
-    return _found(typed, access, {}).store
+    parsed = _parse(source, None)
+    if parsed.is_hub_id:
+        return _download(parsed, access, globs, with_weights=False)
+    return _find(parsed, access, roots={}).store
 
 
 def matching(store: Store, globs: Sequence[str]) -> list[str]:
     """The names that match. Where nothing can be listed, the globs that have no wildcard are tried."""
     try:
-        return _matches(store.names(), globs)
+        names = store.names()
     except CannotListError:
-        return [glob for glob in globs if not set(glob) & set("*?[") and store.lists(glob)]
+        return [glob for glob in globs if not _WILDCARD.search(glob) and store.lists(glob)]
+    return [name for name in names if _matches(name, globs)]
 
 
-def _matches(names: Iterable[str], globs: Sequence[str]) -> list[str]:
+def _matches(name: str, globs: Sequence[str]) -> bool:
     """A wildcard stays within one folder."""
-    return [name for name in names if any(fnmatchcase(name, g) and name.count("/") == g.count("/") for g in globs)]
+    return any(fnmatchcase(name, glob) and name.count("/") == glob.count("/") for glob in globs)
 
 
-def _typed(source: PathLike, variant: str | None) -> _Typed:
-    hub_id = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
-    if hub_id is None or os.path.exists(source):
-        return _Typed(source, False, variant)
+def _parse(source: PathLike, variant: str | None) -> _Source:
+    """Only a string can be a Hub id, and only if no local path is meant by it."""
+    path = os.fspath(source)
+    hub_id = _HUB_ID.fullmatch(path)
+    if hub_id is None or not isinstance(source, str) or os.path.exists(path):
+        return _Source(path, variant)
 
-    repo, owner, named = hub_id.groups()
-    if named and variant and named.lower() != variant.lower():
-        raise ValueError(f"'{source}' names one variant, and variant='{variant}' another")
-    variant = named or variant
-    if os.path.exists(repo):
-        return _Typed(repo, False, variant)
-    # Beside a folder of the owner's name it is a mistyped path, which must not fetch a stranger's weights.
-    if os.path.exists(owner) or (repo.endswith(_FILE_LIKE) and not named):
-        return _Typed(source, False, variant)
-    return _Typed(repo, True, variant)
+    repo = hub_id["repo"]
+    if hub_id["variant"]:
+        if variant and variant.lower() != hub_id["variant"].lower():
+            raise ValueError(f"'{path}' names one variant, and variant='{variant}' another")
+        variant = hub_id["variant"]
+    if os.path.exists(repo):  # a local folder, with a variant after it
+        return _Source(repo, variant)
+
+    # A mistyped path must not fetch a stranger's weights.
+    is_mistyped_path = os.path.exists(hub_id["owner"]) or (path == repo and repo.endswith(_FILE_ENDINGS))
+    if is_mistyped_path:
+        return _Source(path, variant)
+    return _Source(repo, variant, is_hub_id=True)
 
 
 def _subfolder(access: Access) -> str:
-    return "/".join(PurePosixPath(access.subfolder or "").parts).lstrip("/")
+    """With no slash at either end, or "" for none."""
+    parts = PurePosixPath(access.subfolder or "").parts
+    return "/".join(parts).lstrip("/")
 
 
-def _found(typed: _Typed, access: Access, roots: urls.Roots) -> Location:
-    path = os.fspath(typed.path)
-    store: Store
-    if urls.is_url(path):
-        store, name = urls.find(path, access, roots)
+def _find(source: _Source, access: Access, roots: urls.Roots) -> Location:
+    """A URL or a local path."""
+    if urls.is_url(source.path):
+        store, name = urls.find(source.path, access, roots)
     else:
-        store, name = _local(path)
-    if access.revision not in (None, "main") and not path.lower().startswith("hf://"):
+        store, name = _find_local(source.path)
+
+    is_on_the_hub = source.path.lower().startswith("hf://")
+    if access.revision not in (None, "main") and not is_on_the_hub:
         raise ValueError(f"revision= picks a commit on the Hub, but {store.location(name)} is not on the Hub")
     subfolder = _subfolder(access)
     if name and subfolder:
         raise ValueError(f"{store.location(name)} is a file, so it has no subfolder '{subfolder}'")
-    return Location(store.below(subfolder), name, typed.variant)
+    return Location(store.below(subfolder), name, source.variant)
 
 
-def _local(path: str) -> tuple[Store, str]:
+def _find_local(path: str) -> Found:
     try:
         return local.find(path)
     except FileNotFoundError as error:
-        if _BARE_NAME.fullmatch(path) and not path.endswith(_FILE_LIKE):
+        if _HUB_ID_WITHOUT_OWNER.fullmatch(path) and not path.endswith(_FILE_ENDINGS):
             error.strerror = f"{error.strerror} (a Hub id has the form org/name)"
         raise
 
 
-def _downloaded(typed: _Typed, access: Access, globs: Sequence[str], with_weights: bool) -> Store:
-    """Fetch just the files that match, and those of the checkpoint that was asked for."""
+def _download(source: _Source, access: Access, globs: Sequence[str], with_weights: bool) -> Store:
+    """Fetch the files of a Hub id that match, and if `with_weights`, those of the checkpoint that was asked for."""
     from gpuload.storage import hub  # slow to import
 
     subfolder = _subfolder(access)
-    commit = hub.commit_or_cache(str(typed.path), access)
+    commit = hub.commit_or_cache(source.path, access)
     if not isinstance(commit, hub.Commit):
         return commit.below(subfolder)
 
     def download(names: list[str]) -> Store:
-        in_repository = [str(PurePosixPath(subfolder, name)) for name in names]
+        in_repository = [posixpath.join(subfolder, name) for name in names]
         return hub.download(commit, in_repository, access).below(subfolder)
 
     where = PurePosixPath(commit.repo, subfolder)
-    names = visible_from(subfolder, commit.names)
-    wanted = _matches(names, globs)
+    names = visible_from(subfolder, sorted(commit.names))
+    wanted = [name for name in names if _matches(name, globs)]
     if with_weights:
-        chosen = choose(where, names, typed.variant)
+        chosen = choose(where, names, source.variant)
         if chosen is None:
             raise fault(where, "it holds no safetensors or GGUF files")
         wanted += chosen.names
         if chosen.kind == "index":
-            index = download(chosen.names[:1]).blob(chosen.names[0])
-            shards = set(read_index(index).values())
-            wanted += [name for name in sorted(shards) if str(PurePosixPath(subfolder, name)) in commit.names]
+            index_name = chosen.names[0]
+            weight_map = read_index(download([index_name]).blob(index_name))
+            shards = sorted(set(weight_map.values()))
+            # Those that the repository lacks are left for the reader, which lists them all.
+            wanted += [shard for shard in shards if posixpath.join(subfolder, shard) in commit.names]
     if not wanted:
         raise FileNotFoundError(f"{where} holds none of {', '.join(globs)}")
     return download(wanted)

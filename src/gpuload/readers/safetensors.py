@@ -4,14 +4,16 @@ import json
 from collections import Counter
 from typing import Any, NamedTuple
 
-from gpuload.errors import fault
+from gpuload.errors import fault, printable
 from gpuload.formats import DENSE, Format, unknown_format
 from gpuload.lazy import Stored
-from gpuload.readers.header import MAX_TENSORS, REDOWNLOAD, Header, count_elements, truncated
-from gpuload.readers.sidecars import require_modest
+from gpuload.readers.header import MAX_INT64, MAX_TENSORS, REDOWNLOAD, Header, count_elements, is_shape, truncated
+from gpuload.readers.sidecars import require_few_values
 from gpuload.storage.store import Blob
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+_LENGTH_BYTES = 8
 
 
 class _Kind(NamedTuple):
@@ -21,25 +23,37 @@ class _Kind(NamedTuple):
     shape: tuple[int, ...]
 
 
+# A tensor's begin and end within the data, name and kind. A plain tuple is quickest to make, and sorts by the begin.
+_Entry = tuple[int, int, str, _Kind]
+
+
 def read_header(blob: Blob, head: bytes) -> Header:
-    length = int.from_bytes(head[:8], "little")
+    """Parse and validate a header. `head` is the file's first bytes."""
+    length = int.from_bytes(head[:_LENGTH_BYTES], "little")
     if length > MAX_HEADER_BYTES:
         cause = f"its header length of {length} bytes is over the limit of {MAX_HEADER_BYTES}"
         raise fault(blob, f"{cause}; it is damaged or not a safetensors file")
-    start = 8 + length
-    if start > blob.size:
-        raise truncated(blob, start)
-    table = _parse(blob, blob.read(8, length))
-    metadata = table.pop("__metadata__", None)
-    if metadata is not None and not (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())):
-        raise fault(blob, f"__metadata__ is not a map of strings; {REDOWNLOAD}")
+    data_start = _LENGTH_BYTES + length
+    if data_start > blob.size:
+        raise truncated(blob, data_start)
+
+    table = _parse(blob, blob.read(_LENGTH_BYTES, length))
+    metadata = _checked_metadata(blob, table.pop("__metadata__", None))
     if len(table) > MAX_TENSORS:
         raise fault(blob, f"it lists {len(table)} tensors, over the limit of {MAX_TENSORS}; shard it")
-    return Header("safetensors", blob, metadata or {}, _tiled(blob, start, _entries(blob, table)))
+    return Header("safetensors", blob, metadata, _tensors(blob, data_start, _entries(blob, table)))
+
+
+def _checked_metadata(blob: Blob, metadata: object) -> dict[str, str]:
+    if metadata is None:
+        return {}
+    if not isinstance(metadata, dict) or any(type(value) is not str for value in metadata.values()):
+        raise fault(blob, f"__metadata__ is not a map of strings; {REDOWNLOAD}")
+    return metadata
 
 
 def _parse(blob: Blob, text: bytes) -> dict[str, Any]:
-    require_modest(blob, text, "its header")
+    require_few_values(blob, text, "its header")
     try:
         table = json.loads(text.decode())
         if isinstance(table, dict) and _may_have_dropped_keys(text, table):
@@ -65,8 +79,8 @@ def _refuse_duplicates(pairs: list[tuple[str, Any]]) -> None:
         raise ValueError(f"duplicate key '{repeated}'")
 
 
-def _entries(blob: Blob, table: dict[str, Any]) -> list[tuple[int, int, str, _Kind]]:
-    """Each tensor's begin, end, name and kind. This is the hot loop of opening."""
+def _entries(blob: Blob, table: dict[str, Any]) -> list[_Entry]:
+    """This is the hot loop of opening. A tensor is checked in full only if it is the first of its kind."""
     kinds: dict[object, _Kind] = {}
     entries = []
     for name, entry in table.items():
@@ -77,36 +91,32 @@ def _entries(blob: Blob, table: dict[str, Any]) -> list[tuple[int, int, str, _Ki
             key = (entry["dtype"], end - begin, type(begin), type(end), type(shape), *shape, *map(type, shape))
             kind = kinds.get(key)
         except (KeyError, TypeError, ValueError, OverflowError):
-            kind = None
+            kind = None  # the entry is malformed, and the full check will say how
         if kind is None or begin < 0:
-            kind = kinds[key] = _checked_kind(blob, name, entry)  # this raises for whatever left `key` unset
+            kind = _checked_kind(blob, name, entry)
+            kinds[key] = kind
         entries.append((begin, end, name, kind))
     return entries
 
 
-def _naturals(value: object) -> bool:
-    return type(value) is list and all(type(n) is int and n >= 0 for n in value)
-
-
 def _checked_kind(blob: Blob, name: str, entry: Any) -> _Kind:
     try:
-        dtype, shape, offsets = entry["dtype"], entry["shape"], entry["data_offsets"]
+        dtype = entry["dtype"]
+        shape = entry["shape"]
+        offsets = entry["data_offsets"]
     except (KeyError, TypeError):
         raise fault(blob, f"its entry is missing dtype, shape or data_offsets; {REDOWNLOAD}", name) from None
     if type(dtype) is not str:
         raise fault(blob, f"its dtype is not a string; {REDOWNLOAD}", name)
-    if not _naturals(shape):
-        raise fault(blob, f"its shape {str(shape)[:80]} is not a list of whole numbers; {REDOWNLOAD}", name)
-    if not _naturals(offsets) or len(offsets) != 2 or not offsets[0] <= offsets[1] < 1 << 63:
-        raise fault(blob, f"its data_offsets {str(offsets)[:80]} are not a begin and an end; {REDOWNLOAD}", name)
+    if not is_shape(shape):
+        raise fault(blob, f"its shape {shape!s:.80} is not a list of whole numbers; {REDOWNLOAD}", name)
+    nbytes = _span_bytes(blob, name, offsets)
     if dtype == "F4":
-        if not shape or shape[-1] % 2:
-            raise fault(blob, f"torch holds F4 values in pairs, but the rows of shape {shape} are odd", name)
-        shape = [*shape[:-1], shape[-1] // 2]
+        shape = _shape_in_pairs(blob, name, shape)
+
     elements = count_elements(blob, name, shape)
-    nbytes = offsets[1] - offsets[0]
     if dtype not in DENSE:
-        return _Kind(unknown_format(f"dtype {dtype}", elements, nbytes), tuple(shape))
+        return _Kind(unknown_format(printable(f"dtype {dtype}"), elements, nbytes), tuple(shape))
     needed = elements * DENSE[dtype].block_bytes
     if needed != nbytes:
         cause = f"{dtype} of shape {shape} needs {needed} bytes, but its offsets span {nbytes}"
@@ -114,21 +124,39 @@ def _checked_kind(blob: Blob, name: str, entry: Any) -> _Kind:
     return _Kind(DENSE[dtype], tuple(shape))
 
 
-def _tiled(blob: Blob, start: int, entries: list[tuple[int, int, str, _Kind]]) -> dict[str, Stored]:
-    """The tensors in file order, if they cover the data from `start` to the end with no gap or overlap."""
+def _span_bytes(blob: Blob, name: str, offsets: object) -> int:
+    if is_shape(offsets) and len(offsets) == 2:
+        begin, end = offsets
+        if begin <= end <= MAX_INT64:
+            return end - begin
+    raise fault(blob, f"its data_offsets {offsets!s:.80} are not a begin and an end; {REDOWNLOAD}", name)
+
+
+def _shape_in_pairs(blob: Blob, name: str, shape: list[int]) -> list[int]:
+    """The file counts F4 values, and torch counts the bytes that hold two each."""
+    if not shape or shape[-1] % 2:
+        raise fault(blob, f"torch holds F4 values in pairs, but the rows of shape {shape} are odd", name)
+    return [*shape[:-1], shape[-1] // 2]
+
+
+def _tensors(blob: Blob, data_start: int, entries: list[_Entry]) -> dict[str, Stored]:
+    """The tensors in file order, if they cover the data to its end with no gap or overlap."""
     entries.sort()
     tensors: dict[str, Stored] = {}
-    reached = 0
+    reached = 0  # the end of the previous tensor's data
     for begin, end, name, kind in entries:
         if begin < reached:
-            raise fault(blob, f"its data overlaps '{next(reversed(tensors))}'; {REDOWNLOAD}", name)
+            previous = next(reversed(tensors))
+            raise fault(blob, f"its data overlaps '{previous}'; {REDOWNLOAD}", name)
         if begin > reached:
             raise fault(blob, f"its data follows a gap of {begin - reached} bytes; {REDOWNLOAD}", name)
-        tensors[name] = Stored(blob, start + begin, name, kind.format, kind.shape)
+        tensors[name] = Stored(blob, data_start + begin, name, kind.format, kind.shape)
         reached = end
-    if start + reached > blob.size:
-        first_cut = next(name for _, end, name, _ in entries if start + end > blob.size)
-        raise truncated(blob, start + reached, first_cut)
-    if start + reached < blob.size:
-        raise fault(blob, f"{blob.size - start - reached} stray bytes follow the last tensor; {REDOWNLOAD}")
+
+    data_bytes = blob.size - data_start
+    if reached > data_bytes:
+        first_truncated = next(name for _, end, name, _ in entries if end > data_bytes)
+        raise truncated(blob, data_start + reached, first_truncated)
+    if reached < data_bytes:
+        raise fault(blob, f"{data_bytes - reached} stray bytes follow the last tensor; {REDOWNLOAD}")
     return tensors

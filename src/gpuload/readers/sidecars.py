@@ -1,8 +1,8 @@
 """The JSON files beside the weights."""
 
 import json
+import re
 from collections.abc import Mapping
-from itertools import chain
 from typing import Any
 
 from gpuload.errors import fault
@@ -16,32 +16,53 @@ MAX_JSON_BYTES = 100_000_000
 MAX_JSON_VALUES = 16_000_000
 MAX_JSON_NESTING = 64
 
+# transformers loops over these counts of a config.json before any weight is compared with them.
+_COUNT_LIMITS = {
+    re.compile(r"(^|_)(layers?|blocks|depth)$"): 10_000,
+    re.compile(r"(^|_)(labels|experts)$"): 1 << 20,
+}
+
 _MEND = "mend it or download it again"
 _OLD_SPELLINGS = {"torch_dtype": "dtype", "compression_config": "quantization_config"}
 # These describe the files as a whole, and not the language model within them.
 _OF_THE_WHOLE = ("dtype", "quantization_config", "model_type", "architectures")
 
 
-def require_modest(blob: Blob, text: bytes, what: str) -> None:
-    """Python takes up to 30 times a JSON text's size for its values, so they are counted first, from above."""
+def require_few_values(blob: Blob, text: bytes, what: str) -> None:
+    """Parsed, JSON takes up to 30 times its size, so its values are counted first. `what` is a message's subject."""
     if len(text) <= MAX_JSON_VALUES:
         return
-    if sum(map(text.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
+    most_values = text.count(b",") + text.count(b"[") + text.count(b"{")
+    if most_values > MAX_JSON_VALUES:
         raise fault(blob, f"{what} is over the limit of {MAX_JSON_VALUES} JSON values; {_MEND}")
 
 
 def _is_too_deep(content: dict[str, Any]) -> bool:
     """`json` reads twice the depth that `copy.deepcopy` can follow."""
-    level: list[Any] = [content]
+    containers: list[Any] = [content]  # those at one depth
     for _ in range(MAX_JSON_NESTING):
-        members = chain.from_iterable(item.values() if type(item) is dict else item for item in level)
-        level = [member for member in members if type(member) in (dict, list)]
-    return bool(level)
+        deeper = []
+        for container in containers:
+            members = container.values() if type(container) is dict else container
+            deeper += [member for member in members if type(member) in (dict, list)]
+        containers = deeper
+    return bool(containers)
+
+
+def _require_sane_counts(blob: Blob, config: Mapping[str, Any]) -> None:
+    """In a configuration, and in those of its parts."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _require_sane_counts(blob, value)
+        elif type(value) is int:
+            for pattern, limit in _COUNT_LIMITS.items():
+                if value > limit and pattern.search(key):
+                    raise fault(blob, f"its {key} is {value}, over the limit of {limit}; {_MEND}")
 
 
 def parse_json(blob: Blob, text: bytes, what: str = "this") -> dict[str, Any]:
-    """An object, within the limits. `what` is the subject of a message."""
-    require_modest(blob, text, what)
+    """A JSON object that is within the limits. `what` is a message's subject."""
+    require_few_values(blob, text, what)
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -54,6 +75,7 @@ def parse_json(blob: Blob, text: bytes, what: str = "this") -> dict[str, Any]:
 
 
 def read_json(blob: Blob) -> dict[str, Any]:
+    """A file that holds one JSON object, in UTF-8, UTF-16 or UTF-32."""
     if blob.size > MAX_JSON_BYTES:
         raise fault(blob, f"its {blob.size} bytes are over the limit of {MAX_JSON_BYTES} for JSON; {_MEND}")
     text = blob.read(0, blob.size)
@@ -63,7 +85,7 @@ def read_json(blob: Blob) -> dict[str, Any]:
 
 
 class Sidecars:
-    """Each file is read on first use, and only once, so every step of a load sees the same content."""
+    """A folder's JSON files. Each is read on first use, and only once, so all steps of a load see the same content."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -72,21 +94,30 @@ class Sidecars:
     def get(self, name: str) -> Mapping[str, Any] | None:
         """None if there is no such file. A dangling link is an unfinished download, and raises."""
         if name not in self._contents:
-            self._contents[name] = read_json(self.store.blob(name)) if self.store.lists(name) else None
+            self._contents[name] = self._read(name)
         return self._contents[name]
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        if not self.store.lists(name):
+            return None
+        blob = self.store.blob(name)
+        content = read_json(blob)
+        if name == "config.json":
+            _require_sane_counts(blob, content)
+        return content
 
     def settings(self) -> dict[str, Any]:
         """config.json as one flat table, with a multimodal model's `text_config` merged in."""
         config = self.get("config.json") or {}
-        top = _respelled(config)
-        text = config.get("text_config")
-        if not isinstance(text, dict):
-            return top
-        of_the_whole = {key: top[key] for key in _OF_THE_WHOLE if key in top}
-        return top | _respelled(text) | of_the_whole
+        outer = _normalized(config)
+        text_config = config.get("text_config")
+        if not isinstance(text_config, dict):
+            return outer
+        of_the_whole = {key: outer[key] for key in _OF_THE_WHOLE if key in outer}
+        return outer | _normalized(text_config) | of_the_whole
 
 
-def _respelled(config: Mapping[str, Any]) -> dict[str, Any]:
+def _normalized(config: Mapping[str, Any]) -> dict[str, Any]:
     """Under today's names, and without the empty values that stand for an absent one."""
     given = {key: value for key, value in config.items() if value is not None and value != {}}
     renamed = {new: given[old] for old, new in _OLD_SPELLINGS.items() if old in given}

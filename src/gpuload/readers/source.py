@@ -1,4 +1,4 @@
-"""From a location to the validated headers of all the files of its checkpoint."""
+"""From a source to the tensors and the metadata of all the files of its checkpoint."""
 
 import os
 from collections import ChainMap
@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from gpuload.errors import CheckpointError, fault, listing, warn
+from gpuload.errors import CheckpointError, fault, listing
 from gpuload.lazy import LazyTensor, Stored
-from gpuload.readers import choose, gguf, ranks, safetensors, sniff
-from gpuload.readers.header import REDOWNLOAD, Header, collector_paused
+from gpuload.readers import choose, filenames, ranks, sniff, splits
+from gpuload.readers.header import Header, collector_paused
+from gpuload.readers.index import read_index
 from gpuload.readers.locate import Location, PathLike, locate, locate_files
+from gpuload.readers.parsers import all_present, read_headers
 from gpuload.readers.sidecars import Sidecars
 from gpuload.storage.access import DEFAULT_ACCESS, Access
-from gpuload.storage.store import Blob, CannotListError, Store, concurrently
-
-_PARSERS = {"gguf": gguf.read_header, "safetensors": safetensors.read_header}
+from gpuload.storage.store import Blob, Store, concurrently
 
 
 class Origin(NamedTuple):
@@ -31,33 +31,35 @@ class Contents(NamedTuple):
     """A checkpoint as its files have it."""
 
     origin: Origin
-    tensors: dict[str, Stored]
-    sliced: Mapping[str, LazyTensor] = {}  # the others, of which several ranks each saved a slice
+    tensors: dict[str, Stored]  # those that one file holds whole
+    sliced: Mapping[str, LazyTensor] = {}  # those of which several ranks each saved a slice
 
 
 @collector_paused()
 def read(
     source: Location | PathLike | Sequence[PathLike], variant: str | None = None, access: Access = DEFAULT_ACCESS
 ) -> Contents:
+    """Find a checkpoint's files, and read their headers. A `Location` already has its variant and its access."""
     if isinstance(source, str | os.PathLike):
         source = locate(source, variant, access)
     if not isinstance(source, Location):
-        return _read_named(locate_files(source, variant, access))
+        return _read_named_files(locate_files(source, variant, access))
     if not source.name:
         return _read_folder(source.store, source.variant)
-    if not source.name.lower().endswith(".json"):
-        return _read_named([source])
-    index = source.store.blob(source.name)
-    choose.require_variant(index, source.variant)
-    return _read_indexed(index, [])
+    if source.name.lower().endswith(".json"):
+        index = source.store.blob(source.name)
+        choose.require_variant(index, source.variant)
+        return _read_indexed(index, lone_files=[])
+    return _read_named_files([source])
 
 
-def _read_named(files: list[Location]) -> Contents:
+def _read_named_files(files: list[Location]) -> Contents:
     if not files:
         raise ValueError("the list of files is empty")
-    blobs = concurrently(lambda file: file.store.blob(file.name), files, files[0].store.tuning.headers_at_once)
+    first = files[0]
+    blobs = concurrently(lambda file: file.store.blob(file.name), files, first.store.tuning.headers_at_once)
     contents = _read_files(blobs, complete=False)
-    choose.require_variant(contents.origin.blob, files[0].variant)
+    choose.require_variant(contents.origin.blob, first.variant)
     return contents
 
 
@@ -67,21 +69,31 @@ def _read_folder(store: Store, variant: str | None) -> Contents:
     if chosen is None:
         blob = _only_file_by_content(store, names)
         choose.require_variant(blob, variant)
-        return _read_files([blob])
+        return _read_files([blob], complete=True)
     if chosen.kind == "index":
-        return _read_indexed(store.blob(chosen.names[0]), chosen.names[1:])
-    if chosen.kind == "ranks":  # a rank writes only the files that it has tensors for
-        parts = sorted({choose.without_rank(name) for name in chosen.names})
-        if missing := sorted(set(choose.numbered_set(store, parts)) - set(parts)):
+        index, *lone_files = chosen.names
+        return _read_indexed(store.blob(index), lone_files)
+    return _read_files(all_present(store, _files_to_read(store, chosen)), complete=True)
+
+
+def _files_to_read(store: Store, chosen: filenames.Candidate) -> list[str]:
+    """The names that the chosen files' numbering calls for."""
+    if chosen.kind == "ranks":
+        # A rank writes only the files that it has tensors for, but each file must come from some rank.
+        present = sorted({filenames.without_rank(name) for name in chosen.names})
+        missing = sorted(set(filenames.numbered_set(store, present)) - set(present))
+        if missing:
             raise fault(store, f"no rank's {listing(missing)} is here; put the files of every rank in one folder")
-        return _read_files(_all_present(store, chosen.names))
-    whole_set = choose.numbered_set(store, chosen.names)
-    if chosen.kind == "gguf" and len(whole_set) > len(chosen.names):  # its header knows best what is missing
-        whole_set = chosen.names[:1]
-    return _read_files(_all_present(store, whole_set))
+        return chosen.names
+
+    whole_set = filenames.numbered_set(store, chosen.names)
+    if chosen.kind == "gguf" and len(whole_set) > len(chosen.names):
+        return chosen.names[:1]  # its header knows better than its name whether parts are missing
+    return whole_set
 
 
 def _only_file_by_content(store: Store, names: list[str]) -> Blob:
+    """The one checkpoint among the files with no extension, such as Ollama's blobs."""
     found = []
     for name in sorted(names):
         if "/" in name or "." in name:  # other extensions mark unfinished downloads and backups
@@ -97,158 +109,85 @@ def _only_file_by_content(store: Store, names: list[str]) -> Blob:
     return found[0]
 
 
-def _read_header(blob: Blob) -> Header:
-    if choose.is_cat_part(blob.name):
-        raise fault(blob, choose.JOIN_PARTS)
-    head = blob.read(0, sniff.HEAD_BYTES)
-    if cause := sniff.impostor(head):
-        raise fault(blob, cause)
-    if not any(head):
-        raise fault(blob, f"the file {'starts with zeros' if head else 'is empty'}; its download did not finish")
-    kind = sniff.kind(head)
-    if kind is None and not blob.name.lower().endswith(".safetensors"):
-        raise fault(blob, "it has neither GGUF's magic nor a safetensors header; it is damaged, or another format")
-    return _PARSERS[kind or "safetensors"](blob, head)  # that parser names the damage
-
-
-def _read_headers(blobs: Sequence[Blob]) -> list[Header]:
-    return concurrently(_read_header, blobs, blobs[0].store.tuning.headers_at_once) if blobs else []
-
-
-def _all_present(store: Store, names: Sequence[str]) -> list[Blob]:
-    def if_present(name: str) -> Blob | None:
-        try:
-            return store.blob(name)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-
-    found = concurrently(if_present, names, store.tuning.headers_at_once)
-    if missing := [name for name, blob in zip(names, found, strict=True) if blob is None]:
-        count = f"{len(missing)} of its {len(names)} files are missing"
-        raise fault(store, f"{count}: {listing(missing, 1000)}; finish the download")
-    return [blob for blob in found if blob]
-
-
-def _read_files(blobs: list[Blob], complete: bool = True) -> Contents:
-    """The files are not taken as `complete` if the user picked them."""
-    headers = _read_headers(blobs)
-    if len({header.kind for header in headers}) > 1:
-        raise fault(listing(blobs), "these mix safetensors and GGUF; load them separately")
+def _read_files(blobs: list[Blob], complete: bool) -> Contents:
+    """`complete` says that these are meant to be the whole checkpoint, and not some files that the user picked."""
+    headers = read_headers(blobs)
     first = headers[0]
+    if any(header.kind != first.kind for header in headers):
+        raise fault(listing(blobs), "these mix safetensors and GGUF; load them separately")
     if first.kind == "gguf":
-        return _of_gguf(headers)
+        return _gguf_contents(headers)
     origin = Origin("safetensors", first.blob, first.metadata, Sidecars(first.blob.folder))
-    return _of_safetensors(origin, headers, {}, complete)
+    return _safetensors_contents(origin, headers, weight_map={}, complete=complete)
 
 
-def _of_safetensors(origin: Origin, headers: list[Header], owners: Mapping[str, str], complete: bool) -> Contents:
-    if not any(map(ranks.is_of_a_rank, headers)):
-        return Contents(origin, _merged(headers, owners))
-    boxes = ranks.boxes_of(headers)
-    if not complete and _leaves_out_ranks([header.blob for header in headers], boxes):
-        cause = "several ranks saved this checkpoint, and without all their files its tensors are only slices"
-        warn(f"{origin.blob}: {cause}; name the folder that holds them all")
-    if not any(any(box.corner) for group in boxes.values() for box in group):
-        return Contents(origin, _merged(headers, owners))
-    return Contents(origin, *ranks.assembled(boxes, complete))
+def _read_indexed(index: Blob, lone_files: list[str]) -> Contents:
+    """`lone_files` lie beside the index, and could be the checkpoint themselves unless it names them."""
+    folder = index.folder
+    weight_map = read_index(index)
+    shards = sorted(set(weight_map.values()))
+    rivals = [name for name in lone_files if name not in shards]
+    if rivals:
+        raise fault(folder, f"it is ambiguous: {index.basename} does not name {listing(rivals)}; name either file")
+
+    headers = read_headers(all_present(folder, shards))
+    for header in headers:
+        if header.kind != "safetensors":
+            raise fault(index, f"{header.blob.name} is a GGUF, which has no index; name that file")
+    tensors_by_shard = {header.blob.name: header.tensors for header in headers}
+    for tensor, shard in weight_map.items():
+        if tensor not in tensors_by_shard[shard]:
+            raise fault(index, f"the index puts it in {shard}, which lacks it; download both again", tensor)
+
+    origin = Origin("safetensors", index, headers[0].metadata, Sidecars(folder))
+    return _safetensors_contents(origin, headers, weight_map, complete=True)
 
 
-def _leaves_out_ranks(blobs: list[Blob], boxes: Mapping[str, list[ranks.Box]]) -> bool:
-    if any(all(any(box.corner) for box in group) for group in boxes.values()):
-        return True
-    named = {blob.basename for blob in blobs}
-    parts = {choose.without_rank(name) for name in named} - named
-    try:
-        beside = set(blobs[0].folder.names()) - named - parts
-    except CannotListError:
-        return len(parts) == len(named)  # one rank's
-    return any(choose.without_rank(name) in parts for name in beside)
+def _safetensors_contents(
+    origin: Origin, headers: list[Header], weight_map: Mapping[str, str], complete: bool
+) -> Contents:
+    if any(map(ranks.is_of_a_rank, headers)):
+        boxes = ranks.boxes_of(headers)
+        if not complete:
+            ranks.warn_of_omitted_ranks(headers, boxes)
+        if ranks.has_slices(boxes):
+            assembled = ranks.assembled(boxes, complete)
+            return Contents(origin, assembled.whole, assembled.sliced)
+    return Contents(origin, _merged(headers, weight_map))
 
 
-def _of_gguf(headers: list[Header]) -> Contents:
+def _gguf_contents(headers: list[Header]) -> Contents:
     """A model, whole or in parts, and perhaps the mmproj that holds its towers."""
-    towers = [header for header in headers if _is_mmproj(header)]
-    parts = [header for header in headers if not _is_mmproj(header)]
-    if len(towers) > 1:
-        raise fault(listing(tower.blob for tower in towers), "these are several mmproj files; name one")
-    if not parts:
-        parts, towers = towers, []
-    parts = _whole_split(parts)
+    mmprojs = [header for header in headers if _is_mmproj(header)]
+    given_parts = [header for header in headers if not _is_mmproj(header)]
+    if len(mmprojs) > 1:
+        raise fault(listing(header.blob for header in mmprojs), "these are several mmproj files; name one")
+    if not given_parts:  # alone, an mmproj is the checkpoint
+        given_parts.append(mmprojs.pop())
+    parts = splits.all_parts(given_parts)
 
     first = parts[0]
     metadata = first.metadata
-    for tower in towers:
-        tower_keys = {key: tower.metadata[key] for key in tower.metadata if key.startswith("clip.")}
+    for mmproj in mmprojs:
+        tower_keys = {key: mmproj.metadata[key] for key in mmproj.metadata if key.startswith("clip.")}
         metadata = ChainMap(tower_keys, metadata)  # type: ignore[arg-type]
     origin = Origin("gguf", first.blob, metadata, Sidecars(first.blob.folder))
-    return Contents(origin, _merged(parts + towers, {}))
+    return Contents(origin, _merged(parts + mmprojs, weight_map={}))
 
 
 def _is_mmproj(header: Header) -> bool:
     return header.metadata.get("general.architecture") == "clip"
 
 
-def _whole_split(given: list[Header]) -> list[Header]:
-    """All the parts of the GGUF that these belong to, in order."""
-    blob = given[0].blob
-    total = given[0].metadata.get("split.count", 0)
-    if type(total) is not int or not 0 <= total <= choose.MAX_FILES:
-        raise fault(blob, f"split.count is not a number of parts; {REDOWNLOAD}")
-    if total <= 1:
-        if len(given) > 1:
-            raise fault(listing(h.blob for h in given), "these are not parts of one GGUF; load them separately")
-        return given
-
-    parts = {header.blob.location: header for header in given}
-    if len(parts) < total:
-        siblings = _all_present(blob.folder, choose.numbered_set(blob.folder, [blob.basename]))
-        for header in _read_headers([sibling for sibling in siblings if sibling.location not in parts]):
-            parts[header.blob.location] = header
-    by_number = {}
-    for header in parts.values():
-        number = header.metadata.get("split.no")
-        if type(number) is int and header.metadata.get("split.count") == total:
-            by_number[number] = header
-    missing = [number + 1 for number in range(total) if number not in by_number]
-    if missing or len(parts) != total:
-        cause = f"of its {total} parts, {listing(missing, 1000)} are missing" if missing else "it has too many parts"
-        raise fault(blob, f"{cause}; keep one whole set together, named NAME-00001-of-{total:05}.gguf and so on")
-
-    ordered = [by_number[number] for number in range(total)]
-    held = sum(len(header.tensors) for header in ordered)
-    for header in ordered:
-        claimed = header.metadata.get("split.tensors.count", held)
-        if claimed != held:
-            raise fault(header.blob, f"the parts hold {held} tensors, not {claimed}; they are from different sets")
-    return ordered
-
-
-def _read_indexed(index: Blob, lone_files: list[str]) -> Contents:
-    folder = index.folder
-    shards = choose.read_index(index)
-    names = sorted(set(shards.values()))
-    if rivals := [name for name in lone_files if name not in names]:
-        raise fault(folder, f"it is ambiguous: {index.basename} does not name {listing(rivals)}; name either file")
-    headers = {header.blob.name: header for header in _read_headers(_all_present(folder, names))}
-    for header in headers.values():
-        if header.kind != "safetensors":
-            raise fault(index, f"{header.blob.name} is a GGUF, which has no index; name that file")
-    for tensor, name in shards.items():
-        if tensor not in headers[name].tensors:
-            raise fault(index, f"the index puts it in {name}, which lacks it; download both again", tensor)
-    origin = Origin("safetensors", index, headers[names[0]].metadata, Sidecars(folder))
-    return _of_safetensors(origin, list(headers.values()), shards, complete=True)
-
-
-def _merged(headers: Sequence[Header], owners: Mapping[str, str]) -> dict[str, Stored]:
-    """`owners` says which blob's copy of a tensor counts."""
+def _merged(headers: Sequence[Header], weight_map: Mapping[str, str]) -> dict[str, Stored]:
+    """The tensors of all the files. Where `weight_map` names a tensor's shard, only that copy counts."""
     if len(headers) == 1:
         return headers[0].tensors
     tensors: dict[str, Stored] = {}
     for header in headers:
-        own_name = header.blob.name
+        shard = header.blob.name
         for name, tensor in header.tensors.items():
-            if owners.get(name, own_name) != own_name:
+            if weight_map.get(name, shard) != shard:
                 continue
             if name in tensors:
                 cause = f"{tensors[name].blob} holds it too, and no index decides"

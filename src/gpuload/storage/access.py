@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Access:
-    """Secrets stay out of its repr."""
+    """`gpuload.open` describes each field. Secrets stay out of the repr."""
 
     revision: str | None = None
     subfolder: str | None = None

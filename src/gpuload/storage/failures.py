@@ -1,6 +1,84 @@
-"""A server's failures as OSErrors. They quote nothing of a request or a response, since either may hold a secret."""
+"""The failures of a request, as OSErrors that say which it was.
 
+They quote nothing of a request, of a response or of another library's error, since any of those may hold a secret.
+"""
+
+import re
 from collections.abc import Iterator
+from http import HTTPStatus
+
+from gpuload.errors import printable
+
+IGNORES_RANGE = "the server ignores Range requests; download the file, and load that"
+
+
+class ChangedError(OSError):
+    """The object is no longer the one that the request was for."""
+
+
+class RangeIgnoredError(OSError):
+    """The server answered with other bytes than those asked for."""
+
+
+class CutShortError(ConnectionError):
+    """A body ended early."""
+
+
+def failure(kind: type[OSError], subject: object, cause: str) -> OSError:
+    """An error that is safe to print. The subject is a name, which a listing may have supplied."""
+    return kind(printable(f"{subject}: {cause}"))
+
+
+def from_status(subject: str, status: int) -> OSError:
+    """For an HTTP status that outlasted any retries."""
+    if status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
+        return failure(FileNotFoundError, subject, f"the server has no such object (HTTP {status})")
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        remedy = "check the credentials, and that they have not expired"
+        return failure(PermissionError, subject, f"the server refused access (HTTP {status}); {remedy}")
+    if status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.GATEWAY_TIMEOUT):
+        return failure(TimeoutError, subject, f"the request timed out (HTTP {status}); try again later")
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return failure(OSError, subject, "the server is limiting the rate of requests (HTTP 429); try again later")
+    if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        return failure(OSError, subject, f"the server keeps failing (HTTP {status}); try again later")
+    remedy = "check the URL, endpoint and region"
+    return failure(OSError, subject, f"the server rejected the request (HTTP {status}); {remedy}")
+
+
+# obstore has one class for most failures, and tells them apart only in its text.
+_STATUS = re.compile(r"status code: (\d{3})")
+_INSTANCE_METADATA = re.compile(r"/latest/(api/token|meta-data)|/computeMetadata/|/metadata/identity/")
+_CONNECTION_FAILURE = re.compile(r"ConnectionRefused|ConnectionReset|dns error|InvalidCertificate|MissingContentLength")
+_OTHER_FAILURES: dict[str, tuple[type[OSError], str]] = {
+    "RangeNotSupported|NotPartial|UnexpectedRange|ContentRange": (RangeIgnoredError, IGNORES_RANGE),
+    "kind: Timeout": (TimeoutError, "the request timed out; try again, or raise client_options' read_timeout"),
+    "kind: Body": (CutShortError, "the connection keeps breaking before the data ends; try again later"),
+    "BareRedirect": (OSError, "the bucket is in another region; set AWS_REGION, or region in storage_options"),
+    "Could not parse path": (FileNotFoundError, "this is not a valid name for an object"),
+}
+
+
+def from_obstore(subject: str, error: Exception) -> OSError:
+    """For whatever a request through obstore raised."""
+    text = str(error)
+    if _INSTANCE_METADATA.search(text):  # the last place where a client looks for credentials
+        remedy = "set the cloud's environment variables or storage_options, or skip_signature for a public bucket"
+        return failure(PermissionError, subject, f"no credentials were found; {remedy}")
+
+    if quoted_status := _STATUS.search(text):
+        status = int(quoted_status.group(1))
+        if status in (HTTPStatus.PRECONDITION_FAILED, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE):
+            return failure(ChangedError, subject, f"the object has changed (HTTP {status})")
+        return from_status(subject, status)
+
+    for pattern, (kind, cause) in _OTHER_FAILURES.items():
+        if re.search(pattern, text):
+            return failure(kind, subject, cause)
+
+    known = _CONNECTION_FAILURE.search(text)
+    reason = known.group() if known else type(error).__name__
+    return failure(ConnectionError, subject, f"the request failed ({reason})")
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -8,18 +86,3 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__
-
-
-def for_status(subject: str, status: int) -> OSError:
-    if status in (404, 410):
-        return FileNotFoundError(f"{subject}: the server has no such object (HTTP {status})")
-    if status in (401, 403):
-        remedy = "check the credentials, and that they have not expired"
-        return PermissionError(f"{subject}: the server refused access (HTTP {status}); {remedy}")
-    if status in (408, 504):
-        return TimeoutError(f"{subject}: the request timed out (HTTP {status}); try again later")
-    if status == 429:
-        return OSError(f"{subject}: the server is limiting the rate of requests (HTTP 429); try again later")
-    if status >= 500:
-        return OSError(f"{subject}: the server keeps failing (HTTP {status}); try again later")
-    return OSError(f"{subject}: the server rejected the request (HTTP {status}); check the URL, endpoint and region")

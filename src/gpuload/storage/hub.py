@@ -17,8 +17,9 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from gpuload.errors import printable
 from gpuload.storage.access import Access
-from gpuload.storage.failures import causes, for_status
+from gpuload.storage.failures import causes, failure, from_status
 from gpuload.storage.local import Folder
 from gpuload.storage.store import concurrently
 
@@ -26,9 +27,11 @@ _DOWNLOADS_AT_ONCE = 8
 
 
 class Commit(NamedTuple):
+    """One state of a repository, which no push changes."""
+
     repo: str
     sha: str
-    names: list[str]  # all its files
+    names: frozenset[str]  # of all its files
 
     @property
     def url(self) -> str:
@@ -44,30 +47,37 @@ def headers(access: Access) -> dict[str, str]:
 def commit_or_cache(repo: str, access: Access) -> Commit | Folder:
     """The commit that the revision names now. When the Hub cannot be asked, whatever its cache holds."""
     try:
-        if access.local_files_only:
-            raise OfflineModeIsEnabled
-        timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
-        info = hub.model_info(repo, revision=access.revision, token=access.token, timeout=timeout)
-    except GatedRepoError:
+        return _commit(repo, access)
+    except GatedRepoError:  # its message says how to ask for access
         raise
     except (RepositoryNotFoundError, HFValidationError):
-        failure: OSError = FileNotFoundError(f"'{repo}' is neither a path here nor a Hub repository that you can read")
+        reported: OSError = FileNotFoundError(f"'{repo}' is neither a path here nor a Hub repository that you can read")
     except RevisionNotFoundError:
-        failure = FileNotFoundError(f"the Hub repository '{repo}' has no revision '{access.revision}'")
+        reported = FileNotFoundError(f"the Hub repository '{repo}' has no revision '{access.revision}'")
     except Exception as error:  # offline mode, or any failure of whichever HTTP client the library uses
         if cached := _cached(repo, access):
             return cached
-        failure = _in_words(error, f"'{repo}' is not a path here, and is not in the Hub's cache")
-    else:
-        return Commit(repo, str(info.sha), [file.rfilename for file in info.siblings or ()])
-    raise failure
+        reported = _from_library(f"'{repo}' is not a path here, and is not in the Hub's cache", error)
+    raise reported  # out here, so that it does not carry the library's error as its context
+
+
+def _commit(repo: str, access: Access) -> Commit:
+    if access.local_files_only:
+        raise OfflineModeIsEnabled
+    timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
+    info = hub.model_info(repo, revision=access.revision, token=access.token, timeout=timeout)
+    names = frozenset(file.rfilename for file in info.siblings or ())
+    return Commit(repo, str(info.sha), names)
 
 
 def _cache_dir(access: Access) -> str | None:
-    return None if access.cache_dir is None else os.path.expanduser(access.cache_dir)
+    if access.cache_dir is None:
+        return None
+    return os.path.expanduser(access.cache_dir)
 
 
 def _cached(repo: str, access: Access) -> Folder | None:
+    """The revision's folder in the cache, with whichever of its files were downloaded before."""
     try:
         snapshot = hub.snapshot_download(
             repo, revision=access.revision, cache_dir=_cache_dir(access), local_files_only=True, allow_patterns=[]
@@ -77,38 +87,40 @@ def _cached(repo: str, access: Access) -> Folder | None:
     return Folder(Path(snapshot).absolute())
 
 
-def _in_words(error: Exception, subject: str) -> OSError:
-    """The library's own messages quote URLs, which may be signed."""
+def download(commit: Commit, names: Sequence[str], access: Access) -> Folder:
+    """The commit's folder in the cache, with at least these files in it. `names` must not be empty."""
+    names = list(dict.fromkeys(names))
+    paths = concurrently(lambda name: _download_file(commit.repo, commit.sha, name, access), names, _DOWNLOADS_AT_ONCE)
+
+    # Only when asked by the revision's name does the cache note which commit that is. It needs that to work offline.
+    with suppress(FileNotFoundError):  # a push has just removed the file
+        _download_file(commit.repo, access.revision, names[0], access)
+
+    depth = names[0].count("/")
+    return Folder(paths[0].parents[depth])
+
+
+def _download_file(repo: str, revision: str | None, name: str, access: Access) -> Path:
+    try:
+        path = hub.hf_hub_download(repo, name, revision=revision, token=access.token, cache_dir=_cache_dir(access))
+        return Path(path).absolute()
+    except GatedRepoError:
+        raise
+    except Exception as error:
+        reported = _from_library(f"{repo}/{name}", error)
+    raise reported
+
+
+def _from_library(subject: str, error: Exception) -> OSError:
+    """Our own error for one of huggingface_hub's, whose messages quote URLs that may be signed."""
     for cause in causes(error):
         response = getattr(cause, "response", None)
         if response is not None:
-            return for_status(subject, response.status_code)
+            return from_status(subject, response.status_code)
         if isinstance(cause, OfflineModeIsEnabled):
-            return FileNotFoundError(f"{subject}: HF_HUB_OFFLINE or local_files_only forbids fetching it")
+            return failure(FileNotFoundError, subject, "HF_HUB_OFFLINE or local_files_only forbids fetching it")
         if "Timeout" in type(cause).__name__:
-            return TimeoutError(f"{subject}: the Hub timed out; try again, or raise HF_HUB_ETAG_TIMEOUT")
+            return failure(TimeoutError, subject, "the Hub timed out; try again, or raise HF_HUB_ETAG_TIMEOUT")
         if isinstance(cause, OSError) and cause.errno:  # the cache's disk, or the connection
-            return OSError(cause.errno, f"{subject}: {cause.strerror}", cause.filename)
-    return ConnectionError(f"{subject}: the Hub could not be reached ({type(error).__name__})")
-
-
-def download(commit: Commit, names: Sequence[str], access: Access) -> Folder:
-    """The commit's folder in the cache, with at least these files in it. There must be one."""
-
-    def fetch(name: str, revision: str | None = commit.sha) -> Path:
-        try:
-            path = hub.hf_hub_download(
-                commit.repo, name, revision=revision, token=access.token, cache_dir=_cache_dir(access)
-            )
-            return Path(path).absolute()
-        except GatedRepoError:
-            raise
-        except Exception as error:
-            failure = _in_words(error, f"{commit.repo}/{name}")
-        raise failure
-
-    paths = concurrently(fetch, list(dict.fromkeys(names)), _DOWNLOADS_AT_ONCE)
-    # Asked by its name, the cache notes which commit the revision is, and can then serve it offline.
-    with suppress(FileNotFoundError):  # a push has just removed the file
-        fetch(names[0], access.revision)
-    return Folder(paths[0].parents[names[0].count("/")])
+            return OSError(cause.errno, printable(f"{subject}: {cause.strerror}"), cause.filename)
+    return failure(ConnectionError, subject, f"the Hub could not be reached ({type(error).__name__})")

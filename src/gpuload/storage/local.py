@@ -10,17 +10,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpuload.errors import fault
-from gpuload.storage.replacing import is_placeholder
-from gpuload.storage.store import PAGE, Blob, Tuning
+from gpuload.storage.disk import open_without_blocking
+from gpuload.storage.store import PAGE, Blob, Found, Tuning
+from gpuload.storage.switching import is_placeholder
 
 _MOST_BUFFERS = 1024  # IOV_MAX
-_SMALL_FILE = 16 << 20
-_PROBES = 8
-_DIRECT_REFUSALS = (errno.EINVAL, errno.EFAULT)  # the file system's, and the pinned memory's
+_LEAST_DIRECT_BYTES = 16 << 20  # a smaller file is always read through the page cache
+_PROBES = 8  # random places at which a file is tested for being in the page cache
+_DIRECT_REFUSALS = (errno.EINVAL, errno.EFAULT)  # how a file system, and pinned memory, refuse O_DIRECT
 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:
-    # `cp -p` over a file changes only its ctime. The inode is left out, as some FUSE mounts renumber unchanged files.
+    """What tells that a file has changed. `cp -p` over a file changes only its ctime.
+
+    The inode is left out, as some FUSE mounts renumber files that have not changed.
+    """
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
@@ -31,11 +35,6 @@ def _require_unchanged(blob: Blob, status: os.stat_result, tensor: str | None) -
     if status.st_size < blob.size:
         change = f"shrank from {blob.size} to {status.st_size} bytes"
     raise fault(blob, f"the file {change} after its header was read; open it again once it is complete", tensor)
-
-
-def _opener(path: str, flags: int) -> int:
-    """The path may have become a pipe since it was looked at, and opening that must not block."""
-    return os.open(path, flags | os.O_NONBLOCK)
 
 
 @dataclass(frozen=True)
@@ -79,10 +78,11 @@ class Folder:
         return Blob(location, status.st_size, _version(status), self, name)
 
     def read(self, blob: Blob, offset: int, nbytes: int) -> bytes:
-        with open(blob.location, "rb", opener=_opener) as file:
+        with open(blob.location, "rb", opener=open_without_blocking) as file:
             _require_unchanged(blob, os.fstat(file.fileno()), None)
             file.seek(offset)
-            data = file.read(min(nbytes, max(blob.size - offset, 0)))
+            remaining = max(blob.size - offset, 0)
+            data = file.read(min(nbytes, remaining))
             _require_unchanged(blob, os.fstat(file.fileno()), None)
         return data
 
@@ -91,15 +91,15 @@ class Folder:
 
     def is_cold(self, blob: Blob) -> bool:
         """O_DIRECT wins only for a file on a local disk that is mostly not in the page cache."""
-        if blob.size < _SMALL_FILE or not hasattr(os, "RWF_NOWAIT"):
+        if blob.size < _LEAST_DIRECT_BYTES or not hasattr(os, "RWF_NOWAIT"):
             return False
         places = random.Random()  # a probe caches its page, so no two loads may probe the same ones
         misses = 0
-        with open(blob.location, "rb", buffering=0, opener=_opener) as file:
+        with open(blob.location, "rb", buffering=0, opener=open_without_blocking) as file:
             for _ in range(_PROBES):
                 try:
                     os.preadv(file.fileno(), [bytearray(1)], places.randrange(blob.size), os.RWF_NOWAIT)
-                except BlockingIOError:
+                except BlockingIOError:  # the read would have had to wait for the disk
                     misses += 1
                 except OSError:  # tmpfs, FUSE and network mounts refuse the flag
                     return False
@@ -121,12 +121,12 @@ class FileReader:
     def _open(self) -> int:
         if self.direct:
             try:
-                return _opener(self.blob.location, os.O_RDONLY | os.O_DIRECT)
+                return open_without_blocking(self.blob.location, os.O_RDONLY | os.O_DIRECT)
             except OSError as error:
                 if error.errno not in _DIRECT_REFUSALS:
                     raise
                 self.direct = False
-        return _opener(self.blob.location, os.O_RDONLY)
+        return open_without_blocking(self.blob.location, os.O_RDONLY)
 
     def read(self, offset: int, buffers: list[memoryview], tensor: str) -> None:
         if not self.is_checked:  # a link may have led elsewhere just as it was opened, and lead back by the end
@@ -134,38 +134,43 @@ class FileReader:
             self.is_checked = True
         first = 0  # the first buffer that is not full
         while first < len(buffers) and offset < self.blob.size:
-            got = self._read_once(offset, buffers[first : first + _MOST_BUFFERS])
-            if not got:
+            nbytes = self._read_once(offset, buffers[first : first + _MOST_BUFFERS])
+            if not nbytes:
                 _require_unchanged(self.blob, os.fstat(self.descriptor), tensor)
                 raise fault(self.blob, "the file ended before its data did; check the disk or the mount", tensor)
-            offset += got
-            while first < len(buffers) and got >= len(buffers[first]):
-                got -= len(buffers[first])
+            offset += nbytes
+            while first < len(buffers) and nbytes >= len(buffers[first]):
+                nbytes -= len(buffers[first])
                 first += 1
-            if got:  # a read may be short
-                buffers[first] = buffers[first][got:]
+            if nbytes:  # the read ended within a buffer
+                buffers[first] = buffers[first][nbytes:]
 
     def _read_once(self, offset: int, buffers: list[memoryview]) -> int:
+        """One system call. Returns the bytes read, which may be fewer than the buffers hold."""
         try:
             return os.preadv(self.descriptor, buffers, offset)
         except OSError as error:
             if not (self.direct and error.errno in _DIRECT_REFUSALS):
                 error.filename = self.blob.location
                 raise
-        self.direct = False
-        refused, self.descriptor = self.descriptor, self._open()
-        os.close(refused)
+        self._reopen_buffered()
         return self._read_once(offset, buffers)
+
+    def _reopen_buffered(self) -> None:
+        direct_descriptor = self.descriptor
+        self.direct = False
+        self.descriptor = self._open()
+        os.close(direct_descriptor)
 
     def close(self) -> None:
         os.close(self.descriptor)
 
 
-def find(path: str | os.PathLike[str]) -> tuple[Folder, str]:
-    """The store for a path as a user typed it, and the file's name in it, which is "" for a folder."""
-    found = Path(os.path.expanduser(path)).absolute()
-    if found.is_dir():
-        return Folder(found), ""
-    if found.exists():
-        return Folder(found.parent), found.name
-    raise FileNotFoundError(errno.ENOENT, "No such file or folder", str(found))
+def find(path: str | os.PathLike[str]) -> Found:
+    """The file or folder that a path names, as a user typed it."""
+    absolute = Path(os.path.expanduser(path)).absolute()
+    if absolute.is_dir():
+        return Found(Folder(absolute), "")
+    if absolute.exists():
+        return Found(Folder(absolute.parent), absolute.name)
+    raise FileNotFoundError(errno.ENOENT, "No such file or folder", str(absolute))

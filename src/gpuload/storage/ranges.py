@@ -29,9 +29,9 @@ class RangeReader(NamedTuple):
 
 
 def _scatter(chunks: Chunks, buffers: list[memoryview]) -> None:
-    """NumPy copies without the GIL, which a memoryview would hold."""
+    """Fill the buffers in turn from the chunks. NumPy copies without the GIL, which a memoryview would hold."""
     targets = (np.frombuffer(buffer, np.uint8) for buffer in buffers)
-    target = np.empty(0, np.uint8)
+    target = np.empty(0, np.uint8)  # what is left to fill of the current buffer
     for chunk in chunks:
         source = np.frombuffer(chunk, np.uint8)
         while len(source):

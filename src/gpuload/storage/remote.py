@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from gpuload.errors import fault
-from gpuload.storage.service import ChangedError, Chunks, CutShortError, Listing, RangeIgnoredError, Service, Version
+from gpuload.storage.failures import IGNORES_RANGE, ChangedError, CutShortError, RangeIgnoredError, failure
+from gpuload.storage.service import Chunks, Service, Span, Version
 from gpuload.storage.store import PAGE, Blob, CannotListError, Reader, Result, Tuning, concurrently, visible_from
 
-HEAD_BYTES = 64 << 10  # the request that finds an object brings this much, which is most safetensors headers
-_ATTEMPTS = 3  # at a range whose body is cut. Within each, obstore resumes it if there is an ETag.
+_FIRST_REQUEST_BYTES = 64 << 10  # enough for most safetensors headers
+_ATTEMPTS = 3  # at a range whose body is cut. Within each, obstore resumes the body if there is an ETag.
 
 
 @dataclass(frozen=True)
 class Pin:
-    """A remote blob's `version`."""
+    """A remote blob's `version`, with the bytes of that version that are kept to save requests."""
 
     version: Version
-    head: bytes = field(repr=False, compare=False)
+    head: bytes = field(repr=False, compare=False)  # what the first request brought
     pages: dict[int, bytes] = field(default_factory=dict, repr=False, compare=False)  # of small reads, by offset
 
 
 @dataclass(frozen=True)
 class Prefix:
-    """A folder of a service."""
+    """A `Store`: one folder of a service."""
 
     service: Service
     path: str
@@ -55,43 +57,44 @@ class Prefix:
     def below(self, folder: str) -> Prefix:
         return Prefix(self.service, self._key(folder))
 
+    # Finding objects
+
     def names(self) -> list[str]:
-        if self.service.committed is not None:
-            keys = set(self.service.committed)
-        elif self.service.is_web:
-            raise CannotListError(f"{self}: HTTP cannot list a folder; name a file, an index, or a split's first part")
-        else:
-            top = self._listing(self.path)
-            keys = set(top.files)
-            for files in concurrently(self._files_if_readable, top.folders, self.tuning.headers_at_once):
-                keys |= files
+        keys = self.service.commit_keys
+        if keys is None:
+            keys = self._list_two_levels()
         names = visible_from(self.path, sorted(keys))
         if not names:
-            raise FileNotFoundError(f"{self}: there is no such object, and none below it")
+            raise failure(FileNotFoundError, self, "there is no such object, and none below it")
         return names
 
-    def _listing(self, folder: str) -> Listing:
-        if folder not in self.service.listed:
-            self.service.listed[folder] = self.service.list(folder)
-        return self.service.listed[folder]
+    def _list_two_levels(self) -> frozenset[str]:
+        if not self.service.can_list:
+            raise failure(
+                CannotListError, self, "HTTP cannot list a folder; name a file, an index, or a split's first part"
+            )
+        top = self.service.listing(self.path)
+        in_subfolders = concurrently(self._files_if_readable, top.folders, self.tuning.headers_at_once)
+        return top.files.union(*in_subfolders)
 
     def _files_if_readable(self, folder: str) -> frozenset[str]:
         try:
-            return self._listing(folder).files
+            return self.service.listing(folder).files
         except PermissionError:
             return frozenset()
 
-    def _is_listed(self, key: str) -> bool | None:
-        """None if only a request can tell."""
-        if self.service.committed is not None:
-            return key in self.service.committed
-        listing = self.service.listed.get(key.rpartition("/")[0])
-        return None if listing is None else key in listing.files
+    def _known_keys(self, key: str) -> frozenset[str] | None:
+        """A set that holds the key if its object exists. None if only a request can tell."""
+        folder, _, _ = key.rpartition("/")
+        if folder in self.service.listings:
+            return self.service.listings[folder].files
+        return self.service.commit_keys
 
     def lists(self, name: str) -> bool:
-        is_listed = self._is_listed(self._key(name))
-        if is_listed is not None:
-            return is_listed
+        key = self._key(name)
+        known = self._known_keys(key)
+        if known is not None:
+            return key in known
         try:
             self.blob(name)
         except (FileNotFoundError, PermissionError):  # to one who may not list, S3 says "forbidden" for "absent"
@@ -100,65 +103,80 @@ class Prefix:
 
     def blob(self, name: str) -> Blob:
         key = self._key(name)
-        if self._is_listed(key) is False:
-            raise FileNotFoundError(f"{self.location(name)}: there is no such object")
-        if key not in self.service.seen:
-            self.service.seen.setdefault(key, _attempted(lambda: self._first_look(key)))
-        pin = self.service.seen[key]
+        known = self._known_keys(key)
+        if known is not None and key not in known:
+            raise failure(FileNotFoundError, self.location(name), "there is no such object")
+        pin = self.service.pins.get(key)
+        if pin is None:
+            pin = _retry_if_cut(lambda: self._first_request(key))
+            pin = self.service.pins.setdefault(key, pin)  # if another thread was quicker, its version counts
         return Blob(self.location(name), pin.version.size, pin, self, name)
 
-    def _first_look(self, key: str) -> Pin:
+    def _first_request(self, key: str) -> Pin:
         """A GET rather than a HEAD: it saves a request, and a presigned URL allows nothing else."""
         location = self.service.location(key)
         try:
-            response = self.service.get(key, (0, HEAD_BYTES))
+            response = self.service.get(key, Span(0, _FIRST_REQUEST_BYTES))
         except (ChangedError, RangeIgnoredError):  # an empty object has no range, and a small one may come whole
             response = self.service.get(key, None)
         version = response.version
-        if response.span != (0, min(version.size, HEAD_BYTES)):
-            raise RangeIgnoredError(f"{location}: the server ignores Range requests; download the file, and load that")
-        can_change_unseen = self.service.committed is None and not (version.etag or version.modified)
-        if can_change_unseen and version.size > HEAD_BYTES:
+        head_bytes = min(version.size, _FIRST_REQUEST_BYTES)
+        if response.span != Span(0, head_bytes):
+            raise failure(RangeIgnoredError, location, IGNORES_RANGE)
+
+        needs_more_requests = version.size > head_bytes
+        shows_changes = version.etag or version.modified
+        if needs_more_requests and not shows_changes and not self.service.is_immutable:
             cause = "the server gives neither ETag nor Last-Modified, so two versions could be mixed unnoticed"
-            raise OSError(f"{location}: {cause}; download the file, and load that")
-        return Pin(version, b"".join(_exactly(location, response.chunks, response.span[1])))
+            raise failure(OSError, location, f"{cause}; download the file, and load that")
+        return Pin(version, b"".join(_counted(location, response.chunks, head_bytes)))
+
+    # Reading them
 
     def fetch(self, blob: Blob, start: int, stop: int, take: Callable[[Chunks], Result], tensor: str | None) -> Result:
         """Give `take` the range's bytes. After a cut it is called again, from the range's start."""
         try:
-            return _attempted(lambda: take(self._range(blob, start, stop)))
+            return _retry_if_cut(lambda: take(self._pinned_range(blob, Span(start, stop))))
         except ChangedError:
             cause = "the object changed after its header was read; open it again once it is complete"
             raise fault(blob, cause, tensor) from None
 
-    def _range(self, blob: Blob, start: int, stop: int) -> Chunks:
-        pinned = _pin(blob).version
-        is_immutable = self.service.committed is not None
-        response = self.service.get(self._key(blob.name), (start, stop), None if is_immutable else pinned.etag)
-        # Not every server heeds If-Match.
-        if response.version.size != pinned.size or not (is_immutable or response.version == pinned):
+    def _pinned_range(self, blob: Blob, span: Span) -> Chunks:
+        """Exactly these bytes, of the version that the blob was opened at."""
+        key = self._key(blob.name)
+        pinned = _pin_of(blob).version
+        if self.service.is_immutable:
+            response = self.service.get(key, span)
+            has_changed = response.version.size != pinned.size
+        else:
+            response = self.service.get(key, span, if_match=pinned.etag)
+            has_changed = response.version != pinned  # not every server heeds If-Match
+        if has_changed:
             raise ChangedError(blob.location)
-        if response.span != (start, stop):
-            raise RangeIgnoredError(f"{blob}: the server sent another range than the one asked for")
-        return _exactly(blob.location, response.chunks, stop - start)
+        if response.span != span:
+            raise failure(RangeIgnoredError, blob, "the server sent another range than the one asked for")
+        return _counted(blob.location, response.chunks, span.stop - span.start)
 
     def read(self, blob: Blob, offset: int, nbytes: int) -> bytes:
         stop = min(offset + nbytes, blob.size)
-        held = _pin(blob).head[offset:stop]
+        held = _pin_of(blob).head[offset:stop]
         start = offset + len(held)
         if start >= stop:
             return held
         if stop - start > PAGE:
             return held + self.fetch(blob, start, stop, b"".join, None)
-        first = start - start % PAGE
-        pages = b"".join(self._page(blob, at) for at in range(first, stop, PAGE))
-        return held + pages[start - first : stop - first]
+        return held + self._from_pages(blob, start, stop)
 
-    def _page(self, blob: Blob, offset: int) -> bytes:
-        pages = _pin(blob).pages
-        if offset not in pages:
-            pages[offset] = self.fetch(blob, offset, min(offset + PAGE, blob.size), b"".join, None)
-        return pages[offset]
+    def _from_pages(self, blob: Blob, start: int, stop: int) -> bytes:
+        """Small reads fetch whole pages and keep them, so that they can be made ahead, many at once."""
+        pages = _pin_of(blob).pages
+        page_starts = range(start - start % PAGE, stop, PAGE)
+        for page_start in page_starts:
+            if page_start not in pages:
+                page_stop = min(page_start + PAGE, blob.size)
+                pages[page_start] = self.fetch(blob, page_start, page_stop, b"".join, None)
+        data = b"".join(pages[page_start] for page_start in page_starts)
+        return data[start - page_starts.start : stop - page_starts.start]
 
     def require_unchanged(self, blob: Blob, tensor: str) -> None:
         """Each response was checked as it came."""
@@ -167,31 +185,31 @@ class Prefix:
         return False
 
     def open(self, blob: Blob, direct: bool) -> Reader:
-        from gpuload.storage.ranges import RangeReader  # headers need no NumPy
+        from gpuload.storage.ranges import RangeReader  # it imports NumPy, which headers do not need
 
         return RangeReader(self, blob)
 
 
-def _pin(blob: Blob) -> Pin:
+def _pin_of(blob: Blob) -> Pin:
     assert isinstance(blob.version, Pin)
     return blob.version
 
 
-def _exactly(location: str, chunks: Chunks, nbytes: int) -> Chunks:
-    """The chunks, if they come to this size."""
+def _counted(location: str, chunks: Chunks, nbytes: int) -> Chunks:
+    """Pass the chunks on, and raise unless they come to `nbytes`."""
+    remaining = nbytes
     for chunk in chunks:
-        nbytes -= len(chunk)
-        if nbytes < 0:
-            raise RangeIgnoredError(f"{location}: the server sent more than the range asked for")
+        remaining -= len(chunk)
+        if remaining < 0:
+            raise failure(RangeIgnoredError, location, "the server sent more than the range asked for")
         yield chunk
-    if nbytes:
-        raise CutShortError(f"{location}: the server keeps sending less than the range asked for; try again later")
+    if remaining:
+        cause = "the server keeps sending less than the range asked for; try again later"
+        raise failure(CutShortError, location, cause)
 
 
-def _attempted(request: Callable[[], Result]) -> Result:
+def _retry_if_cut(request: Callable[[], Result]) -> Result:
     for _ in range(_ATTEMPTS - 1):
-        try:
+        with suppress(CutShortError):
             return request()
-        except CutShortError:
-            continue
     return request()

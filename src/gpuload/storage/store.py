@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol, TypeVar
@@ -23,17 +24,17 @@ class Tuning(NamedTuple):
     cpu_window: int  # the same for a load onto the CPU, which copies them out again while they are in its cache
     gap: int  # unwanted bytes between two tensors are read and dropped if there are fewer than this
     row_gap: int  # the same between the rows of a column shard, where the alternative is a read for each row
-    fewest_lanes: int
+    fewest_lanes: int  # there is a lane for each core, within these two bounds
     most_lanes: int
     least_window: int = 512 << 10  # a small load is not cut finer than this to occupy more lanes
     most_reads: int = 512  # ranges in one window, which its lane reads one after another
-    headers_at_once: int = 1
+    headers_at_once: int = 1  # files that are looked up and parsed at the same time
 
 
 class Blob(NamedTuple):
     """One file of a store, at the version that it had when it was first looked at."""
 
-    location: str  # how messages name it
+    location: str  # how messages name it; no two blobs of one checkpoint may share it
     size: int
     version: object  # whatever the store needs to tell that the blob has changed
     store: Store
@@ -49,11 +50,18 @@ class Blob(NamedTuple):
     @property
     def folder(self) -> Store:
         """The store that holds its siblings."""
-        return self.store.below(self.name.rpartition("/")[0])
+        return self.store.below(posixpath.dirname(self.name))
 
     @property
     def basename(self) -> str:
-        return self.name.rpartition("/")[2]
+        return posixpath.basename(self.name)
+
+
+class Found(NamedTuple):
+    """What a path or a URL names."""
+
+    store: Store
+    name: str  # of a file in the store, or "" for the store itself
 
 
 class Reader(Protocol):
@@ -84,29 +92,37 @@ class Store(Protocol):
         """Whether there is such an entry, even one that cannot be read."""
 
     def blob(self, name: str) -> Blob:
-        """Raises FileNotFoundError if there is none."""
+        """A file, at its present version. Raises FileNotFoundError if there is none."""
 
-    def read(self, blob: Blob, offset: int, nbytes: int) -> bytes: ...
+    def read(self, blob: Blob, offset: int, nbytes: int) -> bytes:
+        """A small range of the blob's own version, cut short at its end. Any thread may call this."""
 
     def require_unchanged(self, blob: Blob, tensor: str) -> None:
         """Raise unless all that readers have read so far came from the blob's own version."""
 
     def is_cold(self, blob: Blob) -> bool:
-        """Whether direct reads would beat buffered ones."""
+        """Whether direct reads, which go around the page cache, would beat buffered ones."""
 
     def open(self, blob: Blob, direct: bool) -> Reader:
-        """A direct reader is given whole, aligned pages."""
+        """A reader for one lane. A direct one is asked only for whole, aligned pages."""
 
 
 def visible_from(folder: str, names: Iterable[str]) -> list[str]:
     """What `Store.names` gives for a folder, from the full names of all the files."""
     prefix = f"{folder}/" if folder else ""
-    below = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
-    return [name for name in below if "/" not in name or (name.count("/") == 1 and not name.startswith("."))]
+    visible = []
+    for full_name in names:
+        if not full_name.startswith(prefix):
+            continue
+        name = full_name.removeprefix(prefix)
+        depth = name.count("/")
+        if depth == 0 or (depth == 1 and not name.startswith(".")):
+            visible.append(name)
+    return visible
 
 
 def concurrently(function: Callable[[Item], Result], items: Sequence[Item], at_once: int) -> list[Result]:
-    """Each item's result, in order. The first error in that order is raised, and the items not yet begun are not."""
+    """Each item's result, in order. The first error in that order is raised, and cancels the items not yet begun."""
     if at_once == 1 or len(items) <= 1:
         return [function(item) for item in items]
     with ThreadPoolExecutor(at_once, thread_name_prefix="gpuload") as pool:

@@ -1,122 +1,166 @@
-"""From a URL to a remote store. Only the part before `?`, less any password, is ever shown."""
+"""From a URL to a store. Only the part before `?`, less any password, is ever shown."""
 
 import base64
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from gpuload.storage.access import Access
-from gpuload.storage.local import Folder
 from gpuload.storage.remote import Prefix
 from gpuload.storage.service import Service
-from gpuload.storage.store import Store
+from gpuload.storage.store import Found, Store
 
-Roots = dict[str, Service | Folder]  # what has been connected to already, by its URL
+# The top folders of the buckets, web folders and repositories that one call has reached so far, by their URLs. The
+# files of a list share them, and so share a connection, and a commit.
+Roots = dict[str, Store]
 
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")
-_HUB_URL = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>refs/pr/\d+|[^/?]+))?(/(?P<path>[^?]*))?")
-_FILE_LIKE = (".safetensors", ".gguf", ".json")
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")  # one letter would be a drive
+_BUCKET = re.compile(r"[\w.-]+")
+_HUB_URL = re.compile(
+    r"""
+    hf://(?P<repo>\w[\w.-]*/\w[\w.-]*)
+    (@(?P<revision>refs/pr/\d+|[^/?]+))?
+    (/(?P<path>[^?]*))?
+    """,
+    re.VERBOSE,
+)
+_FILE_ENDINGS = (".safetensors", ".gguf", ".json")
 
 
 def is_url(text: str) -> bool:
     return bool(_SCHEME.match(text))
 
 
-def find(url: str, access: Access, roots: Roots) -> tuple[Store, str]:
-    """The store, and the file's name in it, which is "" for a folder."""
+def find(url: str, access: Access, roots: Roots) -> Found:
+    """The file or folder that a URL names."""
     scheme, _, rest = url.partition("://")
     scheme = scheme.lower()
-    if scheme == "hf":
-        return _on_the_hub(rest, access, roots)
-    if scheme not in ("s3", "gs", "az", "http", "https"):
-        raise ValueError(f"gpuload reads s3://, gs://, az://, http(s):// and hf:// URLs, but not {scheme}://")
-    if access.local_files_only:
+    if scheme not in _FINDERS:
+        known = ", ".join(f"{name}://" for name in _FINDERS)
+        raise ValueError(f"gpuload reads {known} URLs, but not {scheme}://")
+    if access.local_files_only and scheme != "hf":  # the Hub has a cache to fall back on
         raise ValueError(f"local_files_only=True forbids reading {scheme}:// URLs")
-    if scheme in ("http", "https"):
-        return _on_the_web(url, access, roots)
-
-    bucket, _, key = rest.partition("/")
-    if not re.fullmatch(r"[\w.-]+", bucket) or "?" in key:
-        raise ValueError(f"such a URL has the form {scheme}://bucket/key; pass credentials in storage_options")
-    root = f"{scheme}://{bucket}"
-    if root not in roots:
-        roots[root] = Service(root, root, dict(access.storage_options or {}))
-    return _file_or_folder(roots[root], key)
+    return _FINDERS[scheme](f"{scheme}://{rest}", access, roots)
 
 
-def _file_or_folder(root: Service | Folder, key: str) -> tuple[Store, str]:
-    """An object store has no folders, so the likelier reading is tried first."""
-    top: Store = root if isinstance(root, Folder) else Prefix(root, "")
+def file_or_folder(root: Store, key: str) -> Found:
+    """What a key names. In a bucket that takes requests to tell, so the likelier reading is tried first."""
     path = "/".join(part for part in key.split("/") if part)
-    folder, _, name = path.rpartition("/")
-    if key.endswith("/") or not name:
-        return top.below(path), ""
-    parent = top.below(folder)
-    if name.lower().endswith(_FILE_LIKE) and parent.lists(name):
-        return parent, name
+    if key.endswith("/") or not path:
+        return Found(root.below(path), "")
+
+    parent_path, _, name = path.rpartition("/")
+    parent = root.below(parent_path)
+    looks_like_a_file = name.lower().endswith(_FILE_ENDINGS)
+    if looks_like_a_file and parent.lists(name):
+        return Found(parent, name)
+
+    folder = root.below(path)
     try:
-        top.below(path).names()
-        return top.below(path), ""
+        folder.names()
+        return Found(folder, "")
     except (FileNotFoundError, NotADirectoryError):
-        parent.blob(name)  # which raises unless there is such a file
-    except PermissionError:  # to read an object takes no right to list
-        if name.lower().endswith(_FILE_LIKE):
-            parent.blob(name)
-        elif not parent.lists(name):
+        pass
+    except PermissionError:  # it may still be an object, and to read one takes no right to list
+        if not looks_like_a_file and not parent.lists(name):
             raise
-    return parent, name
+    parent.blob(name)  # raises unless there is such a file
+    return Found(parent, name)
 
 
-def _with_headers(options: Mapping[str, Any] | None, headers: dict[str, str]) -> dict[str, Any]:
-    merged = dict(options or {})
-    client = dict(merged.get("client_options") or {})
-    client["default_headers"] = headers | dict(client.get("default_headers") or {})
-    return merged | {"client_options": client}
+def _in_a_bucket(url: str, access: Access, roots: Roots) -> Found:
+    scheme, _, rest = url.partition("://")
+    bucket, _, key = rest.partition("/")
+    if not _BUCKET.fullmatch(bucket) or "?" in key:
+        raise ValueError(f"such a URL has the form {scheme}://bucket/key; pass credentials in storage_options")
+    root_url = f"{scheme}://{bucket}"
+    if root_url not in roots:
+        service = Service(label=root_url, url=root_url, options=dict(access.storage_options or {}))
+        roots[root_url] = Prefix(service, "")
+    return file_or_folder(roots[root_url], key)
 
 
-def _on_the_web(url: str, access: Access, roots: Roots) -> tuple[Store, str]:
-    """The query is sent with each request, also for the file's siblings."""
-    try:
-        parts = urlsplit(url)
-        is_valid = bool(parts.hostname) and parts.port != 0
-    except ValueError:  # whose message may quote a password
-        is_valid = False
-    if not is_valid:
-        raise ValueError("the URL has no valid host and port; percent-encode any password in it")
-
+def _on_the_web(url: str, access: Access, roots: Roots) -> Found:
+    """The URL's query and login are sent with each request, also for the file's siblings."""
+    parts = _split_web_url(url)
     login, _, host = parts.netloc.rpartition("@")
     folder, _, name = parts.path.rpartition("/")
     label = f"{parts.scheme}://{host}{folder}"
-    root = f"{label}?{parts.query}" if parts.query else label
-    key = f"{login}@{root}"
-    if key not in roots:
-        headers = {"authorization": f"Basic {base64.b64encode(unquote(login).encode()).decode()}"} if login else {}
-        roots[key] = Service(label, root, _with_headers(access.storage_options, headers))
-    service = roots[key]
-    assert isinstance(service, Service)
-    return Prefix(service, ""), unquote(name)
+    folder_url = f"{label}?{parts.query}" if parts.query else label
+
+    root_key = f"{label} {parts.query} {login}"
+    if root_key not in roots:
+        # A load tells blobs apart by their locations, so "get?id=1" and "get?id=2" must not share one.
+        namesakes = sum(key.startswith(f"{label} ") for key in roots)
+        suffix = f" (query {namesakes + 1})" if namesakes else ""
+        options = _with_headers(access.storage_options, _basic_authorization(login))
+        roots[root_key] = Prefix(Service(label, folder_url, options, suffix=suffix), "")
+    return Found(roots[root_key], unquote(name))
 
 
-def _on_the_hub(text: str, access: Access, roots: Roots) -> tuple[Store, str]:
-    from gpuload.storage import hub  # slow to import
+def _split_web_url(url: str) -> SplitResult:
+    try:
+        parts = urlsplit(url)
+        if parts.hostname and parts.port != 0:
+            return parts
+    except ValueError:  # whose message may quote a password
+        pass
+    raise ValueError("the URL has no valid host and port; percent-encode any password in it")
 
-    match = _HUB_URL.fullmatch(text)
+
+def _basic_authorization(login: str) -> dict[str, str]:
+    """The header for "user:password", if the URL has that."""
+    if not login:
+        return {}
+    encoded = base64.b64encode(unquote(login).encode()).decode()
+    return {"authorization": f"Basic {encoded}"}
+
+
+def _with_headers(storage_options: Mapping[str, Any] | None, headers: dict[str, str]) -> dict[str, Any]:
+    """A copy of the options that also sends these headers. The user's own come first."""
+    options = dict(storage_options or {})
+    client_options = dict(options.get("client_options") or {})
+    client_options["default_headers"] = headers | dict(client_options.get("default_headers") or {})
+    return options | {"client_options": client_options}
+
+
+def _on_the_hub(url: str, access: Access, roots: Roots) -> Found:
+    match = _HUB_URL.fullmatch(url)
     if match is None:
         raise ValueError("a URL on the Hub has the form hf://org/name[@revision][/path]")
     repo = match["repo"]
-    named = match["revision"] and unquote(match["revision"])
-    if named and access.revision and named != access.revision:
-        raise ValueError(f"hf://{repo}@{named} names one revision, and revision='{access.revision}' another")
-    access = replace(access, revision=named or access.revision)
+    if match["revision"]:
+        revision = unquote(match["revision"])
+        if access.revision and access.revision != revision:
+            raise ValueError(f"hf://{repo}@{revision} names one revision, and revision='{access.revision}' another")
+        access = replace(access, revision=revision)
 
-    key = f"hf://{repo}@{access.revision}"
-    if key not in roots:
-        commit = hub.commit_or_cache(repo, access)
-        if isinstance(commit, Folder):
-            roots[key] = commit
-        else:
-            options = _with_headers(access.storage_options, hub.headers(access))
-            roots[key] = Service(f"hf://{repo}@{commit.sha}", commit.url, options, frozenset(commit.names))
-    return _file_or_folder(roots[key], match["path"] or "")
+    root_url = f"hf://{repo}@{access.revision}"
+    if root_url not in roots:
+        roots[root_url] = _repository(repo, access)
+    return file_or_folder(roots[root_url], match["path"] or "")
+
+
+def _repository(repo: str, access: Access) -> Store:
+    """One commit of a repository, or its folder in the cache if the Hub cannot be asked."""
+    from gpuload.storage import hub  # slow to import
+
+    commit = hub.commit_or_cache(repo, access)
+    if not isinstance(commit, hub.Commit):
+        return commit
+    options = _with_headers(access.storage_options, hub.headers(access))
+    service = Service(f"hf://{repo}@{commit.sha}", commit.url, options, commit_keys=commit.names)
+    return Prefix(service, "")
+
+
+# For each scheme, the function that finds what a URL names. It is given the URL with its scheme in lower case.
+_FINDERS: dict[str, Callable[[str, Access, Roots], Found]] = {
+    "s3": _in_a_bucket,
+    "gs": _in_a_bucket,
+    "az": _in_a_bucket,
+    "http": _on_the_web,
+    "https": _on_the_web,
+    "hf": _on_the_hub,
+}

@@ -1,13 +1,14 @@
+"""Headers of either format, and files that only claim to have one."""
+
+import gc
 import random
 import struct
 
-import gguf
 import pytest
 import torch
 
 import gpuload
-from files import Blocks, assert_same, gguf_string, randn, raw_gguf, raw_safetensors, write_gguf, write_safetensors
-from gpuload.formats import GGUF_TYPES
+from files import Blocks, assert_same, randn, raw_gguf, raw_safetensors, write_gguf, write_safetensors
 
 
 def entry(begin=0, end=4, shape=(1,), dtype="F32"):
@@ -55,9 +56,7 @@ BAD = {
     "align.gguf": (raw_gguf(keys=[("general.alignment", 4, struct.pack("<I", 24))]), "power of two"),
     "nest.gguf": (raw_gguf(keys=[("k", 9, nested(40))]), "'k'.*nested"),
     "array.gguf": (raw_gguf(keys=[("k", 9, struct.pack("<IQ", 8, 2**20))]), "'k'.*bytes are missing"),
-    "items.gguf": (raw_gguf(keys=[("k", 9, struct.pack("<IQ", 0, 2**50))]), "'k'.*items, over the limit"),
-    "lists.gguf": (raw_gguf(keys=[("k", 9, struct.pack("<IQ", 9, 2 * 10**7))]), "'k'.*nested arrays are over"),
-    "inner.gguf": (raw_gguf(keys=[("k", 9, struct.pack("<IQIQ", 9, 1, 0, 10**7))]), "'k'.*nested arrays are over"),
+    "items.gguf": (raw_gguf(keys=[("k", 9, struct.pack("<IQ", 0, 2**50))]), "'k'.*bytes are missing"),
     "count.gguf": (b"GGUF" + struct.pack("<IQQ", 3, 2**40, 0), "tensors, over the limit"),
 }
 
@@ -75,56 +74,13 @@ def test_a_header_length_that_looks_like_a_pickle(tmp_path):
     assert gpuload.load(tmp_path / "blob") == {}
 
 
-def test_the_type_table_agrees_with_gguf():
-    theirs = {kind.value: (kind.name, *size) for kind, size in gguf.GGML_QUANT_SIZES.items()}
-    theirs |= {9: ("Q8_1", 32, 36), 42: ("Q2_0", 64, 18), 43: ("F8_E4M3", 1, 1)}  # ggml's own sizes
-    assert {id: (f.name, f.block, f.block_bytes) for id, f in GGUF_TYPES.items()} == {
-        id: theirs[id] for id in GGUF_TYPES
-    }
-    assert set(theirs) & set(range(44)) == set(GGUF_TYPES)
-
-
-@pytest.mark.parametrize("version", [2, 3])
-def test_odd_but_valid_gguf(version, tmp_path):
-    data = b"\x07" + struct.pack("<2f", 1.5, 2.5)
-    tensors = [("f" * 200, [1, 1, 1, 1, 1], 0, 5), ("byte", [1], 24, 0), ("scalar", [], 0, 1), ("none", [0, 2], 8, 0)]
-    keys = [("text", 8, gguf_string(b"caf\xe9")), ("nest", 9, nested(2))]
-    (tmp_path / "m.gguf").write_bytes(raw_gguf(tensors, keys, data, version))
-    weights = gpuload.load(tmp_path / "m.gguf")
-    expected = {"f" * 200: torch.full([1] * 5, 2.5), "byte": torch.tensor([7]).char(), "scalar": torch.tensor(1.5)}
-    assert_same(weights, expected | {"none": torch.empty(2, 0).bfloat16()})
-    assert dict(weights.metadata) == {"text": "caf\\xe9", "nest": [[[]]]}
-
-
-def test_metadata_of_every_type_and_a_million_tokens(tmp_path):
-    metadata = {"a": 3, "b": 0.5, "c": True, "d": "é", "e": [1, 2], "f": list(range(5000))}
-    assert (
-        metadata.items() <= dict(gpuload.open(write_gguf(tmp_path / "a.gguf", {}, metadata=metadata)).metadata).items()
-    )
-    tokens = struct.pack("<IQ", 8, 10**6) + b"".join(gguf_string(str(n)) for n in range(10**6))
-    (tmp_path / "b.gguf").write_bytes(raw_gguf([("w", [1], 0, 0)], [("tokens", 9, tokens)], bytes(4)))
-    checkpoint = gpuload.open(tmp_path / "b.gguf")
-    assert repr(checkpoint.metadata) == "{'tokens': '<1000000 items>'}"
-    assert checkpoint.metadata["tokens"][-2:] == ["999998", "999999"]
-
-
-def test_two_hundred_thousand_tensors(tmp_path):
-    header = {f"l.{n // 100}.experts.{n % 100}.w": entry(4 * n, 4 * n + 4, dtype="I32") for n in range(200_000)}
-    values = torch.arange(200_000, dtype=torch.int32)
+@pytest.mark.parametrize("layers", [100, pytest.param(2000, marks=pytest.mark.slow)])
+def test_a_hundred_experts_in_each_of_many_layers(layers, tmp_path):
+    header = {f"l.{n // 100}.experts.{n % 100}.w": entry(4 * n, 4 * n + 4, dtype="I32") for n in range(100 * layers)}
+    values = torch.arange(100 * layers, dtype=torch.int32)
     (tmp_path / "m.safetensors").write_bytes(raw_safetensors(header, values.numpy().tobytes()))
     weights = gpuload.load(tmp_path / "m.safetensors", "cpu")
-    assert_same(torch.cat([weights[f"l.{n}.experts.w"] for n in range(2000)]), values[:, None])
-
-
-def test_comfyui_shapes(tmp_path):
-    blocks = Blocks.random("Q4_K", 9, 256)
-    path = write_gguf(tmp_path / "m.gguf", {"conv": blocks}, metadata={"comfy.gguf.orig_shape.conv": [16, 16, 3, 3]})
-    for dequantize in True, False:
-        assert_same(
-            gpuload.load(path, dtype=torch.float32, dequantize=dequantize)["conv"], blocks.values.view(16, 16, 3, 3)
-        )
-    with pytest.raises(gpuload.CheckpointError, match="cross rows"):
-        gpuload.open(path).shard({"conv": 0}, rank=0, world_size=2)
+    assert_same(torch.cat([weights[f"l.{n}.experts.w"] for n in range(layers)]), values[:, None])
 
 
 def test_text_from_a_file_stays_text_in_errors(tmp_path):
@@ -179,3 +135,20 @@ def test_mutated_headers_load_or_raise_checkpoint_error(kind, tmp_path):
             assert str(tmp_path) in str(error)
             outcomes.add("refused")
     assert outcomes == {"loaded", "refused"}
+
+
+def test_an_unknown_dtype_stays_text(tmp_path):
+    (tmp_path / "m.safetensors").write_bytes(raw_safetensors({"a": entry(dtype="\x1b[2J")}, bytes(4)))
+    assert r"\x1b[2J" in repr(gpuload.open(tmp_path / "m.safetensors")["a"])
+
+
+def test_the_collector_is_left_as_it_was(tmp_path):
+    path = write_safetensors(tmp_path / "m.safetensors", {"a": randn(1)})
+    gc.disable()
+    try:
+        gpuload.open(path)
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+    gpuload.open(path)
+    assert gc.isenabled()

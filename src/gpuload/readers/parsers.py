@@ -1,0 +1,55 @@
+"""From the names of files to their headers, each parsed as the file's content demands."""
+
+from collections.abc import Sequence
+
+from gpuload.errors import fault, listing
+from gpuload.readers import filenames, gguf, safetensors, sniff
+from gpuload.readers.header import Header
+from gpuload.storage.store import Blob, Store, concurrently
+
+MOST_MISSING_LISTED = 1000
+
+_PARSERS = {"gguf": gguf.read_header, "safetensors": safetensors.read_header}
+
+
+def all_present(store: Store, names: Sequence[str]) -> list[Blob]:
+    """The files of these names. One error lists all that are missing."""
+
+    def if_present(name: str) -> Blob | None:
+        try:
+            return store.blob(name)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    blobs = concurrently(if_present, names, store.tuning.headers_at_once)
+    missing = [name for name, blob in zip(names, blobs, strict=True) if blob is None]
+    if missing:
+        count = f"{len(missing)} of its {len(names)} files are missing"
+        raise fault(store, f"{count}: {listing(missing, MOST_MISSING_LISTED)}; finish the download")
+    return [blob for blob in blobs if blob is not None]
+
+
+def read_headers(blobs: Sequence[Blob]) -> list[Header]:
+    """In order, and as many at once as their store likes."""
+    if not blobs:
+        return []
+    return concurrently(_read_header, blobs, blobs[0].store.tuning.headers_at_once)
+
+
+def _read_header(blob: Blob) -> Header:
+    if filenames.is_cat_part(blob.name):
+        raise fault(blob, filenames.JOIN_PARTS)
+    head = blob.read(0, sniff.HEAD_BYTES)
+    if not head:
+        raise fault(blob, "the file is empty; its download did not finish")
+    if not any(head):
+        raise fault(blob, "the file starts with zeros; its download did not finish")
+    if cause := sniff.impostor(head):
+        raise fault(blob, cause)
+
+    kind = sniff.kind(head)
+    if kind is None and blob.name.lower().endswith(".safetensors"):
+        kind = "safetensors"  # its parser can say what the damage is
+    if kind is None:
+        raise fault(blob, "it has neither GGUF's magic nor a safetensors header; it is damaged, or another format")
+    return _PARSERS[kind](blob, head)
