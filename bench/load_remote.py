@@ -1,15 +1,17 @@
 """Loads from an S3 server on loopback that delays each request and limits each connection, as a cloud's does.
 
-Prints the bytes and requests of a whole load and of shards, the time to open many shards, and then the table of
-`load_peers.py` for the same URL. Run:ai's streamer needs its `s3` extra.
+It prints the bytes and requests of a whole load and of shards, the time to open many shards, and then the table of
+`load_peers.py`, which takes any further arguments. There gpuload stands beside bare ranged requests, a download
+followed by a local load, and Run:ai's streamer if that is installed with its `s3` extra.
 """
 
 import argparse
 import json
 import os
+import statistics
+import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
@@ -21,6 +23,14 @@ from gpuload.benchmarks.load import MODELS, generate
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from servers import BUCKET, serving
+
+# In a process of its own, so that it starts cold and does not share the server's GIL.
+TIME_OPENING = """
+import sys, time, gpuload
+start = time.perf_counter()
+gpuload.open(sys.argv[1])
+print(time.perf_counter() - start)
+"""
 
 
 def write_many_shards(folder, shards=163, tensors_each=560):
@@ -35,57 +45,49 @@ def write_many_shards(folder, shards=163, tensors_each=560):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
-def measure(server, label, action):
+def print_traffic(server, url, label, dim=None):
+    """What it takes to open and load everything, or an eighth of each matrix along `dim`."""
     server.reset()
-    start = time.perf_counter()
-    selected = action()
-    seconds = time.perf_counter() - start
-    ratio = f", {server.bytes_served / selected:.3f} times the selected bytes" if selected else ""
-    print(f"{label}: {seconds:.2f} s, {len(server.requests)} requests{ratio}", flush=True)
-
-
-def load_part(url, dim):
-    """Opening included. Returns the bytes that were selected."""
     checkpoint = gpuload.open(url, names="stored")
     if dim is not None:
         matrices = [name for name, tensor in checkpoint.items() if len(tensor.shape) == 2]
         checkpoint = checkpoint.shard(dict.fromkeys(matrices, dim), rank=1, world_size=8)
     gpuload.load(checkpoint, "cpu", dequantize=False, progress=False)
-    return checkpoint.stats.nbytes
+    ratio = server.bytes_served / checkpoint.stats.nbytes
+    print(f"{label}: {len(server.requests)} requests, {ratio:.3f} times the selected bytes", flush=True)
 
 
-def use_only(server):
-    """Every client, in this process and its children, gets this endpoint and dummy credentials."""
-    for variable in [name for name in os.environ if name.startswith("AWS_")]:
-        del os.environ[variable]
-    os.environ.update(
-        AWS_ENDPOINT_URL=server.endpoint,
-        AWS_REGION="us-east-1",
-        AWS_ACCESS_KEY_ID="dummy",
-        AWS_SECRET_ACCESS_KEY="dummy",
-        AWS_EC2_METADATA_DISABLED="true",
-        RUNAI_STREAMER_S3_ENDPOINT=server.endpoint,
-        RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING="0",
-    )
+def print_opening_time(server, url, label, repeats=3):
+    seconds = []
+    for _ in range(repeats):
+        server.reset()
+        seconds.append(float(subprocess.check_output([sys.executable, "-c", TIME_OPENING, url])))
+    print(f"{label}: {len(server.requests)} requests, {statistics.median(seconds):.2f} s", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="dense")
-    parser.add_argument("--gb", type=float, default=2.0)
-    parser.add_argument("--delay-ms", type=float, default=30)
-    parser.add_argument("--connection-mbps", type=float, default=50, help="MB/s")
+    parser.add_argument("--gb", type=float, default=1.0, help="its size in bfloat16 (default: %(default)s)")
+    parser.add_argument("--delay-ms", type=float, default=30, help="before each response (default: %(default)s)")
+    parser.add_argument("--connection-mbps", type=float, default=50, help="MB/s (default: %(default)s)")
     args, for_peers = parser.parse_known_args()
 
     shaping = {"delay": args.delay_ms / 1e3, "bytes_per_second": args.connection_mbps * 1e6}
     with tempfile.TemporaryDirectory() as folder, serving(folder, **shaping) as server:
-        use_only(server)
-        url = f"s3://{BUCKET}/{generate(args.model, args.gb, Path(folder)).name}"
+        # `serving` has put its endpoint and dummy credentials in the environment. Run:ai needs these as well.
+        os.environ["AWS_REGION"] = "us-east-1"
+        os.environ["RUNAI_STREAMER_S3_ENDPOINT"] = server.endpoint
+        os.environ["RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING"] = "0"
+
+        model = generate(args.model, args.gb, Path(folder))
+        url = f"s3://{BUCKET}/{model.name}"
+        print_traffic(server, url, "whole")
+        print_traffic(server, url, "1/8 of the rows", dim=0)
+        print_traffic(server, url, "1/8 of the columns", dim=1)
+
         write_many_shards(Path(folder, "many"))
-        measure(server, "whole", lambda: load_part(url, None))
-        measure(server, "1/8 of the rows", lambda: load_part(url, 0))
-        measure(server, "1/8 of the columns", lambda: load_part(url, 1))
-        measure(server, "opening 163 shards", lambda: gpuload.open(f"s3://{BUCKET}/many") and None)
+        print_opening_time(server, f"s3://{BUCKET}/many", "opening 163 shards")
         return load_peers.main([url, *for_peers])
 
 
