@@ -1,11 +1,11 @@
 """Tensors that are still in their files, and the ways to rearrange them without reading a byte."""
 
+from gpuload.lazy.cutting import cut, granule, narrow, require_whole_rows
 from gpuload.lazy.operations import (
     cat,
     fixed_up,
     flatten,
     permute,
-    remap,
     reshape,
     split,
     stack,
@@ -26,11 +26,7 @@ from gpuload.lazy.pieces import (
     Piece,
     Stored,
     blame,
-    cut,
     extent_of,
-    granule,
-    narrow,
-    require_whole_rows,
     whole,
 )
 
@@ -52,7 +48,6 @@ __all__ = [
     "granule",
     "narrow",
     "permute",
-    "remap",
     "require_whole_rows",
     "reshape",
     "split",

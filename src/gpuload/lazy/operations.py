@@ -1,6 +1,4 @@
-"""torch's operations on shapes, for lazy tensors."""
-
-from __future__ import annotations
+"""torch's operations on shapes, for lazy tensors. They move pieces about, and read nothing."""
 
 import functools
 import itertools
@@ -9,133 +7,78 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from gpuload.formats import WIDE_FLOATS, Format, mixed_format
-from gpuload.lazy.pieces import (
-    LISTED,
-    Axis,
-    Fixup,
-    LazyTensor,
-    Piece,
-    Stored,
-    blame,
-    extent_of,
-    narrow,
-    replaced,
-    require_whole_rows,
-    shifted,
-)
+from gpuload.lazy.cutting import narrow, require_whole_rows
+from gpuload.lazy.pieces import LISTED, Axis, Fixup, LazyTensor, Piece, Stored, blame, extent_of, replaced, shifted
+
+# Joining
 
 
-def _common_format(tensors: Sequence[LazyTensor]) -> Format:
-    common = mixed_format({tensor.stored_as for tensor in tensors})
-    names = sorted({format.name for format in common.ingredients})
+def cat(tensors: Sequence[LazyTensor], dim: int) -> LazyTensor:
+    """`torch.cat(tensors, dim)`."""
+    first = tensors[0]
+    other_sizes = replaced(first.shape, dim)
+    length = 0
+    pieces: list[Piece] = []
+    for tensor in tensors:
+        if len(tensor.shape) != len(first.shape) or replaced(tensor.shape, dim) != other_sizes:
+            raise blame(tensor, f"its shape {list(tensor.shape)} cannot be joined to {list(first.shape)}")
+        pieces += [shifted(piece, dim, length) for piece in tensor.pieces]
+        length += tensor.shape[dim]
+    return LazyTensor(replaced(first.shape, dim, length), _joined_format(tensors), tuple(pieces))
+
+
+def stack(tensors: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
+    """`torch.stack(tensors, dim)`."""
+    shape = tensors[0].shape
+    pieces = []
+    for position, tensor in enumerate(tensors):
+        if tensor.shape != shape:
+            raise blame(tensor, f"its shape {list(tensor.shape)} cannot be stacked with {list(shape)}")
+        for piece in tensor.pieces:
+            corner = (*piece.corner[:dim], position, *piece.corner[dim:])
+            pieces.append(piece.moved(_with_new_dim(piece.axes, dim), corner))
+    stacked_shape = (*shape[:dim], len(tensors), *shape[dim:])
+    return LazyTensor(stacked_shape, _joined_format(tensors), tuple(pieces))
+
+
+def stack_alike(first: LazyTensor, alike: Mapping[str, tuple[Stored, ...]]) -> LazyTensor:
+    """`stack` along dimension 0, for tensors that differ only in where they are stored.
+
+    The result has no more pieces than `first`, however many tensors there are.
+
+    Args:
+        first: The first of the tensors.
+        alike: For the name of each stored tensor in `first`, that tensor and then its counterpart in each other one.
+    """
+    pieces = []
+    for piece in first.pieces:
+        stored = alike[piece.name]
+        axes = (Axis(len(stored), LISTED, dim=0), *_with_new_dim(piece.axes, 0))
+        parts = tuple(stack_alike(part, alike) for part in piece.parts)
+        pieces.append(piece._replace(stored=stored, axes=axes, corner=(0, *piece.corner), parts=parts))
+    count = len(pieces[0].stored)
+    return LazyTensor((count, *first.shape), first.stored_as, tuple(pieces))
+
+
+def _joined_format(tensors: Sequence[LazyTensor]) -> Format:
+    """Different formats can share a tensor only if all of them load as ordinary floats."""
+    joined = mixed_format({tensor.stored_as for tensor in tensors})
+    names = sorted({format.name for format in joined.ingredients})
     if len(names) > 1:
         for tensor in tensors:
             if tensor.stored_as.kind == "dense" and tensor.format not in WIDE_FLOATS:
                 remedy = "experts='separate' keeps them apart"
                 raise blame(tensor, f"cannot join {' and '.join(names)} in one tensor; {remedy}")
-    return common
+    return joined
 
 
-def remap(
-    tensor: LazyTensor,
-    axis: Callable[[Axis], Axis],
-    index: Callable[[Sequence[int]], Sequence[int]],
-    shape: Sequence[int],
-) -> LazyTensor:
-    """Move every element: `index` maps a position to its new one, and `axis` says the same of a direction."""
-    require_whole_rows(tensor)
-    pieces = [piece.moved([axis(a) for a in piece.axes], index(piece.corner)) for piece in tensor.pieces]
-    return LazyTensor(tuple(shape), tensor.stored_as, tuple(pieces))
-
-
-def cat(tensors: Sequence[LazyTensor], dim: int) -> LazyTensor:
-    first = tensors[0]
-    size = 0
-    pieces: list[Piece] = []
-    for tensor in tensors:
-        if len(tensor.shape) != len(first.shape) or replaced(tensor.shape, dim) != replaced(first.shape, dim):
-            raise blame(tensor, f"its shape {list(tensor.shape)} cannot be joined to {list(first.shape)}")
-        pieces += [shifted(piece, dim, size) for piece in tensor.pieces]
-        size += tensor.shape[dim]
-    return LazyTensor(replaced(first.shape, dim, size), _common_format(tensors), tuple(pieces))
-
-
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=1024)  # every expert of a model has the same axes
 def _with_new_dim(axes: tuple[Axis, ...], dim: int) -> tuple[Axis, ...]:
+    """The axes of a piece, once a dimension has been inserted at `dim`."""
     return tuple(axis._replace(dim=axis.dim + 1) if axis.dim >= dim else axis for axis in axes)
 
 
-def stack(tensors: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
-    shape = tensors[0].shape
-    pieces = []
-    for number, tensor in enumerate(tensors):
-        if tensor.shape != shape:
-            raise blame(tensor, f"its shape {list(tensor.shape)} cannot be stacked with {list(shape)}")
-        for piece in tensor.pieces:
-            corner = (*piece.corner[:dim], number, *piece.corner[dim:])
-            pieces.append(piece.moved(_with_new_dim(piece.axes, dim), corner))
-    return LazyTensor((*shape[:dim], len(tensors), *shape[dim:]), _common_format(tensors), tuple(pieces))
-
-
-def stack_alike(first: LazyTensor, alike: Mapping[str, tuple[Stored, ...]]) -> LazyTensor:
-    """`stack`, from the first tensor alone. `alike` gives each stored tensor of it along with its counterparts."""
-    pieces = []
-    for piece in first.pieces:
-        stored = alike[piece.name]
-        axes = (Axis(len(stored), LISTED, 0), *_with_new_dim(piece.axes, 0))
-        parts = tuple(stack_alike(part, alike) for part in piece.parts)
-        pieces.append(piece._replace(stored=stored, axes=axes, corner=(0, *piece.corner), parts=parts))
-    return LazyTensor((len(pieces[0].stored), *first.shape), first.stored_as, tuple(pieces))
-
-
-def flatten(tensor: LazyTensor, dim: int) -> LazyTensor:
-    """Merge `dim` with the next one."""
-    inner = tensor.shape[dim + 1]
-
-    def merged_axis(axis: Axis) -> Axis:
-        if axis.dim == dim:
-            return axis._replace(step=axis.step * inner)
-        return axis._replace(dim=axis.dim - 1) if axis.dim > dim else axis
-
-    def merged_index(at: Sequence[int]) -> tuple[int, ...]:
-        return (*at[:dim], at[dim] * inner + at[dim + 1], *at[dim + 2 :])
-
-    shape = (*tensor.shape[:dim], tensor.shape[dim] * inner, *tensor.shape[dim + 2 :])
-    return remap(tensor, merged_axis, merged_index, shape)
-
-
-def unbind(tensor: LazyTensor) -> list[LazyTensor]:
-    """`list(tensor)`."""
-    # Each row is cut from only the pieces that reach it, or the time would grow with rows times pieces.
-    reaching: list[list[Piece]] = [[] for _ in range(tensor.shape[0])]
-    for piece in tensor.pieces:
-        for number in extent_of(piece, 0):
-            reaching[number].append(piece)
-    rows = []
-    for number, pieces in enumerate(reaching):
-        row = narrow(LazyTensor(tensor.shape, tensor.stored_as, tuple(pieces)), 0, number, number + 1)
-        if len(tensor.shape) > 1:
-            rows.append(flatten(row, 0))
-        else:
-            rows.append(LazyTensor((), row.stored_as, tuple(piece.moved((), ()) for piece in row.pieces)))
-    return rows
-
-
-def permute(tensor: LazyTensor, order: Sequence[int]) -> LazyTensor:
-    """`tensor.permute(order)`."""
-
-    def reordered(at: Sequence[int]) -> list[int]:
-        return [at[dim] for dim in order]
-
-    return remap(tensor, lambda axis: axis._replace(dim=order.index(axis.dim)), reordered, reordered(tensor.shape))
-
-
-def transpose(tensor: LazyTensor) -> LazyTensor:
-    """Swap the last two dimensions."""
-    last = len(tensor.shape) - 1
-    if last < 1:
-        raise blame(tensor, f"its shape {list(tensor.shape)} is not a matrix's")
-    return permute(tensor, [*range(last - 1), last, last - 1])
+# Taking apart
 
 
 def split(tensor: LazyTensor, dim: int, sizes: Sequence[int]) -> list[LazyTensor]:
@@ -146,24 +89,92 @@ def split(tensor: LazyTensor, dim: int, sizes: Sequence[int]) -> list[LazyTensor
     return [narrow(tensor, dim, start, stop) for start, stop in itertools.pairwise(bounds)]
 
 
-def _in_runs(piece: Piece, dim: int, run: int) -> Piece | None:
-    """The piece with `dim` made two, the second of size `run`. None if that is no longer one box."""
-    axes = []
-    for axis in piece.axes:
-        per_run, rest = divmod(run, axis.step)
-        if axis.dim != dim:
-            axes.append(axis._replace(dim=axis.dim + 1) if axis.dim > dim else axis)
-        elif axis.size == 1 or axis.size * axis.step <= run:
-            axes.append(axis._replace(dim=dim + 1))
-        elif axis.step % run == 0:
-            axes.append(axis._replace(step=axis.step // run))
-        elif rest or axis.size % per_run or piece.parts or axis.pitch == LISTED:
-            return None
-        else:
-            axes.append(Axis(axis.size // per_run, axis.pitch * per_run, dim))
-            axes.append(Axis(per_run, axis.pitch, dim + 1, axis.step))
-    moved = piece.moved(axes, replaced(piece.corner, dim, *divmod(piece.corner[dim], run)))
-    return moved if extent_of(moved, dim + 1).stop <= run else None
+def unbind(tensor: LazyTensor) -> list[LazyTensor]:
+    """`tensor.unbind(0)`."""
+    # Each row is cut from only the pieces that reach it, or the time would grow with rows times pieces.
+    pieces_by_row: list[list[Piece]] = [[] for _ in range(tensor.shape[0])]
+    for piece in tensor.pieces:
+        for row in extent_of(piece, 0):
+            pieces_by_row[row].append(piece)
+
+    rows = []
+    for row, pieces in enumerate(pieces_by_row):
+        reaching = LazyTensor(tensor.shape, tensor.stored_as, tuple(pieces))
+        rows.append(_squeeze_first(narrow(reaching, 0, row, row + 1)))
+    return rows
+
+
+def _squeeze_first(tensor: LazyTensor) -> LazyTensor:
+    """`tensor.squeeze(0)`, for a tensor whose first size is 1."""
+    if len(tensor.shape) > 1:
+        return flatten(tensor, 0)
+    pieces = tuple(piece.moved(axes=(), corner=()) for piece in tensor.pieces)
+    return LazyTensor((), tensor.stored_as, pieces)
+
+
+# Reordering and reshaping
+
+
+def _remap(
+    tensor: LazyTensor,
+    new_axis: Callable[[Axis], Axis],
+    new_position: Callable[[Sequence[int]], Sequence[int]],
+    shape: Sequence[int],
+) -> LazyTensor:
+    """Move every element by one linear rule, which is given both for an axis and for a position."""
+    require_whole_rows(tensor)
+    pieces = []
+    for piece in tensor.pieces:
+        axes = [new_axis(axis) for axis in piece.axes]
+        pieces.append(piece.moved(axes, new_position(piece.corner)))
+    return LazyTensor(tuple(shape), tensor.stored_as, tuple(pieces))
+
+
+def permute(tensor: LazyTensor, order: Sequence[int]) -> LazyTensor:
+    """`tensor.permute(order)`."""
+
+    def new_axis(axis: Axis) -> Axis:
+        return axis._replace(dim=order.index(axis.dim))
+
+    def reordered(values: Sequence[int]) -> list[int]:
+        return [values[dim] for dim in order]
+
+    return _remap(tensor, new_axis, reordered, reordered(tensor.shape))
+
+
+def transpose(tensor: LazyTensor) -> LazyTensor:
+    """`tensor.mT`: swap the last two dimensions."""
+    rank = len(tensor.shape)
+    if rank < 2:
+        raise blame(tensor, f"its shape {list(tensor.shape)} is not a matrix's")
+    return _swap_with_next(tensor, rank - 2)
+
+
+def _swap_with_next(tensor: LazyTensor, dim: int) -> LazyTensor:
+    """`tensor.transpose(dim, dim + 1)`."""
+    order = list(range(len(tensor.shape)))
+    order[dim] = dim + 1
+    order[dim + 1] = dim
+    return permute(tensor, order)
+
+
+def flatten(tensor: LazyTensor, dim: int) -> LazyTensor:
+    """`tensor.flatten(dim, dim + 1)`: merge `dim` with the next one."""
+    inner_size = tensor.shape[dim + 1]
+
+    def new_axis(axis: Axis) -> Axis:
+        if axis.dim < dim:
+            return axis
+        if axis.dim == dim:
+            return axis._replace(step=axis.step * inner_size)
+        return axis._replace(dim=axis.dim - 1)
+
+    def new_position(position: Sequence[int]) -> tuple[int, ...]:
+        merged = position[dim] * inner_size + position[dim + 1]
+        return (*position[:dim], merged, *position[dim + 2 :])
+
+    shape = (*tensor.shape[:dim], tensor.shape[dim] * inner_size, *tensor.shape[dim + 2 :])
+    return _remap(tensor, new_axis, new_position, shape)
 
 
 def unflatten(tensor: LazyTensor, dim: int, sizes: Sequence[int]) -> LazyTensor:
@@ -171,15 +182,49 @@ def unflatten(tensor: LazyTensor, dim: int, sizes: Sequence[int]) -> LazyTensor:
     if dim >= len(tensor.shape) or math.prod(sizes) != tensor.shape[dim] or min(sizes) < 1:
         raise blame(tensor, f"its shape {list(tensor.shape)} does not unfold into {list(sizes)} along dimension {dim}")
     require_whole_rows(tensor)
-    for count in sizes[:-1]:
-        run = tensor.shape[dim] // count
-        pieces = [moved for piece in tensor.pieces if (moved := _in_runs(piece, dim, run))]
-        if len(pieces) == len(tensor.pieces):
-            tensor = LazyTensor(replaced(tensor.shape, dim, count, run), tensor.stored_as, tuple(pieces))
-        else:
-            tensor = stack(split(tensor, dim, [run] * count), dim)
-        dim += 1
+    for outer_dim, size in enumerate(sizes[:-1], start=dim):
+        tensor = _in_runs(tensor, outer_dim, size)
     return tensor
+
+
+def _in_runs(tensor: LazyTensor, dim: int, runs: int) -> LazyTensor:
+    """`tensor.unflatten(dim, [runs, -1])`."""
+    run_length = tensor.shape[dim] // runs
+    pieces = []
+    for piece in tensor.pieces:
+        unflattened = _piece_in_runs(piece, dim, run_length)
+        if unflattened is None:  # this way always works, but makes a piece for each run
+            return stack(split(tensor, dim, [run_length] * runs), dim)
+        pieces.append(unflattened)
+    return LazyTensor(replaced(tensor.shape, dim, runs, run_length), tensor.stored_as, tuple(pieces))
+
+
+def _piece_in_runs(piece: Piece, dim: int, run_length: int) -> Piece | None:
+    """The piece, once `dim` counts runs and `dim + 1` the places in a run. None if it is then no longer one box."""
+    axes = []
+    for axis in piece.axes:
+        if axis.dim < dim:
+            axes.append(axis)
+        elif axis.dim > dim:
+            axes.append(axis._replace(dim=axis.dim + 1))
+        elif axis.size == 1 or axis.size * axis.step <= run_length:  # it stays within a run
+            axes.append(axis._replace(dim=dim + 1))
+        elif axis.step % run_length == 0:  # it steps by whole runs
+            axes.append(axis._replace(step=axis.step // run_length))
+        else:  # it does both, and so must become two axes
+            iterations_per_run, remainder = divmod(run_length, axis.step)
+            if remainder or axis.size % iterations_per_run:
+                return None
+            if piece.parts or axis.pitch == LISTED:  # parts and lists of stored tensors follow a single axis
+                return None
+            axes.append(Axis(axis.size // iterations_per_run, axis.pitch * iterations_per_run, dim))
+            axes.append(Axis(iterations_per_run, axis.pitch, dim + 1, axis.step))
+
+    first_run, first_place = divmod(piece.corner[dim], run_length)
+    unflattened = piece.moved(axes, replaced(piece.corner, dim, first_run, first_place))
+    if extent_of(unflattened, dim + 1).stop > run_length:  # it starts within one run and spills into the next
+        return None
+    return unflattened
 
 
 def reshape(tensor: LazyTensor, shape: Sequence[int]) -> LazyTensor:
@@ -191,37 +236,44 @@ def reshape(tensor: LazyTensor, shape: Sequence[int]) -> LazyTensor:
         return tensor
     if 0 in shape:
         return LazyTensor(shape, tensor.stored_as, ())
-    if not shape:
+    if shape == ():
         return unbind(reshape(tensor, [1]))[0]
-    if not tensor.shape:
+    if tensor.shape == ():
         tensor = stack([tensor])
+
     # The last dimensions that both shapes share are left alone, and so are their blocks.
-    kept = 0
-    while kept + 1 < min(len(shape), len(tensor.shape)) and shape[-1 - kept] == tensor.shape[-1 - kept]:
-        kept += 1
-    while len(tensor.shape) > kept + 1:
+    most_shared = min(len(shape), len(tensor.shape)) - 1
+    shared = 0
+    while shared < most_shared and shape[-1 - shared] == tensor.shape[-1 - shared]:
+        shared += 1
+    while len(tensor.shape) > shared + 1:
         tensor = flatten(tensor, 0)
-    return unflatten(tensor, 0, shape[: len(shape) - kept])
+    return unflatten(tensor, 0, shape[: len(shape) - shared])
 
 
 def transpose_runs(tensor: LazyTensor, dim: int, sizes: tuple[int, int, int, int]) -> LazyTensor:
-    """See `dim` as these four dimensions, swap the middle two, and merge them again."""
-    unfolded = unflatten(tensor, dim, sizes)
-    order = list(range(len(unfolded.shape)))
-    order[dim + 1 : dim + 3] = dim + 2, dim + 1
-    return flatten(flatten(flatten(permute(unfolded, order), dim), dim), dim)
+    """`tensor.unflatten(dim, sizes).transpose(dim + 1, dim + 2).flatten(dim, dim + 3)`."""
+    tensor = unflatten(tensor, dim, sizes)
+    tensor = _swap_with_next(tensor, dim + 1)
+    for _ in range(len(sizes) - 1):
+        tensor = flatten(tensor, dim)
+    return tensor
 
 
-def unzip_rows(tensor: LazyTensor, groups: int) -> LazyTensor:
-    """In each of `groups` runs of rows, put the even rows before the odd."""
-    pairs, odd = divmod(tensor.shape[0], 2 * groups)
-    if odd:
-        raise blame(tensor, f"its {tensor.shape[0]} rows do not make {groups} heads of paired rows")
-    return transpose_runs(tensor, 0, (groups, pairs, 2, 1))
+def unzip_rows(tensor: LazyTensor, heads: int) -> LazyTensor:
+    """Within each of `heads` equal runs of rows, put the even rows before the odd."""
+    pairs, remainder = divmod(tensor.shape[0], 2 * heads)
+    if remainder:
+        raise blame(tensor, f"its {tensor.shape[0]} rows do not make {heads} heads of paired rows")
+    return transpose_runs(tensor, 0, (heads, pairs, 2, 1))
+
+
+# Changing values
 
 
 def fixed_up(tensor: LazyTensor, fixup: Fixup) -> LazyTensor:
     """The tensor with one change to each of its values."""
     if any(piece.fixup or piece.parts for piece in tensor.pieces):
         raise blame(tensor, "it has a scale, and its values need a second change; try names='stored'")
-    return replace(tensor, pieces=tuple(piece._replace(fixup=fixup) for piece in tensor.pieces))
+    pieces = tuple(piece._replace(fixup=fixup) for piece in tensor.pieces)
+    return replace(tensor, pieces=pieces)

@@ -1,26 +1,26 @@
-"""What a lazy tensor is, and how its pieces are cut."""
+"""What a lazy tensor is: a shape, and pieces that say which stored bytes land where."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from gpuload.errors import CheckpointError, fault
-from gpuload.formats import Format, Span, mixed_format
+from gpuload.formats import Format
 from gpuload.storage.store import Blob
 
-LISTED = -1  # the pitch of an axis that runs through a piece's stored tensors
+LISTED = -1  # the pitch of an axis that goes from one of a piece's stored tensors to the next
 
 
 class Stored(NamedTuple):
     """A row-major tensor, as a header describes it."""
 
     blob: Blob
-    offset: int
+    offset: int  # of its first byte in the blob
     name: str
     format: Format
     shape: tuple[int, ...]
@@ -29,7 +29,13 @@ class Stored(NamedTuple):
 class Axis(NamedTuple):
     """One loop over a piece: each iteration moves `pitch` bytes in the file and `step` places along the result's `dim`.
 
-    An axis inside a quantized block has pitch 0, and cannot be cut.
+    A [4, 64] matrix of Q8_0, whose blocks hold 32 values in 34 bytes, has three axes:
+
+        Axis(size=4, pitch=68, dim=0, step=1)   the rows
+        Axis(size=2, pitch=34, dim=1, step=32)  the blocks of a row
+        Axis(size=32, pitch=0, dim=1, step=1)   the values of a block
+
+    An axis inside a block has pitch 0, and cannot be cut.
     """
 
     size: int
@@ -43,33 +49,35 @@ class Fixup:
     """A change to each value of a piece. It is made in float32, after decoding and before any cast."""
 
     kind: Literal["minus one", "log of minus", "scale"]
-    factor: float = 1.0  # a scale's
+    factor: float = 1.0  # what "scale" multiplies by
     source: LazyTensor | None = field(default=None, compare=False)  # that factor in its file, for a packed weight
 
 
-MINUS_ONE = Fixup("minus one")
-LOG_OF_MINUS = Fixup("log of minus")
+MINUS_ONE = Fixup("minus one")  # x - 1
+LOG_OF_MINUS = Fixup("log of minus")  # log(-x)
 
 
 class Piece(NamedTuple):
-    """A box of a stored tensor, and where it lands.
+    """A box of a stored tensor, and where it lands in a lazy tensor.
 
-    Experts are alike, so one piece can take the same box from each of several. Its first axis is then LISTED.
+    A layer's experts are alike, so one piece can take the same box from several stored tensors. Its first axis then
+    has the pitch LISTED.
 
-    A scaled weight's axes are any that count matrices, then rows, then columns. Its bytes are in `parts`, which follow
-    `format.parts`, and have a leading dimension for each axis that counts matrices.
+    The bytes of a scaled weight (AWQ, FP8 and so on) are in `parts`, one for each of `format.parts`. Its last two axes
+    are its rows and its columns. Any axes before those count matrices, and each part has a leading dimension for each.
     """
 
     stored: tuple[Stored, ...]
     format: Format
     axes: tuple[Axis, ...]  # in file order, outermost first
     corner: tuple[int, ...]  # where its first element lands
-    offset: int = 0  # of that element, from the start of each stored tensor
+    offset: int = 0  # the bytes from the start of each stored tensor to that element
     fixup: Fixup | None = None
     parts: tuple[LazyTensor, ...] = ()
 
     @property
     def name(self) -> str:
+        """The name of its first stored tensor."""
         return self.stored[0].name
 
     @property
@@ -78,173 +86,124 @@ class Piece(NamedTuple):
 
     @property
     def nbytes(self) -> int:
+        """The bytes that it takes in its files."""
         if self.parts:
             return sum([math.prod(part.shape) * part.stored_as.block_bytes for part in self.parts])
         return self.elements * self.format.block_bytes // self.format.block
 
     def moved(self, axes: Sequence[Axis], corner: Sequence[int]) -> Piece:
+        """The same bytes, landing elsewhere. This runs for every stored tensor, and is faster than `_replace`."""
         return Piece(self.stored, self.format, tuple(axes), tuple(corner), self.offset, self.fixup, self.parts)
 
     def fault(self, cause: str) -> CheckpointError:
+        """An error that names its file and its stored tensor."""
         return fault(self.stored[0].blob, cause, self.name)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class LazyTensor:
-    """A tensor that has not been read: its `shape`, its stored `format`, and the `nbytes` it takes on disk."""
+    """A tensor that has not been read. A `Checkpoint` maps names to these.
+
+    Attributes:
+        shape: The shape that it has once it is loaded and decoded.
+        stored_as: The record behind `format`.
+        pieces: Which stored bytes land where. Together they fill `shape` once.
+        fused_dim: The dimension that holds the gate projection and then the up projection, if one does.
+    """
 
     shape: tuple[int, ...]
     stored_as: Format
     pieces: tuple[Piece, ...]
-    fused_dim: int | None = None  # the dimension that holds gate, then up
+    fused_dim: int | None = None
     _share_of: LazyTensor | None = None  # what a rank's share was cut from, so that all ranks load in one order
 
     @property
     def format(self) -> str:
+        """The name of the format in which it is stored, such as "BF16" or "Q4_K"."""
         return self.stored_as.name
 
     @property
     def nbytes(self) -> int:
+        """The bytes that it takes in its files."""
         return sum([piece.nbytes for piece in self.pieces])
 
     def __getitem__(self, index: Any) -> Any:
-        """A part of it, by integers and unit-step slices. Its `load` reads only that part."""
-        return importlib.import_module("gpuload.slices").whole(self)[index]
+        """A part of it, whose `load` reads only that part.
+
+        Args:
+            index: Integers, slices with a step of 1, and `...`, as in `checkpoint[name][2:9, :64]`.
+        """
+        slices = importlib.import_module("gpuload.slices")  # late, because that module imports this one
+        return slices.whole(self)[index]
 
     def load(self, device: Any = None, dtype: Any = None) -> Any:
-        """Read it into a dense tensor. `device` and `dtype` are as in `gpuload.load`."""
+        """Read it into a dense `torch.Tensor`.
+
+        Args:
+            device: Where the tensor is to be. By default CUDA, if there is one.
+            dtype: What to cast it to, as in `gpuload.load`.
+        """
         return self[...].load(device, dtype)
 
     def __repr__(self) -> str:
         return f"LazyTensor({self.format}, {list(self.shape)})"
 
 
-@functools.lru_cache(maxsize=1024)  # most tensors have the shape of many others
-def _row_major(shape: tuple[int, ...], block: int, block_bytes: int) -> tuple[Axis, ...]:
-    last = len(shape) - 1
-    sizes = list(enumerate(shape))
-    axes = []  # innermost first
-    if block > 1:
-        axes.append(Axis(block, 0, last))
-        if shape[last] % block:
-            # ComfyUI's blocks may cross rows. The result is contiguous, so one long row overruns into the rest.
-            sizes = [(last, math.prod(shape))]
-    pitch = block_bytes
-    step = block
-    for dim, size in reversed(sizes):
-        axes.append(Axis(size // step, pitch, dim, step))
-        pitch *= size // step
-        step = 1
-    return tuple(reversed(axes))
-
-
 def whole(stored: Stored) -> LazyTensor:
     """A stored tensor, as it lies in its file."""
     format = stored.format
-    if format.kind == "unknown":
-        axes = _row_major(stored.shape, 1, 1)
+    if format.kind == "unknown":  # it is never read, so any size of element will do
+        axes = _row_major_axes(stored.shape, 1, 1)
     else:
-        axes = _row_major(stored.shape, format.block, format.block_bytes)
-    piece = Piece((stored,), format, axes, (0,) * len(stored.shape))
+        axes = _row_major_axes(stored.shape, format.block, format.block_bytes)
+    origin = (0,) * len(stored.shape)
+    piece = Piece((stored,), format, axes, origin)
     return LazyTensor(stored.shape, format, (piece,))
 
 
+@functools.lru_cache(maxsize=1024)  # most tensors have the shape of many others
+def _row_major_axes(shape: tuple[int, ...], block: int, block_bytes: int) -> tuple[Axis, ...]:
+    """The axes of a row-major tensor whose blocks hold `block` values. A dense format has blocks of one."""
+    last_dim = len(shape) - 1
+    sizes = dict(enumerate(shape))
+    innermost_first = []
+    if block > 1:
+        innermost_first.append(Axis(block, pitch=0, dim=last_dim))
+        if shape[last_dim] % block:
+            # ComfyUI's blocks may cross rows. The result is contiguous, so one long row overruns into the rest.
+            sizes = {last_dim: math.prod(shape)}
+
+    pitch = block_bytes
+    for dim, size in reversed(sizes.items()):
+        step = block if dim == last_dim else 1
+        iterations = size // step
+        innermost_first.append(Axis(iterations, pitch, dim, step))
+        pitch *= iterations
+    return tuple(reversed(innermost_first))
+
+
 def blame(tensor: LazyTensor, cause: str) -> CheckpointError:
-    return tensor.pieces[0].fault(cause) if tensor.pieces else CheckpointError(cause)
-
-
-def require_whole_rows(tensor: LazyTensor) -> None:
-    """Refuse a tensor whose blocks cross rows: it can only be decoded whole, into contiguous memory."""
-    for piece in tensor.pieces:
-        if piece.format.kind == "blocks" and piece.stored[0].shape[-1] % piece.format.block:
-            raise piece.fault(f"its {piece.format} blocks cross rows, so it cannot be cut or reordered; load it whole")
-
-
-def _part_spans(piece: Piece, index: int) -> list[Span | None]:
-    """How each part of a scaled piece follows one of the piece's axes."""
-    leading = len(piece.axes) - 2
-    if index < leading:
-        return [Span(index)] * len(piece.parts)
-    spans = [part.rows if index == leading else part.columns for part in piece.format.parts]
-    return [span and span._replace(dim=span.dim + leading) for span in spans]
-
-
-def granule(piece: Piece, index: int) -> int:
-    """Cuts along this axis fall on multiples of the result."""
-    if piece.parts:
-        return math.lcm(*(span.values for span in _part_spans(piece, index) if span))
-    axis = piece.axes[index]
-    return 1 if axis.pitch else axis.size
-
-
-def cut(piece: Piece, index: int, start: int, stop: int) -> Piece:
-    """Keep iterations `start` to `stop` of one axis."""
-    axis = piece.axes[index]
-    unit = granule(piece, index)
-    if start % unit or (stop % unit and stop != axis.size):
-        raise piece.fault(
-            f"a cut along dimension {axis.dim} falls inside a {piece.format} block of {unit} values; "
-            "cut on whole blocks, or along another dimension"
-        )
-    axes = (*piece.axes[:index], axis._replace(size=stop - start), *piece.axes[index + 1 :])
-    corner = replaced(piece.corner, axis.dim, piece.corner[axis.dim] + start * axis.step)
-
-    parts = list(piece.parts)
-    for number, span in enumerate(_part_spans(piece, index) if parts else ()):
-        if span:
-            parts[number] = narrow(parts[number], span.dim, span.entries(start), span.entries(stop))
-
-    kept = piece._replace(axes=axes, corner=corner, parts=tuple(parts))
-    if axis.pitch == LISTED:
-        return kept._replace(stored=piece.stored[start:stop])
-    return kept._replace(offset=piece.offset + start * axis.pitch)
+    """An error that names the tensor's file and stored name. An empty tensor may have neither."""
+    if not tensor.pieces:
+        return CheckpointError(cause)
+    return tensor.pieces[0].fault(cause)
 
 
 def extent_of(piece: Piece, dim: int) -> range:
-    """From the first position that the piece fills along `dim` to the last."""
-    reach = sum((axis.size - 1) * axis.step for axis in piece.axes if axis.dim == dim and axis.size > 1)
-    return range(piece.corner[dim], piece.corner[dim] + reach + 1)
-
-
-def _within(piece: Piece, dim: int, start: int, stop: int) -> Iterator[Piece]:
-    """The boxes of the piece that land from `start` to `stop` along `dim`."""
-    extent = extent_of(piece, dim)
-    if extent.stop <= start or stop <= extent.start:
-        return
-    if start <= extent.start and extent.stop <= stop:
-        yield piece
-        return
-
-    step, index = max((axis.step, i) for i, axis in enumerate(piece.axes) if axis.dim == dim and axis.size > 1)
-    size = piece.axes[index].size
-    width = len(extent) - (size - 1) * step  # the extent of one iteration of that outermost axis
-    first_inside = max(0, -((extent.start - start) // step))
-    first_beyond = min(size, (stop - width - extent.start) // step + 1)
-    if first_inside < first_beyond:
-        yield cut(piece, index, first_inside, first_beyond)
-    # The bounds may fall within the iteration on either side.
-    for edge in {first_inside - 1, first_beyond}:
-        position = extent.start + edge * step
-        if 0 <= edge < size and start < position + width and position < stop:
-            yield from _within(cut(piece, index, edge, edge + 1), dim, start, stop)
+    """From the first position that the piece fills along `dim` to the last. It may leave gaps between them."""
+    first = piece.corner[dim]
+    last = first
+    for axis in piece.axes:
+        if axis.dim == dim and axis.size > 1:
+            last += (axis.size - 1) * axis.step
+    return range(first, last + 1)
 
 
 def replaced(values: Sequence[int], dim: int, *new: int) -> tuple[int, ...]:
+    """A shape or a corner with `new` in place of its entry for `dim`. With nothing new, the entry is dropped."""
     return (*values[:dim], *new, *values[dim + 1 :])
 
 
 def shifted(piece: Piece, dim: int, by: int) -> Piece:
+    """The piece, landing `by` places further along `dim`."""
     return piece.moved(piece.axes, replaced(piece.corner, dim, piece.corner[dim] + by))
-
-
-def narrow(tensor: LazyTensor, dim: int, start: int, stop: int) -> LazyTensor:
-    """`tensor[..., start:stop]` along `dim`."""
-    require_whole_rows(tensor)
-    pieces: list[Piece] = []
-    if start < stop:
-        for piece in tensor.pieces:
-            pieces += [shifted(kept, dim, -start) for kept in _within(piece, dim, start, stop)]
-    format = tensor.stored_as
-    if format.kind == "mixed" and len({piece.format.name for piece in pieces}) == 1:
-        format = mixed_format({piece.format for piece in pieces})
-    return LazyTensor(replaced(tensor.shape, dim, stop - start), format, tuple(pieces))

@@ -3,25 +3,22 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from gpuload.checkpoint import Checkpoint, gguf_tensors, origin_of
 from gpuload.errors import CheckpointError, fault, listing, warn
 from gpuload.layout.llama_cpp import keys
 from gpuload.layout.llama_cpp.fields import Fields, fields_of, value_of
-from gpuload.layout.llama_cpp.model import Model, UnknownConversionError
+from gpuload.layout.llama_cpp.layers import UnknownConversionError
+from gpuload.layout.llama_cpp.model import Model
 from gpuload.layout.llama_cpp.names import family_of
+from gpuload.layout.llama_cpp.settings import as_list, as_written, gguf_settings
 
-# Chat models end a turn with one of these, and a GGUF's eos_token_id names a single token.
-_STOP_TEXTS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"}
-_STOP_TEXTS |= {"<turn|>", "<|eot|>", "<|eom|>"}
-_CONTROL_TOKEN = 3
-_GPT_OSS = ("gpt-oss", "gptoss")
+# What a getter raises if a setting is missing, or of the wrong kind.
+_BAD_METADATA = (LookupError, ValueError, TypeError, ArithmeticError)
 
-_NONSENSE = (LookupError, ValueError, TypeError, ArithmeticError)  # what metadata of the wrong kind leads to
-# Settings that no shape would show to be wrong.
-_COMPARED = {
+# The settings that no shape would show to be wrong, and their fields in config.json.
+_COMPARED_FIELDS = {
     "attention.head_count": "num_attention_heads",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.layer_norm_epsilon": "layer_norm_eps",
@@ -33,84 +30,141 @@ _COMPARED = {
     "expert_weights_scale": "routed_scaling_factor",
     "expert_weights_norm": "norm_topk_prob",
 }
+_FLOAT32_TOLERANCE = 1e-5
+
+# Chat models end a turn with one of these, and a GGUF's eos_token_id names only a single token.
+_STOP_TEXTS = (
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<|eom_id|>",
+    "<|eom|>",
+    "<|eot_id|>",
+    "<|eot|>",
+    "<|im_end|>",
+    "<end_of_turn>",
+    "<turn|>",
+)
+_GPT_OSS_STOP_TEXTS = ("<|return|>", "<|call|>")  # its <|end|> closes a message within a turn
+_CONTROL_TOKEN = 3  # in tokenizer.ggml.token_type
 
 
 def declared_fields(config_class: Any) -> set[str]:
+    """The names of the fields that one of transformers' configuration classes has."""
     return {field.name for field in dataclasses.fields(config_class)}
 
 
 def config_fields(checkpoint: Checkpoint, config_classes: Any) -> Fields:
-    """`model_type` and the arguments of its class, which `config_classes` gives by that type."""
-    origin = origin_of(checkpoint)
-    architecture = checkpoint.metadata.get("general.architecture")
+    """What the model's config.json would hold, worked out from the GGUF's metadata and shapes.
+
+    Args:
+        checkpoint: An open GGUF.
+        config_classes: transformers' configuration classes, by model type.
+    """
+    file = origin_of(checkpoint).blob
     try:
-        family = family_of(checkpoint.metadata)
-        if family.config is None:
-            raise ValueError(f"a {architecture} GGUF does not record all of it")
-        model = Model(gguf_tensors(checkpoint), checkpoint.metadata)
-        model_type = value_of(family.config["model_type"], model)
-        if model_type not in config_classes:
-            raise fault(origin.blob, f"this transformers has no model of type '{model_type}'; upgrade it")
-        fields = fields_of(model, family.config, declared_fields(config_classes[model_type]))
-        unknown = keys.unknown_keys(model, family)
-    except CheckpointError:
+        return _config_fields(checkpoint, config_classes)
+    except CheckpointError:  # it is a ValueError too, and already says all
         raise
     except UnknownConversionError as error:
-        raise fault(origin.blob, f"its model cannot be built: {error}") from None
+        raise fault(file, f"its model cannot be built: {error}") from None
     except keys.UnappliedKeyError as error:
-        raise fault(origin.blob, f"{error}; gpuload.load gives its weights, for a module that can") from None
-    except _NONSENSE as error:
+        raise fault(file, f"{error}; gpuload.load gives its weights, for a module that can") from None
+    except _BAD_METADATA as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         remedy = "pass config= (the original model's folder or Hub id), or put its config.json beside the file"
-        raise fault(origin.blob, f"its configuration cannot be built, as {cause}; {remedy}") from None
+        raise fault(file, f"its configuration cannot be built, as {cause}; {remedy}") from None
+
+
+def _config_fields(checkpoint: Checkpoint, config_classes: Any) -> Fields:
+    file = origin_of(checkpoint).blob
+    architecture = checkpoint.metadata.get("general.architecture")
+    family = family_of(checkpoint.metadata)
+    if family.config is None:
+        raise ValueError(f"a {architecture} GGUF does not record all of it")
+
+    model = Model(gguf_tensors(checkpoint), checkpoint.metadata)
+    model_type = value_of(family.config["model_type"], model)
+    if model_type not in config_classes:
+        raise fault(file, f"this transformers has no model of type '{model_type}'; upgrade it")
+    config_class = config_classes[model_type]
+    fields = fields_of(model, family.config, declared_fields(config_class))
+
+    unknown = keys.unknown_keys(model, family)
     if unknown:
         names = listing(f"{architecture}.{key}" for key in unknown)
-        warn(f"{origin.blob}: gpuload does not know its {names}, so the model may differ from the original")
-    # A few classes insist on a number for a token that the file does not name.
-    for field in dataclasses.fields(config_classes[model_type]):
+        warn(f"{file}: gpuload does not know its {names}, so the model may differ from the original")
+
+    # A few classes insist on a number for a token that the file does not name. They keep their default.
+    for field in dataclasses.fields(config_class):
         if field.type is int and field.name.endswith("_token_id") and fields.get(field.name) is None:
             fields.pop(field.name, None)
     return fields | {"model_type": model_type}
 
 
 def warn_of_contradictions(checkpoint: Checkpoint, config: Any) -> None:
-    """`config` is the text part of a config.json that lies beside the GGUF, and may be another model's."""
-    found = []
-    with suppress(*_NONSENSE):  # then config.json is the only account there is
-        model = Model(gguf_tensors(checkpoint), checkpoint.metadata)
-        for key, configured in _configured(config).items():
-            stored = model.stored(key)
-            if key == "rope.scaling.factor" and not stored:
-                stored = model.get("rope.scale_linear") or 1
-            if isinstance(stored, int | float) and not math.isclose(stored, configured or 0, rel_tol=1e-5):
-                found.append(f"{key} is {stored}, not {configured}")
-    if found:
+    """Compare a GGUF's settings with the config.json beside it, which may be another model's.
+
+    Args:
+        checkpoint: An open GGUF.
+        config: The text model's part of that configuration.
+    """
+    settings = gguf_settings(checkpoint.metadata)
+    if not settings.get("rope.scaling.factor"):
+        settings["rope.scaling.factor"] = settings.get("rope.scale_linear") or 1
+
+    contradictions = []
+    for key, configured in _as_settings(config).items():
+        stored = as_written(settings.get(key))
+        if _contradicts(stored, configured):
+            contradictions.append(f"{key} is {stored}, not {configured}")
+    if contradictions:
+        cause = f"contradicts the config.json beside it: its {'; '.join(contradictions)}"
         remedy = "config.json is used; move it away to use the file's own settings"
-        warn(f"{origin_of(checkpoint).blob} contradicts the config.json beside it: its {'; '.join(found)}. {remedy}")
+        warn(f"{origin_of(checkpoint).blob} {cause}. {remedy}")
 
 
-def _configured(config: Any) -> dict[str, Any]:
-    """What llama.cpp's converter would write for it."""
-    saved = config.to_dict()
-    values = {key: saved[field] for key, field in _COMPARED.items() if field in saved}
-    if saved.get("is_causal") is False or saved.get("use_bidirectional_attention") is True:
-        values["attention.causal"] = False
+def _contradicts(stored: Any, configured: Any) -> bool:
+    """Only single numbers are compared. A field that is None is switched off, as a setting of 0 is."""
+    if configured is None:
+        configured = 0
+    if not isinstance(stored, int | float) or not isinstance(configured, int | float):
+        return False
+    return not math.isclose(stored, configured, rel_tol=_FLOAT32_TOLERANCE)
+
+
+def _as_settings(config: Any) -> dict[str, Any]:
+    """What llama.cpp's converter would write for a configuration, as far as it is to be compared."""
+    fields = config.to_dict()
+    settings = {key: fields[field] for key, field in _COMPARED_FIELDS.items() if field in fields}
+
+    if fields.get("is_causal") is False or fields.get("use_bidirectional_attention") is True:
+        settings["attention.causal"] = False
     elif any(name.endswith("ForCausalLM") for name in config.architectures or ()):
-        values["attention.causal"] = True
-    rope = saved.get("rope_parameters") or {}
-    rope = rope.get("full_attention", rope)
-    if "rope_theta" in rope and "alpha" not in rope:  # the converter folds that into the base
-        values["rope.freq_base"] = rope["rope_theta"]
-        values["rope.scaling.factor"] = rope["factor"] if rope.get("rope_type") in ("linear", "yarn") else 1
-    return values
+        settings["attention.causal"] = True
+
+    rope = fields.get("rope_parameters") or {}
+    rope = rope.get("full_attention", rope) or {}
+    if "rope_theta" in rope and "alpha" not in rope:  # the converter folds Hunyuan's alpha into the base
+        has_stored_factor = rope.get("rope_type") in ("linear", "yarn")
+        settings["rope.freq_base"] = rope["rope_theta"]
+        settings["rope.scaling.factor"] = rope.get("factor") if has_stored_factor else 1
+    return settings
 
 
 def stop_tokens(metadata: Mapping[str, Any]) -> list[int]:
-    named = [metadata.get(f"tokenizer.ggml.{key}_token_id") for key in ("eos", "eot", "eom")]
-    texts, kinds = metadata.get("tokenizer.ggml.tokens", ()), metadata.get("tokenizer.ggml.token_type", ())
-    # In gpt-oss, <|end|> closes a message within a turn.
-    stops = {"<|return|>", "<|call|>"} if metadata.get("general.architecture") in _GPT_OSS else _STOP_TEXTS
-    spelled = [
-        n for n, (text, kind) in enumerate(zip(texts, kinds, strict=False)) if kind == _CONTROL_TOKEN and text in stops
-    ]
-    return [token for token in named if type(token) is int] + spelled
+    """The ids at which generation ends: those that the GGUF names, and then the control tokens that end a turn."""
+    stops = []
+    for name in "eos", "eot", "eom":
+        token = metadata.get(f"tokenizer.ggml.{name}_token_id")
+        if type(token) is int:
+            stops.append(token)
+
+    is_gpt_oss = metadata.get("general.architecture") in ("gpt-oss", "gptoss")
+    stop_texts = _GPT_OSS_STOP_TEXTS if is_gpt_oss else _STOP_TEXTS
+    texts = as_list(metadata.get("tokenizer.ggml.tokens"))
+    token_types = as_list(metadata.get("tokenizer.ggml.token_type"))
+    for token, (text, token_type) in enumerate(zip(texts, token_types, strict=False)):
+        if token_type == _CONTROL_TOKEN and text in stop_texts:
+            stops.append(token)
+    return stops

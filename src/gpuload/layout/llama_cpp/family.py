@@ -1,44 +1,69 @@
-"""The record of one GGUF architecture, and the names that most of them share."""
+"""The record of one GGUF architecture, and the names that most architectures share."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from gpuload.layout.llama_cpp import undo
 
-Names = Mapping[str, str]  # llama.cpp's stem, or its whole name, to Hugging Face's
+# From llama.cpp's names to Hugging Face's. A key is a stem, which then serves its ".weight" and its ".bias", or else a
+# whole name.
+Names = Mapping[str, str]
 
 
-def under(prefix: str, **names: str) -> dict[str, str]:
-    return {stem: f"{prefix}.{name}" for stem, name in names.items()}
+def under(module: str, **names: str) -> dict[str, str]:
+    """Names within one module: `under("attn", attn_q="wq")` is `{"attn_q": "attn.wq"}`."""
+    return {stem: f"{module}.{name}" for stem, name in names.items()}
 
 
 def mlp(
-    prefix: str, suffix: str = "", gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
+    module: str, variant: str = "", *, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
 ) -> dict[str, str]:
-    return under(prefix, **{f"ffn_gate{suffix}": gate, f"ffn_up{suffix}": up, f"ffn_down{suffix}": down})
+    """The three matrices of an MLP. `variant` is "_exps" for routed experts, and "_shexp" for shared ones."""
+    return {
+        f"ffn_gate{variant}": f"{module}.{gate}",
+        f"ffn_up{variant}": f"{module}.{up}",
+        f"ffn_down{variant}": f"{module}.{down}",
+    }
 
 
-def fused_experts(prefix: str) -> dict[str, str]:
-    return {"ffn_gate_up_exps.weight": f"{prefix}.gate_up_proj", "ffn_down_exps.weight": f"{prefix}.down_proj"}
+def numbered_mlp(module: str, variant: str = "") -> dict[str, str]:
+    """`mlp`, with the names that Meta's and Mistral's own code gave the matrices."""
+    return mlp(module, variant, gate="w1", up="w3", down="w2")
 
 
-TOP = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-BARE_TOP = {"token_embd": "embed_tokens", "output_norm": "norm"}  # of a model that is saved with no head
-SHARED_NAMES = {
+def fused_experts(module: str) -> dict[str, str]:
+    """Experts that the checkpoint holds as two stacked parameters, with gate and up in one."""
+    return {"ffn_gate_up_exps.weight": f"{module}.gate_up_proj", "ffn_down_exps.weight": f"{module}.down_proj"}
+
+
+def attention(module: str) -> dict[str, str]:
+    """The four matrices of attention."""
+    return under(module, attn_q="q_proj", attn_k="k_proj", attn_v="v_proj", attn_output="o_proj")
+
+
+TOP_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+HEADLESS_TOP_NAMES = {"token_embd": "embed_tokens", "output_norm": "norm"}  # of a model that is saved with no head
+
+LAYER_NAMES = {
     "attn_norm": "input_layernorm",
     "ffn_norm": "post_attention_layernorm",
     "post_attention_norm": "post_attention_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
-    **under("self_attn", attn_q="q_proj", attn_k="k_proj", attn_v="v_proj", attn_output="o_proj"),
+    # Attention
+    **attention("self_attn"),
     **under("self_attn", attn_q_norm="q_norm", attn_k_norm="k_norm", attn_gate="gate_proj"),
+    # Latent attention
     **under("self_attn", attn_q_a="q_a_proj", attn_q_a_norm="q_a_layernorm", attn_q_b="q_b_proj"),
     **under("self_attn", attn_kv_a_mqa="kv_a_proj_with_mqa", attn_kv_a_norm="kv_a_layernorm", attn_kv_b="kv_b_proj"),
+    # The MLP, or the experts and their router
     **mlp("mlp"),
     **mlp("mlp.experts", "_exps"),
     **mlp("mlp.shared_experts", "_shexp"),
     "ffn_gate_inp": "mlp.gate",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    # A layer that predicts further tokens
     "nextn.eh_proj": "eh_proj",
     "nextn.embed_tokens": "embed_tokens",
     "nextn.enorm": "enorm",
@@ -46,29 +71,45 @@ SHARED_NAMES = {
     "nextn.shared_head_head": "shared_head.head",
     "nextn.shared_head_norm": "shared_head.norm",
 }
-# Groups of exceptions that several families make.
-FOUR_NORMS = {"ffn_norm": "pre_feedforward_layernorm"}
-MIXTRAL = mlp("block_sparse_moe.experts", "_exps", "w1", "w3", "w2") | {"ffn_gate_inp": "block_sparse_moe.gate"}
+
+# Exceptions to LAYER_NAMES that several families make.
+FOUR_NORMS = {"ffn_norm": "pre_feedforward_layernorm"}  # a norm before and after both attention and the MLP
+MIXTRAL_EXPERTS = numbered_mlp("block_sparse_moe.experts", "_exps") | {"ffn_gate_inp": "block_sparse_moe.gate"}
 ONE_SHARED_EXPERT = mlp("mlp.shared_expert", "_shexp")
 
-LAYERS = {"blk": "model.layers"}
-_NONE: Mapping[str, Any] = {}
+# How a router turns its logits into weights, by the value of `expert_gating_func`.
+SOFTMAX = 1
+SIGMOID = 2
 
-SOFTMAX = {"expert_gating_func": 1}
-SIGMOID = {"expert_gating_func": 2}
+# Values for `Family.fixed_settings`.
+SOFTMAX_ROUTER = {"expert_gating_func": SOFTMAX}
+SIGMOID_ROUTER = {"expert_gating_func": SIGMOID}
+NORMALIZED_ROUTER = {"expert_weights_norm": True}  # the weights of the chosen experts add up to 1
 
 
-class Family(NamedTuple):
-    """What llama.cpp's converter does to one architecture, and so how to undo it."""
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """How to undo what llama.cpp's converter does to one architecture. The defaults suit a model like Qwen3.
 
-    # Fields of its transformers configuration, where they are not as in `fields.SHARED_FIELDS`. Each is a value, or a
-    # function of the `Model`. None if a GGUF does not record enough.
+    Attributes:
+        config: "model_type", and the fields of its transformers configuration that differ from `fields.SHARED_FIELDS`.
+            Each is a value, or a function of the `Model`. None if a GGUF does not record enough to build one.
+        steps: What to do to each layer's tensors, in order, before their names are translated.
+        layer_names: The names within a layer that differ from LAYER_NAMES.
+        top_names: The names of all the tensors that are in no layer.
+        stacks: For each of llama.cpp's stacks of layers, the module list that it is in the checkpoint.
+        prediction_stack: The module list in which the checkpoint has its layer that predicts further tokens. Without
+            one, that layer is left out.
+        fixed_settings: Settings for which transformers' model has no field, and the value that it always behaves as.
+            A file with another value is refused.
+        harmless_settings: Settings that the converter writes, and that mean nothing to this model.
+    """
+
     config: Mapping[str, Any] | None
-    names: Names = _NONE  # within a layer, where they are not as in SHARED_NAMES
-    steps: tuple[undo.Step, ...] = undo.REGROUP  # made on each block, before its names are translated
-    top: Names = TOP  # of the tensors outside layers
-    stacks: Names = LAYERS  # the list of layers that each of llama.cpp's is
-    # Where the checkpoint keeps the layer that predicts further tokens. Without this, such a layer is left out.
-    prediction: str = ""
-    built_in: Mapping[str, Any] = _NONE  # settings for which transformers' model has just this value
-    harmless: tuple[str, ...] = ()  # settings that the converter writes, and that this model has no use for
+    steps: tuple[undo.Step, ...] = undo.SEPARATE_MATRICES
+    layer_names: Names = field(default_factory=dict)
+    top_names: Names = field(default_factory=lambda: TOP_NAMES)
+    stacks: Names = field(default_factory=lambda: {"blk": "model.layers"})
+    prediction_stack: str | None = None
+    fixed_settings: Mapping[str, Any] = field(default_factory=dict)
+    harmless_settings: tuple[str, ...] = ()

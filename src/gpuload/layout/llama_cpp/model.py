@@ -1,159 +1,81 @@
-"""A GGUF as a family sees it: its settings, and its tensors block by block."""
+"""What a configuration is built from: a GGUF's settings, and the names and shapes of its tensors."""
 
 import math
-import re
-import struct
 from collections.abc import Mapping
 from typing import Any
 
-from gpuload import lazy
-from gpuload.lazy import LazyTensor
-
-Tensors = dict[str, LazyTensor]
+from gpuload.layout.llama_cpp.layers import OUTSIDE, Layer, Tensors, layers_of
+from gpuload.layout.llama_cpp.settings import as_list, as_written, gguf_settings
 
 LARGEST_SETTING = 1 << 24  # above the longest published context; transformers allocates by some settings
-_BLOCK_NAME = re.compile(r"((?:[a-z]+\.)?blk)\.(0|[1-9][0-9]{0,8})\.(.+)", re.DOTALL)
-
-
-class UnknownConversionError(Exception):
-    """The Hugging Face form of this GGUF is not known in full."""
-
-
-def gguf_settings(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """The architecture's metadata, without its prefix."""
-    prefix = f"{metadata.get('general.architecture')}."
-    return {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
-
-
-def as_written(value: Any) -> Any:
-    """1e-05 is stored as the nearest float32. This gives back the shortest decimal that is stored so."""
-    if type(value) is not float or not abs(value) < 1e38:
-        return value
-    decimals = (float(f"{value:.{digits}e}") for digits in range(9))
-    return next((short for short in decimals if struct.pack("f", short) == struct.pack("f", value)), value)
-
-
-def floats(tensor: LazyTensor) -> list[float]:
-    """Read a small stored vector."""
-    count = math.prod(tensor.shape)
-    if tensor.format != "F32" or not 0 < count <= 1 << 16:
-        raise lazy.blame(tensor, f"it is {tensor.format} {list(tensor.shape)}, not a short vector of F32")
-    (stored,) = tensor.pieces[0].stored
-    data = stored.blob.read(stored.offset, tensor.nbytes)
-    stored.blob.store.require_unchanged(stored.blob, stored.name)
-    return list(struct.unpack(f"<{count}f", data))
-
-
-class Block(dict[str, LazyTensor]):
-    """The tensors of one layer, or of no layer, by what remains of llama.cpp's names."""
-
-    def __init__(self, settings: Mapping[str, Any], stack: str = "", layer: int | None = None) -> None:
-        super().__init__()
-        self.settings = settings
-        self.stack = stack  # "blk", "enc.blk", "dec.blk" or "v.blk"
-        self.layer = layer
-
-    def count(self, key: str, default: int | None = None) -> int:
-        """A setting that must be positive. It may be given layer by layer."""
-        value = self.settings.get(key, default)
-        if type(value) is list and self.layer is not None and self.layer < len(value):
-            value = value[self.layer]
-        if type(value) is not int or value < 1:
-            raise UnknownConversionError(f"its metadata gives no single positive {key}")
-        return value
-
-    def put(self, name: str, tensor: LazyTensor) -> None:
-        if self.setdefault(name, tensor) is not tensor:
-            raise UnknownConversionError(f"it holds {name} in two forms")
-
-    def having(self, stem: str) -> list[str]:
-        """The suffixes with which it holds this stem."""
-        return [suffix for suffix in (".weight", ".bias") if stem + suffix in self]
-
-
-def blocks_of(tensors: Tensors, settings: Mapping[str, Any]) -> dict[tuple[str, int | None], Block]:
-    """By stack and layer. The tensors of no layer are under ("", None)."""
-    blocks: dict[tuple[str, int | None], Block] = {}
-    for name, tensor in tensors.items():
-        match = _BLOCK_NAME.fullmatch(name)
-        place = (match[1], int(match[2])) if match else ("", None)
-        if place not in blocks:
-            blocks[place] = Block(settings, *place)
-        blocks[place][match[3] if match else name] = tensor
-    return blocks
 
 
 class Model:
-    """What a configuration is built from. It notes the keys that are read, so that the others can be accounted for.
+    """Answers questions about a GGUF, and notes each setting that is asked for so that `keys` can judge the rest.
 
-    A key that is missing raises KeyError, and one that makes no sense ValueError.
+    A setting that is missing raises KeyError, and one that makes no sense raises ValueError. Tensors go by llama.cpp's
+    names, without the "blk.N." of those in a layer.
     """
 
     def __init__(self, tensors: Tensors, metadata: Mapping[str, Any]) -> None:
         self.metadata = metadata
         self.settings = gguf_settings(metadata)
         self.used: set[str] = set()
-        self._blocks = blocks_of(tensors, self.settings)
-        stack = "enc.blk" if ("enc.blk", 0) in self._blocks else "blk"
-        self.top = self._blocks.get(("", None), Block(self.settings))
-        self.layers = self.stack(stack, self["block_count"] - self.get("nextn_predict_layers", 0))
+        self._by_place = layers_of(tensors, self.settings)
+        self.top = self._layer_at(*OUTSIDE)  # the tensors that are in no layer
 
-    def stack(self, name: str, claimed: int) -> list[Block]:
-        """The layers, of which the file must hold as many as it claims."""
-        held = sum(stack == name for stack, _ in self._blocks)
+        # Of an encoder and a decoder, these are the encoder's. transformers builds no layers to predict further tokens.
+        main_stack = "enc.blk" if ("enc.blk", 0) in self._by_place else "blk"
+        self.layers = self.stack(main_stack, self["block_count"] - self.get("nextn_predict_layers", 0))
+
+    def stack(self, name: str, claimed: int) -> list[Layer]:
+        """The first layers of a stack. The file must hold as many as its metadata claims."""
+        held = sum(layer.stack == name for layer in self._by_place.values())
         if not 0 < claimed <= held:
             raise ValueError(f"its metadata claims {claimed} layers, and it holds tensors of {held}")
-        return [self._blocks.get((name, layer), Block(self.settings)) for layer in range(claimed)]
+        return [self._layer_at(name, number) for number in range(claimed)]
+
+    def _layer_at(self, stack: str, number: int | None) -> Layer:
+        return self._by_place.get((stack, number), Layer(self.settings))
+
+    # Settings
 
     def stored(self, key: str, default: Any = None) -> Any:
-        """A setting, which may be a list."""
+        """A setting as the file has it: a single value, or a list."""
         self.used.add(key)
         value = self.settings.get(key, default)
-        for item in value if type(value) is list else [value]:
+        for item in as_list(value):
             if type(item) is int and item > LARGEST_SETTING:
                 raise ValueError(f"its {key} is {item}, over the limit of {LARGEST_SETTING}")
-        return [as_written(item) for item in value] if type(value) is list else as_written(value)
+        return as_written(value)
 
     def get(self, key: str, default: Any = None) -> Any:
-        """A setting that all layers share. In a list by layer, 0 marks those that it does not concern."""
+        """A setting that all layers share. In a list by layer, 0 marks the layers that it does not concern."""
         value = self.stored(key, default)
         if type(value) is not list:
             return value
         distinct = set(self.by_layer(key)) - {0}
         if len(distinct) > 1:
             raise ValueError(f"its {key} differs between layers, which transformers does not allow for this model")
-        return max(distinct, default=0)
+        return distinct.pop() if distinct else 0
 
     def __getitem__(self, key: str) -> Any:
+        """`get`, for a setting that must be there."""
         if key not in self.settings:
             raise KeyError(key)
         return self.get(key)
 
     def by_layer(self, key: str, default: Any = None) -> list[Any]:
+        """Each layer's value of a setting. With no default, the setting must be there."""
         value = self.stored(key, default)
         if value is None:
             raise KeyError(key)
+        layer_count = len(self.layers)
         if type(value) is not list:
-            return [value] * len(self.layers)
-        if len(value) < len(self.layers):
-            raise ValueError(f"its {key} has {len(value)} values for {len(self.layers)} layers")
-        return value[: len(self.layers)]
-
-    def has(self, *names: str) -> bool:
-        """Whether it has any of these tensors, within a layer or not."""
-        return any(name in block for block in (self.top, *self.layers) for name in names)
-
-    def where(self, *names: str) -> list[bool]:
-        """Whether each layer has any of these tensors."""
-        return [any(name in block for name in names) for block in self.layers]
-
-    def shape(self, *names: str) -> tuple[int, ...]:
-        """That of the first such tensor."""
-        for block in self.top, *self.layers:
-            for name in names:
-                if name in block and math.prod(block[name].shape):
-                    return block[name].shape
-        raise KeyError(names[0])
+            return [value] * layer_count
+        if len(value) < layer_count:
+            raise ValueError(f"its {key} has {len(value)} values for {layer_count} layers")
+        return value[:layer_count]
 
     @property
     def heads(self) -> int:
@@ -162,3 +84,21 @@ class Model:
     @property
     def head_dim(self) -> int:
         return int(self.get("attention.key_length") or self["embedding_length"] // self.heads)
+
+    # Tensors
+
+    def has(self, *names: str) -> bool:
+        """Whether it has any of these tensors, in a layer or outside."""
+        return any(not layer.keys().isdisjoint(names) for layer in (self.top, *self.layers))
+
+    def layers_with(self, name: str) -> list[int]:
+        """The numbers of the layers that have this tensor."""
+        return [number for number, layer in enumerate(self.layers) if name in layer]
+
+    def shape(self, *names: str) -> tuple[int, ...]:
+        """The shape of the first tensor that has one of these names and is not empty."""
+        for layer in self.top, *self.layers:
+            for name in names:
+                if name in layer and math.prod(layer[name].shape):
+                    return layer[name].shape
+        raise KeyError(names[0])

@@ -3,145 +3,200 @@
 import math
 from typing import Any
 
-from gpuload.layout.llama_cpp.model import Model, floats
+from gpuload.layout.llama_cpp.getters import FULL, SLIDING
+from gpuload.layout.llama_cpp.model import Model
+from gpuload.layout.llama_cpp.settings import read_floats
 
 Rope = dict[str, Any]
 
-# llama.cpp's keys under "rope.scaling.", and Ollama's.
-_YARN = {
+DEFAULT_THETA = 10000.0  # llama.cpp's, for a file that gives no base
+
+# From the keys under "rope.scaling." to transformers' parameters.
+_YARN_PARAMETERS = {
     "original_context_length": "original_max_position_embeddings",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
     "yarn_truncate": "truncate",
+    # Ollama's
     "beta_fast": "beta_fast",
     "beta_slow": "beta_slow",
     "mscale": "mscale",
     "mscale_all_dim": "mscale_all_dim",
 }
-_UNROTATED = 1e20  # llama.cpp stops a frequency by dividing it by 1e30
+_FLOAT32_DECIMALS = 7
+_STOPPED = 1e20  # llama.cpp stops a frequency by dividing it by 1e30, so a divisor above this means that
+
+# The values in every published model with Llama 3's scaling. A GGUF does not record them.
+_LOW_FREQ_FACTOR = 1.0
+_HIGH_FREQ_FACTOR = 4.0
+_LLAMA3_CONTEXT = 8192
+_BLEND_TOLERANCE = 1e-4  # the divisors are float32
 
 
-def rope(model: Model, theta: float = 10000.0, scaling: str = "linear") -> Rope:
-    """For a model that rotates whole heads. `theta` and `scaling` stand in for keys that are absent."""
+def whole_heads(model: Model, theta: float = DEFAULT_THETA, scaling: str = "linear") -> Rope:
+    """For a model that rotates all of each head. The arguments are those of `frequencies`."""
     rotated = model.get("rope.dimension_count")
     if rotated is not None and rotated != model.head_dim:
         raise ValueError(f"its rope.dimension_count rotates {rotated} of {model.head_dim} dimensions")
     return frequencies(model, theta, scaling)
 
 
-def partial_rope(model: Model) -> Rope:
+def partial_heads(model: Model) -> Rope:
+    """For a model that may rotate only the first dimensions of each head."""
     rotated = model.get("rope.dimension_count", model.head_dim)
     return frequencies(model) | {"partial_rotary_factor": share(rotated, model.head_dim)}
 
 
-def share(part: int, whole: int) -> float:
-    """A factor for which `int(whole * factor)` is `part`."""
-    factor = part / whole
-    return factor if int(whole * factor) == part else math.nextafter(factor, 2)
-
-
-def local_rope(model: Model, theta: float = 10000.0) -> Rope:
-    """That of sliding layers, which is never scaled."""
+def unscaled_local(model: Model, theta: float = DEFAULT_THETA) -> Rope:
+    """For the layers with a sliding window, where they have a base of their own."""
     return {"rope_type": "default", "rope_theta": model.get("rope.freq_base_swa", theta)}
 
 
-def by_layer_type(full: Rope, sliding: Rope) -> Rope:
-    return {"full_attention": full, "sliding_attention": sliding}
+def by_layer_type(*, full: Rope, sliding: Rope) -> Rope:
+    return {FULL: full, SLIDING: sliding}
 
 
-def global_and_local(model: Model) -> Rope:
-    full = rope(model)
-    return by_layer_type(full, local_rope(model, full["rope_theta"]))
+def full_and_sliding(model: Model) -> Rope:
+    """For a model whose sliding layers are not scaled, and by default have the base of the full ones."""
+    full = whole_heads(model)
+    return by_layer_type(full=full, sliding=unscaled_local(model, full["rope_theta"]))
 
 
-def frequencies(model: Model, theta: float = 10000.0, scaling: str = "linear") -> Rope:
-    """The base and its scaling, whatever share of a head is rotated."""
-    plain: Rope = {"rope_type": "default", "rope_theta": model.get("rope.freq_base", theta)}
+def share(part: int, whole: int) -> float:
+    """`part / whole`, rounded up if need be so that transformers' `int(whole * share)` gives `part` back."""
+    ratio = part / whole
+    if int(whole * ratio) == part:
+        return ratio
+    return math.nextafter(ratio, math.inf)
+
+
+def frequencies(model: Model, theta: float = DEFAULT_THETA, scaling: str = "linear") -> Rope:
+    """The base and its scaling, whatever share of a head is rotated.
+
+    Args:
+        model: The GGUF.
+        theta: The base, if the file gives none.
+        scaling: The kind of scaling, if the file gives none.
+    """
+    theta = model.get("rope.freq_base", theta)
     kind = model.get("rope.scaling.type", scaling)
-    factor = model.get("rope.scaling.factor", model.get("rope.scale_linear")) or 1.0
+    old_files_factor = model.get("rope.scale_linear")
+    factor = model.get("rope.scaling.factor", old_files_factor) or 1.0
     is_scaled = kind == "yarn" or (kind == "linear" and factor != 1)
-    if model.has("rope_freqs.weight", "rope_factors_long.weight") and is_scaled:
+    if is_scaled and model.has("rope_freqs.weight", "rope_factors_long.weight"):
         raise ValueError(f"it has both {kind} RoPE scaling and a tensor of frequencies")
+
+    unscaled: Rope = {"rope_type": "default", "rope_theta": theta}
     if model.has("rope_freqs.weight"):
-        return plain | _from_divisors(floats(model.top["rope_freqs.weight"]), plain["rope_theta"])
+        return unscaled | _from_divisors(read_floats(model.top["rope_freqs.weight"]), theta)
     if model.has("rope_factors_long.weight"):
-        return plain | _longrope(model)
+        return unscaled | _longrope(model)
     if kind == "yarn":
-        return plain | {"rope_type": "yarn", "factor": factor} | _yarn(model, factor)
-    if kind == "none" and factor != 1:  # the converter overwrites the kind for some architectures
-        raise ValueError(f"its rope.scaling.factor is {factor}, and it does not say of what kind")
+        return unscaled | _yarn(model, factor)
     if kind not in ("linear", "none"):
         raise ValueError(f"its RoPE scaling '{kind}' is unknown")
-    return plain | {"rope_type": "linear", "factor": factor} if is_scaled else plain
+    if factor == 1:
+        return unscaled
+    if kind == "none":  # the converter overwrites the kind for some architectures
+        raise ValueError(f"its rope.scaling.factor is {factor}, and it does not say of what kind")
+    return unscaled | {"rope_type": "linear", "factor": factor}
 
 
 def _yarn(model: Model, factor: float) -> Rope:
-    yarn = {}
-    for key, field in _YARN.items():
-        if (value := model.get(f"rope.scaling.{key}")) is not None:
-            yarn[field] = value
+    parameters = {"rope_type": "yarn", "factor": factor}
+    for key, parameter in _YARN_PARAMETERS.items():
+        value = model.get(f"rope.scaling.{key}")
+        if value is not None:
+            parameters[parameter] = value
+
     # This key holds transformers' `attention_factor`, or else a multiplier that transformers and llama.cpp both pass
     # over. The published multipliers are those that would cancel YaRN's own factor.
     stored = model.get("rope.scaling.yarn_attn_factor")
-    if stored and not math.isclose(stored * (1 + 0.1 * math.log(factor)), 1, rel_tol=1e-3):
-        yarn["attention_factor"] = stored
-    return yarn
+    if stored:
+        yarns_own_factor = 1 + 0.1 * math.log(factor)
+        if not math.isclose(stored * yarns_own_factor, 1, rel_tol=1e-3):
+            parameters["attention_factor"] = stored
+    return parameters
 
 
 def with_mscale(model: Model, parameters: Rope, stored_share: float) -> Rope:
-    """`yarn_log_multiplier` is this share of `mscale_all_dim`. `mscale` is not stored; published models repeat that."""
+    """Add YaRN's `mscale_all_dim`, of which `yarn_log_multiplier` is `stored_share`.
+
+    `mscale` is not stored. In published models it is equal to `mscale_all_dim`.
+    """
     multiplier = model.get("rope.scaling.yarn_log_multiplier")
     if not multiplier or parameters["rope_type"] != "yarn":
         return parameters
-    mscale = round(multiplier / stored_share, 7)
+    mscale = round(multiplier / stored_share, _FLOAT32_DECIMALS)
     return {"mscale": mscale, "mscale_all_dim": mscale} | parameters
 
 
 def _longrope(model: Model) -> Rope:
-    original = model["rope.scaling.original_context_length"]
-    longrope = {
+    original_context = model["rope.scaling.original_context_length"]
+    parameters = {
         "rope_type": "longrope",
-        "long_factor": floats(model.top["rope_factors_long.weight"]),
-        "short_factor": floats(model.top["rope_factors_short.weight"]),
-        "original_max_position_embeddings": original,
+        "long_factor": read_floats(model.top["rope_factors_long.weight"]),
+        "short_factor": read_floats(model.top["rope_factors_short.weight"]),
+        "original_max_position_embeddings": original_context,
     }
     # transformers works out the usual factor itself, and more precisely than it is stored.
-    stretch = max(model["context_length"] / original, 1)
-    usual = math.sqrt(1 + math.log(stretch) / math.log(original))
+    stretch = max(model["context_length"] / original_context, 1)
+    usual = math.sqrt(1 + math.log(stretch) / math.log(original_context))
     stored = model.get("rope.scaling.attn_factor", usual)
-    return longrope if math.isclose(stored, usual, rel_tol=1e-6) else longrope | {"attention_factor": stored}
+    if not math.isclose(stored, usual, rel_tol=1e-6):
+        parameters["attention_factor"] = stored
+    return parameters
 
 
 def _from_divisors(divisors: list[float], theta: float) -> Rope:
-    """`rope_freqs` holds the divisor of each frequency."""
-    factor = max(divisors)
-    if factor == min(divisors) == 1:
+    """The scaling that `rope_freqs` stands for. That tensor holds a divisor for each frequency."""
+    if set(divisors) == {1}:
         return {}
-    if factor < _UNROTATED:
+    if max(divisors) < _STOPPED:
         return _llama3(divisors, theta)
-    rotated = divisors.count(1)
-    if min(divisors[rotated:]) < _UNROTATED:
+    # Proportional RoPE keeps the first frequencies, and stops the rest.
+    kept = divisors.count(1)
+    if min(divisors[kept:]) < _STOPPED:
         raise ValueError("its rope_freqs are not those of proportional RoPE")
-    return {"rope_type": "proportional", "partial_rotary_factor": share(rotated, len(divisors))}
+    return {"rope_type": "proportional", "partial_rotary_factor": share(kept, len(divisors))}
 
 
 def _llama3(divisors: list[float], theta: float) -> Rope:
-    """Recover the parameters, taking the published frequency factors 1 and 4, and check that they fit."""
+    """Recover the parameters of Llama 3's scaling, and check that they give these divisors.
+
+    That scaling keeps the short wavelengths, stretches the long ones by `factor`, and blends the two in between. A
+    frequency's *blend* is 1 where it is kept, and 0 where it is stretched in full.
+    """
     factor = max(divisors)
-    wavelengths = [2 * math.pi * theta ** (i / len(divisors)) for i in range(len(divisors))]
+    wavelengths = [2 * math.pi * theta ** (index / len(divisors)) for index in range(len(divisors))]
     blends = [(1 / divisor - 1 / factor) / (1 - 1 / factor) for divisor in divisors]
-    pairs = list(zip(wavelengths, blends, strict=True))
-    # A blended frequency gives the original context. If none is blended, any context between two wavelengths will do.
-    contexts = [round(wavelength * (3 * blend + 1)) for wavelength, blend in pairs if 0 < blend < 1]
-    contexts = contexts[:1] or [8192, *(math.floor(wavelength) for wavelength, blend in pairs if blend == 0)][:2]
-    for context in contexts:
-        expected = [min(max((context / wavelength - 1) / 3, 0), 1) for wavelength in wavelengths]
-        if all(abs(want - blend) <= 1e-4 for want, blend in zip(expected, blends, strict=True)):
+    for context in _likely_contexts(wavelengths, blends):
+        expected = [_blend(wavelength, context) for wavelength in wavelengths]
+        if all(abs(ours - stored) <= _BLEND_TOLERANCE for ours, stored in zip(expected, blends, strict=True)):
             return {
                 "rope_type": "llama3",
                 "factor": factor,
-                "low_freq_factor": 1.0,
-                "high_freq_factor": 4.0,
+                "low_freq_factor": _LOW_FREQ_FACTOR,
+                "high_freq_factor": _HIGH_FREQ_FACTOR,
                 "original_max_position_embeddings": context,
             }
     raise ValueError("its rope_freqs are not those of Llama 3's scaling")
+
+
+def _blend(wavelength: float, original_context: int) -> float:
+    turns = original_context / wavelength
+    blend = (turns - _LOW_FREQ_FACTOR) / (_HIGH_FREQ_FACTOR - _LOW_FREQ_FACTOR)
+    return min(max(blend, 0), 1)
+
+
+def _likely_contexts(wavelengths: list[float], blends: list[float]) -> list[int]:
+    """The original context lengths that could have given these blends, best first."""
+    stretched = []
+    for wavelength, blend in zip(wavelengths, blends, strict=True):
+        if 0 < blend < 1:  # then `_blend` can be inverted
+            turns = _LOW_FREQ_FACTOR + blend * (_HIGH_FREQ_FACTOR - _LOW_FREQ_FACTOR)
+            return [round(wavelength * turns)]
+        if blend == 0:
+            stretched.append(math.floor(wavelength))
+    # No frequency is blended, so any context just below the first stretched wavelength will do.
+    return [_LLAMA3_CONTEXT, *stretched[:1]]

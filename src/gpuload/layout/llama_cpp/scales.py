@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from gpuload import lazy
 from gpuload.formats import DENSE
-from gpuload.layout.llama_cpp.model import Block, floats
+from gpuload.layout.llama_cpp.layers import Layer
+from gpuload.layout.llama_cpp.settings import read_floats
 from gpuload.lazy import LazyTensor
 
 # FP8 codes times their scale. Under a name of its own, it is decoded like any quantized weight, and not left as FP8.
@@ -14,30 +15,40 @@ _ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
 
 
 def weight_scales(names: Collection[str]) -> list[str]:
-    return [name for name in names if name.endswith(".scale") and name.removesuffix("scale") + "weight" in names]
+    """Each "X.scale" among the names that has an "X.weight" beside it."""
+    return [name for name in names if name.endswith(".scale") and _weight_of(name) in names]
 
 
-def apply_scales(block: Block, parameters: Collection[str]) -> None:
-    """Fold each scale into its weight, unless it is one of the model's own `parameters`."""
-    for name in list(block):
+def apply_scales(layer: Layer, parameters: Collection[str]) -> None:
+    """Fold each scale into its weight, unless it is one of the model's own `parameters`, as in Gemma 4's router."""
+    for name in list(layer):
         if name.endswith(_ACTIVATION_SCALES):
-            del block[name]
-    for name in weight_scales(block):
+            del layer[name]
+    for name in weight_scales(layer):
         if name not in parameters:
-            weight = name.removesuffix("scale") + "weight"
-            block[weight] = _scaled(block[weight], block.pop(name))
+            weight_name = _weight_of(name)
+            layer[weight_name] = _scaled(layer[weight_name], layer.pop(name))
+
+
+def _weight_of(scale_name: str) -> str:
+    return scale_name.removesuffix(".scale") + ".weight"
 
 
 def _scaled(weight: LazyTensor, scale: LazyTensor) -> LazyTensor:
+    """`weight * scale`, with one scale for the whole weight, or one for each matrix of [experts, out, in]."""
     if weight.format == "F8_E4M3":
-        weight = lazy.whole(weight.pieces[0].stored[0]._replace(format=SCALED_FP8))
-    factors = floats(scale)
+        (stored,) = weight.pieces[0].stored
+        weight = lazy.whole(stored._replace(format=SCALED_FP8))
+
+    factors = read_floats(scale)
     is_per_expert = len(weight.shape) == 3 and len(factors) == weight.shape[0] and 0 not in weight.shape
     if len(factors) > 1 and not is_per_expert:
         cause = f"its {len(factors)} scales are not one for each matrix of {list(weight.shape)}"
         raise lazy.blame(scale, f"{cause}; names='stored' gives both tensors as they are")
-    sources = lazy.unbind(lazy.reshape(scale, [len(factors), 1]))
-    fixups = [lazy.Fixup("scale", factor, source) for factor, source in zip(factors, sources, strict=True)]
+
+    stored_factors = lazy.unbind(lazy.reshape(scale, [len(factors), 1]))
+    fixups = [lazy.Fixup("scale", factor, source) for factor, source in zip(factors, stored_factors, strict=True)]
     if not is_per_expert:
         return lazy.fixed_up(weight, fixups[0])
-    return lazy.stack([lazy.fixed_up(*pair) for pair in zip(lazy.unbind(weight), fixups, strict=True)])
+    experts = lazy.unbind(weight)
+    return lazy.stack([lazy.fixed_up(expert, fixup) for expert, fixup in zip(experts, fixups, strict=True)])

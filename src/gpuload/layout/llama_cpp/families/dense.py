@@ -1,187 +1,211 @@
-"""Llama, and the other decoders with plain attention and mostly no experts."""
+"""Llama, and the other decoders with plain attention and no experts. Mixtral is here too, since its GGUF is a llama."""
 
 from typing import Any
 
-from gpuload.layout.llama_cpp import fields, rope, undo
-from gpuload.layout.llama_cpp.family import FOUR_NORMS, MIXTRAL, SOFTMAX, TOP, Family, mlp, under
-from gpuload.layout.llama_cpp.fields import UNSET, sliding_layers
-from gpuload.layout.llama_cpp.model import Block, Model, as_written, floats
+from gpuload import lazy
+from gpuload.layout.llama_cpp import getters, rope, undo
+from gpuload.layout.llama_cpp.family import FOUR_NORMS, MIXTRAL_EXPERTS, SOFTMAX_ROUTER, TOP_NAMES, Family, under
+from gpuload.layout.llama_cpp.getters import SLIDING, setting, sliding_layers
+from gpuload.layout.llama_cpp.layers import Layer
+from gpuload.layout.llama_cpp.model import Model
+from gpuload.layout.llama_cpp.settings import as_written, read_floats
+
+# Llama and Mistral
 
 # Mistral 7B v0.1 is the one published Mistral with a sliding window, which its GGUF leaves out.
 _MISTRAL_V01 = {"block_count": 32, "feed_forward_length": 14336, "context_length": 32768, "rope.freq_base": 10000.0}
+_MISTRAL_V01_WINDOW = 4096
 
 
-def _llama_window(model: Model) -> int | None:
-    is_v01 = _MISTRAL_V01.items() <= model.settings.items() and not model.get("expert_count")
-    return model.get("attention.sliding_window") or (4096 if is_v01 else None)
+def _llama_window(model: Model) -> Any:
+    stored = getters.sliding_window(model)
+    if stored:
+        return stored
+    has_v01_sizes = all(model.settings.get(key) == value for key, value in _MISTRAL_V01.items())
+    if has_v01_sizes and not model.get("expert_count"):
+        return _MISTRAL_V01_WINDOW
+    return None
 
 
 def _llama_type(model: Model) -> str:
-    if fields.expert_count(model):
+    if getters.expert_count(model):
         return "mixtral"
     return "mistral" if _llama_window(model) else "llama"
 
 
-def _temperature(model: Model) -> Any:
-    return model.get("attention.temperature_scale", model.get("rope.scaling_beta"))  # the second is Ollama's
+def _attention_temperature(model: Model) -> Any:
+    """Ministral scales its queries by their position. None for the other Mistrals."""
+    ollamas = model.get("rope.scaling_beta")
+    return model.get("attention.temperature_scale", ollamas)
+
+
+def _mistral3_type(model: Model) -> str:
+    return "mistral" if _attention_temperature(model) is None else "ministral3"
 
 
 def _mistral3_rope(model: Model) -> rope.Rope:
-    parameters = rope.with_mscale(model, rope.rope(model), 1.0)
-    if _temperature(model) is None:
-        return parameters
-    original = model.get("rope.scaling.original_context_length") or model["context_length"]
-    return parameters | {"llama_4_scaling_beta": _temperature(model), "original_max_position_embeddings": original}
+    parameters = rope.with_mscale(model, rope.whole_heads(model), stored_share=1.0)
+    temperature = _attention_temperature(model)
+    if temperature is not None:
+        parameters["llama_4_scaling_beta"] = temperature
+        parameters["original_max_position_embeddings"] = getters.original_context(model)
+    return parameters
 
 
-def _is_olmo3(model: Model) -> bool:
-    return bool(model.get("attention.sliding_window"))
+# Apertus's activation has these learned parameters. llama.cpp keeps them as settings, under "xielu.".
+XIELU_PARAMETERS = ("alpha_n", "alpha_p", "beta", "eps")
+
+# EXAONE
+
+_EXAONE_32B_LAYERS = 64
+_EXAONE_32B_WINDOW = 4096
+_EXAONE_PERIOD = 4
 
 
-def _exaone_window(model: Model) -> int | None:
-    """llama.cpp knows the 32B model by its depth."""
-    return model.get("attention.sliding_window", 4096 if len(model.layers) == 64 else 0) or None
+def _exaone_window(model: Model) -> Any:
+    """Only the 32B model has a window, and llama.cpp knows that model by its depth."""
+    default = _EXAONE_32B_WINDOW if len(model.layers) == _EXAONE_32B_LAYERS else None
+    return model.get("attention.sliding_window", default) or None
 
 
-def _rope_by_layer(model: Model) -> list[float]:
-    """Muse Glimmer's full layers do not rotate."""
-    theta = rope.rope(model)["rope_theta"]
-    return [theta if kind == "sliding_attention" else 0 for kind in sliding_layers(4)(model)]
+# GLM
 
 
-def _drop_qk_norms(block: Block) -> None:
-    """Muse Glimmer's have no weights. The converter makes some up, to carry `qk_scale_factor`."""
-    block.pop("attn_q_norm.weight", None)
-    block.pop("attn_k_norm.weight", None)
+def _zip_rotated_rows(layer: Layer) -> None:
+    """GLM rotates neighbouring rows together. If it takes images, llama.cpp puts a head's even ones before its odd."""
+    if "rope.dimension_sections" not in layer.settings:
+        return
+    for name, heads in undo.queries_and_keys(layer):
+        head_dim = undo.of_rank(layer[name], 1, 2).shape[0] // heads
+        rotated_dim = layer.count("rope.dimension_count")
+        by_head = lazy.unflatten(layer[name], 0, [heads, head_dim])
+        rotated, unrotated = lazy.split(by_head, 1, [rotated_dim, head_dim - rotated_dim])
+        zipped = lazy.transpose_runs(rotated, 1, (1, 2, rotated_dim // 2, 1))
+        layer[name] = lazy.flatten(lazy.cat([zipped, unrotated], 1), 0)
+
+
+# Granite and Hunyuan, which have mixtures of experts too
+
+
+def _granite_attention_scale(model: Model) -> Any:
+    return model.get("attention.scale") or model.head_dim**-0.5
+
+
+GRANITE_FIELDS = {"attention_multiplier": _granite_attention_scale}
+GRANITE_WITH_ROPE = {"rope.scaling.finetuned": True}  # Granite borrows this key to say whether it rotates at all
+HUNYUAN_NAMES = under("self_attn", attn_q_norm="query_layernorm", attn_k_norm="key_layernorm")
+
+# Muse Glimmer
+
+_muse_layer_types = sliding_layers(4)
+
+
+def _muse_theta_by_layer(model: Model) -> list[float]:
+    """Its full layers do not rotate, which a base of 0 says."""
+    theta = rope.whole_heads(model)["rope_theta"]
+    return [theta if layer_type == SLIDING else 0 for layer_type in _muse_layer_types(model)]
 
 
 def _muse_qk_scale(model: Model) -> Any:
-    return as_written(floats(model.layers[0]["attn_q_norm.weight"])[0])
+    """Its Q and K norms have no weights. The converter makes some up, to carry this factor."""
+    return as_written(read_floats(model.layers[0]["attn_q_norm.weight"])[0])
 
 
-def _hunyuan(model_type: str, **names: str) -> Family:
-    qk_norms = under("self_attn", attn_q_norm="query_layernorm", attn_k_norm="key_layernorm")
-    return Family({"model_type": model_type}, qk_norms | names)
+def _drop_qk_norms(layer: Layer) -> None:
+    layer.pop("attn_q_norm.weight", None)
+    layer.pop("attn_k_norm.weight", None)
 
 
-XIELU = ("alpha_n", "alpha_p", "beta", "eps")
-GRANITE = {"attention_multiplier": lambda model: model.get("attention.scale") or model.head_dim**-0.5}
-ROTATING = {"rope.scaling.finetuned": True}  # Granite borrows this key to say whether it rotates at all
-_PARTIAL = {"rope_parameters": rope.partial_rope}
-_FOUR_H = under("mlp", ffn_up="dense_h_to_4h", ffn_down="dense_4h_to_h")
-_FALCON = _FOUR_H | under("self_attention", attn_qkv="query_key_value", attn_output="dense")
-_FALCON_TOP = under("transformer", token_embd="word_embeddings", output_norm="ln_f") | {"output": "lm_head"}
+# OLMo 3 is OLMo 2 with a sliding window, and its GGUF is an olmo2.
+
+
+def _olmo2_type(model: Model) -> str:
+    return "olmo3" if getters.sliding_window(model) else "olmo2"
+
+
+def _olmo2_rope(model: Model) -> rope.Rope:
+    return rope.full_and_sliding(model) if getters.sliding_window(model) else rope.whole_heads(model)
+
 
 FAMILIES = {
     "llama": Family(
-        {"model_type": _llama_type, "sliding_window": _llama_window}, MIXTRAL, undo.LLAMA, built_in=SOFTMAX
-    ),
-    "mistral3": Family(
-        {
-            "model_type": lambda model: "mistral" if _temperature(model) is None else "ministral3",
-            "rope_parameters": _mistral3_rope,
-        },
+        config={"model_type": _llama_type, "sliding_window": _llama_window},
         steps=undo.LLAMA,
+        layer_names=MIXTRAL_EXPERTS,
+        fixed_settings=SOFTMAX_ROUTER,
     ),
+    "mistral3": Family(config={"model_type": _mistral3_type, "rope_parameters": _mistral3_rope}, steps=undo.LLAMA),
     "apertus": Family(
-        {"model_type": "apertus"},
-        {"attn_norm": "attention_layernorm", "ffn_norm": "feedforward_layernorm"},
-        harmless=tuple(f"xielu.{name}" for name in XIELU),  # these become parameters of the model
+        config={"model_type": "apertus"},
+        layer_names={"attn_norm": "attention_layernorm", "ffn_norm": "feedforward_layernorm"},
+        harmless_settings=tuple(f"xielu.{name}" for name in XIELU_PARAMETERS),  # they are loaded as weights
     ),
-    "arcee": Family({"model_type": "arcee"}, steps=undo.LLAMA),
-    "command-r": Family({"model_type": "cohere", "logit_scale": fields.key("logit_scale", 1.0)}),
-    "cohere2": Family({"model_type": "cohere2", "layer_types": sliding_layers(4)}),
-    "ernie4_5": Family({"model_type": "ernie4_5"}),
+    "arcee": Family(config={"model_type": "arcee"}, steps=undo.LLAMA),
+    "command-r": Family(config={"model_type": "cohere", "logit_scale": setting("logit_scale", 1.0)}),
+    "cohere2": Family(config={"model_type": "cohere2", "layer_types": sliding_layers(4)}),
+    "ernie4_5": Family(config={"model_type": "ernie4_5"}),
     "exaone4": Family(
-        {
+        config={
             "model_type": "exaone4",
-            "layer_types": sliding_layers(4, window=_exaone_window),
+            "layer_types": sliding_layers(_EXAONE_PERIOD, window=_exaone_window),
             "sliding_window": _exaone_window,
-            "sliding_window_pattern": lambda model: 4 if _exaone_window(model) else None,
+            "sliding_window_pattern": lambda model: _EXAONE_PERIOD if _exaone_window(model) else None,
         }
     ),
     "glm4": Family(
-        {"model_type": "glm4", **_PARTIAL},
-        {
+        config={"model_type": "glm4", "rope_parameters": rope.partial_heads},
+        steps=(*undo.SEPARATE_MATRICES, _zip_rotated_rows),
+        layer_names={
             "ffn_up": "mlp.gate_up_proj",
             "post_attention_norm": "post_self_attn_layernorm",
             "post_ffw_norm": "post_mlp_layernorm",
         },
-        (*undo.REGROUP, undo.zip_rotated_rows),
     ),
-    "granite": Family({"model_type": "granite", **GRANITE}, steps=undo.LLAMA, built_in=ROTATING),
-    "hunyuan-dense": _hunyuan("hunyuan_v1_dense"),
-    "hunyuan-moe": _hunyuan("hunyuan_v1_moe", ffn_gate_inp="mlp.gate.wg", **mlp("mlp.shared_mlp", "_shexp")),
+    "granite": Family(
+        config={"model_type": "granite", **GRANITE_FIELDS},
+        steps=undo.LLAMA,
+        fixed_settings=GRANITE_WITH_ROPE,
+    ),
+    "hunyuan-dense": Family(config={"model_type": "hunyuan_v1_dense"}, layer_names=HUNYUAN_NAMES),
     "muse-glimmer": Family(
-        {
+        config={
             "model_type": "muse_glimmer_text",
-            "layer_types": sliding_layers(4),
-            "layer_rope_theta": _rope_by_layer,
+            "layer_types": _muse_layer_types,
+            "layer_rope_theta": _muse_theta_by_layer,
             "qk_scale_factor": _muse_qk_scale,
         },
-        FOUR_NORMS,
-        (*undo.LLAMA, _drop_qk_norms, undo.norms_minus_one("output_norm")),
+        steps=(*undo.LLAMA, _drop_qk_norms, undo.norms_minus_one(but="output_norm.weight")),
+        layer_names=FOUR_NORMS,
     ),
-    "nemotron": Family({"model_type": "nemotron", **_PARTIAL}, steps=(*undo.REGROUP, undo.norms_minus_one())),
-    "olmo": Family({"model_type": "olmo"}, steps=undo.LLAMA, built_in={"attention.layer_norm_epsilon": 1e-5}),
+    "nemotron": Family(
+        config={"model_type": "nemotron", "rope_parameters": rope.partial_heads},
+        steps=(*undo.SEPARATE_MATRICES, undo.norms_minus_one()),
+    ),
+    "olmo": Family(
+        config={"model_type": "olmo"},
+        steps=undo.LLAMA,
+        fixed_settings={"attention.layer_norm_epsilon": 1e-5},
+    ),
     "olmo2": Family(
-        {
-            "model_type": lambda model: "olmo3" if _is_olmo3(model) else "olmo2",
-            "layer_types": sliding_layers(4),
-            "rope_parameters": lambda model: rope.global_and_local(model) if _is_olmo3(model) else rope.rope(model),
-        }
+        config={"model_type": _olmo2_type, "layer_types": sliding_layers(4), "rope_parameters": _olmo2_rope},
     ),
     "phi2": Family(
-        {"model_type": "phi", **_PARTIAL},
-        under("mlp", ffn_up="fc1", ffn_down="fc2") | {"attn_output": "self_attn.dense"},
-        top=TOP | {"output_norm": "model.final_layernorm"},
+        config={"model_type": "phi", "rope_parameters": rope.partial_heads},
+        layer_names={"attn_output": "self_attn.dense", **under("mlp", ffn_up="fc1", ffn_down="fc2")},
+        top_names=TOP_NAMES | {"output_norm": "model.final_layernorm"},
     ),
-    "phi3": Family(
-        {
-            "model_type": "phi3",
-            "original_max_position_embeddings": lambda model: (
-                model.get("rope.scaling.original_context_length") or model["context_length"]
-            ),
-            **_PARTIAL,
-        },
-        {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
-        steps=(),
-    ),
-    "seed_oss": Family({"model_type": "seed_oss"}),
-    "smollm3": Family({"model_type": "smollm3"}, steps=undo.LLAMA),
+    "seed_oss": Family(config={"model_type": "seed_oss"}),
+    "smollm3": Family(config={"model_type": "smollm3"}, steps=undo.LLAMA),
     "stablelm": Family(
-        {"model_type": "stablelm", "use_parallel_residual": lambda model: not model.has("ffn_norm.weight"), **_PARTIAL},
-        harmless=("use_parallel_residual",),  # it is written as true when the configuration lacks it
+        config={
+            "model_type": "stablelm",
+            "use_parallel_residual": lambda model: not model.has("ffn_norm.weight"),
+            "rope_parameters": rope.partial_heads,
+        },
+        harmless_settings=("use_parallel_residual",),  # it is written as true when the configuration lacks it
     ),
-    "starcoder2": Family(None, under("mlp", ffn_up="c_fc", ffn_down="c_proj")),  # its window is not recorded
-    "bloom": Family(
-        {"model_type": "bloom"},
-        _FALCON,
-        (undo.qkv_by_head,),
-        _FALCON_TOP | {"token_embd_norm": "transformer.word_embeddings_layernorm"},
-        {"blk": "transformer.h"},
-    ),
-    "falcon": Family(
-        None,
-        _FALCON | {"attn_norm_1": "ln_mlp", "attn_norm_2": "ln_attn"},
-        (undo.qkv_by_head, undo.renamed("attn_norm", "attn_norm_1", lambda block: "attn_norm_2.weight" in block)),
-        _FALCON_TOP,
-        {"blk": "transformer.h"},
-    ),
-    "gptneox": Family(
-        None,
-        _FOUR_H | under("attention", attn_qkv="query_key_value", attn_output="dense"),
-        (undo.qkv_by_head,),
-        under("gpt_neox", token_embd="embed_in", output_norm="final_layer_norm") | {"output": "embed_out"},
-        {"blk": "gpt_neox.layers"},
-    ),
-    "gpt2": Family(
-        {"model_type": "gpt2", "n_positions": fields.rows("position_embd.weight"), "head_dim": UNSET},
-        {"attn_norm": "ln_1", "ffn_norm": "ln_2"}
-        | under("attn", attn_qkv="c_attn", attn_output="c_proj")
-        | under("mlp", ffn_up="c_fc", ffn_down="c_proj"),
-        (undo.transposed("attn_qkv", "attn_output", "ffn_up", "ffn_down"),),
-        under("transformer", token_embd="wte", position_embd="wpe", output_norm="ln_f") | {"output": "lm_head"},
-        {"blk": "transformer.h"},
+    "starcoder2": Family(
+        config=None,  # its sliding window is not recorded
+        layer_names=under("mlp", ffn_up="c_fc", ffn_down="c_proj"),
     ),
 }

@@ -4,172 +4,218 @@ import statistics
 from typing import Any
 
 from gpuload import lazy
-from gpuload.layout.llama_cpp import fields, rope, undo
-from gpuload.layout.llama_cpp.family import BARE_TOP, FOUR_NORMS, TOP, Family, fused_experts, under
-from gpuload.layout.llama_cpp.fields import UNSET, key, sliding_layers
-from gpuload.layout.llama_cpp.model import Block, Model
+from gpuload.layout.llama_cpp import getters, rope, undo
+from gpuload.layout.llama_cpp.family import FOUR_NORMS, HEADLESS_TOP_NAMES, TOP_NAMES, Family, fused_experts, under
+from gpuload.layout.llama_cpp.getters import FULL, ROUTER, SLIDING, UNSET, Getter, required, setting, sliding_layers
+from gpuload.layout.llama_cpp.layers import Layer
+from gpuload.layout.llama_cpp.model import Model
+
+_FULL_LAYERS_THETA = 1e6  # from Gemma 3 on, if the file gives no base
+
+# Gemma to Gemma 3
+
+_NORMS_MINUS_ONE = (*undo.SEPARATE_MATRICES, undo.norms_minus_one())
+_LONG_CONTEXT = 131072  # that of every Gemma 3 whose RoPE is scaled
+_LONG_CONTEXT_SCALING = {"rope_type": "linear", "factor": 8.0}
 
 
-def _query_scalar(layers_of_27b: int) -> fields.Source:
-    def scalar(model: Model) -> int:
-        if scale := model.get("attention.scale"):
+def _query_scalar(*, layers_of_27b: int) -> Getter:
+    """Attention is scaled by this to the power of -0.5. Only the 27B models do not use their head size."""
+
+    def get(model: Model) -> Any:
+        scale = model.get("attention.scale")
+        if scale:
             return round(scale**-2)
-        return model["embedding_length"] // model.heads if len(model.layers) == layers_of_27b else model.head_dim
+        if len(model.layers) == layers_of_27b:
+            return model["embedding_length"] // model.heads
+        return model.head_dim
 
-    return scalar
+    return get
 
 
 def _gemma3_rope(model: Model) -> rope.Rope:
-    """Ollama has keys of its own for the bases, and leaves out the factor of the models with a long context."""
-    full = rope.rope(model, model.get("rope.global.freq_base", 1e6))
-    local_theta = model.get("rope.local.freq_base")
-    if local_theta and full["rope_type"] == "default" and model.get("context_length") == 131072:
-        full |= {"rope_type": "linear", "factor": 8.0}
-    return rope.by_layer_type(full, rope.local_rope(model, local_theta or 10000.0))
+    """Ollama has keys of its own for the two bases, and leaves out the scaling of the models with a long context."""
+    full = rope.whole_heads(model, model.get("rope.global.freq_base", _FULL_LAYERS_THETA))
+    ollamas_sliding_theta = model.get("rope.local.freq_base")
+    if ollamas_sliding_theta and full["rope_type"] == "default" and model.get("context_length") == _LONG_CONTEXT:
+        full |= _LONG_CONTEXT_SCALING
+    sliding = rope.unscaled_local(model, ollamas_sliding_theta or rope.DEFAULT_THETA)
+    return rope.by_layer_type(full=full, sliding=sliding)
 
 
-def _sparsities(model: Model) -> list[float]:
-    """llama.cpp stores the normal quantile of each."""
-    return [round(statistics.NormalDist().cdf(quantile), 6) for quantile in model.by_layer("activation_sparsity_scale")]
-
-
-def _altup_inputs(model: Model) -> int:
-    return model.shape("altup_proj.weight")[0] + 1
-
-
-def _unstack_altup(block: Block) -> None:
-    for stem in "altup_proj", "altup_unembd_proj":
-        if stacked := block.pop(f"{stem}.weight", None):
-            for number, matrix in enumerate(lazy.unbind(undo.ranked(stacked, 3))):
-                block.put(f"{stem}.{number}.weight", matrix)
-
-
-def _of_layers(kind: str, setting: str) -> fields.Source:
-    """A setting that Gemma 4's sliding layers share, and its full layers too."""
-
-    def shared_value(model: Model) -> Any:
-        pairs = zip(sliding_layers(6)(model), model.by_layer(setting), strict=True)
-        values = {value for layer_type, value in pairs if layer_type == kind}
-        if len(values) > 1:
-            raise ValueError(f"its {setting} differs between layers of {kind}")
-        return values.pop() if values else UNSET
-
-    return shared_value
-
-
-def _keys_are_values(model: Model) -> bool:
-    return model.where("attn_k.weight") != model.where("attn_v.weight")
-
-
-def _gemma4_rope(model: Model) -> rope.Rope:
-    if model.get("rope.dimension_count_swa", model["attention.key_length_swa"]) != model["attention.key_length_swa"]:
-        raise ValueError("its rope.dimension_count_swa rotates only part of a head")
-    return rope.by_layer_type(rope.rope(model, 1e6), rope.local_rope(model))
-
-
-_MINUS_ONE = (*undo.REGROUP, undo.norms_minus_one())
-_GEMMA3 = {
+_GEMMA3_FIELDS = {
     "model_type": "gemma3_text",
-    "query_pre_attn_scalar": _query_scalar(62),
+    "query_pre_attn_scalar": _query_scalar(layers_of_27b=62),
     "layer_types": sliding_layers(6),
-    "sliding_window": key("attention.sliding_window", 4096),
+    "sliding_window": setting("attention.sliding_window", 4096),
     "rope_parameters": _gemma3_rope,
-    "rms_norm_eps": key("attention.layer_norm_rms_epsilon", 1e-6),  # Ollama leaves it out
-    "use_bidirectional_attention": lambda model: not model.get("attention.causal", True),
+    "rms_norm_eps": setting("attention.layer_norm_rms_epsilon", 1e-6),  # Ollama leaves it out
+    "use_bidirectional_attention": getters.is_bidirectional,
     "is_causal": UNSET,
 }
-_PER_LAYER_INPUT = {
-    "hidden_size_per_layer_input": key("embedding_length_per_layer_input", 0),
-    "vocab_size_per_layer_input": fields.rows("per_layer_token_embd.weight"),
+
+# Gemma 3n and Gemma 4 may have a second embedding, which gives each layer an input of its own.
+
+_LAYER_INPUT_FIELDS = {
+    "hidden_size_per_layer_input": setting("embedding_length_per_layer_input", 0),
+    "vocab_size_per_layer_input": getters.rows("per_layer_token_embd.weight"),
 }
-_PER_LAYER_NAMES = FOUR_NORMS | {
+_LAYER_INPUT_NAMES = {
     "inp_gate": "per_layer_input_gate",
     "proj": "per_layer_projection",
     "post_norm": "post_per_layer_input_norm",
 }
-_PER_LAYER_TOP = TOP | under(
-    "model",
-    per_layer_token_embd="embed_tokens_per_layer",
-    per_layer_model_proj="per_layer_model_projection",
-    per_layer_proj_norm="per_layer_projection_norm",
-)
-_MOST_ALTUP = 8  # published models have three
+_LAYER_INPUT_TOP_NAMES = {
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
+
+# Gemma 3n
+
+_ALTUP_LISTS = {"altup_proj": "model.altup_projections", "altup_unembd_proj": "model.altup_unembed_projections"}
+_MOST_ALTUP_PROJECTIONS = 8  # published models have three
+_SPARSITY_DECIMALS = 6  # what survives float32
+
+
+def _unstack_altup(layer: Layer) -> None:
+    """llama.cpp stacks each list of AltUp's projections into one tensor."""
+    for stem in _ALTUP_LISTS:
+        if f"{stem}.weight" in layer:
+            stacked = undo.of_rank(layer.pop(f"{stem}.weight"), 3)
+            for number, matrix in enumerate(lazy.unbind(stacked)):
+                layer.add(f"{stem}.{number}.weight", matrix)
+
+
+def _altup_names() -> dict[str, str]:
+    names = {}
+    for stem, module_list in _ALTUP_LISTS.items():
+        for number in range(_MOST_ALTUP_PROJECTIONS):
+            names[f"{stem}.{number}"] = f"{module_list}.{number}"
+    return names
+
+
+def _altup_inputs(model: Model) -> int:
+    """Every input but the first has a projection."""
+    return model.shape("altup_proj.weight")[0] + 1
+
+
+def _activation_sparsities(model: Model) -> list[float]:
+    """llama.cpp stores each layer's as a quantile of the normal distribution."""
+    normal = statistics.NormalDist()
+    quantiles = model.by_layer("activation_sparsity_scale")
+    return [round(normal.cdf(quantile), _SPARSITY_DECIMALS) for quantile in quantiles]
+
+
+# Gemma 4
+
+_gemma4_layer_types = sliding_layers(6)
+
+
+def _kv_heads_of(layer_type: str) -> Getter:
+    """The sliding layers share one number of key-value heads, and the full layers another."""
+
+    def get(model: Model) -> Any:
+        layer_types = _gemma4_layer_types(model)
+        counts = model.by_layer("attention.head_count_kv")
+        distinct = {count for count, its_type in zip(counts, layer_types, strict=True) if its_type == layer_type}
+        if len(distinct) > 1:
+            raise ValueError(f"its attention.head_count_kv differs between layers of {layer_type}")
+        return distinct.pop() if distinct else UNSET
+
+    return get
+
+
+def _keys_are_values(model: Model) -> bool:
+    """If so, the full layers have no matrix for values."""
+    return model.layers_with("attn_k.weight") != model.layers_with("attn_v.weight")
+
+
+def _gemma4_rope(model: Model) -> rope.Rope:
+    sliding_head_dim = model["attention.key_length_swa"]
+    if model.get("rope.dimension_count_swa", sliding_head_dim) != sliding_head_dim:
+        raise ValueError("its rope.dimension_count_swa rotates only part of a head")
+    return rope.by_layer_type(full=rope.whole_heads(model, _FULL_LAYERS_THETA), sliding=rope.unscaled_local(model))
+
 
 FAMILIES = {
-    "gemma": Family({"model_type": "gemma"}, steps=_MINUS_ONE),
+    "gemma": Family(config={"model_type": "gemma"}, steps=_NORMS_MINUS_ONE),
     "gemma2": Family(
-        {
+        config={
             "model_type": "gemma2",
-            "query_pre_attn_scalar": _query_scalar(46),
+            "query_pre_attn_scalar": _query_scalar(layers_of_27b=46),
             "layer_types": UNSET,
-            "sliding_window": key("attention.sliding_window", 4096),
-            "attn_logit_softcapping": lambda model: model.get("attn_logit_softcapping", 50.0) or None,
-            "final_logit_softcapping": lambda model: model.get("final_logit_softcapping", 30.0) or None,
+            "sliding_window": setting("attention.sliding_window", 4096),
+            "attn_logit_softcapping": getters.optional("attn_logit_softcapping", 50.0),
+            "final_logit_softcapping": getters.optional("final_logit_softcapping", 30.0),
         },
-        FOUR_NORMS,
-        _MINUS_ONE,
-        built_in={"attention.sliding_window_pattern": 2},
+        steps=_NORMS_MINUS_ONE,
+        layer_names=FOUR_NORMS,
+        fixed_settings={"attention.sliding_window_pattern": 2},
     ),
-    "gemma3": Family(_GEMMA3, FOUR_NORMS, _MINUS_ONE),
+    "gemma3": Family(config=_GEMMA3_FIELDS, steps=_NORMS_MINUS_ONE, layer_names=FOUR_NORMS),
     "gemma-embedding": Family(
-        _GEMMA3 | {"architectures": ["Gemma3TextModel"], "use_bidirectional_attention": True},
-        FOUR_NORMS,
-        _MINUS_ONE,
-        BARE_TOP,
-        {"blk": "layers"},
+        config={**_GEMMA3_FIELDS, "architectures": ["Gemma3TextModel"], "use_bidirectional_attention": True},
+        steps=_NORMS_MINUS_ONE,
+        layer_names=FOUR_NORMS,
+        top_names=HEADLESS_TOP_NAMES,
+        stacks={"blk": "layers"},
     ),
     "gemma3n": Family(
-        {
+        config={
             "model_type": "gemma3n_text",
-            "intermediate_size": lambda model: model.by_layer("feed_forward_length"),
+            "intermediate_size": getters.per_layer("feed_forward_length"),
             "layer_types": sliding_layers(5),
             "rope_parameters": _gemma3_rope,
-            "final_logit_softcapping": key("final_logit_softcapping", 30.0),
-            "activation_sparsity_pattern": _sparsities,
+            "final_logit_softcapping": setting("final_logit_softcapping", 30.0),
+            "activation_sparsity_pattern": _activation_sparsities,
             "num_kv_shared_layers": lambda model: int(model["attention.shared_kv_layers"]),  # once written as a float
-            "altup_active_idx": key("altup.active_idx"),
+            "altup_active_idx": setting("altup.active_idx"),
             "altup_num_inputs": _altup_inputs,
-            "laurel_rank": fields.rows("laurel_l.weight"),
-            **_PER_LAYER_INPUT,
+            "laurel_rank": getters.rows("laurel_l.weight"),
+            **_LAYER_INPUT_FIELDS,
         },
-        _PER_LAYER_NAMES
-        | under("altup", altup_correct_coef="correction_coefs", altup_predict_coef="prediction_coefs")
-        | under("altup", altup_router="modality_router", altup_router_norm="router_norm")
-        | under("laurel", laurel_l="linear_left", laurel_r="linear_right", laurel_post_norm="post_laurel_norm")
-        | {"altup_correct_scale.weight": "altup.correct_output_scale"},
-        (*undo.REGROUP, _unstack_altup),
-        _PER_LAYER_TOP
-        | {f"altup_proj.{number}": f"model.altup_projections.{number}" for number in range(_MOST_ALTUP)}
-        | {f"altup_unembd_proj.{number}": f"model.altup_unembed_projections.{number}" for number in range(_MOST_ALTUP)},
+        steps=(*undo.SEPARATE_MATRICES, _unstack_altup),
+        layer_names={
+            **FOUR_NORMS,
+            **_LAYER_INPUT_NAMES,
+            **under("altup", altup_correct_coef="correction_coefs", altup_predict_coef="prediction_coefs"),
+            **under("altup", altup_router="modality_router", altup_router_norm="router_norm"),
+            "altup_correct_scale.weight": "altup.correct_output_scale",
+            **under("laurel", laurel_l="linear_left", laurel_r="linear_right", laurel_post_norm="post_laurel_norm"),
+        },
+        top_names=TOP_NAMES | _LAYER_INPUT_TOP_NAMES | _altup_names(),
     ),
     "gemma4": Family(
-        {
+        config={
             "model_type": "gemma4_text",
-            "layer_types": sliding_layers(6),
+            "layer_types": _gemma4_layer_types,
             "rope_parameters": _gemma4_rope,
-            "head_dim": fields.required("attention.key_length_swa"),
-            "global_head_dim": fields.required("attention.key_length"),
-            "num_key_value_heads": _of_layers("sliding_attention", "attention.head_count_kv"),
-            "num_global_key_value_heads": _of_layers("full_attention", "attention.head_count_kv"),
+            "head_dim": required("attention.key_length_swa"),
+            "global_head_dim": required("attention.key_length"),
+            "num_key_value_heads": _kv_heads_of(SLIDING),
+            "num_global_key_value_heads": _kv_heads_of(FULL),
             "attention_k_eq_v": _keys_are_values,
-            "intermediate_size": lambda model: model.by_layer("feed_forward_length")[0],
+            "intermediate_size": getters.of_first_layer("feed_forward_length"),
             "use_double_wide_mlp": lambda model: len(set(model.by_layer("feed_forward_length"))) > 1,
-            "enable_moe_block": fields.has(fields.ROUTER),
-            "use_bidirectional_attention": lambda model: None if model.get("attention.causal", True) else "all",
-            **_PER_LAYER_INPUT,
+            "enable_moe_block": getters.has(ROUTER),
+            "use_bidirectional_attention": lambda model: "all" if getters.is_bidirectional(model) else None,
+            **_LAYER_INPUT_FIELDS,
         },
-        _PER_LAYER_NAMES
-        | fused_experts("experts")
-        | {
+        steps=undo.FUSED_EXPERTS,
+        layer_names={
+            **FOUR_NORMS,
+            **_LAYER_INPUT_NAMES,
+            **fused_experts("experts"),
             "layer_output_scale.weight": "layer_scalar",
             "post_ffw_norm_1": "post_feedforward_layernorm_1",
             "post_ffw_norm_2": "post_feedforward_layernorm_2",
             "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
             "ffn_gate_inp": "router.proj",
+            # These two are the router's parameters, and no scales of quantized weights.
             "ffn_gate_inp.scale": "router.scale",
             "ffn_down_exps.scale": "router.per_expert_scale",
         },
-        undo.FUSED_EXPERTS,
-        _PER_LAYER_TOP,
+        top_names=TOP_NAMES | _LAYER_INPUT_TOP_NAMES,
     ),
 }
