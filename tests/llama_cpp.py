@@ -1,9 +1,19 @@
-"""Tiny transformers models, and llama.cpp's conversion of them done forwards, in eager torch."""
+"""GGUFs for tests, beside the checkpoints that they come from.
 
+`CASES` are tiny transformers models that are converted here, in eager torch, as llama.cpp would. `FOLDERS` hold models
+that went through llama.cpp's own converter.
+"""
+
+import copy
+import json
+import os
 import re
 from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
 
 import gguf
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -25,39 +35,62 @@ DBRX = {"d_model": 64, "n_heads": 4, "n_layers": 1, "vocab_size": 96, "rope_para
 DBRX |= {"attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 1e4}}
 DBRX |= {"ffn_config": {"ffn_hidden_size": 64, "hidden_size": 64, "moe_num_experts": 4, "moe_top_k": 2}}
 
-# Case: GGUF architecture, model type, configuration.
+
+class Case(NamedTuple):
+    architecture: str  # the GGUF's
+    model_type: str
+    fields: dict
+
+
 CASES = {
-    "llama": ("llama", "llama", DECODER | {"attention_bias": True, "mlp_bias": True}),
-    "llama3": ("llama", "llama", DECODER | {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
-    "mistral": ("llama", "mistral", DECODER | {"sliding_window": 4}),
-    "mixtral": ("llama", "mixtral", DECODER | {"num_local_experts": 4}),
-    "qwen2": ("qwen2", "qwen2", DECODER | {"rope_parameters": YARN}),
-    "qwen3": ("qwen3", "qwen3", DECODER | {"head_dim": 32}),
-    "qwen2moe": ("qwen2moe", "qwen2_moe", MOE | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64}),
-    "qwen3moe": ("qwen3moe", "qwen3_moe", MOE | {"moe_intermediate_size": 32, "norm_topk_prob": True}),
-    "olmoe": ("olmoe", "olmoe", MOE),
-    "gemma2": ("gemma2", "gemma2", GEMMA),
-    "gemma3": ("gemma3", "gemma3_text", GEMMA | {"num_hidden_layers": 6}),
-    "phi3": ("phi3", "phi3", DECODER | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 8}),
-    "gpt2": ("gpt2", "gpt2", SIZES | {"n_positions": 128}),
-    "falcon": ("falcon", "falcon", SIZES | {"new_decoder_architecture": True, "num_kv_heads": 2}),
-    "falcon7b": ("falcon", "falcon", SIZES | {"multi_query": True}),
-    "gptneox": ("gptneox", "gpt_neox", SIZES | {"intermediate_size": 96}),
-    "deepseek2": ("deepseek2", "deepseek_v2", DECODER | LATENT),
-    "deepseek3": ("deepseek2", "deepseek_v3", DECODER | LATENT),
-    "gpt-oss": ("gpt-oss", "gpt_oss", DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}),
-    "dbrx": ("dbrx", "dbrx", DBRX),
+    "llama": Case("llama", "llama", DECODER | {"attention_bias": True, "mlp_bias": True}),
+    "llama3": Case("llama", "llama", DECODER | {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
+    "mistral": Case("llama", "mistral", DECODER | {"sliding_window": 4}),
+    "mixtral": Case("llama", "mixtral", DECODER | {"num_local_experts": 4}),
+    "qwen2": Case("qwen2", "qwen2", DECODER | {"rope_parameters": YARN}),
+    "qwen3": Case("qwen3", "qwen3", DECODER | {"head_dim": 32}),
+    "qwen2moe": Case(
+        "qwen2moe", "qwen2_moe", MOE | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64}
+    ),
+    "qwen3moe": Case("qwen3moe", "qwen3_moe", MOE | {"moe_intermediate_size": 32, "norm_topk_prob": True}),
+    "olmoe": Case("olmoe", "olmoe", MOE),
+    "gemma2": Case("gemma2", "gemma2", GEMMA),
+    "gemma3": Case("gemma3", "gemma3_text", GEMMA | {"num_hidden_layers": 6}),
+    "phi3": Case("phi3", "phi3", DECODER | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 8}),
+    "gpt2": Case("gpt2", "gpt2", SIZES | {"n_positions": 128}),
+    "falcon": Case("falcon", "falcon", SIZES | {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    "falcon7b": Case("falcon", "falcon", SIZES | {"multi_query": True}),
+    "gptneox": Case("gptneox", "gpt_neox", SIZES | {"intermediate_size": 96}),
+    "deepseek2": Case("deepseek2", "deepseek_v2", DECODER | LATENT),
+    "deepseek3": Case("deepseek2", "deepseek_v3", DECODER | LATENT),
+    "gpt-oss": Case("gpt-oss", "gpt_oss", DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}),
+    "dbrx": Case("dbrx", "dbrx", DBRX),
 }
 NEEDS_CONFIG = ("falcon", "falcon7b", "gptneox", "dbrx")
+
+DATA = Path(__file__).parent / "data/families"
+FAMILY_CASES = json.loads((DATA / "cases.json").read_text())
+
+
+def _folders():
+    """The most used families are in the project, and the others among the shared files, if those are at hand."""
+    folders = {}
+    for name in FAMILY_CASES:
+        if (DATA / name).exists():
+            folders[name] = DATA / name
+        elif os.environ.get("GPULOAD_SHARED"):
+            folders[name] = Path(os.environ["GPULOAD_SHARED"]).resolve() / "data/families" / name
+    return folders
+
+
+FOLDERS = _folders()
 
 
 def build(case, folder):
     """Save a seeded model whose weights are all random, and survive adding and subtracting one."""
-    _, model_type, fields = CASES[case]
-    fields = {"bos_token_id": 1, "eos_token_id": 2} | {
-        k: dict(v) if isinstance(v, dict) else v for k, v in fields.items()
-    }
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **fields))
+    fields = {"bos_token_id": 1, "eos_token_id": 2, **copy.deepcopy(CASES[case].fields)}  # transformers edits them
+    config = transformers.AutoConfig.for_model(CASES[case].model_type, **fields)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
     for tensor in model.state_dict().values():
         tensor.copy_(torch.randint(-512, 512, tensor.shape, generator=generator) / 2048)
@@ -72,7 +105,9 @@ def kv_heads(config):
 
 
 def stack_experts(tensors):
-    stacked, experts = {}, defaultdict(dict)
+    """Stack each "experts.N.x" into one "experts.x"."""
+    stacked = {}
+    experts = defaultdict(dict)
     for name, tensor in tensors.items():
         if match := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
             experts[match[1] + match[3]][int(match[2])] = tensor
@@ -111,7 +146,8 @@ def _changed(architecture, config, name, tensor):
 
 
 def gguf_tensors(case, config, folder):
-    architecture = CASES[case][0]
+    """What the converter writes for a saved checkpoint, under llama.cpp's names."""
+    architecture = CASES[case].architecture
     kind = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
     tensors = {}
@@ -128,7 +164,9 @@ def gguf_tensors(case, config, folder):
 
 
 def gguf_settings(config):
-    fields, rope = config.to_dict(), getattr(config, "rope_parameters", None) or {}
+    """What the converter writes for a configuration, without the architecture's prefix."""
+    fields = config.to_dict()
+    rope = getattr(config, "rope_parameters", None) or {}
     settings = {
         "block_count": config.num_hidden_layers,
         "embedding_length": config.hidden_size,
@@ -162,20 +200,21 @@ def gguf_settings(config):
 
 def quantized(tensors):
     """Q8_0 wherever the rows allow, as llama-quantize does."""
-    kind = gguf.GGMLQuantizationType.Q8_0
-    return {
-        name: Blocks("Q8_0", gguf.quants.quantize(tensor.contiguous().numpy(), kind))
-        if tensor.dim() > 1 and name.endswith(".weight") and tensor.shape[-1] % 32 == 0 and "gate_inp" not in name
-        else tensor
-        for name, tensor in tensors.items()
-    }
+    result = dict(tensors)
+    for name, tensor in tensors.items():
+        is_matrix = tensor.dim() > 1 and name.endswith(".weight")
+        if is_matrix and tensor.shape[-1] % 32 == 0 and "gate_inp" not in name:
+            blocks = gguf.quants.quantize(tensor.contiguous().numpy(), gguf.GGMLQuantizationType.Q8_0)
+            result[name] = Blocks("Q8_0", blocks)
+    return result
 
 
 class Converted:
     """One case as a model, a Hugging Face folder, and GGUFs."""
 
     def __init__(self, case, folder):
-        self.case, self.hf = case, folder / "hf"
+        self.case = case
+        self.hf = folder / "hf"
         self.model = build(case, self.hf)
         self.saved = load_file(self.hf / "model.safetensors")
         self.tensors = gguf_tensors(case, self.model.config, self.hf)
@@ -184,7 +223,21 @@ class Converted:
 
     def write(self, path, tensors, **metadata):
         metadata = {"tokenizer.ggml.eos_token_id": 2, "tokenizer.ggml.padding_token_id": 0} | metadata
-        return write_gguf(path, tensors, CASES[self.case][0], gguf_settings(self.model.config), metadata)
+        return write_gguf(path, tensors, CASES[self.case].architecture, gguf_settings(self.model.config), metadata)
+
+
+def original(name):
+    """The model of one of `FOLDERS`, as transformers itself loads it."""
+    folder = FOLDERS[name] / "hf"
+    require_model_type(folder)
+    auto_class = getattr(transformers, FAMILY_CASES[name]["auto_class"])
+    return auto_class.from_pretrained(folder, dtype=torch.float32).float()
+
+
+def require_model_type(folder):
+    config = json.loads((folder / "config.json").read_text())
+    if config.get("text_config", config)["model_type"] not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks the model")
 
 
 @torch.no_grad()
@@ -197,6 +250,11 @@ def stored_values(path):
     """A GGUF's tensors in float32, as the gguf package reads them."""
     tensors = gguf.GGUFReader(path).tensors
     return {t.name: torch.tensor(gguf.quants.dequantize(t.data, t.tensor_type)).float() for t in tensors}
+
+
+def decoded(tensors):
+    """The values of what `quantized` made, as the gguf package decodes them."""
+    return {name: tensor.values if isinstance(tensor, Blocks) else tensor for name, tensor in tensors.items()}
 
 
 def rewritten(source, path, tensors=None, settings=None, metadata=None):

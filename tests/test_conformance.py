@@ -18,15 +18,16 @@ MODELS += ["llama", "llama3_rope", "mixtral", "phi3", "qwen2", "qwen2_moe", "qwe
 NEEDS_CONFIG = ("dbrx", "falcon_gqa", "gpt_neox")
 # The share of a weight's norm that quantization may cost. A misplaced row costs 1.4.
 ERROR = {"BF16": 0, "MXFP4": 0, "Q4": 0.1, "Q2": 0.35, "IQ3": 0.35, "IQ2": 0.35, "IQ1": 0.55, "Q1": 0.65}
+# What the error says, and how the names of the damaged files with that cause start.
 CAUSES = {
     "overlaps": "alias overlap zero_inside",
-    "missing": "cut header_only n_99M terabyte_claim off_wrap strlen strarr i32arr missing_field",
+    "missing": "cut header_only n_99M terabyte_claim off_wrap strlen strarr missing_field",
     "big-endian": "be_",
     "zeros|empty": "all_zero empty",
     "JSON": "bad_utf8 deep_json json_list nul_pad",
     "shape": "bool_dim float_dim dims_wrap shape_ f4_odd row_not_block",
     "unknown": "dtype_F6 type unknown_dtype",
-    "over the limit": "n_2p63 ndims nest nk_",
+    "over the limit": "n_2p63 ndims nest nk_ i32arr",
     "version": "v0 v1 v4",
     "duplicate": "dup_",
     "data_offsets": "end_lt",
@@ -69,14 +70,21 @@ def test_models_give_transformers_logits(name, shared, device):
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder / "hf", dtype=torch.float32, **unpack)
     expected = logits(reference.to(device, torch.float32))
 
-    def run(source, **options):
-        return logits(gpuload.from_pretrained(source, device=device, dtype=torch.float32, **options))
+    def built(source, **options):
+        return gpuload.from_pretrained(source, device=device, dtype=torch.float32, **options)
 
-    own = {"config": folder / "hf"} if name in NEEDS_CONFIG else {}
+    config = folder / "hf" if name in NEEDS_CONFIG else None
     for source in folder / "hf", *folder.glob("BF16.gguf"), *folder.glob("MXFP4.gguf"):
-        assert_same(run(source, **own), expected)
+        assert_same(logits(built(source, config=config)), expected)
     for source in found([*folder.glob("Q4_K_M*.gguf"), *folder.glob("MXFP4.gguf")]):
-        assert_same(run(source, dequantize=False, **own), run(source, config=folder / "hf"))
+        packed = built(source, config=config, dequantize=False)
+        dense = built(source, config=folder / "hf")
+        if (name, device.type) == ("dbrx", "cuda"):
+            # An expert that gets only a few tokens takes the fused product, which adds in another order.
+            assert_same(packed.state_dict(), dense.state_dict())
+            torch.testing.assert_close(logits(packed), logits(dense), rtol=0, atol=2e-5)
+        else:
+            assert_same(logits(packed), logits(dense))
 
 
 def test_valid_and_public_files_load(shared, device):

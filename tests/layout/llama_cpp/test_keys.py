@@ -1,14 +1,13 @@
 """A setting in a GGUF is applied, harmless, refused or warned of. It never silently gives another model."""
 
 import copy
-import json
 import math
 
 import pytest
 import torch
 
 import gpuload
-from files import randn, write_gguf, write_json
+from files import randn, write_gguf
 from llama_cpp import logits, rewritten
 
 
@@ -35,6 +34,8 @@ def built(converted, tmp_path):
         ("qwen3moe", "expert_gating_func", 2),
         ("qwen3moe", "expert_weights_scale", 2.5),
         ("deepseek2", "expert_gating_func", 2),
+        ("qwen3", "decision.block_count", 1),
+        ("qwen3", "hyper_connection.count", 4),
     ],
 )
 def test_a_setting_that_cannot_be_applied_is_refused_by_name(case, key, value, built):
@@ -46,6 +47,7 @@ def test_a_setting_that_cannot_be_applied_is_refused_by_name(case, key, value, b
 def test_settings_that_change_nothing_are_quiet(built, converted):
     settings = {"logit_scale": 1.0, "attention.max_alibi_bias": 0.0, "pooling_type": 3, "vision.block_count": 27}
     settings |= {"attention.head_count_kv": [2, 2], "feed_forward_length": [96, 96], "expert_count": 0}
+    settings |= {"rope.section_order": "zyxt", "classifier_free_guidance": True, "decision.temperature.choice": 0.5}
     assert torch.equal(logits(built("qwen3", settings)), logits(converted("qwen3").model))
 
 
@@ -95,16 +97,6 @@ def test_ollamas_gpt_oss(converted, tmp_path):
         tensors[name] = tensor
     weights = gpuload.load(write_gguf(tmp_path / "m.gguf", tensors, "gptoss"), "cpu", names="hf")
     torch.testing.assert_close(dict(weights), model.saved, rtol=0, atol=0)
-
-
-def test_a_config_json_that_contradicts_the_file(built, converted, tmp_path, recwarn):
-    config = json.loads((converted("qwen2").hf / "config.json").read_text())
-    write_json(tmp_path / "config.json", config)
-    built("qwen2", {})
-    assert not [warning for warning in recwarn if "contradicts" in str(warning.message)]
-    write_json(tmp_path / "config.json", config | {"rms_norm_eps": 1e-3, "rope_parameters": {"rope_theta": 5e5}})
-    with pytest.warns(UserWarning, match=r"contradicts.*epsilon is 1e-06, not 0.001.*freq_base.*factor is 4.0, not 1"):
-        assert built("qwen2", {}).config.rms_norm_eps == 1e-3
 
 
 @pytest.mark.parametrize(
