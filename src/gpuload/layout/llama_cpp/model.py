@@ -1,6 +1,5 @@
 """What a configuration is built from: a GGUF's settings, and the names and shapes of its tensors."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -99,6 +98,6 @@ class Model:
         """The shape of the first tensor that has one of these names and is not empty."""
         for layer in self.top, *self.layers:
             for name in names:
-                if name in layer and math.prod(layer[name].shape):
+                if name in layer and 0 not in layer[name].shape:
                     return layer[name].shape
         raise KeyError(names[0])
