@@ -8,15 +8,19 @@ SOFTCUDA = $(SHARED)/tools/softcuda/run.py
 PEERS = instanttensor fastsafetensors runai-model-streamer safetensors==0.9.0rc1 vllm-gguf-plugin==0.0.3 diffusers
 TOOLS = gguf regex obstore peft humanize accelerate psutil rich markdown-it-py mdurl pygments pytest pluggy iniconfig importlib-metadata zipp
 
-.PHONY: demo test test-cuda lint test-triton-3.6 test-oldest test-vllm host-costs wheels
+.PHONY: demo test test-slow test-cuda lint test-triton-3.6 test-oldest test-vllm host-costs wheels
 
 demo: $(VENV)/.installed
 	$(BIN)/gpuload demo
 
 # Triton is either interpreted or compiled for the life of a process, hence two passes.
 test: $(VENV)/.installed-dev
-	$(PYTEST) -m "not compiled"
-	TRITON_INTERPRET=0 $(PYTEST) -m compiled
+	$(PYTEST) -m "not compiled and not slow"
+	TRITON_INTERPRET=0 $(PYTEST) -m "compiled and not slow"
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m "not compiled and slow"
+	TRITON_INTERPRET=0 $(PYTEST) -m "compiled and slow"
 
 # On a GPU if there is one, and otherwise on two devices of the software driver.
 test-cuda: $(VENV)/.installed-dev
@@ -40,7 +44,7 @@ test-triton-3.6: $(VENV)/.installed-dev
 	PYTHONPATH=$(abspath $(VENV))/triton-3.6 TRITON_INTERPRET=0 $(PYTEST) tests/kernels -m compiled
 
 test-oldest:
-	$(MAKE) test PYTHON=python3.12 VENV=.venv-oldest PINS="'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'"
+	$(MAKE) test test-cuda PYTHON=python3.12 VENV=.venv-oldest PINS="'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'"
 
 # vLLM pins its own torch. Its wheel has no CPU kernels, so a plug-in stands in for the few that generating needs.
 test-vllm:

@@ -1,27 +1,21 @@
-"""The manual, the examples and the benchmark scripts still run, and say what the code does."""
+"""The manual's examples still run, and it says what the code does."""
 
-import json
+import inspect
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import gpuload
 import llama_cpp
 import vocabularies
-from files import randn, write_safetensors
-from gpuload.benchmarks.trial import checksum
 from gpuload.cli.main import COMMANDS, main
 from gpuload.formats import BLOCKS, DECODABLE
 from gpuload.layout.llama_cpp.families import FAMILIES
 from gpuload.layout.llama_cpp.towers import TOWERS
 from gpuload.layout.schemes import METHODS
-from servers import serving
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,12 +24,6 @@ MANUAL = "".join(page.read_text() for page in PAGES)
 
 def fenced(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-
-
-def python(*arguments):
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, cwd=ROOT)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.fixture
@@ -85,61 +73,39 @@ def test_the_manual_leaves_out_no_public_name():
     assert [name for name in names if name not in MANUAL] == []
 
 
-def test_links_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]
-    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+def anchors(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_the_torchrun_example_on_two_ranks(converted, monkeypatch):
-    model = converted("llama3")
-    held = sum(parameter.nbytes for parameter in model.model.model.layers.parameters()) // 2
-    token = model.model(torch.tensor([[1, 5, 9]])).logits[0, -1].argmax()
-    assert torchrun(monkeypatch, "examples/fsdp.py", model.hf) == [
-        f"rank {rank} holds {held:,} bytes of the layers, and predicts token {token}" for rank in range(2)
-    ]
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text()):
+        path, _, anchor = link.partition("#")
+        linked = page.parent / path if path else page
+        assert linked.exists(), link
+        assert not anchor or anchor in anchors(linked), link
 
 
-def torchrun(monkeypatch, *arguments):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    return sorted(python(*launcher, *arguments).splitlines())
+def test_the_readme_links_to_every_page():
+    readme, *pages = PAGES
+    assert [page.name for page in pages if f"(docs/{page.name})" not in readme.read_text()] == []
 
 
-def test_replicas_from_one_url_read_it_once(tmp_path, monkeypatch):
-    path = write_safetensors(tmp_path / "m.safetensors", {f"w{n}": randn(512, 512) for n in range(9)})
-    with serving(tmp_path) as server:
-        lines = torchrun(monkeypatch, "examples/replicas.py", f"{server.url}/m.safetensors")
-    assert lines == [f"rank {rank} read 50% of 9 tensors" for rank in range(2)]
-    assert server.bytes_served <= 1.1 * path.stat().st_size
+def public_functions():
+    for name in gpuload.__all__:
+        value = getattr(gpuload, name)
+        if inspect.isfunction(value):
+            yield value
+            continue
+        inherited = {name for base in value.__bases__ for name in dir(base)}
+        methods = inspect.getmembers(value, inspect.isroutine)
+        yield from (method for name, method in methods if name not in inherited and not name.startswith("_"))
 
 
-def test_the_replicas_benchmark_at_toy_size(monkeypatch):
-    rows = [json.loads(line) for line in torchrun(monkeypatch, "bench/replicas.py", "--gb", 0.002)]
-    assert [(row["agrees"], round(row["shared_share_read"], 1)) for row in rows] == [(True, 0.5)] * 3
-
-
-def test_gpu_check_at_toy_size(tmp_path):
-    python("bench/gpu_check.py", "--toy", "--seconds", 2000, "--out", tmp_path)
-    steps = json.loads((tmp_path / "summary.json").read_text())["steps"]
-    assert [name for name, step in steps.items() if step["status"] != "passed"] == ["nccl", "sanitizer"]
-    results = json.loads((tmp_path / "load.json").read_text())["results"]
-    assert {"plain reads", "gpuload", "safetensors"} <= {row["loader"] for row in results if row.get("agrees")}
-
-
-def test_gpu_check_goes_on_after_a_step_runs_out_of_time(tmp_path):
-    command = [sys.executable, ROOT / "bench/gpu_check.py", "--toy", "--seconds", "0.1", "--only", "demo", "dequant"]
-    assert subprocess.run([*command, "--out", tmp_path], capture_output=True).returncode == 1
-    steps = json.loads((tmp_path / "summary.json").read_text())["steps"]
-    assert [step["status"] for step in steps.values()] == ["out of time"] * 2
-
-
-def test_the_load_benchmarks_checksum_sees_a_moved_row_but_not_stacking():
-    experts = randn(3, 4, 5, dtype=torch.bfloat16)
-    assert checksum([experts]) == checksum(experts) != checksum([experts.flip(1)])
-
-
-def test_the_host_benchmark_at_toy_size():
-    rows = [json.loads(line) for line in python("bench/host_costs.py", "--scale", 0.002).splitlines()]
-    assert [row["measure"] for row in rows] == ["vocabulary", *["giant"] * 2, *["host_memory"] * 3]
-    assert rows[1]["tensors"] == 2 * (4 + 3 * 128) + 2
+@pytest.mark.parametrize("function", list(public_functions()), ids=lambda function: function.__qualname__)
+def test_help_names_every_argument(function):
+    text = inspect.getdoc(gpuload.load if function is gpuload.stream else function)
+    arguments = inspect.signature(function).parameters.keys() - {"self"}
+    assert text and [name for name in arguments if name not in text] == []
