@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-PYTEST = "-m pytest -q -p no:cacheprovider --continue-on-collection-errors"
+PYTEST = "-m pytest -q --tb=short -p no:cacheprovider --continue-on-collection-errors"
 CUDA_TESTS = f"{PYTEST} -m 'cuda and not slow'"
 # An offline machine may be unable to resolve its own name.
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"

@@ -42,7 +42,8 @@ def test_every_type_passes_its_check(device, tmp_path):
 
 
 def test_says_when_triton_was_interpreted(triton_device, capsys):
-    assert bench("--types", "Q4_0", "--backend", "triton", "--device", triton_device) == 0
+    small = ["--sizes", "256x256"] if triton_device.type == "cuda" else []  # the interpreter's default is small
+    assert bench("--types", "Q4_0", "--backend", "triton", "--device", triton_device, *small) == 0
     assert ("interpreted" in capsys.readouterr().out) == (triton_device.type == "cpu")
 
 
