@@ -66,6 +66,13 @@ def test_views_and_tensors_with_gradients(save, device):
         assert torch.equal(session.run(x, torch.zeros(4, device=device))["y"], 2 * x)
 
 
+def test_only_a_misaligned_input_is_copied(save):
+    session = Session(save(AFFINE), "cpu")
+    values = torch.zeros(8)
+    assert session._checked("shift", values[4:]).data_ptr() == values[4:].data_ptr()
+    assert session._checked("shift", values[1:5]).data_ptr() % 16 == 0
+
+
 @pytest.mark.parametrize("type_name", gpuload.onnx._TYPES)
 def test_every_dtype(type_name, save, device):
     name = type_name.removeprefix("tensor(").removesuffix(")")
