@@ -1,4 +1,7 @@
-"""Decode the scaled jobs of a staged window in one launch. A job is a matrix, or some of its rows or columns."""
+"""Decode the scaled jobs of a staged window in one launch. A job is a matrix, or some of its rows or columns.
+
+`tables.py` describes a table, and `scaled_tiles.py` has the arithmetic.
+"""
 
 import struct
 from collections.abc import Mapping, Sequence
@@ -8,34 +11,63 @@ import torch
 import triton
 import triton.language as tl
 
-from gpuload_kernels.scaled import COLUMNS_TILE, ROWS_TILE, SCALE_VIEWS, Scheme, corner
+from gpuload_kernels.scaled import SCALE_VIEWS, Scheme, corner, tile_shape, warps_for
 from gpuload_kernels.scaled_tiles import columns_tile, flat_tile, rows_tile, scaled_by_column
 from gpuload_kernels.tables import FLOATS, SOURCE, TARGET, Launcher, find_job, store_rounded
 
-_N, _K = tl.constexpr(4), tl.constexpr(5)
+# The columns of a job's row, after the four that all tables share.
+_N = tl.constexpr(4)
+_K = tl.constexpr(5)
 _PITCH = tl.constexpr(6)  # the bytes in a row of codes
 _G = tl.constexpr(7)  # the groups in a row of scales
-_ROW_STRIDE, _COLUMN_STRIDE = tl.constexpr(8), tl.constexpr(9)  # of the target, in elements
-_SIDES = tl.constexpr(10)  # the addresses of the other parts, from here to the end of the row
-_ROW = struct.Struct("<16q")
+_ROW_STRIDE = tl.constexpr(8)  # of the target, in elements
+_COLUMN_STRIDE = tl.constexpr(9)
+# The addresses of the parts other than the codes.
+_SCALES = tl.constexpr(10)
+_ZEROS = tl.constexpr(11)
+_GROUPS = tl.constexpr(12)
+_GLOBAL_SCALE = tl.constexpr(13)
+_COLUMN_SCALES = tl.constexpr(14)
+# Table codes have none of those last four, so their own parts take the same columns.
+_CODEBOOK = _ZEROS
+_SCALE_CODEBOOK = _GROUPS
+_SCALE_SCALES = _GLOBAL_SCALE
+_SCALE_OFFSET = _COLUMN_SCALES
 
-# Which of those holds each role. Table codes have none of the roles whose places theirs take.
-_SIDE_COLUMNS = {"scales": 0, "zeros": 1, "groups": 2, "global_scale": 3, "column_scales": 4}
-_SIDE_COLUMNS |= {"codebook": 1, "scale_codebook": 2, "scale_scales": 3, "scale_offset": 4}
+_COLUMN_OF_ROLE = {
+    "scales": _SCALES,
+    "zeros": _ZEROS,
+    "groups": _GROUPS,
+    "global_scale": _GLOBAL_SCALE,
+    "column_scales": _COLUMN_SCALES,
+    "codebook": _CODEBOOK,
+    "scale_codebook": _SCALE_CODEBOOK,
+    "scale_scales": _SCALE_SCALES,
+    "scale_offset": _SCALE_OFFSET,
+}
+_ADDRESSES = 5  # in a row, from _SCALES on
+_ROW = struct.Struct("<15q8x")
 
+_TYPED_ROLES = ("scales", "zeros", "groups", "global_scale", "column_scales")  # the kernel takes their dtypes
 _TYPES = FLOATS | {torch.int8: tl.int8, torch.uint8: tl.uint8, torch.int32: tl.int32}
+_VECTOR = tl.constexpr(16)  # the bytes of a wide load or store, and what ALIGNED promises multiples of
+_WARPS_IF_UNALIGNED = 8  # each value then has an address of its own
 
 
 @triton.jit
 def _pointer(cell: tl.tensor, dtype: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    """The address in a cell of the table."""
     pointer = tl.load(cell).to(tl.pointer_type(dtype))
-    return tl.multiple_of(pointer, 16) if ALIGNED else pointer
+    return tl.multiple_of(pointer, _VECTOR) if ALIGNED else pointer
 
 
 @triton.jit
 def _size(cell: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    """The size in a cell of the table."""
     size = tl.load(cell).to(tl.int32)
-    return size // 16 * 16 if ALIGNED else size  # the same, but now the compiler knows that no mask splits a vector
+    if ALIGNED:
+        size = (size // _VECTOR) * _VECTOR  # the same, but now the compiler knows that no mask splits a vector
+    return size
 
 
 @triton.jit(do_not_specialize=["table", "jobs"])
@@ -53,84 +85,92 @@ def _table_kernel(
     N = _size(row + _N, ALIGNED and BY_COLUMN)
     K = _size(row + _K, ALIGNED)
     G = _size(row + _G, False)
-    first, n0, k0 = corner(tile, N, K, TILE_N, TILE_K)  # a job is one matrix, so `first` is 0
-    sides = row + _SIDES
-    scales = _pointer(sides, SCALES, ALIGNED and BY_COLUMN)
-    zeros = _pointer(sides + 1, ZEROS, False) if ZEROS is not None else None
-    groups = _pointer(sides + 2, GROUPS, False) if GROUPS is not None else None
-    global_scale = _pointer(sides + 3, GLOBAL_SCALE, False) if GLOBAL_SCALE is not None else None
-    column_scales = _pointer(sides + 4, COLUMN_SCALES, False) if COLUMN_SCALES is not None else None
+    batch, n0, k0 = corner(tile, N, K, TILE_N, TILE_K)  # a job is one matrix, so `batch` is 0
+    scales = _pointer(row + _SCALES, SCALES, ALIGNED and BY_COLUMN)
+    zeros = _pointer(row + _ZEROS, ZEROS, False) if ZEROS is not None else None
+    groups = _pointer(row + _GROUPS, GROUPS, False) if GROUPS is not None else None
+    global_scale = _pointer(row + _GLOBAL_SCALE, GLOBAL_SCALE, False) if GLOBAL_SCALE is not None else None
+    column_scales = _pointer(row + _COLUMN_SCALES, COLUMN_SCALES, False) if COLUMN_SCALES is not None else None
+    codes = _pointer(row + SOURCE, tl.int32 if BY_COLUMN else tl.uint8, ALIGNED)
 
     if CODE == "table":
+        codebook = _pointer(row + _CODEBOOK, tl.float32, False)
+        scale_codebook = _pointer(row + _SCALE_CODEBOOK, tl.float32, False)
+        scale_scales = _pointer(row + _SCALE_SCALES, tl.float32, False)
+        scale_offset = _pointer(row + _SCALE_OFFSET, tl.float32, False)
         values, n, k, inside = flat_tile(
-            _pointer(row + SOURCE, tl.uint8, ALIGNED), scales, _pointer(sides + 1, tl.float32, False),
-            _pointer(sides + 2, tl.float32, False), _pointer(sides + 3, tl.float32, False),
-            _pointer(sides + 4, tl.float32, False), first, n0, k0, N, K,
-            BLOCK_K, NESTED, TILE_N, TILE_K, 128 // wanted.primitive_bitwidth,
+            codes, scales, codebook, scale_codebook, scale_scales, scale_offset, batch, n0, k0, N, K,
+            BLOCK_K, NESTED, TILE_N, TILE_K, wanted,
         )  # fmt: skip
     elif BY_COLUMN:
         values, n, k, inside = columns_tile(
-            _pointer(row + SOURCE, tl.int32, ALIGNED), scales, zeros, groups, global_scale, first, n0, k0, N, K, G,
+            codes, scales, zeros, groups, global_scale, batch, n0, k0, N, K, G,
             PACKING == "awq", BITS, BLOCK_K, MINUS_ONE, DIVIDES, TILE_N, TILE_K,
         )  # fmt: skip
         k += k0
     else:
+        pitch = _size(row + _PITCH, ALIGNED)
+        # The rows of scales and of zero points serve only to find a later matrix, so they are given as 0.
         values, n, k, inside = rows_tile(
-            _pointer(row + SOURCE, tl.uint8, ALIGNED), scales, zeros, groups, global_scale, first, n0, k0,
-            N, K, _size(row + _PITCH, ALIGNED), 0, G, 0,
-            CODE, BITS, BLOCK_N, BLOCK_K, DIVIDES, TILE_N, TILE_K, 128 // wanted.primitive_bitwidth,
+            codes, scales, zeros, groups, global_scale, batch, n0, k0, N, K, pitch, 0, G, 0,
+            CODE, BITS, BLOCK_N, BLOCK_K, DIVIDES, TILE_N, TILE_K, wanted,
         )  # fmt: skip
-    values = scaled_by_column(values, column_scales, first, k, K, COLUMNS_DIVIDE)
+    values = scaled_by_column(values, column_scales, batch, k, K, COLUMNS_DIVIDE)
 
     out = _pointer(row + TARGET, wanted, ALIGNED)
     row_stride = tl.load(row + _ROW_STRIDE)
     if ALIGNED:
-        pointers = out + k + (n0 + n).to(tl.int64) * (row_stride // 16 * 16)
+        pointers = out + k + (n0 + n).to(tl.int64) * ((row_stride // _VECTOR) * _VECTOR)
     else:
         pointers = out + k * tl.load(row + _COLUMN_STRIDE) + (n0 + n) * row_stride
     store_rounded(row, pointers, values, inside)
 
 
 class ScaledKernel(NamedTuple):
+    """One compiled variant, and the way to write its table."""
+
     launcher: Launcher
     tile_n: int
     tile_k: int
-    side_columns: tuple[int, ...]  # for each part after the codes
+    address_slots: tuple[int, ...]  # for each part after the codes, which of a row's addresses is its own
 
     def row(
         self, first_tile: int, codes: int, target: int, n: int, k: int, layout: Sequence[int], parts: Sequence[int]
     ) -> tuple[bytes, int]:
-        """A job's row, and its tiles.
+        """The row of a job of `n` rows and `k` columns, and how many tiles the job has.
 
         `layout` is the pitch, G and the target's two strides. `parts` are the addresses of the parts after the codes,
         each contiguous, in the order that `table_kernel` was given them.
         """
-        sides = [0] * 6
-        for column, address in zip(self.side_columns, parts, strict=True):
-            sides[column] = address
-        tiles = -(-n // self.tile_n) * -(-k // self.tile_k)
-        return _ROW.pack(first_tile, 0, codes, target, n, k, *layout, *sides), tiles
+        addresses = [0] * _ADDRESSES
+        for slot, address in zip(self.address_slots, parts, strict=True):
+            addresses[slot] = address
+        tiles_down = (n + self.tile_n - 1) // self.tile_n
+        tiles_across = (k + self.tile_k - 1) // self.tile_k
+        overflowed = 0
+        row = _ROW.pack(first_tile, overflowed, codes, target, n, k, *layout, *addresses)
+        return row, tiles_down * tiles_across
 
 
 def table_kernel(
     scheme: Scheme, parts: Mapping[str, torch.dtype], wanted: torch.dtype, aligned: bool, device: torch.device
 ) -> ScaledKernel:
-    """`parts` has the dtype for each role.
+    """The variant that decodes a scheme to `wanted`. `parts` has the dtype for each role.
 
     `aligned` promises a column stride of 1, and multiples of 16 for the codes' and the target's addresses, the row
     stride and K. So it does for the pitch, if the packing is "rows", and otherwise for N and the scales' address.
     """
     dtypes = {**parts, "scales": SCALE_VIEWS[parts["scales"]]}
-    typed_roles = ("scales", "zeros", "groups", "global_scale", "column_scales")
-    types = [_TYPES[dtypes[role]] if role in dtypes else None for role in typed_roles]
-    tile = ROWS_TILE if scheme.packing == "rows" else COLUMNS_TILE
+    types = [_TYPES[dtypes[role]] if role in dtypes else None for role in _TYPED_ROLES]
+    block_n, block_k = scheme.block
+    tile_n, tile_k = tile_shape(scheme)
     constants = (
         FLOATS[wanted], aligned, *types,
-        scheme.packing, scheme.code, scheme.bits, *scheme.block, scheme.zeros_minus_one, scheme.global_divides,
-        scheme.columns_divide, scheme.nested_block, *tile,
+        scheme.packing, scheme.code, scheme.bits, block_n, block_k,
+        scheme.zeros_minus_one, scheme.global_divides, scheme.columns_divide, scheme.nested_block,
+        tile_n, tile_k,
     )  # fmt: skip
-    # An address for every value would overflow four warps' registers.
-    gathers = scheme.packing == "rows" and "groups" in parts
-    warps = 8 if gathers or not aligned else 4
+    warps = warps_for(scheme, "groups" in parts) if aligned else _WARPS_IF_UNALIGNED
     launcher = Launcher(_table_kernel, constants, device, num_warps=warps, enable_fp_fusion=False)
-    return ScaledKernel(launcher, *tile, tuple(_SIDE_COLUMNS[role] for role in parts if role != "codes"))
+    slots = tuple(_COLUMN_OF_ROLE[role].value - _SCALES.value for role in parts if role != "codes")
+    return ScaledKernel(launcher, tile_n, tile_k, slots)

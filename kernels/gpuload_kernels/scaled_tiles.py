@@ -1,7 +1,15 @@
 """A tile of a weight that is stored as codes, scales and zero points: W[n, k] = (code - zero) * scale, in float32.
 
-Three functions cover every scheme: for codes that lie as the output does, across it, and as one flat run.
-Each decodes the tile at (`n0`, `k0`) of matrix `batch`, and returns the values, their rows and columns, and a mask.
+Three functions cover every scheme. `rows_tile` is for codes that lie as the output does, `columns_tile` for codes that
+lie across it, and `flat_tile` for codes whose blocks ignore the rows. Each decodes the tile at (`n0`, `k0`) of matrix
+`batch`, and returns the values, their rows and columns, and a mask of those that are inside the matrix.
+
+    N, K               The rows and columns of a matrix. `n` and `k` are positions along them.
+    G                  The scales in a row, and `g` is a position along those.
+    BLOCK_N, BLOCK_K   The rows and columns that share a scale. 0 means all of them.
+    RUN                The adjacent values that one thread decodes together.
+
+A part that the scheme lacks is None, so its branch is not compiled.
 """
 
 import triton
@@ -9,32 +17,56 @@ import triton.language as tl
 
 from gpuload_kernels.widening import widened
 
+_CODEBOOK_SIZE = tl.constexpr(16)
+_SCALE_CODEBOOK_SIZE = tl.constexpr(256)
+
+
+# Small floats. Moved into the fields of a float32, normal and subnormal codes alike come out too small by the
+# difference of the two exponent biases, so one multiplication finishes them.
+
 
 @triton.jit
 def _e4m3(byte: tl.tensor) -> tl.tensor:
-    # sm_80 has no such conversion. Laid into a float32, normal and subnormal codes alike come out 2^120 too small.
-    bits = (byte.to(tl.int8, bitcast=True).to(tl.int32) << 20).to(tl.uint32, bitcast=True) & 0x87F00000
-    value = bits.to(tl.float32, bitcast=True) * 2.0**120
-    return tl.where(tl.abs(value) == 480.0, float("nan"), value)
+    """sm_80 has no instruction for this."""
+    SIGN: tl.constexpr = 1 << 31
+    MAGNITUDE: tl.constexpr = 0x7F << 20  # with its three bits of mantissa at the top of float32's 23
+    sign_extended = byte.to(tl.int8, bitcast=True).to(tl.int32)
+    bits = (sign_extended << 20).to(tl.uint32, bitcast=True) & (SIGN | MAGNITUDE)
+    value = bits.to(tl.float32, bitcast=True) * 2.0 ** (127 - 7)
+    return tl.where(tl.abs(value) == 480.0, float("nan"), value)  # the code after the largest value, 448
 
 
 @triton.jit
 def _e5m2(byte: tl.tensor) -> tl.tensor:
+    """It is the upper half of a float16."""
     return (byte.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
 def _e2m1(nibble: tl.tensor) -> tl.tensor:
-    return ((nibble & 8) << 28 | (nibble & 7) << 22).to(tl.float32, bitcast=True) * 2.0**126
+    sign = (nibble & 0b1000) << 28
+    magnitude = (nibble & 0b0111) << 22  # with its one bit of mantissa at the top of float32's 23
+    return (sign | magnitude).to(tl.float32, bitcast=True) * 2.0 ** (127 - 1)
+
+
+@triton.jit
+def _e8m0(byte: tl.tensor) -> tl.tensor:
+    """It is the exponent field of a float32, except at its two ends."""
+    SMALLEST: tl.constexpr = 1 << 22  # byte 0 means 2^-127, which is subnormal
+    bits = tl.maximum(byte.to(tl.int32) << 23, SMALLEST)
+    return tl.where(byte == 0xFF, float("nan"), bits.to(tl.float32, bitcast=True))
+
+
+# What the three kinds of tile share.
 
 
 @triton.jit
 def _scale(stored: tl.tensor, global_scale: tl.tensor, batch: tl.tensor, DIVIDES: tl.constexpr) -> tl.tensor:
+    """A stored scale as float32, with any global scale applied. E4M3 scales arrive as int8, and E8M0 as uint8."""
     if stored.dtype == tl.int8:
         scale = _e4m3(stored)
     elif stored.dtype == tl.uint8:
-        power = tl.maximum(stored.to(tl.int32) << 23, 1 << 22)  # 2^-127 is subnormal
-        scale = tl.where(stored == 255, float("nan"), power.to(tl.float32, bitcast=True))
+        scale = _e8m0(stored)
     else:
         scale = widened(stored)
     if global_scale is not None:
@@ -45,6 +77,7 @@ def _scale(stored: tl.tensor, global_scale: tl.tensor, batch: tl.tensor, DIVIDES
 
 @triton.jit
 def _block_of(index: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """`index // BLOCK`, where a BLOCK of 0 holds everything. Unsigned division takes fewer instructions."""
     return (index.to(tl.uint32) // BLOCK).to(tl.int32) if BLOCK else index * 0
 
 
@@ -52,11 +85,64 @@ def _block_of(index: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 def scaled_by_column(
     values: tl.tensor, column_scales: tl.tensor, batch: tl.tensor, k: tl.tensor, K: tl.tensor, DIVIDE: tl.constexpr
 ) -> tl.tensor:
-    """The last step for any tile, if the weight has a scale for each input. `k` counts from 0."""
+    """The last step for any tile, if the weight has a scale for each column. `k` counts from 0."""
     if column_scales is not None:
         factor = widened(tl.load(column_scales + batch * K + k, k < K, other=1.0))
         values = tl.div_rn(values, factor) if DIVIDE else values * factor
     return values
+
+
+# Codes that lie as the output does: FP8, FP4, and compressed-tensors' and ModelOpt's integers.
+
+
+@triton.jit
+def _values_in_rows(
+    codes: tl.tensor, first_row: tl.tensor, n: tl.tensor, run: tl.tensor, n_inside: tl.tensor, pitch: tl.tensor,
+    CODE: tl.constexpr, BITS: tl.constexpr, RUN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The codes of run number `run` in row `first_row + n`, as float32."""
+    if CODE == "int4" or CODE == "e2m1_rows":  # two rows share each byte, and `first_row` is even
+        byte = run * RUN + tl.arange(0, RUN)[None, :]
+        codes += (first_row // 2) * pitch
+        pair = tl.load(codes + byte + (n // 2).to(tl.int64) * pitch, n_inside & (byte < pitch)).to(tl.int32)
+        nibble_start = (n % 2) * 4
+        if CODE == "int4":
+            at_the_top = pair << (28 - nibble_start)  # so that shifting back extends its sign
+            value = (at_the_top >> 28).to(tl.float32)
+        else:
+            value = _e2m1(pair >> nibble_start)
+    else:
+        RUN_BYTES: tl.constexpr = (RUN * BITS) // 8
+        byte = run * RUN_BYTES + tl.arange(0, RUN_BYTES)[None, :]
+        codes += first_row * pitch
+        code = tl.load(codes + byte + n.to(tl.int64) * pitch, n_inside & (byte < pitch))
+        if BITS == 4:
+            code = tl.interleave(code.to(tl.int32) & 0xF, code.to(tl.int32) >> 4)
+        if CODE == "e4m3":
+            value = _e4m3(code)
+        elif CODE == "e5m2":
+            value = _e5m2(code)
+        elif CODE == "e2m1":
+            value = _e2m1(code)
+        elif CODE == "int8":
+            value = code.to(tl.int8, bitcast=True).to(tl.float32)
+        else:
+            MIDDLE: tl.constexpr = 1 << (BITS - 1)
+            value = code.to(tl.int32).to(tl.float32) - MIDDLE
+    return value
+
+
+@triton.jit
+def _packed_zero(
+    zeros: tl.tensor, scale_row: tl.tensor, g: tl.tensor, G: tl.tensor, mask: tl.tensor, BITS: tl.constexpr
+) -> tl.tensor:
+    """A signed zero point, from int32 words [rows in words, G]. It is stored with an offset, as the codes are."""
+    FIELD_MASK: tl.constexpr = (1 << BITS) - 1
+    MIDDLE: tl.constexpr = 1 << (BITS - 1)
+    word_row = _block_of(scale_row, 32 // BITS)
+    word = tl.load(zeros + g + word_row.to(tl.int64) * G, mask)
+    field_start = (scale_row * BITS) & 31
+    return ((word >> field_start) & FIELD_MASK) - MIDDLE
 
 
 @triton.jit
@@ -65,60 +151,44 @@ def rows_tile(
     batch: tl.tensor, n0: tl.tensor, k0: tl.tensor,
     N: tl.tensor, K: tl.tensor, pitch: tl.tensor, scale_rows: tl.tensor, G: tl.tensor, zero_rows: tl.tensor,
     CODE: tl.constexpr, BITS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DIVIDES: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_K: tl.constexpr, RUN: tl.constexpr,
+    TILE_N: tl.constexpr, TILE_K: tl.constexpr, OUT_DTYPE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Codes lie as the output does, `pitch` bytes to a row. A thread decodes RUN values, which fill a 16-byte store.
+    """Codes are bytes, `pitch` to a row. Scales are [scale_rows, G], and packed zero points [zero_rows, G].
 
     The rows that it returns count from `n0`, and the columns from 0.
     """
-    RUN_BYTES: tl.constexpr = RUN if CODE == "int4" else RUN * BITS // 8
-    MIDDLE: tl.constexpr = 1 << (BITS - 1)
-    index = tl.arange(0, TILE_N * TILE_K // RUN)[:, None]
-    n, run = index // (TILE_K // RUN), k0 // RUN + index % (TILE_K // RUN)
+    RUN: tl.constexpr = 128 // OUT_DTYPE.primitive_bitwidth  # the widest store has 128 bits
+    RUNS_ACROSS: tl.constexpr = TILE_K // RUN
+    index = tl.arange(0, TILE_N * RUNS_ACROSS)[:, None]
+    n = index // RUNS_ACROSS
+    run = k0 // RUN + index % RUNS_ACROSS
     k = run * RUN + tl.arange(0, RUN)[None, :]
-    n_inside = n < N - n0
+    n_inside = n < (N - n0)
     inside = n_inside & (k < K)
-
-    byte = run * RUN_BYTES + tl.arange(0, RUN_BYTES)[None, :]
-    if CODE == "int4":  # N and n0 are even
-        codes += ((batch * N + n0) // 2) * pitch
-        code = tl.load(codes + byte + (n // 2).to(tl.int64) * pitch, n_inside & (byte < pitch))
-    else:
-        codes += (batch * N + n0) * pitch
-        code = tl.load(codes + byte + n.to(tl.int64) * pitch, n_inside & (byte < pitch))
-        if BITS == 4:
-            code = tl.interleave(code.to(tl.int32) & 15, code.to(tl.int32) >> 4)
-    if CODE == "int4":  # move the nibble to the top of the word, so that shifting back extends its sign
-        value = ((code.to(tl.int32) << (28 - (n % 2) * 4)) >> 28).to(tl.float32)
-    elif CODE == "e4m3":
-        value = _e4m3(code)
-    elif CODE == "e5m2":
-        value = _e5m2(code)
-    elif CODE == "e2m1":
-        value = _e2m1(code)
-    elif CODE == "int8":
-        value = code.to(tl.int8, bitcast=True).to(tl.float32)
-    else:
-        value = code.to(tl.int32).to(tl.float32) - MIDDLE
+    value = _values_in_rows(codes, batch * N + n0, n, run, n_inside, pitch, CODE, BITS, RUN)
 
     if groups is not None:
-        g, wanted = tl.load(groups + batch * K + k, inside), inside
+        g = tl.load(groups + batch * K + k, inside)
+        g_inside = inside
     elif BLOCK_K % RUN:
-        g, wanted = _block_of(k, BLOCK_K), inside
+        g = _block_of(k, BLOCK_K)
+        g_inside = inside
     else:  # one scale serves the whole run
-        g, wanted = _block_of(run, BLOCK_K // RUN), n_inside & (run * RUN < K)
+        g = _block_of(run, BLOCK_K // RUN)
+        g_inside = n_inside & (run * RUN < K)
     scale_row = _block_of(n0 + n, BLOCK_N)
-    cell = batch * scale_rows * G + g + scale_row.to(tl.int64) * G
+    scale_index = batch * scale_rows * G + g + scale_row.to(tl.int64) * G
     if zeros is not None:
-        if zeros.dtype.element_ty == tl.int8:
-            zero = tl.load(zeros + cell, wanted)
+        if zeros.dtype.element_ty == tl.int8:  # they lie as the scales do
+            zero = tl.load(zeros + scale_index, g_inside)
         else:
-            zero_row = _block_of(scale_row, 32 // BITS)
-            word = tl.load(zeros + batch * zero_rows * G + g + zero_row.to(tl.int64) * G, wanted)
-            zero = ((word >> (scale_row * BITS & 31)) & (2 * MIDDLE - 1)) - MIDDLE
+            zero = _packed_zero(zeros + batch * zero_rows * G, scale_row, g, G, g_inside, BITS)
         value -= zero.to(tl.float32)
-    value *= _scale(tl.load(scales + cell, wanted), global_scale, batch, DIVIDES)
+    value *= _scale(tl.load(scales + scale_index, g_inside), global_scale, batch, DIVIDES)
     return value, n, k, inside
+
+
+# Codes whose blocks run on from one row into the next: bitsandbytes.
 
 
 @triton.jit
@@ -126,12 +196,13 @@ def _flat_scale(
     scales: tl.tensor, scale_codebook: tl.tensor, scale_scales: tl.tensor, scale_offset: tl.tensor,
     batch: tl.tensor, blocks: tl.tensor, block: tl.tensor, mask: tl.tensor, NESTED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The scale of `block`, in a matrix that has `blocks` of them."""
+    """The scale of `block`, in a matrix that has `blocks` of them. NESTED of those share a scale of their own."""
     stored = tl.load(scales + batch * blocks + block, mask, other=0)
     if NESTED:
-        entry = tl.load(scale_codebook + batch * 256 + stored.to(tl.int32))
-        factor = tl.load(scale_scales + batch * ((blocks + NESTED - 1) // NESTED) + block // NESTED, mask)
-        scale = entry * factor + tl.load(scale_offset + batch)
+        entry = tl.load(scale_codebook + batch * _SCALE_CODEBOOK_SIZE + stored.to(tl.int32))
+        outer_blocks = (blocks + NESTED - 1) // NESTED
+        outer_scale = tl.load(scale_scales + batch * outer_blocks + block // NESTED, mask)
+        scale = entry * outer_scale + tl.load(scale_offset + batch)
     else:
         scale = stored
     return scale
@@ -142,57 +213,69 @@ def flat_tile(
     codes: tl.tensor, scales: tl.tensor, codebook: tl.tensor,
     scale_codebook: tl.tensor, scale_scales: tl.tensor, scale_offset: tl.tensor,
     batch: tl.tensor, n0: tl.tensor, k0: tl.tensor, N: tl.tensor, K: tl.tensor,
-    BLOCK: tl.constexpr, NESTED: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, RUN: tl.constexpr,
+    BLOCK: tl.constexpr, NESTED: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, OUT_DTYPE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Nibbles index a codebook, and blocks run on from one row into the next. K is even, and BLOCK at least RUN.
+    """Nibbles index a codebook, with the high one first. K is even, and BLOCK is at least RUN.
 
     The rows that it returns count from `n0`, and the columns from 0.
     """
-    index = tl.arange(0, TILE_N * TILE_K // RUN)[:, None]
-    n = index // (TILE_K // RUN)
-    start = k0 + (index % (TILE_K // RUN)) * RUN
-    lane = tl.arange(0, RUN)[None, :]
-    n_inside = n < N - n0
-    run_inside = n_inside & (start < K)
+    RUN: tl.constexpr = 128 // OUT_DTYPE.primitive_bitwidth  # the widest store has 128 bits
+    RUNS_ACROSS: tl.constexpr = TILE_K // RUN
+    index = tl.arange(0, TILE_N * RUNS_ACROSS)[:, None]
+    n = index // RUNS_ACROSS
+    run_start = k0 + (index % RUNS_ACROSS) * RUN
+    in_run = tl.arange(0, RUN)[None, :]
+    n_inside = n < (N - n0)
+    run_inside = n_inside & (run_start < K)
 
     pitch = K // 2
-    byte = start // 2 + tl.arange(0, RUN // 2)[None, :]
+    byte = run_start // 2 + tl.arange(0, RUN // 2)[None, :]
     codes += (batch * N + n0) * pitch
     pair = tl.load(codes + byte + n.to(tl.int64) * pitch, n_inside & (byte < pitch), other=0).to(tl.int32)
-    value = tl.load(codebook + batch * 16 + tl.interleave(pair >> 4, pair & 15))
+    value = tl.load(codebook + batch * _CODEBOOK_SIZE + tl.interleave(pair >> 4, pair & 0xF))
 
     # A run begins in one block, and may end in the next.
-    position = ((n0 + n).to(tl.int64) * K + start).to(tl.uint64)
-    block = (position // BLOCK).to(tl.int64)
-    left = BLOCK - (position % BLOCK).to(tl.int32)
+    flat_start = ((n0 + n).to(tl.int64) * K + run_start).to(tl.uint64)
+    block = (flat_start // BLOCK).to(tl.int64)
+    left_in_block = BLOCK - (flat_start % BLOCK).to(tl.int32)
     blocks = (tl.cast(N, tl.int64) * K + BLOCK - 1) // BLOCK
-    crosses = run_inside & (left < RUN) & (block + 1 < blocks)
+    crosses = run_inside & (left_in_block < RUN) & (block + 1 < blocks)
     first = _flat_scale(scales, scale_codebook, scale_scales, scale_offset, batch, blocks, block, run_inside, NESTED)
     second = _flat_scale(scales, scale_codebook, scale_scales, scale_offset, batch, blocks, block + 1, crosses, NESTED)
-    k = start + lane
-    return value * tl.where(lane < left, first, second), n, k, n_inside & (k < K)
+    scale = tl.where(in_run < left_in_block, first, second)
+    k = run_start + in_run
+    return value * scale, n, k, n_inside & (k < K)
+
+
+# Codes that lie across the output: AWQ and GPTQ.
 
 
 @triton.jit
-def _words(fields: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+def _words_for(fields: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """How many 32-bit words hold so many fields."""
     return ((tl.cast(fields, tl.int64) * BITS + 31) >> 5).to(tl.int32)
 
 
 @triton.jit
-def _runs(
-    words: tl.tensor, step: tl.tensor, count: tl.tensor, run: tl.tensor, mask: tl.tensor,
+def _load_runs(
+    words: tl.tensor, stride: tl.tensor, count: tl.tensor, run: tl.tensor, mask: tl.tensor,
     BITS: tl.constexpr, RUN: tl.constexpr, ADD: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Load runs of RUN fields, each moved to bit 0, from `count` words that lie `step` apart. Words gain ADD first."""
-    byte = run * (RUN * BITS // 8)
-    word = run if RUN * BITS == 32 else byte >> 2  # the shift would hide from the compiler that words are adjacent
-    words += word.to(tl.int64) * step
+    """The RUN fields of each `run`, moved down to bit 0, from `count` words that lie `stride` apart.
+
+    Each word gains ADD first.
+    """
+    RUN_BITS: tl.constexpr = RUN * BITS
+    byte = run * (RUN_BITS // 8)
+    word = run if RUN_BITS == 32 else (byte >> 2)  # the shift would hide from the compiler that words are adjacent
+    words += word.to(tl.int64) * stride
     bits = (tl.load(words, mask & (word < count)) + ADD).to(tl.uint32, bitcast=True)
     if BITS == 3:  # a run may end in the next word
-        rest = tl.load(words + step, mask & (word + 1 < count))
-        bits = rest.to(tl.int64) << 32 | bits.to(tl.int64)
-    if RUN * BITS < 32:
-        bits >>= ((byte & 3) * 8).to(bits.dtype)
+        next_word = tl.load(words + stride, mask & (word + 1 < count))
+        bits = (next_word.to(tl.int64) << 32) | bits.to(tl.int64)
+    if RUN_BITS < 32:
+        byte_in_word = byte & 3
+        bits >>= (byte_in_word * 8).to(bits.dtype)
     return bits.to(tl.int32)
 
 
@@ -203,50 +286,59 @@ def columns_tile(
     AWQ: tl.constexpr, BITS: tl.constexpr, BLOCK_K: tl.constexpr, MINUS_ONE: tl.constexpr, DIVIDES: tl.constexpr,
     TILE_N: tl.constexpr, TILE_K: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Every part runs along the outputs. A tile is loaded that way round, and the compiler transposes it to store.
+    """Codes are int32 words: AWQ's [K, N in words], or GPTQ's [K in words, N]. Scales are [G, N].
 
-    Each input's scales and zeros are then adjacent, so loads stay wide in whatever order the groups come. The rows
-    that it returns count from `n0`, and the columns from `k0`.
+    The tile is loaded that way round, as [TILE_K, TILE_N], and the compiler transposes it to store. The scales and
+    zero points for each `k` are then adjacent, so loads stay wide in whatever order the groups come.
+
+    The rows that it returns count from `n0`, and the columns from `k0`.
     """
-    RUN: tl.constexpr = 4 if BITS == 8 else 8
-    MASK: tl.constexpr = (1 << BITS) - 1
-    n, k = tl.arange(0, TILE_N)[None, :], tl.arange(0, TILE_K)[:, None]
-    n_inside, k_inside = n < N - n0, k < K - k0
+    RUN: tl.constexpr = 4 if BITS == 8 else 8  # whole bytes, and at most a word
+    FIELD_MASK: tl.constexpr = (1 << BITS) - 1
+    n = tl.arange(0, TILE_N)[None, :]
+    k = tl.arange(0, TILE_K)[:, None]
+    n_inside = n < (N - n0)
+    k_inside = k < (K - k0)
     n_run = n0 // RUN + tl.arange(0, TILE_N // RUN)[None, :]
-    n_words = _words(N, BITS)
-    field = tl.arange(0, RUN)
-    shift = (field // 2 + field % 2 * 4) * 4 if AWQ else field * BITS  # AWQ's nibbles hold 0, 2, 4, 6, 1, 3, 5, 7
+    n_words = _words_for(N, BITS)
 
+    in_run = tl.arange(0, RUN)
     if AWQ:
+        nibble = (in_run // 2) + (in_run % 2) * 4  # a word's nibbles hold rows 0, 2, 4, 6, 1, 3, 5, 7
+        field_start = nibble * 4
         codes += (batch * K + k0) * n_words
-        code = _runs(codes + k.to(tl.int64) * n_words, 1, n_words, n_run, k_inside, BITS, RUN, 0)
-        code = code[:, :, None] >> shift[None, None, :]
+        runs = _load_runs(codes + k.to(tl.int64) * n_words, 1, n_words, n_run, k_inside, BITS, RUN, 0)
+        fields = runs[:, :, None] >> field_start[None, None, :]
     else:
+        field_start = in_run * BITS
         k_run = k0 // RUN + tl.arange(0, TILE_K // RUN)[:, None]
-        k_words = _words(K, BITS)
+        k_words = _words_for(K, BITS)
         codes += batch * k_words * N + n0
-        code = _runs(codes + n, N, k_words, k_run, n_inside, BITS, RUN, 0)
-        code = code[:, None, :] >> shift[None, :, None]
-    code = tl.reshape(code & MASK, TILE_K, TILE_N)
+        runs = _load_runs(codes + n, N, k_words, k_run, n_inside, BITS, RUN, 0)
+        fields = runs[:, None, :] >> field_start[None, :, None]
+    code = tl.reshape(fields & FIELD_MASK, TILE_K, TILE_N)
 
-    # Inputs past the edge get a group that exists, which spares the next loads a mask.
+    # Columns past the edge get a group that exists, which spares the next loads a mask.
     if groups is not None:
         g = tl.load(groups + (batch * K + k0) + k, k_inside, other=0)
     elif BLOCK_K % TILE_K:
         g = _block_of(tl.minimum(k0 + k, K - 1), BLOCK_K)
     else:  # one group serves the whole tile
         g = _block_of(k0 + tl.zeros((1, 1), tl.int32), BLOCK_K)
+
     if zeros is not None:
         # GPTQ v1 took 1 from every field by one subtraction on the whole word, so borrows cross fields. Not at 3 bits.
-        ONES: tl.constexpr = 0xFFFFFFFF // MASK if MINUS_ONE and BITS != 3 else 0
+        ONE_IN_EACH_FIELD: tl.constexpr = 0xFFFFFFFF // FIELD_MASK
+        ADD: tl.constexpr = ONE_IN_EACH_FIELD if (MINUS_ONE and BITS != 3) else 0
         zeros += batch * G * n_words
-        zero = _runs(zeros + g.to(tl.int64) * n_words, 1, n_words, n_run, True, BITS, RUN, ONES)
-        zero = zero[:, :, None] >> shift[None, None, :]
+        zero_runs = _load_runs(zeros + g.to(tl.int64) * n_words, 1, n_words, n_run, True, BITS, RUN, ADD)
+        zero_fields = zero_runs[:, :, None] >> field_start[None, None, :]
         if MINUS_ONE and BITS == 3:
-            zero += 1
-        zero = tl.reshape(zero & MASK, g.shape[0], TILE_N)
+            zero_fields += 1
+        zero = tl.reshape(zero_fields & FIELD_MASK, g.shape[0], TILE_N)
     else:
         zero = 1 << (BITS - 1)
+
     scales += batch * G * N + n0
     scale = _scale(tl.load(scales + n + g.to(tl.int64) * N, n_inside), global_scale, batch, DIVIDES)
     return (code - zero).to(tl.float32) * scale, n, k, n_inside & k_inside

@@ -9,54 +9,81 @@ from typing import Literal, NamedTuple
 class Scheme(NamedTuple):
     """The arithmetic of a scaled weight: W[n, k] = (code - zero) * scale, in float32, rounded once.
 
-    A global scale multiplies the scale first, and a scale for each column multiplies the result last. The codes:
+    The weight is [N, K], and has G scales in each row. A global scale multiplies the scale first, and a scale for each
+    column multiplies the result last.
 
-        uint         bit fields of int32 words. With no zero points, zero is 2^(bits-1).
-        int8, e4m3, e5m2
-        e2m1         two columns to a byte, the even one low
-        int4         two rows to a byte, the even one low, in two's complement
-        table        two columns to a byte, the even one high, that index a codebook. A block runs on into the next row.
+    `code` says what the stored codes are:
+
+        uint         Bit fields of int32 words. Without zero points, zero is 2^(bits - 1).
+        int8         One signed byte each.
+        e4m3, e5m2   One FP8 value each.
+        e2m1         FP4. Two columns share a byte, with the even one in the low nibble.
+        e2m1_rows    FP4. Two rows share a byte, with the even one in the low nibble.
+        int4         Two's complement. Two rows share a byte, with the even one in the low nibble.
+        table        Indices into a codebook. Two columns share a byte, with the even one in the high nibble. The
+                     matrix is cut into blocks as if it were flat, so a block runs on into the next row.
+
+    `packing` says which way round the parts are stored:
+
+        rows         codes [N, K packed], scales [N, G]
+        awq          codes [K, N packed], scales [G, N]
+        gptq         codes [K packed, N], scales [G, N]
     """
 
     code: str
     bits: int
-    packing: str  # "rows": codes [N, K packed], scales [N, G]; "awq": [K, N packed], "gptq": [K packed, N], both [G, N]
-    block: tuple[int, int]  # the outputs and inputs that share a scale; 0 means all of them
-    zeros_minus_one: bool = False  # GPTQ v1
-    global_divides: bool = False
-    zeros_check: str = ""  # what GPTQ zero points are screened for: "mislabelled" or "wrapped"
-    columns_divide: bool = False
+    packing: str
+    block: tuple[int, int]  # the rows and columns that share a scale; 0 means all of them
+    zeros_minus_one: bool = False  # GPTQ v1 stores each zero point less one
+    global_divides: bool = False  # the global scale divides, and does not multiply
+    zeros_check: str = ""  # the damage that GPTQ's zero points are checked for: "mislabelled" or "wrapped"
+    columns_divide: bool = False  # the scale of each column divides, and does not multiply
     nested_block: int = 0  # if set, the scales are table codes too, and so many of them share a scale of their own
+
+    @property
+    def pairs_rows(self) -> bool:
+        """Whether two rows share each byte, so that the codes are [N / 2, K]."""
+        return self.code in ("int4", "e2m1_rows")
 
 
 class Span(NamedTuple):
-    """Along `dim` of a part, `indices` stored entries serve `values` rows or columns of the weight."""
+    """How a part follows a weight's rows or columns: along its `dim`, `indices` entries serve `values` of them.
+
+    For example, scales [N, K / 128] follow the columns as `Span(dim=1, values=128)`.
+    """
 
     dim: int
     values: int = 1
     indices: int = 1
 
     def entries(self, values: int) -> int:
-        """How many stored entries serve that many rows or columns."""
-        return -(-values * self.indices // self.values)
+        """How many stored entries serve that many rows or columns, rounded up."""
+        return (values * self.indices + self.values - 1) // self.values
 
 
 class Part(NamedTuple):
     """One stored tensor of a scaled weight. The parts of a QuantTensor are in memory, and need only role and name.
 
-    The roles are "codes", "scales", "zeros", "groups", "global_scale", "column_scales" and "codebook". A nested scale
-    is `scale_codebook[scales] * scale_scales + scale_offset`.
+    The roles are:
+
+        codes, scales, zeros   The three terms of a `Scheme`.
+        groups                 For each column, the number of its scale and zero point, where those are out of order.
+        global_scale           One factor for the whole matrix.
+        column_scales          A factor for each column.
+        codebook               The 16 values of table codes.
+        scale_codebook, scale_scales, scale_offset
+                               A nested scale is `scale_codebook[scales] * scale_scales + scale_offset`.
     """
 
     role: str
     name: str  # the last segment of its stored name
     format: str = ""  # a key of DENSE
     rows: Span | None = None  # None if all rows share it
-    columns: Span | None = None
+    columns: Span | None = None  # None if all columns share it
 
 
 class Format(NamedTuple):
-    """A way to store values. Users see only its name."""
+    """A way to store values. Users see only its name. A comment below names the kind that a field is for."""
 
     name: str
     kind: Literal["dense", "blocks", "scaled", "mixed", "unknown"]  # an unknown one can be listed but not read
@@ -78,48 +105,55 @@ class Format(NamedTuple):
 
 
 def scaled_format(name: str, scheme: Scheme, parts: Iterable[Part]) -> Format:
+    """The format of a weight that is stored as several tensors. Its codes come first in `parts`."""
     return Format(name, "scaled", scheme=scheme, parts=tuple(parts))
 
 
 def mixed_format(formats: Iterable[Format]) -> Format:
-    """The format of a tensor that is joined from pieces of these."""
-    members = frozenset(member for format in formats for member in format.ingredients)
+    """The format of a tensor that is joined from pieces in these formats."""
+    members: set[Format] = set()
+    for format in formats:
+        members |= format.ingredients
     if len(members) == 1:
-        return next(iter(members))
+        return members.pop()
     name = "+".join(sorted({member.name for member in members}))
-    return Format(name, "mixed", members=members)
+    return Format(name, "mixed", members=frozenset(members))
 
 
 def unknown_format(name: str, elements: int, nbytes: int) -> Format:
     """Nothing is known but the size of one tensor, so all of it counts as one block."""
-    return Format(name, "unknown", max(elements, 1), nbytes)
+    return Format(name, "unknown", block=max(elements, 1), block_bytes=nbytes)
 
 
-_DTYPES_BY_SIZE = {
-    1: {
-        "BOOL": "bool",
-        "U8": "uint8",
-        "I8": "int8",
-        "F8_E4M3": "float8_e4m3fn",
-        "F8_E5M2": "float8_e5m2",
-        "F8_E4M3FNUZ": "float8_e4m3fnuz",
-        "F8_E5M2FNUZ": "float8_e5m2fnuz",
-        "F8_E8M0": "float8_e8m0fnu",
-        "F4": "float4_e2m1fn_x2",  # torch counts the pair as one element
-    },
-    2: {"U16": "uint16", "I16": "int16", "F16": "float16", "BF16": "bfloat16"},
-    4: {"U32": "uint32", "I32": "int32", "F32": "float32"},
-    8: {"U64": "uint64", "I64": "int64", "F64": "float64", "C64": "complex64"},
-}
-DENSE = {
-    name: Format(name, "dense", block_bytes=size, dtype=dtype)
-    for size, names in _DTYPES_BY_SIZE.items()
-    for name, dtype in names.items()
-}
+# safetensors' name, torch's name, and the bytes of one element.
+_DTYPES = (
+    ("BOOL", "bool", 1),
+    ("U8", "uint8", 1),
+    ("I8", "int8", 1),
+    ("F8_E4M3", "float8_e4m3fn", 1),
+    ("F8_E5M2", "float8_e5m2", 1),
+    ("F8_E4M3FNUZ", "float8_e4m3fnuz", 1),
+    ("F8_E5M2FNUZ", "float8_e5m2fnuz", 1),
+    ("F8_E8M0", "float8_e8m0fnu", 1),
+    ("F4", "float4_e2m1fn_x2", 1),  # torch counts the pair as one element
+    ("U16", "uint16", 2),
+    ("I16", "int16", 2),
+    ("F16", "float16", 2),
+    ("BF16", "bfloat16", 2),
+    ("U32", "uint32", 4),
+    ("I32", "int32", 4),
+    ("F32", "float32", 4),
+    ("U64", "uint64", 8),
+    ("I64", "int64", 8),
+    ("F64", "float64", 8),
+    ("C64", "complex64", 8),
+)
+DENSE = {name: Format(name, "dense", block_bytes=size, dtype=dtype) for name, dtype, size in _DTYPES}
+# The dtypes in which a weight needs no scale.
 WIDE_FLOATS = ("F16", "BF16", "F32", "F64")
 
-# By ggml's type id. Importing these from `gguf` would pull in NumPy and triple the time of `gpuload inspect`,
-# so a test holds them to that package instead.
+# By ggml's type id. The two numbers are a block's values and its bytes. Importing these from `gguf` would pull in NumPy
+# and triple the time of `gpuload inspect`, so a test holds them to that package instead.
 GGUF_TYPES = {
     0: DENSE["F32"],
     1: DENSE["F16"],

@@ -19,6 +19,18 @@ CASES = {
         "experts.down_proj": ((2, 6, 4), 2, False),
     },
     "transposed experts": {"experts.gate_up_proj": ((2, 6, 8), 2, True), "experts.down_proj": ((2, 4, 6), 1, False)},
+    "fp4 experts": {
+        "experts.gate_up_proj": ((2, 8, 6), 1, True),
+        "experts.gate_up_proj_weight_scale": ((2, 8, 1), 1, True),
+        "experts.down_proj": ((2, 12, 2), 2, False),
+    },
+    "modelopt experts": {
+        "experts.gate_up_proj": ((2, 6, 8), 2, True),
+        "experts.gate_up_proj_weight_scale": ((2, 8), 1, True),
+        "experts.down_proj": ((2, 4, 6), 1, False),
+    },
+    "modelopt blocks": {"gate_up_proj.weight_scale": ((4, 1, 2, 1), 0, True)},
+    "bitsandbytes": {"gate_up_proj.weight": ((256, 1), 0, True), "gate_up_proj.weight.absmax": ((8,), 0, True)},
     "gpt-oss": {
         "experts.gate_up_proj": ((2, 6, 8), 2, False),
         "experts.gate_up_proj_bias": ((2, 8), 1, False),

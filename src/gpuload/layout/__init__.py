@@ -1,1 +1,5 @@
-"""Names, architectures, experts and quantized groups: functions between lazy tensors."""
+"""Names, architectures, experts and quantized weights: functions between lazy tensors."""
+
+from gpuload.lazy import LazyTensor
+
+Tensors = dict[str, LazyTensor]  # by name

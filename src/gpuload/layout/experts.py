@@ -1,49 +1,74 @@
-"""The three layouts of a mixture of experts: stacked, fused and separate."""
+"""The three layouts of a mixture of experts. For E experts with H inputs and I hidden units:
+
+separate   experts.<number>.up_proj.weight   [I, H]
+stacked    experts.up_proj.weight            [E, I, H]
+fused      experts.gate_up_proj              [E, 2 * I, H], with gate before up
+"""
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuload import lazy
 from gpuload.errors import listing
-from gpuload.layout import gate_up
+from gpuload.layout import Tensors, gate_up
 from gpuload.lazy import LazyTensor
 
-Tensors = dict[str, LazyTensor]
+_Entry = tuple[str, LazyTensor]  # a name and its tensor
+
+
+class _Projections(NamedTuple):
+    """The names of an expert's three matrices."""
+
+    gate: str
+    up: str
+    down: str
+
 
 NUMBERED = re.compile(r"(?P<experts>(?:.*\.)?experts)\.(?P<number>0|[1-9][0-9]{0,8})\.(?P<rest>.+)", re.DOTALL)
-_STACKED = re.compile(r"((?:.*\.)?experts)\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.(.+)")
-_PROJECTIONS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+_STACKED = re.compile(
+    r"(?P<experts>(?:.*\.)?experts)\.(?P<projection>gate_proj|up_proj|down_proj|w1|w2|w3)\.(?P<attribute>.+)"
+)
+_LLAMA_NAMES = _Projections(gate="gate_proj", up="up_proj", down="down_proj")
+_MIXTRAL_NAMES = _Projections(gate="w1", up="w3", down="w2")
+_FUSED_SUFFIXES = {"weight": "", "bias": "_bias"}
 _COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+_MOST_LISTED = 20  # of the missing experts, in a message
 
 
 def configured_count(settings: Mapping[str, Any]) -> int:
     """How many experts a layer has by config.json, or 0 if that does not say."""
-    return next((settings[key] for key in _COUNT_KEYS if type(settings.get(key)) is int), 0)
+    for key in _COUNT_KEYS:
+        count = settings.get(key)
+        if type(count) is int:
+            return count
+    return 0
 
 
 def layout_of(names: Collection[str]) -> str:
     """The layout in which these names hold their experts."""
     if any(NUMBERED.fullmatch(name) for name in names):
         return "separate"
-    return "fused" if any(name.endswith("experts.gate_up_proj") for name in names) else "stacked"
+    if any(name.endswith("experts.gate_up_proj") for name in names):
+        return "fused"
+    return "stacked"
 
 
-def stack_numbered(members: dict[int, LazyTensor], count: int, template: str, way_out: str) -> LazyTensor:
-    if len(members) < count:
-        missing = list(islice((n for n in range(count) if n not in members), 20))
-        first = template.replace("{}", str(missing[0]), 1)
-        cause = (
-            f"{count - len(members)} of {count} experts are missing (numbers {listing(missing, 20)}), such as '{first}'"
-        )
-        raise lazy.blame(members[min(members)], f"{cause}; load every shard, or use {way_out}")
-    return lazy.stack([members[number] for number in range(count)])
+def arranged(tensors: Tensors, layout: str, configured: int = 0) -> Tensors:
+    """The tensors with their experts in `layout`. Stacking raises if a layer has fewer than `configured`.
+
+    Experts that are stored fused stay so.
+    """
+    entries = _separate(tensors) if layout == "separate" else _stacked(tensors, configured)
+    result = gate_up.marked(collected(entries))
+    return collected(_fused(result)) if layout == "fused" else result
 
 
-def collected(entries: Iterator[tuple[str, LazyTensor]]) -> Tensors:
+def collected(entries: Iterable[_Entry]) -> Tensors:
+    """`dict(entries)`, except that two tensors of one name raise."""
     tensors: Tensors = {}
     for name, tensor in entries:
         if tensors.setdefault(name, tensor) is not tensor:
@@ -51,56 +76,87 @@ def collected(entries: Iterator[tuple[str, LazyTensor]]) -> Tensors:
     return tensors
 
 
-def _stacked(tensors: Tensors, configured: int) -> Iterator[tuple[str, LazyTensor]]:
-    groups: dict[tuple[str, str], dict[int, LazyTensor]] = defaultdict(dict)
+def stack_numbered(members: dict[int, LazyTensor], count: int, template: str, way_out: str) -> LazyTensor:
+    """Stack the experts from 0 to `count`, or raise if some are missing.
+
+    For that message, `template` is an expert's name with `{}` for its number, and `way_out` the option to suggest.
+    """
+    if len(members) < count:
+        all_missing = (number for number in range(count) if number not in members)
+        missing = list(islice(all_missing, _MOST_LISTED))  # the count may be a claim of billions
+        example = template.replace("{}", str(missing[0]), 1)
+        numbers = listing(missing, _MOST_LISTED)
+        cause = f"{count - len(members)} of {count} experts are missing (numbers {numbers}), such as '{example}'"
+        raise lazy.blame(members[min(members)], f"{cause}; load every shard, or use {way_out}")
+    return lazy.stack([members[number] for number in range(count)])
+
+
+def _stacked(tensors: Tensors, configured: int) -> Iterator[_Entry]:
+    # By what precedes the number and what follows it, and then by the number.
+    numbered: dict[tuple[str, str], dict[int, LazyTensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
-        if "experts." in name and (match := NUMBERED.fullmatch(name)):
-            groups[match["experts"], match["rest"]][int(match["number"])] = tensor
+        match = NUMBERED.fullmatch(name) if "experts." in name else None  # the plain search is much faster
+        if match:
+            numbered[match["experts"], match["rest"]][int(match["number"])] = tensor
         else:
             yield name, tensor
+
+    # Every tensor of a layer must reach the highest number that any of them has.
     counts: dict[str, int] = defaultdict(lambda: configured)
-    for (prefix, _), members in groups.items():
-        counts[prefix] = max(counts[prefix], max(members) + 1)
-    for (prefix, rest), members in groups.items():
-        stacked = stack_numbered(members, counts[prefix], f"{prefix}.{{}}.{rest}", "experts='separate'")
-        yield f"{prefix}.{rest}", stacked
+    for (experts, _), members in numbered.items():
+        counts[experts] = max(counts[experts], max(members) + 1)
+    for (experts, rest), members in numbered.items():
+        template = f"{experts}.{{}}.{rest}"
+        yield f"{experts}.{rest}", stack_numbered(members, counts[experts], template, "experts='separate'")
 
 
-def _is_stacked(tensors: Tensors, name: str) -> re.Match[str] | None:
+def _match_stacked(tensors: Tensors, name: str) -> re.Match[str] | None:
+    """The parts of the name, if the tensor has one entry for each expert of a stacked weight."""
     match = _STACKED.fullmatch(name)
-    weight = tensors.get(f"{match[1]}.{match[2]}.weight") if match else None
-    return match if weight and len(weight.shape) == 3 and tensors[name].shape[:1] == weight.shape[:1] else None
+    if match is None:
+        return None
+    weight = tensors.get(f"{match['experts']}.{match['projection']}.weight")
+    if weight is None or len(weight.shape) != 3 or tensors[name].shape[:1] != weight.shape[:1]:
+        return None
+    return match
 
 
-def _separate(tensors: Tensors) -> Iterator[tuple[str, LazyTensor]]:
+def _separate(tensors: Tensors) -> Iterator[_Entry]:
     for name, tensor in tensors.items():
-        if (match := _is_stacked(tensors, name)) and 0 not in tensor.shape and tensor.stored_as.kind != "unknown":
-            yield from ((f"{match[1]}.{n}.{match[2]}.{match[3]}", one) for n, one in enumerate(lazy.unbind(tensor)))
-        else:
-            yield name, tensor
-
-
-def _fused(tensors: Tensors) -> Iterator[tuple[str, LazyTensor]]:
-    for name, tensor in tensors.items():
-        match = _is_stacked(tensors, name)
-        if not match or match[3] not in ("weight", "bias"):
+        match = _match_stacked(tensors, name)
+        if match is None or 0 in tensor.shape or tensor.stored_as.kind == "unknown":
             yield name, tensor
             continue
-        prefix, projection, kind = match.groups()
-        gate, up, down = next(trio for trio in _PROJECTIONS if projection in trio)
-        suffix = "_bias" if kind == "bias" else ""
-        if projection == down:
-            yield f"{prefix}.down_proj{suffix}", tensor
+        for number, expert in enumerate(lazy.unbind(tensor)):
+            yield f"{match['experts']}.{number}.{match['projection']}.{match['attribute']}", expert
+
+
+def _fused(tensors: Tensors) -> Iterator[_Entry]:
+    """From the stacked layout."""
+    for name, tensor in tensors.items():
+        match = _match_stacked(tensors, name)
+        if match is None or match["attribute"] not in _FUSED_SUFFIXES:
+            yield name, tensor
             continue
-        other_name = f"{prefix}.{up if projection == gate else gate}.{kind}"
-        other = tensors.get(other_name)
-        if other is None or other.shape != tensor.shape or len(tensor.shape) < 2:
-            cause = f"has shape {list(other.shape)}, not {list(tensor.shape)}" if other else "is missing"
-            raise lazy.blame(tensor, f"it cannot be fused, as '{other_name}' {cause}; use experts='stacked'")
-        if projection == gate:
-            yield f"{prefix}.gate_up_proj{suffix}", replace(lazy.cat([tensor, other], 1), fused_dim=1)
+        experts, projection, attribute = match.groups()
+        names = _LLAMA_NAMES if projection in _LLAMA_NAMES else _MIXTRAL_NAMES
+        suffix = _FUSED_SUFFIXES[attribute]
+        if projection == names.down:
+            yield f"{experts}.down_proj{suffix}", tensor
+        elif projection == names.gate:
+            up = _other_half(tensors, tensor, f"{experts}.{names.up}.{attribute}")
+            yield f"{experts}.gate_up_proj{suffix}", replace(lazy.cat([tensor, up], 1), fused_dim=1)
+        else:  # up goes with its gate, and must not be lost for want of one
+            _other_half(tensors, tensor, f"{experts}.{names.gate}.{attribute}")
 
 
-def arranged(tensors: Tensors, layout: str, configured: int = 0) -> Tensors:
-    result = gate_up.marked(collected(_separate(tensors) if layout == "separate" else _stacked(tensors, configured)))
-    return collected(_fused(result)) if layout == "fused" else result
+def _other_half(tensors: Tensors, half: LazyTensor, name: str) -> LazyTensor:
+    """The tensor of that name, which must be there and have the same shape."""
+    other = tensors.get(name)
+    if other is None:
+        cause = "is missing"
+    elif other.shape != half.shape or len(half.shape) < 2:
+        cause = f"has shape {list(other.shape)}, not {list(half.shape)}"
+    else:
+        return other
+    raise lazy.blame(half, f"it cannot be fused, as '{name}' {cause}; use experts='stacked'")

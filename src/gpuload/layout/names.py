@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Mapping
 
 from gpuload import lazy
+from gpuload.layout import Tensors
 from gpuload.lazy import LazyTensor
 
-Tensors = dict[str, LazyTensor]
-
-_FOUR_H = {r"dense_h_to_4h": "up_proj", r"dense_4h_to_h": "down_proj"}
+_MLP = {r"dense_h_to_4h": "up_proj", r"dense_4h_to_h": "down_proj"}
+# For each model type, patterns for whole segments of a name, and what replaces them. They apply in this order.
 _LLAMA_STYLE = {
     "falcon": {
         r"transformer\.h": "model.layers",
@@ -18,7 +18,7 @@ _LLAMA_STYLE = {
         r"self_attention": "self_attn",
         r"ln_attn": "input_layernorm",
         r"ln_mlp": "post_attention_layernorm",
-        **_FOUR_H,
+        **_MLP,
     },
     "gpt_neox": {
         r"gpt_neox\.layers": "model.layers",
@@ -27,7 +27,7 @@ _LLAMA_STYLE = {
         r"embed_out": "lm_head",
         r"attention\.dense": "self_attn.o_proj",
         r"attention": "self_attn",
-        **_FOUR_H,
+        **_MLP,
     },
     "dbrx": {
         r"transformer\.blocks": "model.layers",
@@ -47,38 +47,50 @@ _MODEL_TYPE_ALIASES = {"gptneox": "gpt_neox", "RefinedWeb": "falcon", "RefinedWe
 
 
 def renamed(tensors: Mapping[str, LazyTensor], function: Callable[[str], str]) -> Tensors:
-    sources: dict[str, str] = {}
-    for name in tensors:
-        new = function(name)
+    """Each tensor under `function(name)`. Two names that collide raise."""
+    old_names: dict[str, str] = {}
+    for old in tensors:
+        new = function(old)
         if not isinstance(new, str):
-            raise TypeError(f"renaming {name!r} gave {new!r}, not a string; to drop tensors, use select()")
-        if sources.setdefault(new, name) != name:
-            raise lazy.blame(tensors[name], f"'{sources[new]}' and '{name}' would both be named '{new}'")
-    return {new: tensors[name] for new, name in sources.items()}
+            raise TypeError(f"renaming {old!r} gave {new!r}, not a string; to drop tensors, use select()")
+        if new in old_names:
+            raise lazy.blame(tensors[old], f"'{old_names[new]}' and '{old}' would both be named '{new}'")
+        old_names[new] = old
+    return {new: tensors[old] for new, old in old_names.items()}
 
 
 def in_llama_style(tensors: Tensors, model_type: str) -> Tensors:
-    table = _LLAMA_STYLE.get(_MODEL_TYPE_ALIASES.get(model_type, model_type), {})
+    """Falcon's, GPT-NeoX's or DBRX's tensors under Llama's names. Those of any other model keep theirs."""
+    model_type = _MODEL_TYPE_ALIASES.get(model_type, model_type)
+    replacements = _LLAMA_STYLE.get(model_type, {})
 
-    def new_name(name: str) -> str:
-        for pattern, replacement in table.items():
-            name = re.sub(rf"(?<![^.]){pattern}(?![^.])", replacement, name)
+    def llama_name(name: str) -> str:
+        for pattern, replacement in replacements.items():
+            whole_segments = rf"(?<![^.]){pattern}(?![^.])"  # with a dot or nothing on each side
+            name = re.sub(whole_segments, replacement, name)
         return name
 
-    result = renamed(tensors, new_name)
-    if model_type == "dbrx":
-        for name, tensor in result.items():
-            layer, is_expert, projection = name.partition("block_sparse_moe.experts.")
-            if is_expert:
-                experts = _unflattened(tensor, result.get(f"{layer}block_sparse_moe.gate.weight"))
-                result[name] = lazy.transpose(experts) if projection.startswith("down") else experts
+    result = renamed(tensors, llama_name)
+    return _with_dbrx_experts_stacked(result) if model_type == "dbrx" else result
+
+
+def _with_dbrx_experts_stacked(tensors: Tensors) -> Tensors:
+    """DBRX stores each projection of all its experts as one [E * I, H], and down the same way round as up."""
+    result = dict(tensors)
+    for name, tensor in tensors.items():
+        layer, is_expert, projection = name.partition("block_sparse_moe.experts.")
+        if not is_expert:
+            continue
+        router = tensors.get(f"{layer}block_sparse_moe.gate.weight")
+        experts = _split_by_expert(tensor, router)
+        result[name] = lazy.transpose(experts) if projection.startswith("down") else experts
     return result
 
 
-def _unflattened(flat: LazyTensor, router: LazyTensor | None) -> LazyTensor:
-    """DBRX's [E*I, H] as [E, I, H]. Its router has a row for each expert."""
+def _split_by_expert(flat: LazyTensor, router: LazyTensor | None) -> LazyTensor:
+    """[E * I, H] as [E, I, H]. The router has a row for each expert."""
     count = router.shape[0] if router and router.shape else 0
     if not count or len(flat.shape) != 2 or 0 in flat.shape or flat.shape[0] % count:
         raise lazy.blame(flat, "its rows do not divide among its router's experts; load all shards, or use names='hf'")
     rows = flat.shape[0] // count
-    return lazy.stack([lazy.narrow(flat, 0, e * rows, (e + 1) * rows) for e in range(count)])
+    return lazy.stack(lazy.split(flat, 0, [rows] * count))

@@ -8,12 +8,17 @@ from gpuload import lazy
 from gpuload.formats import DENSE, SCALED_NVFP4, Format, Part, Scheme, scaled_format
 from gpuload.lazy import Axis, Fixup, LazyTensor, Piece
 
+# How a GGUF's FP8 weight stays packed.
 _SCALED_FP8 = scaled_format(
-    "FP8", Scheme("e4m3", 8, "rows", (0, 0)), [Part("codes", "weight", "F8_E4M3"), Part("scales", "scale", "F32")]
+    "FP8",
+    Scheme(code="e4m3", bits=8, packing="rows", block=(0, 0)),
+    [Part("codes", "weight", "F8_E4M3"), Part("scales", "scale", "F32")],
 )
 
 
 class Packed(NamedTuple):
+    """What a QuantTensor is made from: dense parts by name, which are loaded as any other tensors are."""
+
     format: Format
     parts: dict[str, LazyTensor]
     shape: tuple[int, ...]  # what the parts decode to
@@ -21,142 +26,211 @@ class Packed(NamedTuple):
 
 
 def packed(tensor: LazyTensor) -> Packed | None:
-    """None if the tensor is dense, or if its conversion broke up blocks or mixed formats."""
+    """The tensor's parts. None if it is dense, or if its conversion broke up blocks or mixed formats."""
     if not tensor.pieces:
         return None
     first = tensor.pieces[0]
     if first.fixup and first.fixup.kind == "scale":
-        return _with_scales(tensor)
+        return _pack_gguf_scaled(tensor)
     if first.format.kind not in ("blocks", "scaled"):
         return None
     if any(piece.fixup or piece.format != first.format for piece in tensor.pieces):
         return None
-    pack = _scaled if first.parts else _blocks
-    if first.axes[-1].dim == len(tensor.shape) - 1:
+
+    pack = _pack_scaled if first.parts else _pack_blocks
+    lands_as_stored = first.axes[-1].dim == len(tensor.shape) - 1
+    if lands_as_stored:
         return pack(tensor)
-    upright = lazy.transpose(tensor)
-    found = pack(upright)
-    if found is None or found.shape != upright.shape:
+    as_stored = lazy.transpose(tensor)
+    found = pack(as_stored)
+    if found is None or found.shape != as_stored.shape:
         return None
     return found._replace(transposed=True)
 
 
-def _with_scales(tensor: LazyTensor) -> Packed | None:
-    """GGUF's FP8 and NVFP4 weights. Fused gate and up are two matrices, since each has its own scale."""
-    first = tensor.pieces[0]
-    if len(tensor.shape) < 2 or any(piece.format != first.format or not piece.fixup for piece in tensor.pieces):
-        return None
-    codes: LazyTensor | None = None
-    if first.format.name == "NVFP4":
-        format = SCALED_NVFP4
-        codes = blocks.parts["blocks"] if (blocks := _blocks(_unscaled(tensor, first.format))) else None
-    elif first.format.name == "FP8":
-        format = _SCALED_FP8
-        codes = _unscaled(tensor, DENSE["F8_E4M3"])
-    if codes is None:
-        return None
+# GGUF's block types.
 
+
+def _pack_blocks(tensor: LazyTensor) -> Packed | None:
+    """[..., K] values become one part of [..., bytes of K values]."""
+    format = tensor.pieces[0].format
+    *leading, columns = tensor.shape
+    if columns % format.block or not all(_has_whole_blocks(piece) for piece in tensor.pieces):
+        return None
+    pieces = tuple(_as_bytes(piece) for piece in tensor.pieces)
+    blocks = LazyTensor((*leading, _bytes_of(columns, format)), DENSE["U8"], pieces)
+    return Packed(format, {"blocks": blocks}, tensor.shape)
+
+
+def _bytes_of(values: int, format: Format) -> int:
+    return values // format.block * format.block_bytes
+
+
+def _has_whole_blocks(piece: Piece) -> bool:
+    """Whether each block lands unbroken in a row, at a multiple of its size."""
+    block = piece.format.block
+    last_dim = len(piece.corner) - 1
+    *outer_axes, block_axis = piece.axes
+    if block_axis != Axis(size=block, pitch=0, dim=last_dim) or piece.corner[last_dim] % block:
+        return False
+    return all(axis.step % block == 0 for axis in outer_axes if axis.dim == last_dim and axis.size > 1)
+
+
+def _as_bytes(piece: Piece) -> Piece:
+    """A piece of whole blocks, with its last dimension counted in bytes."""
+    format = piece.format
+    *leading, column = piece.corner
+    last_dim = len(leading)
+    axes = []
+    for axis in piece.axes[:-1]:
+        if axis.dim == last_dim:
+            step = max(_bytes_of(axis.step, format), 1)  # an axis of size 1 may have a step of less than a block
+            axis = axis._replace(step=step)
+        axes.append(axis)
+    axes.append(Axis(size=format.block_bytes, pitch=1, dim=last_dim))
+    return piece._replace(format=DENSE["U8"], axes=tuple(axes), corner=(*leading, _bytes_of(column, format)))
+
+
+# GGUF's FP8 and NVFP4 weights, whose `.scale` is a fix-up of each piece.
+
+
+def _pack_gguf_scaled(tensor: LazyTensor) -> Packed | None:
+    """Codes [..., rows, bytes], and a scale [..., 1] for each matrix."""
+    stored_as = tensor.pieces[0].format
+    if len(tensor.shape) < 2 or any(piece.format != stored_as or not piece.fixup for piece in tensor.pieces):
+        return None
+    if stored_as.name == "FP8":
+        return _with_a_scale_for_each_matrix(tensor, _SCALED_FP8, _without_fixups(tensor, DENSE["F8_E4M3"]))
+    if stored_as.name != "NVFP4":
+        return None
+    unscaled = _pack_blocks(_without_fixups(tensor, stored_as))
+    if unscaled is None:
+        return None
+    return _with_a_scale_for_each_matrix(tensor, SCALED_NVFP4, unscaled.parts["blocks"])
+
+
+def _without_fixups(tensor: LazyTensor, format: Format) -> LazyTensor:
+    pieces = tuple(piece._replace(format=format, fixup=None) for piece in tensor.pieces)
+    return LazyTensor(tensor.shape, format, pieces)
+
+
+def _with_a_scale_for_each_matrix(tensor: LazyTensor, format: Format, codes: LazyTensor) -> Packed | None:
     *batch, rows, columns = tensor.shape
-    for *matrices, height in (*batch, rows), (*batch, 2, rows // 2):
-        if height and rows % height == 0 and (scales := _scale_of_each_matrix(tensor, height)):
-            parts = lazy.reshape(codes, [*matrices, height, codes.shape[-1]]), lazy.reshape(scales, [*matrices, 1])
-            named = {part.name: values for part, values in zip(format.parts, parts, strict=True)}
-            return Packed(format, named, (*matrices, height, columns))
-    return None
-
-
-def _unscaled(tensor: LazyTensor, format: Format) -> LazyTensor:
-    return LazyTensor(tensor.shape, format, tuple(piece._replace(format=format, fixup=None) for piece in tensor.pieces))
+    scales = _scale_of_each_matrix(tensor, rows)
+    if scales is None and rows % 2 == 0:  # fused gate and up are two matrices, since each has its own scale
+        batch.append(2)
+        rows //= 2
+        scales = _scale_of_each_matrix(tensor, rows)
+    if scales is None:
+        return None
+    codes_part, scales_part = format.parts
+    parts = {
+        codes_part.name: lazy.reshape(codes, [*batch, rows, codes.shape[-1]]),
+        scales_part.name: lazy.reshape(scales, [*batch, 1]),
+    }
+    return Packed(format, parts, (*batch, rows, columns))
 
 
 def _scale_of_each_matrix(tensor: LazyTensor, rows: int) -> LazyTensor | None:
-    """Seeing it as matrices of so many rows. None if one of them would have two scales."""
-    fixups: dict[tuple[int, ...], Fixup | None] = {}
+    """The scales, stacked, if the tensor is seen as matrices of so many rows. None if one would have two scales."""
+    if not rows:
+        return None
+    row_dim = len(tensor.shape) - 2
+    fixups: dict[tuple[int, ...], Fixup | None] = {}  # by the index of the matrix
     for piece in tensor.pieces:
-        *leading, own_rows = (lazy.extent_of(piece, dim) for dim in range(len(tensor.shape) - 1))
-        for matrix in itertools.product(*leading, range(own_rows[0] // rows, own_rows[-1] // rows + 1)):
+        batch_ranges = [lazy.extent_of(piece, dim) for dim in range(row_dim)]
+        own_rows = lazy.extent_of(piece, row_dim)
+        matrices_down = range(own_rows[0] // rows, own_rows[-1] // rows + 1)
+        for matrix in itertools.product(*batch_ranges, matrices_down):
             if fixups.setdefault(matrix, piece.fixup) != piece.fixup:
                 return None
-    return lazy.stack([fixup.source for _, fixup in sorted(fixups.items()) if fixup and fixup.source])
+    in_order = [fixups[matrix] for matrix in sorted(fixups)]
+    return lazy.stack([fixup.source for fixup in in_order if fixup and fixup.source])
 
 
-def _blocks(tensor: LazyTensor) -> Packed | None:
-    format = tensor.pieces[0].format
-    last = len(tensor.shape) - 1
-
-    def in_bytes(values: int) -> int:
-        return values // format.block * format.block_bytes
-
-    pieces = []
-    for piece in tensor.pieces:
-        *outer, inside = piece.axes
-        along_rows = [axis.step for axis in outer if axis.dim == last and axis.size > 1]
-        places = [*along_rows, piece.corner[last], tensor.shape[last]]
-        if inside != Axis(format.block, 0, last) or any(place % format.block for place in places):
-            return None
-        axes = [axis._replace(step=in_bytes(axis.step) or 1) if axis.dim == last else axis for axis in outer]
-        axes.append(Axis(format.block_bytes, 1, last))
-        corner = (*piece.corner[:-1], in_bytes(piece.corner[-1]))
-        pieces.append(piece._replace(format=DENSE["U8"], axes=tuple(axes), corner=corner))
-    shape = (*tensor.shape[:-1], in_bytes(tensor.shape[-1]))
-    return Packed(format, {"blocks": LazyTensor(shape, DENSE["U8"], tuple(pieces))}, tensor.shape)
+# Quantized safetensors, whose pieces have parts already.
 
 
-def _scaled(tensor: LazyTensor) -> Packed | None:
-    """A batch of like matrices. Fused gate and up are two of them, so each keeps its own scales and group index."""
-    first = tensor.pieces[0]
-    names = [part.name for part in first.format.parts]
+def _pack_scaled(tensor: LazyTensor) -> Packed | None:
+    """A matrix, or a batch of matrices that are alike."""
     rank = len(tensor.shape)
     if rank > 3:
-        return _stacked([_scaled(row) for row in lazy.unbind(tensor)])
-    if rank == 2 and len(tensor.pieces) == 1 and [axis.dim for axis in first.axes] == [0, 1]:  # a plain matrix
+        return _stack([_pack_scaled(entry) for entry in lazy.unbind(tensor)])
+    first = tensor.pieces[0]
+    is_one_matrix = rank == 2 and len(tensor.pieces) == 1 and [axis.dim for axis in first.axes] == [0, 1]
+    if is_one_matrix:
+        names = [part.name for part in first.format.parts]
         return Packed(first.format, dict(zip(names, first.parts, strict=True)), tensor.shape)
+    return _pack_matrices(tensor)
 
-    rows = first.axes[-2].size
-    columns = tensor.shape[-1]
-    halves: dict[int, list[Piece]] = defaultdict(list)  # by their first row
+
+def _pack_matrices(tensor: LazyTensor) -> Packed | None:
+    """[N, K] or [E, N, K], joined from several stored matrices.
+
+    Fused gate and up are two sections of the rows. Each keeps its own scales and group index, so the parts get a
+    dimension for the sections, and decode to [E, 2, N / 2, K].
+    """
+    first = tensor.pieces[0]
+    rank = len(tensor.shape)
+    *batch, rows, columns = tensor.shape
+    section_rows = first.axes[-2].size
+
+    sections: dict[int, list[Piece]] = defaultdict(list)  # by their first row
     for piece in sorted(tensor.pieces, key=lambda piece: piece.corner):
-        if not _is_upright(piece, rank, rows, columns) or _part_shapes(piece) != _part_shapes(first):
+        if not _lands_unchanged(piece, rank, section_rows, columns) or _part_shapes(piece) != _part_shapes(first):
             return None
-        halves[piece.corner[-2]].append(piece)
-    if len(halves) * rows != tensor.shape[-2]:
+        sections[piece.corner[-2]].append(piece)
+    if len(sections) * section_rows != rows:
         return None
 
     parts = {}
-    for number, name in enumerate(names):
-        batches = [lazy.cat([_by_matrix(piece, number) for piece in half], 0) for half in halves.values()]
-        part = batches[0] if len(halves) == 1 else lazy.stack(batches, 1)
-        parts[name] = part if rank == 3 else lazy.unbind(part)[0]
-    batch = tensor.shape[:-2] if len(halves) == 1 else (*tensor.shape[:-2], len(halves))
-    return Packed(first.format, parts, (*batch, rows, columns))
+    for number, part in enumerate(first.format.parts):
+        by_section = [_joined_part(pieces, number) for pieces in sections.values()]
+        joined = by_section[0] if len(sections) == 1 else lazy.stack(by_section, 1)
+        parts[part.name] = joined if batch else lazy.unbind(joined)[0]
+    if len(sections) > 1:
+        batch.append(len(sections))
+    return Packed(first.format, parts, (*batch, section_rows, columns))
 
 
-def _stacked(rows: list[Packed | None]) -> Packed | None:
-    found = [row for row in rows if row is not None]
-    if len(found) < len(rows) or len({row.shape for row in found}) > 1:
+def _stack(entries: list[Packed | None]) -> Packed | None:
+    """One more leading dimension. None unless all are packed, and alike."""
+    found = [entry for entry in entries if entry is not None]
+    if len(found) < len(entries) or len({entry.shape for entry in found}) > 1:
         return None
-    parts = {name: lazy.stack([row.parts[name] for row in found]) for name in found[0].parts}
-    return Packed(found[0].format, parts, (len(found), *found[0].shape))
+    first = found[0]
+    parts = {}
+    for name in first.parts:
+        parts[name] = lazy.stack([entry.parts[name] for entry in found])
+    return Packed(first.format, parts, (len(found), *first.shape))
 
 
-def _is_upright(piece: Piece, rank: int, rows: int, columns: int) -> bool:
-    """Whether its matrices have this size, and land unchanged one after another."""
-    counting = [(axis.dim, axis.step) for axis in piece.axes[:-2] if axis.size > 1]
-    if counting and (rank != 3 or counting != [(0, 1)]):
+def _lands_unchanged(piece: Piece, rank: int, rows: int, columns: int) -> bool:
+    """Whether the piece's matrices are [rows, columns], and land as they are, one after another."""
+    *batch_axes, row_axis, column_axis = piece.axes
+    if row_axis != Axis(size=rows, pitch=0, dim=rank - 2) or column_axis != Axis(size=columns, pitch=0, dim=rank - 1):
         return False
-    return piece.axes[-2:] == (Axis(rows, 0, rank - 2), Axis(columns, 0, rank - 1))
+    moving = [axis for axis in batch_axes if axis.size > 1]
+    if not moving:
+        return True
+    return rank == 3 and len(moving) == 1 and moving[0].dim == 0 and moving[0].step == 1
 
 
 def _part_shapes(piece: Piece) -> list[tuple[int, ...]]:
-    return [part.shape[len(piece.axes) - 2 :] for part in piece.parts]
+    """The shape of each part, for one matrix."""
+    batch_dims = len(piece.axes) - 2
+    return [part.shape[batch_dims:] for part in piece.parts]
 
 
-def _by_matrix(piece: Piece, number: int) -> LazyTensor:
-    """One of a scaled piece's parts, with exactly one leading dimension that counts matrices."""
-    part = piece.parts[number]
-    leading = len(piece.axes) - 2
-    if not leading:
-        return lazy.stack([part])
-    for _ in range(leading - 1):
-        part = lazy.flatten(part, 0)
-    return part
+def _joined_part(pieces: list[Piece], number: int) -> LazyTensor:
+    """One part of all these pieces, with exactly one leading dimension, which counts their matrices."""
+    batches = []
+    for piece in pieces:
+        part = piece.parts[number]
+        batch_dims = len(piece.axes) - 2
+        if batch_dims == 0:
+            part = lazy.stack([part])
+        for _ in range(batch_dims - 1):
+            part = lazy.flatten(part, 0)
+        batches.append(part)
+    return lazy.cat(batches, 0)

@@ -4,11 +4,14 @@ from typing import NamedTuple
 
 
 class ParsedName(NamedTuple):
+    """What `parse_name` finds. `layer` and `expert` are None where the name has no such number."""
+
     layer: int | None
     expert: int | None
     role: str
 
 
+# For each role, the segments of a name that stand for it.
 _SEGMENTS = {
     "embedding": "embed_tokens token_embd position_embd tok_embeddings wte wpe embed_in embeddings word_embeddings "
     "position_embeddings token_type_embeddings embed_positions token_embedding position_embedding",
@@ -26,37 +29,75 @@ _SEGMENTS = {
     "ffn.down": "down_proj down_proj_bias w2 ffn_down ffn_down_exps ffn_down_shexp dense_4h_to_h fc2",
     "ffn.router": "router shared_expert_gate ffn_gate_inp ffn_gate_inp_shexp",
 }
-_ROLES = {segment: role for role, segments in _SEGMENTS.items() for segment in segments.split()}
-# Segments whose meaning depends on the module around them.
-_WITHIN = {
-    "attention": dict.fromkeys(("dense", "c_proj", "out_proj", "wo", "o", "proj"), "attention.o")
-    | {letter: f"attention.{letter}" for letter in "qkv"},
+# Segments whose meaning depends on the role of the module around them.
+_ROLES_WITHIN = {
+    "attention": {
+        "q": "attention.q",
+        "k": "attention.k",
+        "v": "attention.v",
+        **dict.fromkeys(("o", "wo", "dense", "proj", "c_proj", "out_proj"), "attention.o"),
+    },
     "ffn": {"gate": "ffn.router", "c_proj": "ffn.down", "wo": "ffn.down"},
 }
+# The segments that come before a layer's number, and before an expert's.
 _LAYER_LISTS = {"layers", "layer", "blk", "blocks", "block", "h", "transformer_blocks"}
 _EXPERT_LISTS = {"experts", "ffn_gate", "ffn_up", "ffn_down"}
+_MOST_DIGITS = 9
 
 
-def _is_norm(segment: str) -> bool:
-    words = segment.lower().split("_")
-    return segment != "norm_attn_norm" and any(w == "ln" or w.rstrip("0123456789").endswith("norm") for w in words)
+def _roles_by_segment() -> dict[str, str]:
+    roles: dict[str, str] = {}
+    for role, segments in _SEGMENTS.items():
+        roles |= dict.fromkeys(segments.split(), role)
+    return roles
+
+
+_ROLES = _roles_by_segment()
 
 
 def parse_name(name: str) -> ParsedName:
-    """Read a Hugging Face, llama.cpp or Meta tensor name. `layer` and `expert` are None where it has none."""
-    layer = expert = None
-    role, previous = "output" if name.rpartition(".")[0] == "output" else "other", ""
+    """Read the layer, the expert and the role from a tensor's name.
+
+    Args:
+        name: A name as Hugging Face, llama.cpp or Meta gives it.
+
+    Example:
+        >>> parse_name("model.layers.3.mlp.experts.7.up_proj.weight")
+        ParsedName(layer=3, expert=7, role='ffn.up')
+    """
+    layer = None
+    expert = None
+    # "output" is the head only as a module of its own. Within a layer it means something else.
+    role = "output" if name.rpartition(".")[0] == "output" else "other"
+    previous = ""
     for segment in name.split("."):
-        if segment.isascii() and segment.isdigit() and len(segment) < 10:
-            if previous in _LAYER_LISTS and layer is None:
-                layer = int(segment)
-            elif previous in _EXPERT_LISTS:
-                expert = int(segment)
-        elif _is_norm(segment):
-            role = "norm"
-        elif found := _WITHIN.get(role, {}).get(segment) or _ROLES.get(segment):
-            role = found
-        elif role == "other" and segment.startswith(("attn_", "ffn_")):
-            role = "attention" if segment.startswith("attn_") else "ffn"
+        is_number = segment.isascii() and segment.isdigit() and len(segment) <= _MOST_DIGITS
+        if not is_number:
+            role = _role_after(role, segment)
+        elif previous in _LAYER_LISTS and layer is None:
+            layer = int(segment)
+        elif previous in _EXPERT_LISTS:
+            expert = int(segment)
         previous = segment
     return ParsedName(layer, expert, role)
+
+
+def _role_after(role: str, segment: str) -> str:
+    """The role of a name so far, once one more segment is read."""
+    if _is_norm(segment):
+        return "norm"
+    known = _ROLES_WITHIN.get(role, {}).get(segment) or _ROLES.get(segment)
+    if known:
+        return known
+    if role == "other" and segment.startswith("attn_"):
+        return "attention"
+    if role == "other" and segment.startswith("ffn_"):
+        return "ffn"
+    return role
+
+
+def _is_norm(segment: str) -> bool:
+    if segment == "norm_attn_norm":  # DBRX's module, which holds its attention too
+        return False
+    words = segment.lower().split("_")
+    return any(word == "ln" or word.rstrip("0123456789").endswith("norm") for word in words)

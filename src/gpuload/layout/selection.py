@@ -12,6 +12,8 @@ _BEFORE_WILDCARDS = re.compile(r"[^*?[]*")
 
 
 class Names:
+    """A checkpoint's tensor names, ready to be searched by many patterns."""
+
     def __init__(self, names: Collection[str]) -> None:
         self._names = names
 
@@ -35,11 +37,12 @@ class Names:
         return names
 
     def _matching_glob(self, glob: str) -> list[str]:
-        start = _BEFORE_WILDCARDS.findall(glob)[0]
-        if start == glob:
+        prefix = _BEFORE_WILDCARDS.findall(glob)[0]
+        if prefix == glob:
             return [glob] if glob in self._names else []
-        # Names that begin alike are neighbours when sorted.
-        first = bisect.bisect_left(self._sorted, start)
-        beyond = bisect.bisect_right(self._sorted, start, key=lambda name: name[: len(start)])
+        # Names with the same prefix are neighbours when sorted.
+        start = bisect.bisect_left(self._sorted, prefix)
+        stop = bisect.bisect_right(self._sorted, prefix, key=lambda name: name[: len(prefix)])
         matches = re.compile(fnmatch.translate(glob)).match
-        return [name for name in self._sorted[first:beyond] if name == glob or matches(name)]
+        # A name may itself hold a wildcard, such as "[".
+        return [name for name in self._sorted[start:stop] if name == glob or matches(name)]

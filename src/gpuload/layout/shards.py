@@ -11,11 +11,16 @@ def share(name: str, tensor: LazyTensor, dim: int, rank: int, world_size: int) -
     if not -len(tensor.shape) <= dim < len(tensor.shape):
         raise ValueError(f"{name!r} has shape {list(tensor.shape)}, so no dimension {dim}; narrow the pattern")
     dim %= len(tensor.shape)
-    halves = 2 if dim == tensor.fused_dim else 1
-    size, odd = divmod(tensor.shape[dim], halves)
+    sections = 2 if dim == tensor.fused_dim else 1
+    section_size, odd = divmod(tensor.shape[dim], sections)
     if odd:
         raise lazy.blame(tensor, f"its {tensor.shape[dim]} rows do not halve into gate and up")
-    each = -(-size // world_size)
-    start, stop = min(rank * each, size), min((rank + 1) * each, size)
-    kept = [lazy.narrow(tensor, dim, half * size + start, half * size + stop) for half in range(halves)]
-    return replace(lazy.cat(kept, dim), fused_dim=tensor.fused_dim, _share_of=tensor._share_of or tensor)
+
+    chunk_size = (section_size + world_size - 1) // world_size
+    start = min(rank * chunk_size, section_size)
+    stop = min(start + chunk_size, section_size)
+    chunks = []
+    for section in range(sections):
+        offset = section * section_size
+        chunks.append(lazy.narrow(tensor, dim, offset + start, offset + stop))
+    return replace(lazy.cat(chunks, dim), fused_dim=tensor.fused_dim, _share_of=tensor._share_of or tensor)

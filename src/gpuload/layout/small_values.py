@@ -3,6 +3,7 @@
 from gpuload.readers.source import Contents
 from gpuload.storage.store import PAGE, concurrently
 
+# For each kind of file, how the names of those tensors end.
 _READ_BY_LAYOUT = {
     "safetensors": (".weight_shape", ".weight_g_idx", ".comfy_quant", "bitsandbytes__nf4", "bitsandbytes__fp4"),
     "gguf": (".scale",),
@@ -10,9 +11,9 @@ _READ_BY_LAYOUT = {
 
 
 def prefetch(contents: Contents) -> None:
-    """A remote store keeps the pages of small reads."""
+    """Read one byte of each page that holds such a tensor. A remote store keeps the page for the reads to come."""
     at_once = contents.origin.blob.store.tuning.headers_at_once
-    if at_once == 1:
+    if at_once == 1:  # as for local files, where it would gain nothing
         return
     endings = _READ_BY_LAYOUT[contents.origin.kind]
     wanted = [stored for name, stored in contents.tensors.items() if name.endswith(endings)]

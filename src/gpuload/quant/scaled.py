@@ -1,19 +1,39 @@
-"""The torch twin of `gpuload_kernels.scaled`: W[n, k] = (code - zero) * scale, in float32, rounded once."""
+"""The torch twin of `gpuload_kernels.scaled`: W[n, k] = (code - zero) * scale, in float32, rounded once.
+
+The output is decoded one box at a time, so that the float32 values in between take little memory.
+"""
 
 import math
-from collections.abc import Iterator
 from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpuload.formats import Scheme
 
-# Values decoded at once: few enough for a CPU's cache, or enough to repay a GPU's launches.
-_CPU_CHUNK, _DEVICE_CHUNK = 2**19, 2**21
-_AWQ_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
+# The values in a box: few enough for a CPU's cache, or enough to repay a GPU's launches.
+_CPU_CHUNK = 2**19
+_DEVICE_CHUNK = 2**21
+_WORD_RUN = 32  # after so many fields of any width, the next one starts a word
+_AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's eight rows lies in it
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 _FLOAT8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+
+
+class _Box(NamedTuple):
+    """Some of the output. It is an index into [B, N, K]."""
+
+    matrices: slice
+    rows: slice
+    columns: slice
+
+
+class _Blocks(NamedTuple):
+    """The blocks under some rows or columns."""
+
+    touched: slice
+    of_each: Tensor  # for each row or column, its block, counted from the first of those
 
 
 def decode_scaled(
@@ -27,7 +47,7 @@ def decode_scaled(
     column_scales: Tensor | None = None,
     **tables: Tensor,
 ) -> None:
-    """Decode into `out`, [B, N, K].
+    """Decode into `out`, [B, N, K]. The other arguments are the parts by role, and `tables` those of table codes.
 
     Every part is contiguous and three-dimensional, with leading B, in its stored dtype and orientation. The caller
     has checked their shapes, and that `groups` is in range.
@@ -35,163 +55,261 @@ def decode_scaled(
     if not out.numel():
         return
     if scheme.code == "table":
-        return _decode_flat(scheme, out, codes, scales, **tables)
-    if scheme.packing != "rows":  # from here on, every part has the outputs on axis 1
-        codes, scales, zeros = codes.mT, scales.mT, None if zeros is None else zeros.mT
+        _decode_flat(scheme, out, codes, scales, **tables)
+        return
+
+    # From here on, every part has the rows on dimension 1, and the columns on dimension 2.
+    if scheme.packing != "rows":
+        codes = codes.mT
+        scales = scales.mT
+        zeros = None if zeros is None else zeros.mT
+    elif scheme.pairs_rows:
+        codes = codes.view(len(out), -1, out.shape[2])
     if scales.dtype == torch.uint8:
         scales = scales.view(torch.float8_e8m0fnu)
-    block_n, block_k = scheme.block
-    middle = 2 ** (scheme.bits - 1) if scheme.code == "uint" else 0
-    boxes = list(_boxes(out, 0 if groups is None else scales.shape[2]))
+    block_rows, block_columns = scheme.block
+
+    boxes = _boxes(out, indexed_groups=0 if groups is None else scales.shape[2])
     # Reused, because on a CPU the page faults of fresh memory cost more than the arithmetic.
     scratch = out.new_empty((2, out[boxes[0]].numel()), dtype=torch.float32)
-    for b, n, k in boxes:
-        box = out[b, n, k]
-        values, spare = (buffer[: box.numel()].view(box.shape) for buffer in scratch)
-        _decode_codes(scheme, codes[b], n, k, values, spare.view(torch.int32))
+    for box in boxes:
+        target = out[box]
+        values, spare = (buffer[: target.numel()].view(target.shape) for buffer in scratch)
+        _decode_codes(scheme, codes[box.matrices], box, values, spare.view(torch.int32))
 
-        rows, row_of = _blocks(n, block_n, out.device)
-        columns, column_of = _blocks(k, block_k, out.device)
-        if groups is not None:
-            columns, column_of = slice(None), groups[b.start, 0, k]
-        scale = scales[b, rows, columns].float()
+        rows = _blocks_under(box.rows, block_rows, out.device)
+        if groups is None:
+            columns = _blocks_under(box.columns, block_columns, out.device)
+        else:
+            columns = _Blocks(touched=slice(None), of_each=groups[box.matrices.start, 0, box.columns])
+        scale = scales[box.matrices, rows.touched, columns.touched].float()
         if global_scale is not None:
-            scale = scale / global_scale[b] if scheme.global_divides else scale * global_scale[b]
-        steps = [(Tensor.mul_, scale)]
+            factor = global_scale[box.matrices]
+            scale = scale / factor if scheme.global_divides else scale * factor
+
+        # Where the blocks are equally wide, broadcasting does the work of a gather, and faster.
+        is_regular = groups is None and (scale.shape[2] == 1 or _is_whole_blocks(box.columns, block_columns))
+        block_of_column = None if is_regular else columns.of_each
+        by_block = values.view(*values.shape[:2], scale.shape[2], -1) if is_regular else values
         if zeros is not None:
-            steps.insert(0, (Tensor.sub_, _signed_zeros(scheme, zeros[b, :, columns], rows) + middle))
-        elif middle:
-            values -= middle
-        # Where blocks are whole, broadcasting does the work of a gather, and faster.
-        whole = groups is None and (scale.shape[2] == 1 or k.start % block_k == k.stop % block_k == 0)
-        for apply, cells in steps:
-            cells = cells.index_select(1, row_of).flatten(0, 1)
-            if whole:
-                apply(values.view(*cells.shape, -1), cells[..., None])
-            else:
-                apply(values.flatten(0, 1), torch.index_select(cells, 1, column_of, out=spare.flatten(0, 1)))
+            zero = _zero_points(scheme, zeros[box.matrices, :, columns.touched], rows.touched)
+            by_block -= _spread(zero, rows.of_each, block_of_column, spare)
+        elif scheme.code == "uint":
+            values -= _middle(scheme)
+        by_block *= _spread(scale, rows.of_each, block_of_column, spare)
+
         if column_scales is not None:
-            factors = column_scales[b, :, k].float()
-            values = values.div_(factors) if scheme.columns_divide else values.mul_(factors)
-        box.copy_(values)
+            factors = column_scales[box.matrices, :, box.columns].float()
+            if scheme.columns_divide:
+                values /= factors
+            else:
+                values *= factors
+        target.copy_(values)
 
 
-def _decode_flat(
-    scheme: Scheme,
-    out: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    codebook: Tensor,
-    scale_codebook: Tensor | None = None,
-    scale_scales: Tensor | None = None,
-    scale_offset: Tensor | None = None,
-) -> None:
-    """Table codes, whose blocks run on from one row into the next."""
-    _, N, K = out.shape
-    _, block = scheme.block
-    whole_blocks = block // math.gcd(block, K)  # so many rows end where a block does
-    chunk = _CPU_CHUNK if out.is_cpu else _DEVICE_CHUNK
-    height = min(N, whole_blocks * max(1, chunk // (whole_blocks * K)))
-    scratch = out.new_empty((-(-height * K // block), block), dtype=torch.float32)
-    for b, first_row in product(range(len(out)), range(0, N, height)):
-        box = out[b, first_row : first_row + height]
-        blocks = slice(first_row * K // block, -(-(first_row + len(box)) * K // block))
-        scale = scales[b, 0, blocks]
-        if scale_codebook is not None and scale_scales is not None and scale_offset is not None:
-            outer_blocks, outer_of = _blocks(blocks, scheme.nested_block, out.device)
-            scale = scale_codebook[b, 0][scale.int()] * scale_scales[b, 0, outer_blocks][outer_of] + scale_offset[b, 0]
-
-        # One lookup gives both values of a byte, as the halves of an int64.
-        pairs = torch.cartesian_prod(codebook[b, 0], codebook[b, 0]).view(torch.int64).view(-1)
-        values = scratch.view(-1)[: box.numel()]
-        stored = codes[b, first_row : first_row + height].view(-1)
-        torch.index_select(pairs, 0, stored.int(), out=values.view(torch.int64))
-        scratch[: len(scale)].mul_(scale[:, None])
-        box.copy_(values.view(box.shape))
+def _chunk(out: Tensor) -> int:
+    return _CPU_CHUNK if out.is_cpu else _DEVICE_CHUNK
 
 
-def _boxes(out: Tensor, indexed_groups: int) -> Iterator[tuple[slice, ...]]:
-    """Cuts fall on multiples of 32, where fields of any width start a word. The first box is the largest.
+def _middle(scheme: Scheme) -> int:
+    """The unsigned code that stands for zero, unless a zero point says otherwise."""
+    return 1 << (scheme.bits - 1)
+
+
+def _slices(size: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def _boxes(out: Tensor, indexed_groups: int) -> list[_Box]:
+    """Cut the output, on multiples of _WORD_RUN. The first box is the largest.
 
     With a group index, a box needs all the groups of its rows, and holds one matrix since each has its own index.
     """
-    _, N, K = out.shape
-    chunk = _CPU_CHUNK if out.is_cpu else _DEVICE_CHUNK
-    width = min(K, chunk // 32)
-    height = min(N, 32 * max(1, chunk // 32 // max(width, indexed_groups, 32)))
-    depth = 1 if indexed_groups else chunk // (max(height, 32) * max(width, 32))
-    axes = zip(out.shape, (depth, height, width), strict=True)
-    return product(*([slice(i, min(i + step, size)) for i in range(0, size, step)] for size, step in axes))
+    B, N, K = out.shape
+    chunk = _chunk(out)
+    width = min(K, chunk // _WORD_RUN)
+    values_per_row = max(width, indexed_groups, _WORD_RUN)
+    runs_of_rows = max(chunk // (_WORD_RUN * values_per_row), 1)
+    height = min(N, runs_of_rows * _WORD_RUN)
+    values_per_matrix = max(height, _WORD_RUN) * max(width, _WORD_RUN)
+    depth = 1 if indexed_groups else chunk // values_per_matrix
+    return [_Box(*index) for index in product(_slices(B, depth), _slices(N, height), _slices(K, width))]
 
 
-def _blocks(span: slice, block: int, device: torch.device) -> tuple[slice, Tensor]:
-    """The blocks that a span touches, and which of those holds each of its positions."""
+def _blocks_under(span: slice, block: int, device: torch.device) -> _Blocks:
+    """A `block` of 0 holds everything."""
     block = block or span.stop
     first = span.start // block
-    return slice(first, -(-span.stop // block)), torch.arange(span.start, span.stop, device=device) // block - first
+    positions = torch.arange(span.start, span.stop, device=device)
+    return _Blocks(touched=slice(first, math.ceil(span.stop / block)), of_each=positions // block - first)
 
 
-def _decode_codes(scheme: Scheme, codes: Tensor, n: slice, k: slice, values: Tensor, spare: Tensor) -> None:
-    if scheme.code == "int4":
-        pairs = codes[:, n.start // 2 : n.stop // 2, k].view(torch.int8)
-        values[:, 0::2] = (pairs << 4) >> 4
-        values[:, 1::2] = pairs >> 4
-        return
+def _is_whole_blocks(span: slice, block: int) -> bool:
+    return bool(span.start % block == 0 and span.stop % block == 0)
+
+
+def _spread(per_block: Tensor, block_of_row: Tensor, block_of_column: Tensor | None, spare: Tensor) -> Tensor:
+    """From an entry for each block to one for each value of a box, in `spare`.
+
+    Without `block_of_column`, the result is [B, rows, blocks, 1], to be broadcast along each block.
+    """
+    per_row = per_block.index_select(1, block_of_row)
+    if block_of_column is None:
+        return per_row[..., None]
+    torch.index_select(per_row.flatten(0, 1), 1, block_of_column, out=spare.flatten(0, 1))  # fastest on a matrix
+    return spare
+
+
+def _decode_codes(scheme: Scheme, codes: Tensor, box: _Box, values: Tensor, spare: Tensor) -> None:
+    """Fill `values` with what the codes of a box stand for. `spare` is int32 of the same shape."""
     if scheme.packing == "awq":
-        fields = _awq_fields(codes[:, :, k], n, spare)
+        fields = _awq_fields(codes[:, :, box.columns], box.rows, spare)
+    elif scheme.pairs_rows:
+        fields = _paired_fields(codes[:, :, box.columns], box.rows, signed=scheme.code == "int4", out=spare)
+    elif scheme.code in ("uint", "e2m1"):
+        fields = _fields(codes[:, box.rows], box.columns, scheme.bits)
     else:
-        fields = _fields(codes[:, n], k, scheme.bits) if scheme.code in ("uint", "e2m1") else codes[:, n, k]
+        fields = codes[:, box.rows, box.columns]
+
     if scheme.code in _FLOAT8:  # a table is faster than torch's own cast
-        table = torch.arange(256, dtype=torch.uint8, device=codes.device).view(_FLOAT8[scheme.code]).float()
-    elif scheme.code == "e2m1":
+        every_byte = torch.arange(256, dtype=torch.uint8, device=codes.device)
+        table = every_byte.view(_FLOAT8[scheme.code]).float()
+        fields = fields.view(torch.uint8)
+    elif scheme.code in ("e2m1", "e2m1_rows"):
         table = values.new_tensor(_E2M1)
     else:
         values.copy_(fields)
         return
-    torch.index_select(table, 0, spare.copy_(fields.view(torch.uint8)).view(-1), out=values.view(-1))
+    indices = spare.copy_(fields)
+    torch.index_select(table, 0, indices.view(-1), out=values.view(-1))
 
 
-def _signed_zeros(scheme: Scheme, zeros: Tensor, rows: slice) -> Tensor:
+def _zero_points(scheme: Scheme, zeros: Tensor, rows: slice) -> Tensor:
+    """The zero points of some rows of blocks, as float32 to subtract from what `_decode_codes` gives."""
     if zeros.dtype == torch.int8:
-        return zeros[:, rows].float()
-    bits, mask = scheme.bits, 2**scheme.bits - 1
+        signed = zeros[:, rows].float()
+        return signed + _middle(scheme) if scheme.code == "uint" else signed
+    unsigned = _zero_fields(scheme, zeros, rows).float()
+    return unsigned if scheme.code == "uint" else unsigned - _middle(scheme)
+
+
+def _zero_fields(scheme: Scheme, words: Tensor, rows: slice) -> Tensor:
+    """Zero points are packed along the rows."""
     if scheme.packing == "awq":
-        fields = _awq_fields(zeros, rows, zeros.new_empty(len(zeros), rows.stop - rows.start, zeros.shape[2]))
-    elif not scheme.zeros_minus_one:
-        fields = _fields(zeros.mT, rows, bits).mT
-    elif bits == 3:
-        fields = (_fields(zeros.mT, rows, bits).mT + 1) & mask
+        matrices, _, groups = words.shape
+        return _awq_fields(words, rows, words.new_empty(matrices, rows.stop - rows.start, groups))
+    field_mask = (1 << scheme.bits) - 1
+    if not scheme.zeros_minus_one:
+        fields = _fields(words.mT, rows, scheme.bits)
+    elif scheme.bits == 3:
+        fields = (_fields(words.mT, rows, scheme.bits) + 1) & field_mask
     else:  # GPTQ v1 took 1 from every field by one subtraction on the whole word, so borrows cross fields
-        fields = _fields(zeros.mT, rows, bits, add=0xFFFFFFFF // mask).mT
-    return fields.float().sub_(2 ** (bits - 1))
+        one_in_each_field = 0xFFFFFFFF // field_mask
+        fields = _fields(words.mT, rows, scheme.bits, add=one_in_each_field)
+    return fields.mT
 
 
-def _awq_fields(words: Tensor, span: slice, out: Tensor) -> Tensor:
-    """A span of the nibbles packed along axis 1. A last word may be part padding."""
-    words = words[:, span.start // 8 : -(-span.stop // 8)].contiguous()
-    for i, shift in enumerate(_AWQ_SHIFTS):
-        torch.bitwise_right_shift(words[:, : out[:, i::8].shape[1]], shift, out=out[:, i::8])
-    return out.bitwise_and_(15)
+# Bit fields.
+
+
+def _paired_fields(pairs: Tensor, rows: slice, signed: bool, out: Tensor) -> Tensor:
+    """Some rows of nibbles, where each byte along dimension 1 holds two rows."""
+    pairs = pairs[:, rows.start // 2 : rows.stop // 2]
+    if signed:  # shifting right then extends the sign
+        pairs = pairs.view(torch.int8)
+    out[:, 0::2] = (pairs << 4) >> 4
+    out[:, 1::2] = pairs >> 4
+    return out
+
+
+def _awq_fields(words: Tensor, rows: slice, out: Tensor) -> Tensor:
+    """Some rows of nibbles, where each word along dimension 1 holds eight rows. A last word may be part padding."""
+    words = words[:, rows.start // 8 : math.ceil(rows.stop / 8)].contiguous()
+    for row, nibble in enumerate(_AWQ_NIBBLES):
+        every_eighth = out[:, row::8]
+        torch.bitwise_right_shift(words[:, : every_eighth.shape[1]], 4 * nibble, out=every_eighth)
+    return out.bitwise_and_(0xF)
 
 
 def _fields(words: Tensor, span: slice, bits: int, add: int = 0) -> Tensor:
-    """A span of the bit fields packed along axis 2, as uint8. Each word gains `add` first."""
-    start, word_bits = span.start // 32 * 32, 8 * words.itemsize
-    words = words[:, :, start * bits // word_bits : -(-span.stop * bits // word_bits)]
-    data = _bytes(words + add if add else words)
-    if bits == 3:  # move each run of eight fields from three bytes into four nibble pairs
-        runs = torch.nn.functional.pad(data, (0, -data.shape[2] % 3)).unflatten(2, (-1, 3))
-        run = runs[..., 0].int() | runs[..., 1].int() << 8 | runs[..., 2].int() << 16
-        run = (run & 0xFFF000) << 4 | run & 0xFFF
-        run = (run & 0x0FC00FC0) << 2 | run & 0x003F003F
-        data, bits = _bytes((run & 0x38383838) << 1 | run & 0x07070707), 4
-    for width in (4, 2):
-        if width >= bits:  # split every byte's value in two, one half to a byte
-            wide = data.short()
-            data = _bytes((wide << (8 - width)).bitwise_or_(wide).bitwise_and_((2**width - 1) * 0x0101))
-    return data[:, :, span.start - start : span.stop - start]
+    """A span of the bit fields that are packed along dimension 2, as uint8. Each word gains `add` first."""
+    word_bits = 8 * words.itemsize
+    first_field = span.start - span.start % _WORD_RUN
+    words = words[:, :, first_field * bits // word_bits : math.ceil(span.stop * bits / word_bits)]
+    data = _as_bytes(words + add if add else words)
+    if bits == 3:
+        data = _three_bits_to_nibbles(data)
+    if bits <= 4:
+        data = _split_bytes(data, 4)
+    if bits == 2:
+        data = _split_bytes(data, 2)
+    return data[:, :, span.start - first_field : span.stop - first_field]
 
 
-def _bytes(words: Tensor) -> Tensor:
-    # By way of one axis: `contiguous` leaves any stride on an axis of length 1, and `view` then refuses.
-    return words.contiguous().as_strided((words.numel(),), (1,)).view(torch.uint8).view(*words.shape[:2], -1)
+def _split_bytes(data: Tensor, width: int) -> Tensor:
+    """Each byte holds two fields of `width` bits. They get a byte each, the low one first."""
+    field_mask = (1 << width) - 1
+    pairs = data.short()
+    spread = pairs << (8 - width)  # which takes the high field to the second byte
+    spread |= pairs
+    spread &= (field_mask << 8) | field_mask
+    return _as_bytes(spread)
+
+
+def _three_bits_to_nibbles(data: Tensor) -> Tensor:
+    """Each three bytes hold eight fields. They become four bytes, with a field in each nibble."""
+    padding = -data.shape[2] % 3
+    triples = torch.nn.functional.pad(data, (0, padding)).unflatten(2, (-1, 3))
+    low, middle, high = triples.unbind(3)
+    word = low.int() | (middle.int() << 8) | (high.int() << 16)
+    # Each step moves the upper half of every group of fields away from its lower half.
+    word = ((word & 0x00FFF000) << 4) | (word & 0x00000FFF)  # four fields in each 16 bits
+    word = ((word & 0x0FC00FC0) << 2) | (word & 0x003F003F)  # two in each byte
+    word = ((word & 0x38383838) << 1) | (word & 0x07070707)  # one in each nibble
+    return _as_bytes(word)
+
+
+def _as_bytes(words: Tensor) -> Tensor:
+    """`words.view(torch.uint8)`, whatever the strides."""
+    # By way of one dimension: `contiguous` leaves any stride on a dimension of size 1, and `view` then refuses.
+    flat = words.contiguous().as_strided((words.numel(),), (1,))
+    return flat.view(torch.uint8).view(*words.shape[:2], -1)
+
+
+# Table codes, whose blocks run on from one row into the next.
+
+
+def _decode_flat(
+    scheme: Scheme, out: Tensor, codes: Tensor, scales: Tensor, codebook: Tensor, **nested: Tensor
+) -> None:
+    B, N, K = out.shape
+    _, block = scheme.block
+    in_step = math.lcm(block, K)  # after so many values, a row and a block end together
+    box_values = in_step * max(_chunk(out) // in_step, 1)
+    height = min(N, box_values // K)
+    scratch = out.new_empty((math.ceil(height * K / block), block), dtype=torch.float32)
+    for matrix in range(B):
+        # One lookup gives both values of a byte, as the halves of an int64.
+        entries = codebook[matrix, 0]
+        pairs = torch.cartesian_prod(entries, entries).view(torch.int64).view(-1)
+        own_nested = {role: part[matrix, 0] for role, part in nested.items()}
+        for rows in _slices(N, height):
+            blocks = slice(rows.start * K // block, math.ceil(rows.stop * K / block))
+            scale = scales[matrix, 0, blocks]
+            if scheme.nested_block:
+                scale = _nested_scales(scale, blocks, scheme.nested_block, **own_nested)
+
+            target = out[matrix, rows]
+            values = scratch.view(-1)[: target.numel()]
+            torch.index_select(pairs, 0, codes[matrix, rows].view(-1).int(), out=values.view(torch.int64))
+            scratch[: len(scale)].mul_(scale[:, None])  # `values`, by block
+            target.copy_(values.view(target.shape))
+
+
+def _nested_scales(
+    codes: Tensor, blocks: slice, nested_block: int, scale_codebook: Tensor, scale_scales: Tensor, scale_offset: Tensor
+) -> Tensor:
+    """The scales of some blocks of one matrix, from the `codes` of those scales."""
+    outer = _blocks_under(blocks, nested_block, codes.device)
+    outer_scales = scale_scales[outer.touched][outer.of_each]
+    return scale_codebook[codes.int()] * outer_scales + scale_offset

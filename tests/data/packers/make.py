@@ -18,6 +18,7 @@ from tokenizers import Tokenizer, models
 
 HERE = Path(__file__).parent
 DOWN, UP, K = (f"model.layers.0.{name}" for name in ("mlp.down_proj", "mlp.up_proj", "self_attn.k_proj"))
+EXPERTS = [f"model.layers.0.feed_forward.experts.{name}" for name in ("gate_up_proj", "down_proj")]
 
 
 def llama(hidden=128, intermediate=256):
@@ -26,6 +27,14 @@ def llama(hidden=128, intermediate=256):
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.LlamaConfig(**sizes, **heads, architectures=["LlamaForCausalLM"])
     return transformers.LlamaForCausalLM(config).eval()
+
+
+def llama4():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 48, "vocab_size": 32, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+    config = transformers.Llama4TextConfig(**sizes, **heads, num_local_experts=3, architectures=["Llama4ForCausalLM"])
+    return transformers.Llama4ForCausalLM(config).eval()
 
 
 def read(folder):
@@ -44,7 +53,8 @@ def keep(case, library, stored, settings, weights):
     for layer, weight in weights.items():
         values = weight.detach().float().contiguous() + 0.0  # libraries differ on the sign of zero
         digest = hashlib.sha256(values.numpy().tobytes()).hexdigest()
-        expected[f"{layer}.weight"] = {"dtype": str(weight.dtype).removeprefix("torch."), "sha256": digest}
+        name = layer if layer in EXPERTS else f"{layer}.weight"
+        expected[name] = {"dtype": str(weight.dtype).removeprefix("torch."), "sha256": digest}
     record = {"library": f"{library} {version(library)}", "weights": expected}
     (folder / "expected.json").write_text(json.dumps(record, indent=1) + "\n")
 
@@ -59,6 +69,25 @@ def by_bitsandbytes(case, scratch, sizes, **options):
     packed = {layer: model.get_submodule(layer).weight for layer in (DOWN, UP)}
     weights = {layer: dequantize_4bit(weight.data, weight.quant_state) for layer, weight in packed.items()}
     keep(case, "bitsandbytes", *read(scratch / case), weights)
+
+
+def by_auto_round_in_blocks(case, scratch):
+    """AutoRound leaves the reading of block FP8 to others, so this takes transformers' decoder."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    rounder = rounder_of(scheme="FP8_BLOCK")
+    rounder.quantize()  # `quantize_and_save` cannot name a folder for this scheme
+    rounder.save_quantized(str(scratch / case), format="auto_round")
+    stored, settings = read(scratch / case)
+    parts = (stored[f"{DOWN}.weight"], stored[f"{DOWN}.weight_scale_inv"].float())
+    keep(case, "auto-round", stored, settings, {DOWN: Fp8Dequantize(None)._dequantize_one(*parts, torch.float32)})
+
+
+def rounder_of(**options):
+    from auto_round import AutoRound
+
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"a": 0}, "a")))
+    return AutoRound(llama(), tokenizer, iters=0, disable_opt_rtn=True, **options)
 
 
 def rounded_once(module, stored, layer):
@@ -77,12 +106,9 @@ def rounded_once(module, stored, layer):
 
 
 def by_auto_round(case, scratch, format, layers=(DOWN,), **options):
-    from auto_round import AutoRound
     from auto_round.export.export_to_awq.utils import dequantize_gemm
 
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"a": 0}, "a")))
-    rounder = AutoRound(llama(), tokenizer, iters=0, disable_opt_rtn=True, **options)
-    packed, folder = rounder.quantize_and_save(str(scratch / case), format=format)
+    packed, folder = rounder_of(**options).quantize_and_save(str(scratch / case), format=format)
     stored, settings = read(folder)
     weights = {}
     for layer in layers:
@@ -138,6 +164,29 @@ def by_modelopt(case, scratch, recipe, kind, layers=(DOWN,)):
     keep(case, "nvidia-modelopt", stored, settings, weights)
 
 
+def by_modelopt_as_experts(case, scratch, recipe):
+    """Llama 4's experts are [experts, in, out]. ModelOpt's decoders take one [out, in] at a time."""
+    from modelopt.torch import quantization
+    from modelopt.torch.export import export_hf_checkpoint
+
+    model = llama4()
+    quantization.quantize(model, getattr(quantization, f"{recipe}_CFG"), lambda model: model(torch.arange(24)[None]))
+    dense = {name: model.get_parameter(name).clone() for name in EXPERTS}
+    export_hf_checkpoint(model, export_dir=scratch / case)
+    stored, settings = read(scratch / case)
+    weights = {}
+    for name in EXPERTS:
+        matrices = []
+        for codes, scale, original in zip(stored[name], stored[f"{name}_weight_scale"], dense[name], strict=True):
+            parts = {"weight": codes.T.contiguous(), "weight_scale": scale.t().contiguous()}
+            parts["weight_scale_2"] = stored.get(f"{name}_weight_scale_2")
+            kind = "NVFP4" if codes.dtype == torch.uint8 else "ROWS"
+            matrices.append(modelopt_weight(kind, parts, original.T).T)
+        weights[name] = torch.stack(matrices)
+        assert (weights[name] - dense[name]).norm() < 0.15 * dense[name].norm()
+    keep(case, "nvidia-modelopt", stored, settings, weights)
+
+
 def by_compressed_tensors(case, preset, format):
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import preset_name_to_scheme
@@ -178,6 +227,7 @@ def main(scratch):
     calibration = {"dataset": text, "nsamples": 1, "seqlen": 32, "batch_size": 1}
     by_auto_round("auto_round_nvfp4", scratch, "auto_round", [K], scheme="NVFP4", **calibration)
     by_auto_round("auto_round_fp8", scratch, "auto_round", [K], scheme="FP8_STATIC", **calibration)
+    by_auto_round_in_blocks("auto_round_fp8_blocks", scratch)
     by_auto_round("gptq_v1_asymmetric", scratch, "auto_gptq", sym=False, group_size=32)
     by_auto_round("awq_symmetric", scratch, "auto_awq")
 
@@ -188,6 +238,8 @@ def main(scratch):
     by_modelopt("modelopt_w4a8_nvfp4", scratch, "W4A8_NVFP4_FP8", "NVFP4", [K])
     by_modelopt("modelopt_mxfp4", scratch, "MXFP4_DEFAULT", "MXFP4", [K])
     by_modelopt("modelopt_mxfp8", scratch, "MXFP8_DEFAULT", "MXFP8", [K])
+    by_modelopt_as_experts("modelopt_experts_nvfp4", scratch, "NVFP4_DEFAULT")
+    by_modelopt_as_experts("modelopt_experts_fp8", scratch, "FP8_PER_CHANNEL_PER_TOKEN")
     ggml = {"num_bits": "iq2_xs", "block_sizes": {-1: 256}, "backend": "ggml"}
     quantizers = [{"quantizer_name": "*", "enable": False}, {"quantizer_name": "*down_proj.weight*", "cfg": ggml}]
     by_modelopt("modelopt_iq2_xs", scratch, {"quant_cfg": quantizers, "algorithm": None}, "IQ2_XS")

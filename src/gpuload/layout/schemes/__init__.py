@@ -1,12 +1,20 @@
-"""Quantization methods. Each reads its configuration and a layer's tensor names into a `Recipe`."""
+"""Quantization methods. Each reads its configuration and a layer's tensor names into a `Recipe`.
 
-from collections.abc import Callable
+configuration.py   finds the configuration, and settings.py reads its values
+layer.py           `Method`, `Layer` and `Recipe`
+parts.py           checks a recipe's tensors, and makes the weight
+companions.py      which names are parts of a weight, and which are harmless
+"""
 
-from gpuload.errors import fault
-from gpuload.layout.schemes import auto_round, awq, bitsandbytes, compressed_tensors, fp8, gptq, modelopt, mxfp4
-from gpuload.layout.schemes.layer import AS_STORED, Config, Method
-from gpuload.readers.sidecars import QUANTIZATION_SIDECARS, Sidecars
+from collections.abc import Callable, Mapping
+from typing import Any
 
+from gpuload.layout.schemes import auto_round, awq, bitsandbytes, comfy, compressed_tensors, fp8, gptq, modelopt, mxfp4
+from gpuload.layout.schemes.companions import foreign_format, is_narrow
+from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError
+from gpuload.lazy import LazyTensor
+
+# By `quant_method`.
 METHODS: dict[str, Callable[[Config], Method]] = {
     "awq": awq.method,
     "gptq": gptq.method,
@@ -19,55 +27,36 @@ METHODS: dict[str, Callable[[Config], Method]] = {
     "modelopt": modelopt.method,
     "bitsandbytes": bitsandbytes.method,
 }
+# How the names of the tensors end that describe one weight in JSON.
+DESCRIPTIONS = (comfy.DESCRIPTION, *bitsandbytes.STATES.values())
+
 # These are not read. But each packs its weights, so where all are plain floats its configuration is merely stale.
-PACKING_METHODS = ("aqlm", "eetq", "exl2", "exl3", "hqq", "marlin", "mlx", "quanto", "spqr", "torchao", "vptq")
-
-_OTHER_NAMES = {
-    "auto_round": "auto-round",
-    "intel/auto-round": "auto-round",
-    "modelopt_fp4": "modelopt",
-    "modelopt_fp8": "modelopt",
-    "modelopt_mixed": "modelopt",
-}
-# For a configuration with no `quant_method`: a key that only one method has.
-_TELLTALE_KEYS = {"quant_algo": "modelopt", "load_in_4bit": "bitsandbytes", "load_in_8bit": "bitsandbytes"}
-_OLD_AWQ_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
+_UNREAD_METHODS = ("aqlm", "eetq", "exl2", "exl3", "hqq", "marlin", "mlx", "quanto", "spqr", "torchao", "vptq")
+_BUFFER_FORMATS = ("I64", "BOOL")  # of positions and masks, which a dense model has too
+_MOST_QUOTED = 100  # characters of a method's name
 
 
-def quantization_config(sidecars: Sidecars) -> Config | None:
-    """Its `quant_method` is always text, under its usual name."""
-    config = _as_written(sidecars)
-    if not config:
-        return None
-    name = str(config.get("quant_method") or "").lower()
-    if not name:
-        name = next((method for key, method in _TELLTALE_KEYS.items() if key in config), "of this configuration")
-    return {**config, "quant_method": _OTHER_NAMES.get(name, name)}
+def method_of(config: Config) -> Method:
+    """The method that a configuration names."""
+    name = config["quant_method"]
+    if name in METHODS:
+        return METHODS[name](config)
+    unsupported = f"the quantization method {name[:_MOST_QUOTED]} is not supported"
+    if name not in _UNREAD_METHODS:
+        raise UnsupportedError(unsupported)
+
+    def refuse_codes(layer: Layer) -> None:
+        if is_narrow(layer.codes) and layer.codes.format not in _BUFFER_FORMATS:
+            raise UnsupportedError(foreign_format(layer.tensors, f"{layer.prefix}scales") or unsupported)
+
+    return Method(refuse_codes)
 
 
-def _as_written(sidecars: Sidecars) -> Config | None:
-    gptq_file, awq_file, modelopt_file = QUANTIZATION_SIDECARS
-    settings = sidecars.settings()
-    if found := settings.get("quantization_config"):
-        if not isinstance(found, dict):
-            raise fault(sidecars.store.location("config.json"), f"quantization_config is not an object; {AS_STORED}")
-        if found.get("quant_method") == "gptq":  # the GPTQ libraries write v2 to their own file, and read it first
-            return {**found, **(sidecars.get(gptq_file) or {})}
-        if found.get("quant_method"):
-            return found
-        if settings.get("quantization") == found:  # MLX writes it under both keys
-            return {"quant_method": "mlx"}
-        return {**_of_modelopt(sidecars.get(modelopt_file)), **_of_modelopt(found), **found}
-    if old := sidecars.get(gptq_file) or sidecars.get(awq_file):
-        is_awq = "w_bit" in old or "zero_point" in old
-        renamed = {_OLD_AWQ_KEYS.get(key, key): value for key, value in old.items()}
-        return {"quant_method": "awq" if is_awq else "gptq", **renamed}
-    if exported := sidecars.get(modelopt_file):
-        return {"quant_method": "modelopt", **exported, **_of_modelopt(exported)}
-    return None
+def self_described_method(metadata: Mapping[str, Any]) -> Method:
+    """For a file with no configuration. bitsandbytes' weights and ComfyUI's need none."""
+    of_comfy = comfy.method(metadata)
 
+    def recipe(layer: Layer) -> Recipe | LazyTensor | None:
+        return bitsandbytes.recipe(layer) or of_comfy.recipe(layer)
 
-def _of_modelopt(exported: Config | None) -> Config:
-    """ModelOpt's own form has its settings one level down."""
-    settings = (exported or {}).get("quantization")
-    return settings if isinstance(settings, dict) else {}
+    return Method(recipe, of_comfy.variation)

@@ -1,13 +1,13 @@
-"""Intel's AutoRound, which writes the tensors of other methods. Its `packing_format` says whose."""
+"""Intel's AutoRound, which writes the tensors of other methods. Its `packing_format` and `data_type` say whose."""
 
 import re
-from collections import ChainMap
 
-from gpuload.layout.schemes import awq, fp4, fp8, gptq
-from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError, setting
+from gpuload.layout.schemes import awq, compressed_tensors, fp8, gptq
+from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError, variation_by_layer
 from gpuload.layout.schemes.patterns import Patterns
-from gpuload.lazy import Stored
+from gpuload.layout.schemes.settings import overridden, setting
 
+# What each `packing_format` makes of integer weights.
 _INTEGER_PACKINGS = {
     "auto": "gptq",
     "auto_round:auto_gptq": "gptq",
@@ -17,64 +17,83 @@ _INTEGER_PACKINGS = {
     "auto_round:auto_awq": "awq",
     "auto_round:awq": "awq",
 }
+_FP8_SCALES = ("weight_scale", "weight_scale_inv")
+# A key of `extra_config` that holds one of these is a pattern, and any other is a layer's name.
 _PATTERN_MARKS = re.compile(r"[*+?^$()\[\]{}|\\]")
 
 
 def method(config: Config) -> Method:
-    if config.get("rotation_config") or config.get("spinquant_config"):
-        raise UnsupportedError("rotations are not supported")
-    overrides = config.get("extra_config") or {}
-    keys = [key for key in overrides if _PATTERN_MARKS.search(key)]
-    patterns = Patterns([_anywhere(key) for key in keys])
+    _refuse_rotations(config)
+    overrides: dict[str, Config] = config.get("extra_config") or {}
+    pattern_keys = [key for key in overrides if _PATTERN_MARKS.search(key)]
+    patterns = Patterns([_from_the_start(key) for key in pattern_keys])
 
-    def own_settings(layer_name: str) -> Config:
-        number = None if layer_name in overrides else patterns.first_match(layer_name)
-        found: Config = overrides.get(layer_name if number is None else keys[number], {})
-        return found
+    def overrides_of(layer_name: str) -> Config:
+        if layer_name in overrides:
+            return overrides[layer_name]
+        number = patterns.first_match(layer_name)
+        return {} if number is None else overrides[pattern_keys[number]]
 
     def recipe(layer: Layer) -> Recipe | None:
-        is_float = layer.last == "weight_packed" or (layer.last == "weight" and layer.has("weight_scale"))
-        if layer.last != "qweight" and not is_float:
+        if layer.attribute == "qweight":
+            make_recipe = _integer_recipe
+        elif layer.attribute == "weight_packed":
+            make_recipe = _fp4_recipe
+        elif layer.attribute == "weight" and any(map(layer.has, _FP8_SCALES)):
+            make_recipe = _fp8_recipe
+        else:
             return None
-        settings: Config = ChainMap(own_settings(layer.name), config)  # type: ignore[arg-type]
-        if settings.get("rotation_config"):
-            raise UnsupportedError("rotations are not supported")
-        return _float_recipe(settings, layer) if is_float else _integer_recipe(settings, layer)
+        settings = overridden(config, overrides_of(layer.name))
+        _refuse_rotations(settings)
+        return make_recipe(settings, layer)
 
-    def variation(stored: Stored) -> object:
-        layer_name, _, last = stored.name.rpartition(".")
-        return own_settings(layer_name) if last in ("qweight", "weight_scale") else None
-
-    return Method(recipe, variation if overrides else None)
+    variation = variation_by_layer(overrides_of, "qweight", *_FP8_SCALES) if overrides else None
+    return Method(recipe, variation)
 
 
-def _anywhere(pattern: str) -> str:
-    """AutoRound searches for a pattern, where `Patterns` matches from the start."""
+def _refuse_rotations(settings: Config) -> None:
+    if settings.get("rotation_config") or settings.get("spinquant_config"):
+        raise UnsupportedError("rotations are not supported")
+
+
+def _from_the_start(pattern: str) -> str:
+    """AutoRound searches a name for a pattern, where `Patterns` matches from the start."""
     is_anchored = pattern.startswith((".*", "^")) and "|" not in pattern
     return pattern if is_anchored else f".*(?:{pattern})"
 
 
+def _wrong_data_type(data_type: str, layer: Layer) -> UnsupportedError:
+    return UnsupportedError(f"data_type={data_type!r} is not supported in a {layer.attribute}")
+
+
 def _integer_recipe(settings: Config, layer: Layer) -> Recipe | None:
-    packing = setting(settings, "packing_format", *_INTEGER_PACKINGS, default=settings.get("backend") or "auto")
+    older_key = settings.get("backend") or "auto"
+    packing = _INTEGER_PACKINGS[setting(settings, "packing_format", *_INTEGER_PACKINGS, default=older_key)]
     data_type = str(settings.get("data_type") or "int")
-    if "int" not in data_type or "dq" in data_type:
-        raise UnsupportedError(f"data_type={data_type!r} is not supported in a qweight")
+    if "int" not in data_type or "dq" in data_type:  # "dq" has quantized scales, as GGUF's K types do
+        raise _wrong_data_type(data_type, layer)
     common = {key: settings[key] for key in ("bits", "group_size", "sym") if key in settings}
-    if _INTEGER_PACKINGS[packing] == "awq":
+    if packing == "awq":
         return awq.recipe(common, layer)
-    return gptq.recipe({**common, "checkpoint_format": _INTEGER_PACKINGS[packing]}, layer)
+    return gptq.recipe({**common, "checkpoint_format": packing}, layer)
 
 
-def _float_recipe(settings: Config, layer: Layer) -> Recipe | None:
+def _fp4_recipe(settings: Config, layer: Layer) -> Recipe | None:
+    setting(settings, "bits", 4)
     data_type = str(settings.get("data_type"))
-    if layer.last == "weight_packed":
-        setting(settings, "bits", 4)
-        if data_type.startswith("mx_fp"):
-            return fp4.recipe(layer, "MXFP4", setting(settings, "group_size", 32))
-        if data_type.startswith("nv_fp"):
-            return fp4.recipe(layer, "NVFP4", setting(settings, "group_size", 16), "weight_global_scale", divides=True)
-    elif data_type.startswith("mx_fp"):
-        return fp8.recipe({"weight_block_size": [1, 32]}, layer)
-    elif data_type.startswith("fp"):
-        return fp8.recipe({}, layer)
-    raise UnsupportedError(f"data_type={data_type!r} is not supported in a {layer.last}")
+    if data_type.startswith("mx_fp"):
+        return compressed_tensors.mxfp4_recipe(settings, layer)
+    if data_type.startswith("nv_fp"):
+        return compressed_tensors.nvfp4_recipe(settings, layer)
+    raise _wrong_data_type(data_type, layer)
+
+
+def _fp8_recipe(settings: Config, layer: Layer) -> Recipe | None:
+    data_type = str(settings.get("data_type"))
+    if data_type.startswith("mx_fp"):
+        return fp8.recipe(fp8.MXFP8, layer)
+    if not data_type.startswith("fp"):
+        raise _wrong_data_type(data_type, layer)
+    group = settings.get("group_size")
+    block = group if isinstance(group, list) else None  # a number stands for a row, or for the whole tensor
+    return fp8.recipe({"weight_block_size": block}, layer)

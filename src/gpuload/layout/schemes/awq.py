@@ -1,13 +1,17 @@
-"""AutoAWQ's GEMM layout."""
+"""AutoAWQ's GEMM layout: `qweight` [K, N / 8], `qzeros` [G, N / 8] and `scales` [G, N]."""
 
 import functools
 
 from gpuload.formats import Scheme
-from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError, group_size, setting
+from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError
+from gpuload.layout.schemes.settings import group_size, setting
 
 # Where an MLP has no gate, AWQ multiplies its last layer's columns by a vector, and has the activation divide by it.
-_AFTER_ACTIVATION = ("dense_4h_to_h", "c_proj", "fc_out", "down_proj", "fc2")
-_ACTIVATIONS = ("act", "gelu_impl")
+# The vector lies beside that layer, under one of these names.
+DIVISOR_ENDINGS = (".act.scales", ".gelu_impl.scales")
+_LAST_LAYERS_OF_MLPS = ("dense_4h_to_h", "c_proj", "fc_out", "down_proj", "fc2")
+_CODES_PER_WORD = 8
+_DEFAULT_GROUP = 128
 
 
 def method(config: Config) -> Method:
@@ -15,28 +19,38 @@ def method(config: Config) -> Method:
 
 
 def recipe(config: Config, layer: Layer) -> Recipe | None:
-    if layer.last != "qweight":
+    if layer.attribute != "qweight":
         return None
+    _require_gemm(config)
+    group = group_size(config.get("group_size", _DEFAULT_GROUP))
+    inputs, words = layer.codes_shape()
+    if group and inputs % group:
+        raise UnsupportedError(f"its {inputs} inputs are not whole groups of the configured {group}")
+
+    parts = layer.take_parts(scales="scales", zeros="qzeros")  # symmetric weights have zeros too
+    divisor = _activation_divisor(layer)
+    if divisor:
+        parts["column_scales"] = layer.tensors.pop(divisor)
+    scheme = Scheme(code="uint", bits=4, packing="awq", block=(1, group), columns_divide=bool(divisor))
+    return layer.recipe("AWQ4", scheme, (words * _CODES_PER_WORD, inputs), parts)
+
+
+def _require_gemm(config: Config) -> None:
+    """AWQ's other layouts use the same names, so only the configuration tells them apart."""
     setting(config, "version", "gemm", default=config.get("format") or "gemm")
     setting(config, "checkpoint_format", "gemm", default="gemm")
     if str(config.get("backend")).lower() in ("llm-awq", "llm_awq"):
         raise UnsupportedError("the llm-awq layout is not supported")
     setting(config, "bits", 4, default=4)
-    group = group_size(config.get("group_size", 128))
-    inputs = layer.codes.shape[0]
-    outputs = 8 * layer.codes.shape[1]
-    if group and inputs % group:
-        raise UnsupportedError(f"its {inputs} inputs are not whole groups of the configured {group}")
-    parts = layer.take(scales="scales", zeros="qzeros")  # symmetric weights store them too, whatever `zero_point` says
-    if divisor := _activation_divisor(layer):
-        parts["column_scales"] = layer.tensors.pop(divisor)
-    scheme = Scheme("uint", 4, "awq", (1, group), columns_divide=bool(divisor))
-    return layer.recipe("AWQ4", scheme, (outputs, inputs), parts)
 
 
 def _activation_divisor(layer: Layer) -> str | None:
-    mlp, dot, own_name = layer.name.rpartition(".")
-    if own_name not in _AFTER_ACTIVATION:
+    """The name of the vector by which the layer's inputs are divided, if there is one."""
+    mlp, _, own_name = layer.name.rpartition(".")
+    if own_name not in _LAST_LAYERS_OF_MLPS:
         return None
-    names = (f"{mlp}{dot}{activation}.scales" for activation in _ACTIVATIONS)
-    return next((name for name in names if name in layer.tensors), None)
+    for ending in DIVISOR_ENDINGS:
+        name = (mlp + ending).removeprefix(".")  # the MLP may be the whole model
+        if name in layer.tensors:
+            return name
+    return None

@@ -1,21 +1,17 @@
-"""bitsandbytes' NF4 and FP4. Each weight describes itself, in a tensor of JSON, so the configuration adds nothing."""
+"""bitsandbytes' NF4 and FP4. Each weight describes itself, in a tensor of JSON, so the configuration adds nothing.
+
+The parts hang below the weight's own name: `weight.absmax` has the scales, and `weight.quant_map` the codebook.
+"""
 
 import math
 
 from gpuload.formats import Scheme
 from gpuload.layout.schemes import constants
-from gpuload.layout.schemes.layer import (
-    Config,
-    Layer,
-    Method,
-    Recipe,
-    UnsupportedError,
-    json_held,
-    reshaped,
-    setting,
-    stored_of,
-)
+from gpuload.layout.schemes.layer import Config, Layer, Method, Parts, Recipe, UnsupportedError
+from gpuload.layout.schemes.settings import setting
+from gpuload.layout.schemes.stored import read_json, reshaped, stored_of
 
+# For each format, the name of that tensor of JSON.
 STATES = {"NF4": "quant_state.bitsandbytes__nf4", "FP4": "quant_state.bitsandbytes__fp4"}
 _BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
@@ -25,41 +21,50 @@ def method(config: Config) -> Method:
 
 
 def recipe(layer: Layer) -> Recipe | None:
-    name = next((name for name, state in STATES.items() if layer.has(f"{layer.last}.{state}")), None)
-    if name is None:
-        return None
-    described = layer.remove(f"{layer.last}.{STATES[name]}")
-    state = json_held(described)
-    setting(state, "quant_type", name.lower())
+    for format_name, state_name in STATES.items():
+        state_attribute = f"{layer.attribute}.{state_name}"
+        if layer.has(state_attribute):
+            return _described_recipe(layer, format_name, read_json(layer.take(state_attribute)))
+    return None
+
+
+def _described_recipe(layer: Layer, format_name: str, state: Config) -> Recipe:
+    setting(state, "quant_type", format_name.lower())
     block = setting(state, "blocksize", *_BLOCK_SIZES)
     rows, columns = _shape(state)
 
-    roles = {"scales": "absmax", "codebook": "quant_map"}
+    weight = layer.attribute
+    parts = layer.take_parts(scales=f"{weight}.absmax", codebook=f"{weight}.quant_map")
     nested_block = 0
-    if "nested_offset" in state or layer.has(f"{layer.last}.nested_absmax"):
-        roles |= {"scale_codebook": "nested_quant_map", "scale_scales": "nested_absmax"}
+    if "nested_offset" in state or layer.has(f"{weight}.nested_absmax"):
         nested_block = setting(state, "nested_blocksize", *_BLOCK_SIZES)
-        setting(state, "nested_dtype", "float32")
-    parts = layer.take(**{role: f"{layer.last}.{last}" for role, last in roles.items()})
-    if nested_block:
-        offset = state["nested_offset"]
-        if not math.isfinite(offset):
-            raise UnsupportedError(f"its nested_offset is {offset}")
-        part_name = f"{layer.prefix}{layer.last}.nested_offset"
-        parts["scale_offset"] = constants.float32(offset, part_name, stored_of(described).blob)
+        parts |= _nested_parts(layer, state)
 
-    # The codes are one column, of bytes or of whatever dtype FSDP wanted to see.
+    # The codes are stored as one column, of bytes or of whatever dtype FSDP wanted to see.
     if layer.codes.nbytes != rows * columns // 2:
         raise UnsupportedError(f"its {layer.codes.nbytes} bytes are not the codes of {rows} x {columns} values")
     parts["codes"] = reshaped(layer.codes, (rows, columns // 2), "U8")
-    scheme = Scheme("table", 4, "rows", (1, block), nested_block=nested_block)
-    return Recipe(layer.prefix + layer.last, name, scheme, (rows, columns), parts)
+    scheme = Scheme(code="table", bits=4, packing="rows", block=(1, block), nested_block=nested_block)
+    return Recipe(layer.codes_name, format_name, scheme, (rows, columns), parts)
+
+
+def _nested_parts(layer: Layer, state: Config) -> Parts:
+    """What decodes the scales, where those are quantized too."""
+    setting(state, "nested_dtype", "float32")
+    codebook = layer.take(f"{layer.attribute}.nested_quant_map")
+    scales = layer.take(f"{layer.attribute}.nested_absmax")
+    value = state["nested_offset"]
+    if not math.isfinite(value):
+        raise UnsupportedError(f"its nested_offset is {value}")
+    offset = constants.float32(value, f"{layer.codes_name}.nested_offset", stored_of(layer.codes).blob)
+    return {"scale_codebook": codebook, "scale_scales": scales, "scale_offset": offset}
 
 
 def _shape(state: Config) -> tuple[int, int]:
     shape = state["shape"]
-    if [type(size) for size in shape] != [int, int] or min(shape) < 0:
+    if len(shape) != 2 or not all(type(size) is int and size >= 0 for size in shape):
         raise UnsupportedError("the shape in its quant_state is not a matrix's")
-    if shape[1] % 2:
-        raise UnsupportedError(f"its rows of {shape[1]} values end inside a byte, which is not supported")
-    return shape[0], shape[1]
+    rows, columns = shape
+    if columns % 2:
+        raise UnsupportedError(f"its rows of {columns} values end inside a byte, which is not supported")
+    return rows, columns

@@ -10,79 +10,78 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpuload.formats import WIDE_FLOATS, Scheme
-from gpuload.layout.schemes.layer import (
-    Config,
-    Layer,
-    Method,
-    Recipe,
-    UnsupportedError,
-    ancestors,
-    bytes_held,
-    json_held,
-    row_or_tensor,
-    setting,
-)
-from gpuload.lazy import Stored
+from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError, ancestors, variation_by_layer
+from gpuload.layout.schemes.settings import by_row_or_tensor, require_off, setting
+from gpuload.layout.schemes.stored import read_bytes, read_json
 
 MARKER = "scaled_fp8"
 DESCRIPTION = "comfy_quant"
 METADATA_KEY = "_quantization_metadata"
 
-_CODES = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2", "I8": "int8"}
+# The stored dtype for each `format` of a description, and the code for each stored dtype.
 _FORMATS = {"float8_e4m3fn": "F8_E4M3", "fp8": "F8_E4M3", "float8_e5m2": "F8_E5M2", "int8_tensorwise": "I8"}
+_CODES = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2", "I8": "int8"}
+# The bytes of 1.0. A bfloat16 is the upper half of a float32.
 _ONE = {"F32": struct.pack("<f", 1), "F16": struct.pack("<e", 1), "BF16": struct.pack("<f", 1)[2:]}
+_LONGEST_PREFIX = 3  # segments, which the metadata may leave out of a layer's name
 
 
 def method(metadata: Mapping[str, Any]) -> Method:
-    layers = json.loads(metadata[METADATA_KEY])["layers"] if METADATA_KEY in metadata else {}
+    """`metadata` is the file's `__metadata__`."""
+    listed = json.loads(metadata[METADATA_KEY])["layers"] if METADATA_KEY in metadata else {}
 
-    def listed(layer_name: str) -> Any:
-        """Some writers leave out a prefix such as `model.diffusion_model.`."""
-        endings = (layer_name.split(".", dropped)[-1] for dropped in range(4))
-        return next((layers[ending] for ending in endings if ending in layers), None)
-
-    def recipe(layer: Layer) -> Recipe | None:
-        if layer.last != "weight":
-            return None
-        if layer.has(DESCRIPTION):
-            return _described(json_held(layer.remove(DESCRIPTION)), layer)
-        if description := listed(layer.name):
-            return _described({"format": description} if isinstance(description, str) else description, layer)
-        if layer.has("scale_weight") and _is_marked(layer):
-            return _scaled(layer, "scale_weight")
+    def listed_description(layer_name: str) -> Config | None:
+        # Some writers leave out a prefix such as `model.diffusion_model.`.
+        for dropped in range(_LONGEST_PREFIX + 1):
+            ending = layer_name.split(".", dropped)[-1]
+            if ending in listed:
+                entry = listed[ending]
+                return {"format": entry} if isinstance(entry, str) else entry
         return None
 
-    def variation(stored: Stored) -> object:
-        return listed(stored.name.rpartition(".")[0])
+    def recipe(layer: Layer) -> Recipe | None:
+        if layer.attribute != "weight":
+            return None
+        if layer.has(DESCRIPTION):
+            return _described_recipe(read_json(layer.take(DESCRIPTION)), layer)
+        if description := listed_description(layer.name):
+            return _described_recipe(description, layer)
+        if layer.has("scale_weight") and _is_marked(layer):
+            return _scaled_recipe(layer, "scale_weight")
+        return None
 
-    return Method(recipe, variation if layers else None)
+    variation = variation_by_layer(listed_description, "weight") if listed else None
+    return Method(recipe, variation)
 
 
 def _is_marked(layer: Layer) -> bool:
-    markers = [MARKER, *(f"{name}.{MARKER}" for name in ancestors(layer.name))]
-    return any(marker in layer.tensors for marker in markers)
+    """Whether the file, or a module that holds the layer, has the marker."""
+    if MARKER in layer.tensors:
+        return True
+    return any(f"{module}.{MARKER}" in layer.tensors for module in ancestors(layer.name))
 
 
-def _described(description: Config, layer: Layer) -> Recipe | None:
+def _described_recipe(description: Config, layer: Layer) -> Recipe | None:
     format = setting(description, "format", *_FORMATS)
-    for settings in description, description.get("params") or {}:
-        setting(settings, "convrot", False, default=False)  # a rotation
+    require_off(description, "convrot")  # a rotation
+    require_off(description.get("params") or {}, "convrot")
     if layer.codes.format not in (_FORMATS[format], *WIDE_FLOATS):
         raise UnsupportedError(f"it is {layer.codes.format}, but is described as {format}")
     if layer.codes.format != "I8" and not layer.has("weight_scale"):  # ComfyUI takes the scale to be 1
         return None
-    return _scaled(layer, "weight_scale")
+    return _scaled_recipe(layer, "weight_scale")
 
 
-def _scaled(layer: Layer, scales: str) -> Recipe | None:
-    if layer.codes.format in WIDE_FLOATS:
-        scale = layer.remove(scales)
-        if bytes_held(scale) != _ONE.get(scale.format):
-            raise UnsupportedError(f"it is {layer.codes.format}, yet its {scales} is not 1")
+def _scaled_recipe(layer: Layer, scale_attribute: str) -> Recipe | None:
+    stored_as = layer.codes.format
+    if stored_as in WIDE_FLOATS:  # a layer that was left dense may have a scale all the same
+        scale = layer.take(scale_attribute)
+        if read_bytes(scale) != _ONE.get(scale.format):
+            raise UnsupportedError(f"it is {stored_as}, yet its {scale_attribute} is not 1")
         return None
-    code = _CODES.get(layer.codes.format)
-    if code is None:
-        raise UnsupportedError(f"it is {layer.codes.format}, where ComfyUI has {' or '.join(_CODES)}")
-    parts = layer.take(scales=scales)
-    scheme = Scheme(code, 8, "rows", row_or_tensor(parts["scales"].shape))
-    return layer.recipe("INT8" if code == "int8" else "FP8", scheme, layer.codes.shape, parts)
+    if stored_as not in _CODES:
+        raise UnsupportedError(f"it is {stored_as}, where ComfyUI has {' or '.join(_CODES)}")
+    parts = layer.take_parts(scales=scale_attribute)
+    scheme = Scheme(code=_CODES[stored_as], bits=8, packing="rows", block=by_row_or_tensor(parts["scales"].shape))
+    format_name = "INT8" if stored_as == "I8" else "FP8"
+    return layer.recipe(format_name, scheme, layer.codes_shape(), parts)

@@ -6,28 +6,53 @@ from collections.abc import Mapping
 from gpuload.formats import WIDE_FLOATS
 from gpuload.lazy import LazyTensor
 
-# Last segments that mark a part of a quantized weight.
+# Stacked experts are bare parameters, and each of their parts adds a suffix to the parameter's name.
+_EXPERTS_PARAMETERS = ("gate_up_proj", "down_proj")
+_EXPERTS_SUFFIXES = ("blocks", "scales", "scale", "scale_inv", "weight_scale", "weight_scale_2")
+
+
+def _experts_parts() -> dict[str, str]:
+    """For the attribute of each such part, that of its parameter."""
+    parameters = {}
+    for parameter in _EXPERTS_PARAMETERS:
+        for suffix in _EXPERTS_SUFFIXES:
+            parameters[f"{parameter}_{suffix}"] = parameter
+    return parameters
+
+
+_EXPERTS_PARTS = _experts_parts()
+_BITSANDBYTES_STATES = ("bitsandbytes__nf4", "bitsandbytes__fp4")
+# The attributes that mark a part of a quantized weight.
 PART_NAMES = {
-    *("qweight", "qzeros", "g_idx", "scale_weight", "qscale_weight", "pre_quant_scale", "SCB", "W_q"),
-    *("absmax", "quant_map", "nested_absmax", "nested_quant_map", "bitsandbytes__nf4", "bitsandbytes__fp4"),
-    *(f"weight_{end}" for end in ("packed", "shape", "zero_point", "g_idx")),
-    *(f"weight_{end}" for end in ("scale", "scale_inv", "scale_2", "global_scale")),
+    *("qweight", "qzeros", "g_idx"),  # GPTQ and AWQ
     *(
-        f"{stem}_proj_{end}"
-        for stem in ("gate_up", "down")
-        for end in ("blocks", "scales", "scale", "scale_inv", "weight_scale", "weight_scale_2")
-    ),
+        "weight_packed",
+        "weight_shape",
+        "weight_zero_point",
+        "weight_g_idx",
+        "weight_global_scale",
+    ),  # compressed-tensors
+    *("weight_scale", "weight_scale_inv", "scale_weight", "qscale_weight"),  # FP8, and others
+    *("weight_scale_2", "pre_quant_scale"),  # ModelOpt
+    *("absmax", "quant_map", "nested_absmax", "nested_quant_map", "SCB", *_BITSANDBYTES_STATES),  # bitsandbytes
+    "W_q",  # HQQ
+    *_EXPERTS_PARTS,
 }
 _MARLIN_CODES = ("B", "B_24")
+_MARLIN_SCALES = ("s", "s_channel")
 # bitsandbytes hangs its parts below the weight's own name.
 _BELOW_WEIGHT = re.compile(r"(^|\.)weight\.(quant_state\.)?[^.]+$")
 
 _ACTIVATION_PART = re.compile(
     r"""(^|\.)(
+        # A layer's inputs
         input_(scale|zero_point|global_scale|scale_ub) | scale_input | (activation|act)_scale | qscale_act
-        | (q|k|v|kv|prob)_scale | [qkv]_zero_point
-        | \w+_proj\.output_(scale|zero_point) | k_proj\.k_bias | v_proj\.v_bias
         | \w+_proj_(input|activation)_scale
+        # Its outputs
+        | \w+_proj\.output_(scale|zero_point)
+        # Attention and its cache
+        | (q|k|v|kv|prob)_scale | [qkv]_zero_point | k_proj\.k_bias | v_proj\.v_bias
+        # The ranges from which ModelOpt made its scales
         | (input|output|weight|[qkv]_bmm)_quantizer\._amax
     )$""",
     re.VERBOSE,
@@ -35,49 +60,53 @@ _ACTIVATION_PART = re.compile(
 
 
 def is_activation_part(name: str) -> bool:
-    """These quantize a layer's inputs, outputs or cache, and play no part in its weight."""
+    """Whether the tensor serves to quantize a layer's inputs, outputs or cache, and plays no part in its weight."""
     return _ACTIVATION_PART.search(name) is not None
 
 
 def is_narrow(tensor: LazyTensor | None) -> bool:
+    """Whether there is a tensor, and it is stored as anything but floats of 16 bits or more."""
     return tensor is not None and tensor.format not in WIDE_FLOATS
 
 
 def layer_of(name: str) -> str:
-    if "weight." in name and (below := _BELOW_WEIGHT.search(name)):
-        return name[: below.start()]
+    """The name of the layer that a tensor belongs to."""
+    if "weight." in name:  # much faster than the search
+        below_weight = _BELOW_WEIGHT.search(name)
+        if below_weight:
+            return name[: below_weight.start()]
     return name.rpartition(".")[0]
 
 
-def _sibling(tensors: Mapping[str, LazyTensor], name: str, last: str) -> LazyTensor | None:
+def _sibling(tensors: Mapping[str, LazyTensor], name: str, attribute: str) -> LazyTensor | None:
     layer = layer_of(name)
-    return tensors.get(f"{layer}.{last}" if layer else last)
+    return tensors.get(f"{layer}.{attribute}" if layer else attribute)
 
 
 def is_part(tensors: Mapping[str, LazyTensor], name: str) -> bool:
     """Whether the tensor and its siblings show it to be part of a quantized weight, with no configuration to say so."""
-    last = name.rpartition(".")[2]
-    if last in _MARLIN_CODES:
-        return tensors[name].format == "I32" and any(_sibling(tensors, name, s) is not None for s in ("s", "s_channel"))
-    if last in ("scale", "scales"):
+    attribute = name.rpartition(".")[2]
+    if attribute in _MARLIN_CODES:
+        has_scales = any(_sibling(tensors, name, scales) is not None for scales in _MARLIN_SCALES)
+        return has_scales and tensors[name].format == "I32"
+    if attribute in ("scale", "scales"):  # dense models use these names too
         return is_narrow(_sibling(tensors, name, "weight"))
-    if last not in PART_NAMES:
+    if attribute not in PART_NAMES:
         return False
-    if last.startswith(("gate_up_proj_", "down_proj_")):
-        codes = _sibling(tensors, name, last.partition("_proj_")[0] + "_proj")
-    else:
-        codes = _sibling(tensors, name, "weight")
-    return codes is None or is_narrow(codes) or last.startswith("bitsandbytes__")  # its codes may pose as floats
+    if attribute in _BITSANDBYTES_STATES:  # their codes may pose as floats
+        return True
+    weight = _sibling(tensors, name, _EXPERTS_PARTS.get(attribute, "weight"))
+    return weight is None or is_narrow(weight)
 
 
 def foreign_format(tensors: Mapping[str, LazyTensor], name: str) -> str | None:
     """Why the tensor cannot be decoded, if it belongs to a well-known format that gpuload does not read."""
-    last = name.rpartition(".")[2]
-    if last in _MARLIN_CODES and is_part(tensors, name):
+    attribute = name.rpartition(".")[2]
+    if attribute in _MARLIN_CODES and is_part(tensors, name):
         return "it is in Marlin's layout, which is not supported; get the GPTQ checkpoint that it was made from"
-    if last == "SCB":
+    if attribute == "SCB":
         return "it is in bitsandbytes' 8-bit format, which is not supported; get the original checkpoint"
-    weight = _sibling(tensors, name, "weight") if last == "scales" else None
+    weight = _sibling(tensors, name, "weight") if attribute == "scales" else None
     if weight is not None and weight.format == "U32":
         return "it is in MLX's quantized format, which is not supported; get the checkpoint that it was converted from"
     return None

@@ -12,7 +12,7 @@ from gpuload.storage.store import Blob, Store, Tuning
 
 
 class _Constant(NamedTuple):
-    """A store of one blob, in memory."""
+    """A `Store` of one blob, in memory. The lanes read it as they read any file."""
 
     data: bytes
     tuning: Tuning
@@ -46,6 +46,8 @@ class _Constant(NamedTuple):
 
 
 class _Reader(NamedTuple):
+    """That blob, opened."""
+
     data: bytes
 
     def read(self, offset: int, buffers: list[memoryview], tensor: str) -> None:
@@ -60,5 +62,6 @@ class _Reader(NamedTuple):
 
 def float32(value: float, name: str, source: Blob) -> LazyTensor:
     """A tensor of one element, whose value was found in `source`."""
-    blob = _Constant(struct.pack("<f", value), source.store.tuning).blob(f"{source} ({name})")
-    return lazy.whole(Stored(blob, 0, name, DENSE["F32"], (1,)))
+    store = _Constant(struct.pack("<f", value), source.store.tuning)
+    blob = store.blob(f"{source} ({name})")
+    return lazy.whole(Stored(blob, offset=0, name=name, format=DENSE["F32"], shape=(1,)))

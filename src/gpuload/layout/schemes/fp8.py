@@ -3,16 +3,13 @@
 import functools
 
 from gpuload.formats import WIDE_FLOATS, Scheme
-from gpuload.layout.schemes.layer import (
-    Config,
-    Layer,
-    Method,
-    Recipe,
-    UnsupportedError,
-    block_size,
-    reshaped,
-    row_or_tensor,
-)
+from gpuload.layout.schemes import fp4
+from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError
+from gpuload.layout.schemes.settings import BY_COLUMN, block_size, by_row_or_tensor
+from gpuload.layout.schemes.stored import reshaped
+
+MXFP8: Config = {"weight_block_size": [1, 32]}
+_FP4_PAIRS = ("I8", "F4")  # the dtypes in which DeepSeek V4 stores its experts
 
 
 def method(config: Config) -> Method:
@@ -20,7 +17,7 @@ def method(config: Config) -> Method:
 
 
 def mxfp8_method(config: Config) -> Method:
-    return method({"weight_block_size": config.get("weight_block_size") or [1, 32]})
+    return method(config if config.get("weight_block_size") else MXFP8)
 
 
 def fbgemm_method(config: Config) -> Method:
@@ -28,39 +25,50 @@ def fbgemm_method(config: Config) -> Method:
 
 
 def recipe(config: Config, layer: Layer) -> Recipe | None:
-    spellings = [f"{layer.last}_scale_inv", f"{layer.last}_scale"]
-    if layer.last == "weight":
-        spellings += ["scale", "qscale_weight"]
-    scales = next(filter(layer.has, spellings), None)
-    if scales is None or layer.codes.format in WIDE_FLOATS:
+    """For a matrix, or for stacked experts. The weight keeps the name of its codes."""
+    if layer.codes.format in WIDE_FLOATS:
         return None
-
+    scales = _scales_attribute(layer)
+    if scales is None:
+        return None
     if len(layer.codes.shape) not in (2, 3):
         raise UnsupportedError(f"its shape {list(layer.codes.shape)} is not a matrix's")
     *batch, rows, columns = layer.codes.shape
-    weight = layer.prefix + layer.last
-    parts = layer.take(scales=scales)
-    if layer.codes.format in ("I8", "F4"):  # DeepSeek V4's experts, whatever the configured block
+    parts = layer.take_parts(scales=scales)
+
+    if layer.codes.format in _FP4_PAIRS:  # whatever the configured block
         parts["codes"] = reshaped(layer.codes, layer.codes.shape, "U8")
-        scheme = Scheme("e2m1", 4, "rows", (1, 32))
-        return Recipe(weight, "MXFP4", scheme, (rows, 2 * columns), parts, bool(batch))
+        return Recipe(layer.codes_name, "MXFP4", fp4.mxfp4_scheme(), (rows, 2 * columns), parts, batched=bool(batch))
 
     if config.get("weight_block_size"):
         block = block_size(config, "weight_block_size")
     else:
-        block = row_or_tensor(parts["scales"].shape[len(batch) :])
+        block = by_row_or_tensor(parts["scales"].shape[len(batch) :])
     code = "e5m2" if layer.codes.format == "F8_E5M2" else "e4m3"
-    return Recipe(weight, "FP8", Scheme(code, 8, "rows", block), (rows, columns), parts, bool(batch))
+    scheme = Scheme(code, bits=8, packing="rows", block=block)
+    return Recipe(layer.codes_name, "FP8", scheme, (rows, columns), parts, batched=bool(batch))
+
+
+def _scales_attribute(layer: Layer) -> str | None:
+    """Writers differ on the name. The scales always multiply, even those named `scale_inv`."""
+    spellings = [f"{layer.attribute}_scale_inv", f"{layer.attribute}_scale"]
+    if layer.attribute == "weight":
+        spellings += ["scale", "qscale_weight"]
+    for attribute in spellings:
+        if layer.has(attribute):
+            return attribute
+    return None
 
 
 def _fbgemm_recipe(layer: Layer) -> Recipe | None:
-    scales = f"{layer.last}_scale"
-    if len(layer.codes.shape) != 3 or not layer.has(scales) or layer.codes.format in WIDE_FLOATS:
+    """A matrix is as under `fp8`. Llama 4's experts are [E, in, out], with a scale for each output."""
+    scales = f"{layer.attribute}_scale"
+    are_experts = len(layer.codes.shape) == 3 and layer.has(scales) and layer.codes.format not in WIDE_FLOATS
+    if not are_experts:
         return recipe({}, layer)
-    # Llama 4's experts are [experts, in, out], with a scale for each output, which down_proj lays the other way.
-    experts, rows, columns = layer.codes.shape
-    parts = layer.take(scales=scales)
-    if parts["scales"].shape == (experts, columns, 1):
-        parts["scales"] = reshaped(parts["scales"], (experts, 1, columns))
-    scheme = Scheme("e4m3", 8, "rows", (0, 1))
-    return Recipe(layer.prefix + layer.last, "FP8", scheme, (rows, columns), parts, batched=True)
+    experts, inputs, outputs = layer.codes.shape
+    parts = layer.take_parts(scales=scales)
+    if parts["scales"].shape == (experts, outputs, 1):  # as down_proj has them
+        parts["scales"] = reshaped(parts["scales"], (experts, 1, outputs))
+    scheme = Scheme(code="e4m3", bits=8, packing="rows", block=BY_COLUMN)
+    return Recipe(layer.codes_name, "FP8", scheme, (inputs, outputs), parts, batched=True)

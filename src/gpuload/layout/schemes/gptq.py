@@ -1,57 +1,62 @@
-"""auto-gptq and GPTQModel."""
-
-from collections import ChainMap
+"""auto-gptq and GPTQModel: `qweight` [K in words, N], `qzeros` [G, N in words], `scales` [G, N] and `g_idx` [K]."""
 
 from gpuload.formats import Scheme
-from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, group_size, setting
+from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, variation_by_layer
 from gpuload.layout.schemes.patterns import Patterns
-from gpuload.lazy import Stored
+from gpuload.layout.schemes.settings import group_size, overridden, require_off, setting
+
+_WORD_BITS = 32
 
 
 def method(config: Config) -> Method:
     is_from_gptqmodel = "gptqmodel" in str(config.get("meta"))
+    # `dynamic` maps patterns to settings. "-:" marks layers that are left dense, which their tensors show anyway.
     dynamic = config.get("dynamic") or {}
     overrides = list(dynamic.values())
-    patterns = Patterns([pattern.removeprefix("+:").removeprefix("-:") for pattern in dynamic])
+    patterns = Patterns([key.removeprefix("+:").removeprefix("-:") for key in dynamic])
 
-    def own_settings(layer_name: str) -> Config:
+    def overrides_of(layer_name: str) -> Config:
         number = patterns.first_match(layer_name)
         return {} if number is None else overrides[number]
 
     def layer_recipe(layer: Layer) -> Recipe | None:
-        if layer.last != "qweight":
+        if layer.attribute != "qweight":
             return None
-        settings = ChainMap(own_settings(layer.name), config)  # type: ignore[arg-type]
-        return recipe(settings, layer, is_from_gptqmodel)
+        return recipe(overridden(config, overrides_of(layer.name)), layer, is_from_gptqmodel)
 
-    def variation(stored: Stored) -> object:
-        layer_name, _, last = stored.name.rpartition(".")
-        return own_settings(layer_name) if last == "qweight" else None
-
-    return Method(layer_recipe, variation if dynamic else None)
+    variation = variation_by_layer(overrides_of, "qweight") if dynamic else None
+    return Method(layer_recipe, variation)
 
 
 def recipe(config: Config, layer: Layer, is_from_gptqmodel: bool = False) -> Recipe:
-    version = setting(config, "checkpoint_format", "gptq", "gptq_v2", default=config.get("format") or "gptq")
-    setting(config, "format", version, default=version)
-    setting(config, "is_marlin_format", False, default=False)
-    setting(config, "pack_dtype", "int32", default="int32")
-    setting(config, "rotation", None)
+    is_v1 = _checkpoint_format(config) == "gptq"
     bits = setting(config, "bits", 2, 3, 4, 8)
     group = group_size(config.get("group_size", -1))
+    words, outputs = layer.codes_shape()
 
-    if layer.has("g_idx") or (config.get("desc_act") and group):
-        parts = layer.take(scales="scales", zeros="qzeros", groups="g_idx")
+    parts = layer.take_parts(scales="scales", zeros="qzeros")
+    needs_index = config.get("desc_act") and group  # the groups are then out of order
+    if needs_index or layer.has("g_idx"):
+        parts["groups"] = layer.take("g_idx")
         inputs = parts["groups"].shape[0]
     else:
-        parts = layer.take(scales="scales", zeros="qzeros")
-        inputs = layer.codes.shape[0] * 32 // bits
+        inputs = words * _WORD_BITS // bits
 
-    if config.get("sym", True):
+    if config.get("sym", True):  # the zero point is known, so it shows whether the version is the configured one
         zeros_check = "mislabelled"
-    elif version == "gptq_v2" or is_from_gptqmodel:
-        zeros_check = ""
-    else:  # auto-gptq cannot store a zero point of 0
+    elif is_v1 and not is_from_gptqmodel:  # auto-gptq cannot store a zero point of 0
         zeros_check = "wrapped"
-    scheme = Scheme("uint", bits, "gptq", (1, group), zeros_minus_one=version == "gptq", zeros_check=zeros_check)
-    return layer.recipe(f"GPTQ{bits}", scheme, (layer.codes.shape[1], inputs), parts)
+    else:
+        zeros_check = ""
+    scheme = Scheme("uint", bits, packing="gptq", block=(1, group), zeros_minus_one=is_v1, zeros_check=zeros_check)
+    return layer.recipe(f"GPTQ{bits}", scheme, (outputs, inputs), parts)
+
+
+def _checkpoint_format(config: Config) -> str:
+    """Either "gptq", which is v1, or "gptq_v2". Other layouts may have the same names and shapes, and are refused."""
+    version: str = setting(config, "checkpoint_format", "gptq", "gptq_v2", default=config.get("format") or "gptq")
+    setting(config, "format", version, default=version)  # its newer name, which must agree
+    require_off(config, "is_marlin_format")
+    setting(config, "pack_dtype", "int32", default="int32")
+    setting(config, "rotation", None)
+    return version

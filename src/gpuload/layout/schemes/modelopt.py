@@ -1,35 +1,40 @@
 """NVIDIA's Model Optimizer. A layer's dtypes say how it is stored, and its `quant_algo` has to agree."""
 
+import math
+
 from gpuload import lazy
-from gpuload.formats import DECODABLE, WIDE_FLOATS, Format, Scheme
+from gpuload.formats import DECODABLE, WIDE_FLOATS, Scheme
 from gpuload.layout.schemes import fp4
 from gpuload.layout.schemes.layer import (
     Config,
     Layer,
     Method,
+    Parts,
     Recipe,
     UnsupportedError,
     ancestors,
-    group_size,
-    reshaped,
-    row_or_tensor,
-    setting,
-    stored_of,
+    variation_by_layer,
 )
-from gpuload.lazy import LazyTensor, Stored
+from gpuload.layout.schemes.settings import BY_COLUMN, BY_ROW, BY_TENSOR, by_row_or_tensor, group_size, setting
+from gpuload.layout.schemes.stored import reshaped, stored_of
+from gpuload.lazy import LazyTensor
 
-_BY_BLOCK = ("fp8_pb_wo", "fp8_pb_real", "fp8_block_scales")
-# The algorithms of one row differ only in what they do to activations, or in how they found their scales.
-_ALGORITHMS = {
-    "FP8": ("fp8", "fp8_per_channel_per_token", *_BY_BLOCK),
-    "MXFP8": ("mxfp8",),
-    "INT8": ("w8a16", "w8a8_sq_per_channel"),
-    "INT4": ("w4a16_awq", "w4a8_awq"),
-    "NVFP4": ("nvfp4", "w4a16_nvfp4", "nvfp4_awq", "w4a8_nvfp4_fp8"),
-    "MXFP4": ("mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"),
+# A key that is added to the configuration where a file's metadata shows that it was prepared for ComfyUI. That step may
+# have rearranged NVFP4's scales into tiles, and leaves no trace of whether it did.
+MAY_BE_SWIZZLED = "may_be_swizzled"
+
+_FP8_BY_BLOCK = ("fp8_pb_wo", "fp8_pb_real", "fp8_block_scales")
+# The kind of weight for each `quant_algo`. Those of one kind differ only in what they do to activations, or in how they
+# found their scales.
+_KINDS = {
+    **dict.fromkeys(("fp8", "fp8_per_channel_per_token", *_FP8_BY_BLOCK), "FP8"),
+    **dict.fromkeys(("mxfp8",), "MXFP8"),
+    **dict.fromkeys(("w8a16", "w8a8_sq_per_channel"), "INT8"),
+    **dict.fromkeys(("w4a16_awq", "w4a8_awq"), "INT4"),
+    **dict.fromkeys(("nvfp4", "w4a16_nvfp4", "nvfp4_awq", "w4a8_nvfp4_fp8"), "NVFP4"),
+    **dict.fromkeys(("mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"), "MXFP4"),
 }
-_KINDS = {algorithm: kind for kind, algorithms in _ALGORITHMS.items() for algorithm in algorithms}
-# By the dtypes of the codes and of the scales.
+# The same, by the dtypes of the codes and of the scales.
 _STORED_KINDS = {
     ("F8_E4M3", "float"): "FP8",
     ("F8_E4M3", "U8"): "MXFP8",
@@ -40,104 +45,167 @@ _STORED_KINDS = {
     ("U8", "U8"): "MXFP4",
     ("U8", "F8_E8M0"): "MXFP4",
 }
-_USUAL_GROUPS = {"FP8": 128, "MXFP8": 32, "INT8": -1, "INT4": 128, "NVFP4": 16, "MXFP4": 32}
-_MOST_EXPERTS = 1 << 16
-# Set where a file's metadata shows that it was reworked for ComfyUI, which may or may not have tiled its scales.
-REWORKED = "reworked"
+# The `group_size` where none is configured: that of the algorithm, or else that of the kind.
+_USUAL_GROUPS = {"w4a8_nvfp4_fp8": 32, "FP8": 128, "MXFP8": 32, "INT8": -1, "INT4": 128, "NVFP4": 16, "MXFP4": 32}
+_MOST_EXPERTS = 1 << 16  # a scale that they share is repeated for each
 
 
 def method(config: Config) -> Method:
-    layers = config.get("quantized_layers") or {}
+    listed: dict[str, Config] = config.get("quantized_layers") or {}
 
-    def own_settings(layer_name: str) -> Config:
-        """An entry may stand for a whole module, such as a layer's experts."""
-        return next((layers[name] for name in (layer_name, *ancestors(layer_name)) if name in layers), {})
+    def settings_of(layer_name: str) -> Config:
+        """An entry of `quantized_layers` may stand for a whole module, such as a layer's experts."""
+        for name in layer_name, *ancestors(layer_name):
+            if name in listed:
+                return listed[name] or config
+        return config
 
     def recipe(layer: Layer) -> Recipe | LazyTensor | None:
-        if layer.last == "weight" and layer.codes.format == "U8" and len(layer.codes.shape) == 3:
-            algorithm = (own_settings(layer.name) or config).get("quant_algo")
-            return _blocks(layer, DECODABLE[algorithm]) if algorithm in DECODABLE else None
-        if layer.codes.format == "F8_E4M3" and layer.has(f"{layer.last}_weight_scale"):
-            return _stacked_fp8(layer)
-        if layer.last != "weight" or not layer.has("weight_scale") or layer.codes.format in WIDE_FLOATS:
+        if layer.codes.format in WIDE_FLOATS:
             return None
-        found = _recipe(own_settings(layer.name) or config, layer)
-        if found.name == "NVFP4" and config.get(REWORKED):
+        if layer.attribute == "weight" and layer.codes.format == "U8" and len(layer.codes.shape) == 3:
+            return _ggml_weight(settings_of(layer.name), layer)
+        if layer.has(f"{layer.attribute}_weight_scale"):
+            found = _experts_recipe(settings_of(layer.codes_name), layer)
+        elif layer.attribute == "weight" and layer.has("weight_scale"):
+            found = _matrix_recipe(settings_of(layer.name), layer)
+        else:
+            return None
+        if found.format_name == "NVFP4" and config.get(MAY_BE_SWIZZLED):
             raise UnsupportedError("the file does not say whether its scales are swizzled; export it without options")
-        if layer.has("pre_quant_scale"):  # it multiplies the layer's inputs
-            found.parts["column_scales"] = layer.remove("pre_quant_scale")
         return found
 
-    def variation(stored: Stored) -> object:
-        layer_name, _, last = stored.name.rpartition(".")
-        return own_settings(layer_name) if last == "weight" else None
-
-    return Method(recipe, variation if layers else None)
+    variation = variation_by_layer(settings_of, "weight") if listed else None
+    return Method(recipe, variation)
 
 
-def _blocks(layer: Layer, format: Format) -> LazyTensor:
-    """One of ggml's types, as [rows, blocks, bytes]."""
+def _ggml_weight(settings: Config, layer: Layer) -> LazyTensor | None:
+    """One of GGUF's block types, stored as [rows, blocks, bytes]."""
+    format = DECODABLE.get(settings.get("quant_algo", ""))
+    if format is None:
+        return None
     rows, blocks, block_bytes = layer.codes.shape
     if block_bytes != format.block_bytes:
         raise UnsupportedError(f"its blocks have {block_bytes} bytes, where {format} has {format.block_bytes}")
-    stored = stored_of(layer.remove(layer.last))
+    stored = stored_of(layer.take(layer.attribute))
     return lazy.whole(stored._replace(format=format, shape=(rows, blocks * format.block)))
 
 
-def _stacked_fp8(layer: Layer) -> Recipe:
-    """Llama 4's experts, which share one scale."""
-    parts = layer.take(scales=f"{layer.last}_weight_scale")
-    shape = layer.codes.shape
-    if len(shape) != 3 or not 0 < shape[0] <= _MOST_EXPERTS or _squeezed(parts["scales"].shape):
-        raise UnsupportedError("stacked experts are supported only with one scale for all")
-    experts, rows, columns = shape
-    parts["scales"] = lazy.stack([reshaped(parts["scales"], (1,))] * experts)
-    scheme = Scheme("e4m3", 8, "rows", (0, 0))
-    return Recipe(layer.prefix + layer.last, "FP8", scheme, (rows, columns), parts, batched=True)
+def _algorithm(settings: Config) -> str:
+    algorithm: str = setting(settings, "quant_algo", *_KINDS, "mixed_precision")
+    return algorithm
 
 
-def _kind(settings: Config, layer: Layer) -> tuple[str, str]:
-    """The kind of weight that the tensors hold, and its algorithm."""
-    algorithm = setting(settings, "quant_algo", *_KINDS, "mixed_precision")
-    scales = layer.tensors[f"{layer.prefix}weight_scale"].format
-    kind = _STORED_KINDS.get((layer.codes.format, "float" if scales in WIDE_FLOATS else scales))
+def _kind(settings: Config, codes: LazyTensor, scales: LazyTensor) -> str:
+    """The kind of weight that the tensors hold."""
+    algorithm = _algorithm(settings)
+    scales_format = "float" if scales.format in WIDE_FLOATS else scales.format
+    kind = _STORED_KINDS.get((codes.format, scales_format))
     # `quantized_layers` may name layers as transformers does in memory, and so not name this one.
-    if kind is None or kind != _KINDS.get(algorithm, kind):
-        raise UnsupportedError(f"{layer.codes.format} codes with {scales} scales are not quant_algo={algorithm!r}")
-    return kind, algorithm
+    agrees = algorithm == "mixed_precision" or kind == _KINDS[algorithm]
+    if kind is None or not agrees:
+        raise UnsupportedError(f"{codes.format} codes with {scales.format} scales are not quant_algo={algorithm!r}")
+    return kind
+
+
+def _group(settings: Config, kind: str) -> int:
+    usual = _USUAL_GROUPS.get(_algorithm(settings), _USUAL_GROUPS[kind])
+    return group_size(settings.get("group_size") or usual)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _recipe(settings: Config, layer: Layer) -> Recipe:
-    kind, algorithm = _kind(settings, layer)
-    if len(layer.codes.shape) != 2:
-        raise UnsupportedError(f"its shape {list(layer.codes.shape)} is not a matrix's")
-    rows, columns = layer.codes.shape
-    usual_group = 32 if algorithm == "w4a8_nvfp4_fp8" else _USUAL_GROUPS[kind]
-    group = group_size(settings.get("group_size") or usual_group)
-    if kind == "NVFP4":
-        return fp4.recipe(layer, kind, group, "weight_scale_2")
-    if kind == "MXFP4":
-        return fp4.recipe(layer, kind, group)
+# Linear layers.
 
-    parts = layer.take(scales="weight_scale")
+
+def _matrix_recipe(settings: Config, layer: Layer) -> Recipe:
+    kind = _kind(settings, layer.codes, layer.sibling("weight_scale"))
+    group = _group(settings, kind)
+    if kind == "NVFP4":
+        recipe = fp4.nvfp4_recipe(layer, group, "weight_scale_2", global_divides=False)
+    elif kind == "MXFP4":
+        recipe = fp4.mxfp4_recipe(layer, group)
+    elif kind == "INT4":
+        recipe = _int4_recipe(layer, group)
+    else:
+        recipe = _byte_recipe(layer, kind, group, _algorithm(settings))
+    if layer.has("pre_quant_scale"):  # it multiplies the layer's inputs
+        recipe.parts["column_scales"] = layer.take("pre_quant_scale")
+    return recipe
+
+
+def _int4_recipe(layer: Layer, group: int) -> Recipe:
+    row_pairs, columns = layer.codes_shape()
+    parts = layer.take_parts(scales="weight_scale")
+    if layer.has("weight_scale_2"):  # W4A8 takes the decoded weight to FP8 by this, and back again
+        layer.take("weight_scale_2")
+    scheme = Scheme(code="int4", bits=4, packing="rows", block=(1, group))
+    return layer.recipe("INT4", scheme, (2 * row_pairs, columns), parts)
+
+
+def _byte_recipe(layer: Layer, kind: str, group: int, algorithm: str) -> Recipe:
+    """FP8, MXFP8 and INT8, which have a byte for each value."""
+    rows, columns = layer.codes_shape()
+    parts = layer.take_parts(scales="weight_scale")
     scales = parts["scales"]
-    if kind == "INT4":
-        if layer.has("weight_scale_2"):  # W4A8 takes the decoded weight to FP8 by this, and back again
-            layer.remove("weight_scale_2")
-        return layer.recipe(kind, Scheme("int4", 4, "rows", (1, group)), (2 * rows, columns), parts)
     if kind == "MXFP8":
         block = (1, group)
-    elif algorithm in _BY_BLOCK or len(scales.shape) == 4:
+    elif algorithm in _FP8_BY_BLOCK or len(scales.shape) == 4:
         block = (group, group)
-        grid = (-(-rows // group), -(-columns // group))
+        grid = (math.ceil(rows / group), math.ceil(columns / group))
         if _squeezed(scales.shape) == _squeezed(grid):  # it is written as [down, 1, across, 1], or squeezed
             parts["scales"] = reshaped(scales, grid)
     else:
-        block = row_or_tensor(scales.shape)
+        block = by_row_or_tensor(scales.shape)
     if kind == "INT8":
         return layer.recipe("INT8", Scheme("int8", 8, "rows", block), (rows, columns), parts)
     return layer.recipe("FP8", Scheme("e4m3", 8, "rows", block), (rows, columns), parts)
+
+
+# Stacked experts. Llama 4 and gpt-oss hold them as one parameter [E, in, out], and ModelOpt writes them that way round.
+
+
+def _experts_recipe(settings: Config, layer: Layer) -> Recipe:
+    if len(layer.codes.shape) != 3 or not 0 < layer.codes.shape[0] <= _MOST_EXPERTS:
+        raise UnsupportedError(f"its shape {list(layer.codes.shape)} is not that of stacked experts")
+    parts = layer.take_parts(scales=f"{layer.attribute}_weight_scale")
+    kind = _kind(settings, layer.codes, parts["scales"])
+    if kind == "FP8":
+        return _fp8_experts_recipe(layer, parts)
+    if kind == "NVFP4":
+        return _nvfp4_experts_recipe(layer, parts, _group(settings, kind))
+    raise UnsupportedError(f"stacked experts are supported in FP8 and NVFP4, and not in {kind}")
+
+
+def _fp8_experts_recipe(layer: Layer, parts: Parts) -> Recipe:
+    experts, rows, columns = layer.codes.shape
+    scales = parts["scales"]
+    if _squeezed(scales.shape) in ([], [experts]):
+        block = BY_TENSOR
+        parts["scales"] = _one_for_each_expert(scales, experts)
+    elif scales.shape == (experts, columns) and rows != columns:
+        block = BY_COLUMN
+        parts["scales"] = reshaped(scales, (experts, 1, columns))
+    elif scales.shape == (experts, rows) and rows != columns:
+        block = BY_ROW
+    else:
+        raise UnsupportedError(f"its scales {list(scales.shape)} are not one for each expert, nor plainly for one side")
+    scheme = Scheme(code="e4m3", bits=8, packing="rows", block=block)
+    return Recipe(layer.codes_name, "FP8", scheme, (rows, columns), parts, batched=True)
+
+
+def _nvfp4_experts_recipe(layer: Layer, parts: Parts, group: int) -> Recipe:
+    """Codes [E, in / 2, out] and scales [E, in / group, out], so pairs and groups run down the columns."""
+    experts, row_pairs, columns = layer.codes.shape
+    parts["global_scale"] = _one_for_each_expert(layer.take(f"{layer.attribute}_weight_scale_2"), experts)
+    scheme = Scheme(code="e2m1_rows", bits=4, packing="rows", block=(group, 1))
+    return Recipe(layer.codes_name, "NVFP4", scheme, (2 * row_pairs, columns), parts, batched=True)
+
+
+def _one_for_each_expert(scales: LazyTensor, experts: int) -> LazyTensor:
+    """A scale that all the experts share becomes [E, 1]. Any other stays as it is, and its shape is checked later."""
+    if _squeezed(scales.shape):
+        return scales
+    return lazy.stack([reshaped(scales, (1,))] * experts)

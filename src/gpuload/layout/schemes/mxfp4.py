@@ -1,6 +1,6 @@
-"""gpt-oss's experts."""
+"""gpt-oss's experts: `<weight>_blocks` [E, N, K / 32, 16], and `<weight>_scales` [E, N, K / 32]."""
 
-from gpuload.formats import Scheme
+from gpuload.layout.schemes import fp4
 from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError
 
 
@@ -9,12 +9,13 @@ def method(config: Config) -> Method:
 
 
 def _recipe(layer: Layer) -> Recipe | None:
-    if not layer.last.endswith("_blocks"):
+    if not layer.attribute.endswith("_blocks"):
         return None
-    stem = layer.last.removesuffix("_blocks")
-    parts = layer.take(scales=f"{stem}_scales")
+    weight = layer.attribute.removesuffix("_blocks")
+    parts = layer.take_parts(scales=f"{weight}_scales")
     if len(layer.codes.shape) != 4:
         raise UnsupportedError(f"its shape {list(layer.codes.shape)} is not [experts, rows, blocks, 16]")
     _, rows, blocks, _ = layer.codes.shape
-    scheme = Scheme("e2m1", 4, "rows", (1, 32))
-    return Recipe(layer.prefix + stem, "MXFP4", scheme, (rows, 32 * blocks), parts, batched=True, transposed=True)
+    shape = (rows, blocks * fp4.MXFP4_GROUP)
+    # transformers' parameter is [E, K, N].
+    return Recipe(layer.prefix + weight, "MXFP4", fp4.mxfp4_scheme(), shape, parts, batched=True, transposed=True)

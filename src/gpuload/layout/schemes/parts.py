@@ -1,12 +1,14 @@
 """How the parts of a scaled weight follow its rows and columns. That one rule checks their shapes, and cuts them."""
 
 import math
+from typing import NamedTuple
 
 from gpuload import lazy
 from gpuload.formats import Format, Part, Scheme, Span, scaled_format
 from gpuload.layout.schemes.layer import AS_STORED, Recipe, UnsupportedError
 from gpuload.lazy import Axis, LazyTensor, Piece
 
+# The stored dtype of each kind of code.
 _CODE_FORMATS = {
     "uint": "I32",
     "int8": "I8",
@@ -14,12 +16,151 @@ _CODE_FORMATS = {
     "e4m3": "F8_E4M3",
     "e5m2": "F8_E5M2",
     "e2m1": "U8",
+    "e2m1_rows": "U8",
     "table": "U8",
 }
-_TABLE_SIZES = {"codebook": 16, "scale_codebook": 256, "scale_offset": 1}  # parts that all of a matrix shares
-_FLOAT_SCALES = ("F32", "F16", "BF16")
-_BYTE_SCALES = ("F8_E4M3", "F8_E8M0", "U8")
-_IN_BLOCKS = Span(1, 32)  # gpt-oss gives each 32 codes a dimension of their own, of 16 bytes
+_FLOATS = ("F32", "F16", "BF16")
+# The dtypes that each other role may have.
+_ROLE_FORMATS = {
+    "scales": _FLOATS,
+    "zeros": ("I32",),
+    "groups": ("I32",),
+    "global_scale": ("F32",),
+    "column_scales": _FLOATS,
+}
+_ROLE_FORMATS_BY_ROWS = _ROLE_FORMATS | {"scales": (*_FLOATS, "F8_E4M3", "F8_E8M0", "U8"), "zeros": ("I32", "I8")}
+
+_TABLE_SIZES = {"codebook": 16, "scale_codebook": 256, "scale_offset": 1}  # vectors that all of a matrix shares
+_PER_COLUMN = ("groups", "column_scales")  # vectors with an entry for each column
+# gpt-oss's codes are [rows, blocks, 16]: each block of 32 codes has a dimension of its own.
+_GPT_OSS_COLUMNS = Span(1, values=32)
+_GPT_OSS_BLOCK_BYTES = 16
+
+
+class _Spans(NamedTuple):
+    """How a part follows the weight's rows, and its columns. None where all of them share it."""
+
+    rows: Span | None = None
+    columns: Span | None = None
+
+
+class _Checked(NamedTuple):
+    """What is the same for all the weights whose recipes differ only in their names."""
+
+    format: Format
+    shape: tuple[int, ...]
+    axes: tuple[Axis, ...]
+
+
+_MOST_CACHED = 4096
+_cache: dict[object, _Checked] = {}  # most layers are like many others, and are checked once for all
+
+
+def weight(recipe: Recipe) -> LazyTensor:
+    """The weight of a recipe, once its parts are seen to have the right dtypes and shapes."""
+    headers = [(role, _attribute_of(part), part.format, part.shape) for role, part in recipe.parts.items()]
+    key = (recipe.format_name, recipe.scheme, recipe.shape, recipe.batched, *headers)
+    checked = _cache.get(key)
+    if checked is None:
+        checked = _check(recipe)
+        if len(_cache) >= _MOST_CACHED:
+            _cache.clear()
+        _cache[key] = checked
+
+    codes = recipe.parts["codes"].pieces[0]
+    corner = (0,) * len(checked.shape)
+    piece = Piece(codes.stored, checked.format, checked.axes, corner, parts=tuple(recipe.parts.values()))
+    tensor = LazyTensor(checked.shape, checked.format, (piece,))
+    return lazy.transpose(tensor) if recipe.transposed else tensor
+
+
+def _attribute_of(tensor: LazyTensor) -> str:
+    return tensor.pieces[0].name.rpartition(".")[2]
+
+
+def _check(recipe: Recipe) -> _Checked:
+    codes = recipe.parts["codes"]
+    if 0 in codes.shape or min(recipe.shape) < 1:
+        raise UnsupportedError("a quantized weight cannot be empty")
+    batch = codes.shape[:1] if recipe.batched else ()
+    parts = [_checked_part(role, tensor, batch, recipe) for role, tensor in recipe.parts.items()]
+    shape = (*batch, *recipe.shape)
+    axes = tuple(Axis(size=size, pitch=0, dim=dim) for dim, size in enumerate(shape))
+    return _Checked(scaled_format(recipe.format_name, recipe.scheme, parts), shape, axes)
+
+
+def _checked_part(role: str, tensor: LazyTensor, batch: tuple[int, ...], recipe: Recipe) -> Part:
+    """The part's declaration, once the tensor is seen to fit it. `batch` is () or the number of experts."""
+    allowed = _allowed_formats(role, recipe.scheme)
+    if tensor.format not in allowed:
+        cause = f"it is {tensor.format}, where {recipe.format_name} has {' or '.join(allowed)}"
+        raise lazy.blame(tensor, f"{cause}; {AS_STORED}")
+    if tensor.shape[: len(batch)] != batch:
+        raise lazy.blame(tensor, f"its shape {list(tensor.shape)} does not cover {batch[0]} experts; {AS_STORED}")
+
+    name = _attribute_of(tensor)
+    if role == "column_scales" and name == "scales":  # AWQ's `act.scales`, which would collide with the layer's own
+        name = "act_scales"
+    shape = tensor.shape[len(batch) :]
+    spans = _spans(role, recipe, tensor.format, len(shape))
+    part = Part(role, name, tensor.format, rows=spans.rows, columns=spans.columns)
+    _require_shape(part, tensor, shape, recipe)
+    if "groups" in recipe.parts and role in ("scales", "zeros"):
+        return part._replace(columns=None)  # any column may use any group, so a column shard keeps them all
+    return part
+
+
+def _allowed_formats(role: str, scheme: Scheme) -> tuple[str, ...]:
+    if role == "codes":
+        return (_CODE_FORMATS[scheme.code],)
+    if scheme.code == "table":
+        is_quantized_too = role == "scales" and scheme.nested_block
+        return ("U8",) if is_quantized_too else ("F32",)
+    if scheme.packing == "rows":
+        return _ROLE_FORMATS_BY_ROWS[role]
+    return _ROLE_FORMATS[role]
+
+
+def _require_shape(part: Part, tensor: LazyTensor, shape: tuple[int, ...], recipe: Recipe) -> None:
+    """`shape` is the tensor's, for one matrix."""
+    expected = _expected_shape(part, recipe)
+    # Writers leave out trailing dimensions of size 1. That does no harm, unless a cut would have to index one.
+    padded = list(shape) + [1] * (len(expected) - len(shape))
+    can_be_cut = all(span.dim < len(shape) for span in (part.rows, part.columns) if span)
+    if padded != expected or not can_be_cut:
+        described = f"a {recipe.format_name} weight of shape {list(recipe.shape)}"
+        cause = f"its shape {list(shape)} should be {expected} for {described} as configured"
+        raise lazy.blame(tensor, f"{cause}; check that config.json is this checkpoint's; {AS_STORED}")
+
+
+def _expected_shape(part: Part, recipe: Recipe) -> list[int]:
+    if part.role in _TABLE_SIZES:
+        return [_TABLE_SIZES[part.role]]
+    is_flat = recipe.scheme.code == "table" and part.role != "codes"
+    expected = [1] if is_flat or part.role in _PER_COLUMN else [1, 1]
+    rows, columns = recipe.shape
+    if part.rows:
+        expected[part.rows.dim] = part.rows.entries(rows)
+    if part.columns:
+        expected[part.columns.dim] = part.columns.entries(columns)
+    if part.role == "codes" and part.columns == _GPT_OSS_COLUMNS:
+        expected.append(_GPT_OSS_BLOCK_BYTES)
+    return expected
+
+
+def _spans(role: str, recipe: Recipe, format: str, rank: int) -> _Spans:
+    """`format` and `rank` are those of the stored tensor, for one matrix."""
+    scheme = recipe.scheme
+    if role == "global_scale" or role in _TABLE_SIZES:
+        return _Spans()
+    if role in _PER_COLUMN:
+        return _Spans(columns=Span(0))
+    if scheme.code == "table":
+        _, columns = recipe.shape
+        return _flat_spans(role, scheme, columns)
+    if role == "codes":
+        return _code_spans(scheme, rank)
+    return _scale_spans(scheme, in_words=role == "zeros" and format == "I32")
 
 
 def _in_words(dim: int, bits: int) -> Span:
@@ -29,122 +170,40 @@ def _in_words(dim: int, bits: int) -> Span:
     return Span(dim, values=32 // bits)
 
 
-def _flat_spans(role: str, scheme: Scheme, columns: int) -> tuple[Span | None, Span | None]:
+def _code_spans(scheme: Scheme, rank: int) -> _Spans:
+    if scheme.packing == "awq":  # [K, N in words]
+        return _Spans(rows=_in_words(1, scheme.bits), columns=Span(0))
+    if scheme.packing == "gptq":  # [K in words, N]
+        return _Spans(rows=Span(1), columns=_in_words(0, scheme.bits))
+    if scheme.code == "uint":  # [N, K in words]
+        return _Spans(rows=Span(0), columns=_in_words(1, scheme.bits))
+    if scheme.pairs_rows:  # [N / 2, K]
+        return _Spans(rows=Span(0, values=2), columns=Span(1))
+    if scheme.code == "e2m1" and rank == 3:  # [N, K / 32, 16]
+        return _Spans(rows=Span(0), columns=_GPT_OSS_COLUMNS)
+    if scheme.code == "e2m1":  # [N, K / 2]
+        return _Spans(rows=Span(0), columns=Span(1, values=2))
+    return _Spans(rows=Span(0), columns=Span(1))
+
+
+def _scale_spans(scheme: Scheme, in_words: bool) -> _Spans:
+    """For scales and zero points, which have an entry for each block. Zero points may be packed along the rows."""
+    row_dim = 0 if scheme.packing == "rows" else 1
+    column_dim = 1 - row_dim
+    block_rows, block_columns = scheme.block
+    rows = Span(row_dim, values=block_rows) if block_rows else None
+    columns = Span(column_dim, values=block_columns) if block_columns else None
+    if in_words:
+        rows = _in_words(row_dim, scheme.bits)
+    return _Spans(rows, columns)
+
+
+def _flat_spans(role: str, scheme: Scheme, columns: int) -> _Spans:
     """Blocks run on from one row into the next. So rows can be cut where a block ends too, and columns not at all."""
     if role == "codes":
-        return Span(0), Span(1, values=columns, indices=columns // 2)
-    _, block = scheme.block
+        return _Spans(rows=Span(0), columns=Span(1, values=columns, indices=columns // 2))
+    _, values_per_entry = scheme.block
     if role == "scale_scales":
-        block *= scheme.nested_block
-    common = math.gcd(block, columns)
-    return Span(0, values=block // common, indices=columns // common), None
-
-
-def _spans(role: str, recipe: Recipe, format: str, rank: int) -> tuple[Span | None, Span | None]:
-    """How a part follows the weight's rows, and its columns."""
-    scheme = recipe.scheme
-    out_dim, in_dim = (0, 1) if scheme.packing == "rows" else (1, 0)
-    if role == "global_scale" or role in _TABLE_SIZES:
-        return None, None
-    if role in ("groups", "column_scales"):
-        return None, Span(0)
-    if scheme.code == "table":
-        return _flat_spans(role, scheme, recipe.shape[1])
-    if role == "codes":
-        if scheme.packing == "awq":  # [in, out / 8]
-            return _in_words(out_dim, scheme.bits), Span(in_dim)
-        if scheme.code == "uint":  # GPTQ [in / fields, out]; compressed-tensors [out, in / fields]
-            return Span(out_dim), _in_words(in_dim, scheme.bits)
-        if scheme.code == "e2m1":
-            return Span(0), _IN_BLOCKS if rank == 3 else Span(1, 2)
-        if scheme.code == "int4":
-            return Span(0, 2), Span(1)
-        return Span(0), Span(1)
-
-    block_rows, block_columns = scheme.block
-    columns = Span(in_dim, block_columns) if block_columns else None
-    if role == "zeros" and format == "I32":
-        return _in_words(out_dim, scheme.bits), columns
-    return Span(out_dim, block_rows) if block_rows else None, columns
-
-
-def _allowed_formats(role: str, scheme: Scheme) -> tuple[str, ...]:
-    if role == "codes":
-        return (_CODE_FORMATS[scheme.code],)
-    if scheme.code == "table":
-        return ("U8",) if role == "scales" and scheme.nested_block else ("F32",)
-    by_row = scheme.packing == "rows"
-    return {
-        "scales": _FLOAT_SCALES + _BYTE_SCALES if by_row else _FLOAT_SCALES,
-        "zeros": ("I32", "I8") if by_row else ("I32",),
-        "groups": ("I32",),
-        "global_scale": ("F32",),
-        "column_scales": _FLOAT_SCALES,
-    }[role]
-
-
-def _check_shape(part: Part, tensor: LazyTensor, shape: tuple[int, ...], recipe: Recipe) -> None:
-    """`shape` is the tensor's, for one matrix."""
-    is_vector = part.role in ("groups", "column_scales") or (recipe.scheme.code == "table" and part.role != "codes")
-    expected = [_TABLE_SIZES.get(part.role, 1)] if is_vector else [1, 1]
-    needed_rank = 0
-    for span, size in zip((part.rows, part.columns), recipe.shape, strict=True):
-        if span:
-            expected[span.dim] = span.entries(size)
-            needed_rank = max(needed_rank, span.dim + 1)
-    if part.role == "codes" and part.columns == _IN_BLOCKS:
-        expected.append(16)
-    # Writers differ on dimensions of size 1, which matter only where a later cut would index them.
-    padded = [*shape, *[1] * (len(expected) - len(shape))]
-    if padded != expected or len(shape) < needed_rank:
-        weight = f"a {recipe.name} weight of shape {list(recipe.shape)}"
-        cause = f"its shape {list(shape)} should be {expected} for {weight} as configured"
-        raise lazy.blame(tensor, f"{cause}; check that config.json is this checkpoint's; {AS_STORED}")
-
-
-def _declared(role: str, tensor: LazyTensor, batch: tuple[int, ...], recipe: Recipe) -> Part:
-    """The part's declaration, once the tensor is seen to fit it."""
-    allowed = _allowed_formats(role, recipe.scheme)
-    if tensor.format not in allowed:
-        raise lazy.blame(tensor, f"it is {tensor.format}, where {recipe.name} has {' or '.join(allowed)}; {AS_STORED}")
-    if tensor.shape[: len(batch)] != batch:
-        raise lazy.blame(tensor, f"its shape {list(tensor.shape)} does not cover {batch[0]} experts; {AS_STORED}")
-    shape = tensor.shape[len(batch) :]
-    name = tensor.pieces[0].name.rpartition(".")[2]
-    if role == "column_scales" and name == "scales":  # AWQ's `act.scales`, whose last segment is taken
-        name = "act_scales"
-    part = Part(role, name, tensor.format, *_spans(role, recipe, tensor.format, len(shape)))
-    _check_shape(part, tensor, shape, recipe)
-    if "groups" in recipe.parts and role in ("scales", "zeros"):
-        return part._replace(columns=None)  # any column may use any group, so a column shard keeps them all
-    return part
-
-
-_formats: dict[object, tuple[Format, tuple[Axis, ...]]] = {}  # most layers are like many others
-
-
-def _checked_format(recipe: Recipe) -> tuple[Format, tuple[Axis, ...]]:
-    codes = recipe.parts["codes"]
-    if 0 in codes.shape or min(recipe.shape) < 1:
-        raise UnsupportedError("a quantized weight cannot be empty")
-    batch = codes.shape[:1] if recipe.batched else ()
-    parts = [_declared(role, tensor, batch, recipe) for role, tensor in recipe.parts.items()]
-    axes = tuple(Axis(size, 0, dim) for dim, size in enumerate((*batch, *recipe.shape)))
-    return scaled_format(recipe.name, recipe.scheme, parts), axes
-
-
-def weight(recipe: Recipe) -> LazyTensor:
-    stored = [(role, t.pieces[0].name.rpartition(".")[2], t.format, t.shape) for role, t in recipe.parts.items()]
-    key = (recipe.name, recipe.scheme, recipe.shape, recipe.batched, *stored)
-    known = _formats.get(key)
-    if known is None:
-        if len(_formats) > 4096:
-            _formats.clear()
-        known = _formats[key] = _checked_format(recipe)
-    format, axes = known
-
-    shape = tuple([axis.size for axis in axes])
-    parts = tuple(recipe.parts.values())
-    piece = Piece(parts[0].pieces[0].stored, format, axes, (0,) * len(shape), parts=parts)
-    upright = LazyTensor(shape, format, (piece,))
-    return lazy.transpose(upright) if recipe.transposed else upright
+        values_per_entry *= scheme.nested_block
+    in_step = math.lcm(values_per_entry, columns)  # after so many values, a row and a block end together
+    return _Spans(rows=Span(0, values=in_step // columns, indices=in_step // values_per_entry))

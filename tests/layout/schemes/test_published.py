@@ -101,6 +101,15 @@ def modelopt_llama_4():
     return stored, {"quant_method": "modelopt", "quant_algo": "FP8"}, {"experts.down_proj": codes.float() * 0.3}
 
 
+def modelopt_experts_by_output_and_by_input():
+    gate_up, down, scales = randn(3, 16, 32, dtype=E4M3), randn(3, 32, 16, dtype=E4M3), randn(3, 32)
+    stored = {"experts.gate_up_proj": gate_up, "experts.gate_up_proj_weight_scale": scales}
+    stored |= {"experts.down_proj": down, "experts.down_proj_weight_scale": scales.clone()}
+    expected = {"experts.gate_up_proj": gate_up.float() * scales[:, None, :]}
+    expected["experts.down_proj"] = down.float() * scales[:, :, None]
+    return stored, {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, expected
+
+
 def comfy_marked():
     codes = randn(16, 32, dtype=E5M2)
     stored = {"unet.scaled_fp8": torch.zeros(2).to(E5M2), "unet.a.weight": codes, "unet.a.scale_weight": randn(1)}
@@ -117,7 +126,8 @@ def comfy_described():
 
 FORMS = [
     *(awq_with_a_scaled_activation, deepseek_v4, mxfp8, fbgemm),
-    *(modelopt_mixed_with_no_method, modelopt_llama_4, comfy_marked, comfy_described),
+    *(modelopt_mixed_with_no_method, modelopt_llama_4, modelopt_experts_by_output_and_by_input),
+    *(comfy_marked, comfy_described),
 ]
 
 
@@ -134,6 +144,49 @@ def test_decoded_at_load_or_later(form, tmp_path, device, backend):
     later = {name: gpuload.dequantize(weight, backend=backend) for name, weight in packed.quantized().items()}
     assert later and packed.keys() - later.keys() <= {"unet.kept.weight"}
     assert_same(dict(packed) | later, expected)
+
+
+def module_for(weights):
+    """An empty parameter under each name."""
+    root = torch.nn.Module()
+    for name, weight in weights.items():
+        *path, attribute = name.split(".")
+        owner = root
+        for child in path:
+            if not hasattr(owner, child):
+                owner.add_module(child, torch.nn.Module())
+            owner = getattr(owner, child)
+        owner.register_parameter(attribute, torch.nn.Parameter(torch.zeros_like(weight)))
+    return root
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_module_takes_it_and_it_converts(form, tmp_path, device):
+    stored, settings, expected = form()
+    config = {"model_type": "unknown", "dtype": "float32", "quantization_config": settings}
+    source = write_safetensors(tmp_path / "source/model.safetensors", stored, config).parent
+    module = module_for(expected).to(device)
+    gpuload.load_into(module, source)
+    assert_same(module.state_dict(), expected)
+    assert main(["convert", str(source), str(tmp_path / "out")]) == 0
+    assert_same(load_file(tmp_path / "out/model.safetensors"), expected)
+
+
+@pytest.mark.parametrize(("in_file", "in_module"), [("model.diffusion_model.", ""), ("", "model.diffusion_model.")])
+def test_a_diffusion_model_gains_or_loses_its_prefix(in_file, in_module, tmp_path):
+    stored, _, expected = comfy_described()
+    file = written(tmp_path, {in_file + name: tensor for name, tensor in stored.items()}, None)
+    expected = {in_module + name: weight for name, weight in expected.items()}
+    module = module_for(expected)
+    gpuload.load_into(module, file)
+    assert_same(module.state_dict(), expected)
+
+
+def test_a_module_whose_name_extends_a_quantized_one_is_not_beside_it(tmp_path):
+    codes, norm = randn(4, 8, dtype=E4M3), {"q_proj_norm.weight": randn(4)}
+    stored = {"q_proj.weight": codes, "q_proj.weight_scale": randn(), **norm}
+    weights = gpuload.load(written(tmp_path, stored, {"quant_method": "fp8"}), "cpu", F32)
+    assert_same(weights, {"q_proj.weight": codes.float() * randn(), **norm})
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -216,6 +269,8 @@ MARLIN = {"l.B": integers(9, 4, 32).int(), "l.s": randn(1, 16).half()}
 MLX = {"l.weight": integers(9, 4, 8).to(torch.uint32), "l.scales": randn(4, 1).half(), "l.biases": randn(4, 1).half()}
 ROUNDED = {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"}
 ALL_NVFP4 = {"quant_algo": "NVFP4", "quantized_layers": {}}
+SQUARE_EXPERTS = {"experts.down_proj": randn(3, 16, 16, dtype=E4M3), "experts.down_proj_weight_scale": randn(3, 16)}
+BARE_WITH_A_STRANGER = {"w1": randn(2, 4, 32, dtype=E4M3), "w1_scale": randn(2, 4, 1), "w1_smooth": randn(2, 32)}
 REFUSALS = {
     r"l\.B'.*Marlin": (MARLIN, None),
     r"l\.B': it is in Marlin": (MARLIN, {"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}),
@@ -230,7 +285,8 @@ REFUSALS = {
     "rotations": changed(awq_with_a_scaled_activation, config=ROUNDED | {"rotation_config": {"block_size": 32}}),
     "packing_format='mlx'": changed(awq_with_a_scaled_activation, config=ROUNDED | {"packing_format": "mlx"}),
     "are not quant_algo='nvfp4'": changed(modelopt_mixed_with_no_method, config=ALL_NVFP4),
-    "one scale for all": changed(modelopt_llama_4, **{"experts.down_proj_weight_scale": randn(3, 32)}),
+    "nor plainly for one side": changed(modelopt_llama_4, **SQUARE_EXPERTS),
+    r"w1_smooth'.*how it changes": changed(mxfp8, **BARE_WITH_A_STRANGER),
     "no quantization_config": changed(comfy_marked, "unet.scaled_fp8"),
     "scale_weight is not 1": changed(comfy_marked, **{"unet.kept.scale_weight": randn(1)}),
     "format='nvfp4'": changed(comfy_described, **{"a.comfy_quant": text({"format": "nvfp4"})}),

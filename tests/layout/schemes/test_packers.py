@@ -8,17 +8,19 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import gpuload
 from files import assert_same, write_safetensors
+from gpuload.cli.main import main
 from gpuload.transfer import plan
 
-PACKERS = Path(__file__).parents[1] / "data/packers"
+PACKERS = Path(__file__).parents[2] / "data/packers"
 CASES = sorted(path.parent.name for path in PACKERS.glob("*/expected.json"))
 # One for each way of decoding that only these cases reach.
-DISTINCT = ["bnb_nf4_nested_ragged", "bnb_fp4_in_bfloat16", "modelopt_w4a8_awq"]
-UNTOUCHED = {"bias", "input_scale", "input_global_scale"}
+DISTINCT = ["bnb_nf4_nested_ragged", "bnb_fp4_in_bfloat16", "modelopt_w4a8_awq", "modelopt_experts_nvfp4"]
+UNTOUCHED = {"bias", "input_scale", "input_global_scale", "gate_up_proj_input_scale", "down_proj_input_scale"}
 DOWN = "model.layers.0.mlp.down_proj"
 
 
@@ -52,6 +54,34 @@ def test_decoded_at_load_or_later(case, device, backend):
     assert digests(later, later) == expected
 
 
+def config_around(weights):
+    """A model of the sizes that `make.py` gave the one from which these weights came."""
+    common = {"vocab_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    if any("experts" in name for name in weights):
+        sizes = {"hidden_size": 64, "intermediate_size": 48, "head_dim": 32, "num_local_experts": 3}
+        return transformers.Llama4TextConfig(**common, **sizes)
+    hidden, intermediate = weights[f"{DOWN}.weight"].shape if f"{DOWN}.weight" in weights else (128, 256)
+    return transformers.LlamaConfig(**common, hidden_size=hidden, intermediate_size=intermediate)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_model_and_its_conversion_hold_the_weights(case, tmp_path, device):
+    dtype, _ = expected_of(case)
+    config = config_around(verified(case))
+    dense = dict(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).state_dict())
+    stored = {name: tensor for name, tensor in dense.items() if name not in verified(case)}
+    stored |= load_file(PACKERS / case / "model.safetensors")
+    dense |= verified(case)
+    settings = json.loads(config.to_json_string()) | json.loads((PACKERS / case / "config.json").read_text())
+    source = write_safetensors(tmp_path / "source/model.safetensors", stored, settings).parent
+
+    for dequantize in True, False:
+        model = gpuload.from_pretrained(source, device=device, dequantize=dequantize)
+        assert_same(model.state_dict(), dense)
+    assert main(["convert", str(source), str(tmp_path / "out")]) == 0
+    assert_same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), dense)
+
+
 @pytest.mark.parametrize("case", DISTINCT)
 def test_small_windows_and_slabs(case, device, backend, monkeypatch):
     expected = verified(case)
@@ -68,10 +98,11 @@ def test_small_windows_and_slabs(case, device, backend, monkeypatch):
         ("bnb_fp4_in_bfloat16", [(0, 2), (0, 7)], [(1, 2)]),
         ("modelopt_w4a8_awq", [(0, 4), (1, 2)], [(0, 3), (1, 4)]),
         ("modelopt_int8_smoothed", [(0, 3), (1, 3)], []),
+        ("modelopt_experts_nvfp4", [(0, 2), (1, 3), (2, 4)], [(1, 2)]),  # 16 of its 48 inputs share a scale
     ],
 )
 def test_shards_are_right_or_refused_by_name(case, cuts, refusals, device):
-    name = f"{DOWN}.weight"
+    (name,) = (name for name in verified(case) if "down_proj" in name)
     checkpoint = gpuload.open(PACKERS / case).select(name)
     for dim, world in cuts:
         for rank, part in enumerate(verified(case)[name].chunk(world, dim)):
@@ -79,7 +110,7 @@ def test_shards_are_right_or_refused_by_name(case, cuts, refusals, device):
             for dequantize in True, False:
                 assert_same(gpuload.load(mine, device, torch.float32, dequantize=dequantize)[name], part)
     for dim, world in refusals:
-        with pytest.raises(gpuload.CheckpointError, match=r"down_proj\.weight'.*falls inside"):
+        with pytest.raises(gpuload.CheckpointError, match=r"down_proj.*falls inside"):
             checkpoint.shard({name: dim}, rank=1, world_size=world)
 
 
@@ -118,6 +149,12 @@ def test_stored_names_give_every_raw_tensor_even_through_a_shard(case):
     dims = {name: 0 for name, tensor in parts.items() if tensor.dim()}
     half = gpuload.load(raw.select(*dims).shard(dims, rank=0, world_size=2), "cpu", torch.float64)
     assert_same(half, {name: stored[name].chunk(2)[0] for name in dims})
+
+
+def test_experts_in_nvfp4_are_saved_so_that_an_older_gpuload_refuses_them():
+    for weight in gpuload.load(PACKERS / "modelopt_experts_nvfp4", "cpu", dequantize=False).quantized().values():
+        _, (saved_as, *_) = weight.__reduce_ex__(2)
+        assert saved_as == 2
 
 
 def test_bitsandbytes_needs_no_configuration(tmp_path):
