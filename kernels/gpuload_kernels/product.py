@@ -86,7 +86,7 @@ def product_kernel(
     # Triton has no lists, so these are tuples. `sums[token * ROWS + row]` holds each thread's share of a result.
     sums = ()
     for _ in tl.static_range(TOKENS * ROWS):
-        sums += (tl.zeros([THREADS, 1], tl.float32),)
+        sums += (tl.zeros([THREADS, 1], tl.float32),)  # type: ignore[assignment]
 
     first_block = tl.full([], 0, tl.int32)
     while first_block < row_blocks:
@@ -97,7 +97,7 @@ def product_kernel(
         weights = ()
         for row in tl.static_range(ROWS):
             row_start = blocks + tl.minimum(row, rows - 1 - first_row) * row_blocks * BLOCK_BYTES
-            weights += (DECODER(row_start + block * BLOCK_BYTES, at, lane, codebook),)
+            weights += (DECODER(row_start + block * BLOCK_BYTES, at, lane, codebook),)  # type: ignore[assignment]
 
         new_sums = ()
         for token in tl.static_range(TOKENS):
@@ -105,7 +105,8 @@ def product_kernel(
             inputs = widened(tl.load(token_start + (block * BLOCK + at + lane)))
             for row in tl.static_range(ROWS):
                 share = tl.sum(weights[row] * inputs, axis=1, keep_dims=True)
-                new_sums += (sums[token * ROWS + row] + tl.where(is_inside, share, 0.0),)
+                share = tl.where(is_inside, share, 0.0)
+                new_sums += (sums[token * ROWS + row] + share,)  # type: ignore[assignment]
         sums = new_sums
         first_block += COLUMNS // BLOCK
 
