@@ -1,10 +1,13 @@
-"""Ways to check a kernel without a GPU. Tests that use them are marked `compiled`."""
+"""Ways to check a kernel without a GPU. Tests that use `compile_only` are marked `compiled`."""
 
 import contextlib
+import mmap
+import tempfile
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 
 triton = pytest.importorskip("triton")
 
@@ -35,3 +38,15 @@ def compile_only():
             yield kernels
 
     return divert
+
+
+@pytest.fixture
+def sparse():
+    """Allocate in sparse files, so that only the pages touched exist."""
+
+    def allocate(size, dtype):
+        with tempfile.TemporaryFile() as file:
+            file.truncate(size * dtype.itemsize)
+            return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=dtype)
+
+    return allocate

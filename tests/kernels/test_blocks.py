@@ -1,8 +1,6 @@
 """GGUF blocks decode to the bits that gguf.quants gives, rounded once, whichever way they run."""
 
 import math
-import mmap
-import tempfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
@@ -161,18 +159,6 @@ def check_far_end(allocate):
     out[-160:] = math.nan
     gpuload_kernels.dequantize("Q4_0", blocks, out)
     assert_same_bits(out[-160:], reference("Q4_0", tail, torch.bfloat16).view(-1))
-
-
-@pytest.fixture
-def sparse():
-    """Allocate in sparse files, so that only the pages touched exist."""
-
-    def allocate(size, dtype):
-        with tempfile.TemporaryFile() as file:
-            file.truncate(size * dtype.itemsize)
-            return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=dtype)
-
-    return allocate
 
 
 def test_far_end(triton_device, sparse, monkeypatch):

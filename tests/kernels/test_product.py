@@ -101,6 +101,18 @@ def test_tokens_sorted_by_expert(triton_device):
     check_experts(triton_device)
 
 
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_an_expert_more_than_two_gibibytes_in(triton_device, sparse):
+    last, weight = operands("Q8_0", 4, 1024)
+    experts = (1 << 31) // last.numel() + 2
+    blocks = sparse(experts * last.numel(), torch.uint8).view(experts, *last.shape)
+    blocks[-1] = last
+    ends = torch.zeros(experts, dtype=torch.int32)
+    ends[-1] = 1
+    x = randn(1, 1024)
+    assert_near(product.multiply("Q8_0", x, blocks, ends=ends), x.double() @ weight.T)
+
+
 @pytest.mark.cuda
 def test_on_a_device_that_is_not_the_current_one(second_gpu):
     for _ in range(2):

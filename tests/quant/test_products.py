@@ -150,6 +150,16 @@ def test_blocks_that_run_down_the_columns(decodes, fusing):
     assert_near(x @ packed[1].view(12, 64).T, x.double() @ dense[1].view(12, 64).double().T)
 
 
+def test_a_reshaped_transpose_is_not_taken_for_the_stored_matrix(fusing):
+    """The view has the strides that stored rows would have, and its rows are as long as a block."""
+    stored = Blocks.random("Q8_0", 32, 64)
+    blocks = torch.from_numpy(stored.data).to(fusing)
+    packed = wrap(BLOCKS["Q8_0"], {"blocks": blocks}, (32, 64), (64, 32), torch.float32, transposed=True)
+    dense = stored.values.T.contiguous().to(fusing)
+    x = randn(2, 32).to(fusing)
+    assert_near(x @ packed.view(32, 64), x.double() @ dense.view(32, 64).double())
+
+
 @pytest.mark.parametrize(
     "call",
     [

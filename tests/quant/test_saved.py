@@ -63,6 +63,22 @@ def test_the_latest_version_has_a_stored_file():
     assert all((DATA / f"quant_tensors_v{version}.pt").exists() for version in saved._VERSIONS)
 
 
+@pytest.mark.parametrize(
+    ("fields", "role", "version"),
+    [
+        ({}, "zeros", 1),
+        ({}, "column_scales", 2),
+        ({"code": "e5m2"}, "zeros", 2),
+        ({"columns_divide": True}, "zeros", 2),
+        ({"nested_block": 256}, "zeros", 2),
+    ],
+)
+def test_any_one_thing_that_version_1_lacks_raises_the_version(fields, role, version):
+    scheme = Scheme("int8", 8, "rows", (1, 0))._replace(**fields)
+    parts = [Part("codes", "weight"), Part("scales", "scale"), Part(role, "other")]
+    assert saved.version_of(scaled_format("INT8", scheme, parts)) == version
+
+
 @pytest.mark.parametrize("field", Scheme._fields)
 def test_no_field_of_a_scheme_is_lost(field):
     scheme = Scheme("uint", 4, "rows", (1, 32))

@@ -68,3 +68,10 @@ def test_a_cast_shares_the_blocks_and_a_copy_does_not():
     assert packed.half().parts["blocks"] is packed.parts["blocks"]
     for copy in packed.clone(), packed.to(packed.dtype, copy=True):
         assert copy.parts["blocks"].data_ptr() != packed.parts["blocks"].data_ptr()
+
+
+def test_picking_from_the_transpose_of_a_square_gives_its_own_rows(device):
+    packed, dense = pair(device, 32, 32, format="Q8_0")
+    ids = torch.tensor([31, 2], device=device)
+    assert_same(F.embedding(ids, packed.T), dense.T[ids])
+    assert_same(packed.T[ids], dense.T[ids])
