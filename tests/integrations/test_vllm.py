@@ -157,7 +157,8 @@ def test_awq_int8_and_moe_parameters_are_equal(run, tmp_path, moe):
     assert len(results) == 3
     for by_format in results.values():
         assert by_format["gpuload"] == by_format["auto"]
-        assert by_format["gpuload"]["unfilled"] == []
+        # The scales of a quantized cache, under `attn`, are in none of these checkpoints.
+        assert [name for name in by_format["gpuload"]["unfilled"] if ".self_attn.attn." not in name] == []
 
 
 def test_prefixes_and_filters_apply_and_registering_imports_no_loader(run, moe):
