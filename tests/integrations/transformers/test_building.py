@@ -11,11 +11,12 @@ import transformers
 from accelerate import init_empty_weights
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from transformers.initialization import no_init_weights
 
 import gpuload
 from files import assert_same
 from gpuload.integrations.transformers import building
-from tiny_models import everything
+from tiny_models import SMALL, everything, saved_model
 
 
 class Watched(transformers.LlamaForCausalLM):
@@ -75,6 +76,20 @@ def test_no_mode_of_the_callers_changes_a_model(mode, converted, device):
         assert_same(everything(module), everything(expected))
         assert all(parameter.requires_grad for parameter in module.parameters())
         assert not any(tensor.is_inference() for tensor in everything(module).values())
+
+
+@pytest.mark.filterwarnings("ignore:.*has no values for")
+def test_what_is_not_stored_is_computed_even_where_initialisers_are_turned_off(tmp_path):
+    def load():
+        torch.manual_seed(0)
+        auto = transformers.AutoModelForSequenceClassification
+        return gpuload.from_pretrained(tmp_path, model_class=auto, strict=False, device="cpu")
+
+    saved_model(tmp_path, "gemma", **SMALL, num_key_value_heads=2)
+    with no_init_weights():  # which holds for every thread
+        model = load()
+    assert model.model.embed_tokens.embed_scale > 0 and model.score.weight.any()
+    assert_same(everything(model), everything(load()))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

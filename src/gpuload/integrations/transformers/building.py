@@ -8,12 +8,13 @@ import functools
 import inspect
 import os
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from gpuload.integrations.transformers.configuration import nested_configs
 from gpuload.integrations.transformers.default_dtype import DefaultDtype
@@ -23,6 +24,9 @@ from gpuload.modules.match import Owner, Slot, slots_of
 
 # transformers does not initialise a tensor or a module on which this attribute is true.
 _INITIALISED = "_is_hf_initialized"
+# The functions of `torch.nn.init` that a mode sees, each by a keyword that only it passes. A replacement has no name
+# to go by.
+_INITIALISERS = {"val": "constant_", "std": "normal_", "b": "uniform_", "nonlinearity": "kaiming_uniform_"}
 
 
 class _ThisThread(threading.local):
@@ -87,8 +91,34 @@ def initialise(model: Any, slots: Sequence[Slot], stored: Collection[Slot]) -> N
 @contextmanager
 def _own_modes(device: str, default_dtype: DefaultDtype) -> Iterator[None]:
     """Whatever device, autocast and inference mode the caller is in, they end here."""
-    with _lock, torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.device(device), default_dtype:
+    with (
+        _lock,
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        torch.device(device),
+        default_dtype,
+        _OriginalInitialisers(),
+    ):
         yield
+
+
+class _OriginalInitialisers(TorchFunctionMode):
+    """Keeps transformers' initialisers working while any thread has replaced torch's, as `no_init_weights` does.
+
+    transformers calls the originals. But under any mode, four of those hand the call to whatever now has their name in
+    `torch.nn.init`. Gemma's embedding scale would then stay zero.
+    """
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from transformers.initialization import TORCH_INIT_FUNCTIONS
+
+        kwargs = kwargs or {}
+        if "tensor" in kwargs:
+            for keyword, name in _INITIALISERS.items():
+                if keyword in kwargs:
+                    with torch._C.DisableTorchFunction():
+                        return TORCH_INIT_FUNCTIONS[name](**kwargs)
+        return func(*args, **kwargs)
 
 
 @contextmanager
