@@ -74,6 +74,15 @@ def test_tensors_that_share_memory_must_agree(view, source, device):
     assert_same({"a": whole, "b": module.b}, {"a": values, "b": view(values)})
 
 
+def test_a_tensor_may_contain_several_others(source):
+    whole = torch.zeros(4, 6)
+    values = randn(4, 6)
+    module = holding(fused=whole, first=whole[1], second=whole[3])
+    with pytest.raises(gpuload.CheckpointError, match="share memory"):
+        gpuload.load_into(module, source({"fused": values, "first": values[1], "second": values[3] + 1}))
+    assert not whole.any()
+
+
 def test_interleaved_tensors_do_not_share_memory(source, device):
     whole = torch.zeros(4, 6, device=device)
     values = randn(4, 6)

@@ -31,6 +31,15 @@ def test_a_prefix_beside_a_larger_head(tmp_path):
     assert_same(module["base"].weight, tensors["weight"])
 
 
+def test_a_name_that_matches_by_coincidence_fills_nothing():
+    module = nn.ModuleDict({"body": nn.Linear(2, 2), "head": nn.Linear(2, 2)})
+    before = module["head"].weight.clone()
+    tensors = {"body.weight": randn(2, 2), "body.bias": randn(2), "teacher.head.weight": randn(2, 2)}
+    result = gpuload.load_into(module, tensors, strict=False)
+    assert result == (["head.weight", "head.bias"], ["teacher.head.weight"])
+    assert_same(module["head"].weight, before)
+
+
 def test_a_diffusion_models_prefix(tmp_path):
     tensors = network().state_dict()
     prefixed = {f"model.diffusion_model.{name}": tensor for name, tensor in tensors.items()}
@@ -74,13 +83,15 @@ def test_tied_weights_stay_tied_and_must_agree(tmp_path, device):
         gpuload.load_into(module, write_safetensors(tmp_path / "m.safetensors", tensors))
 
 
-def test_a_head_that_is_stored_apart_is_not_tied(converted):
+def test_a_head_that_is_stored_apart_is_not_tied(converted, tmp_path):
     model = converted("llama")
+    config = model.model.config.to_dict() | {"tie_word_embeddings": True}
     for source in model.hf, model.f32:
-        module = gpuload.from_pretrained(
-            source, config=model.model.config.to_dict() | {"tie_word_embeddings": True}, device="cpu"
-        )
+        module = gpuload.from_pretrained(source, config=config, device="cpu")
         assert_same(logits(module), logits(model.model))
+        assert not module.all_tied_weights_keys
+        module.save_pretrained(tmp_path)
+        assert_same(load_file(tmp_path / "model.safetensors"), model.saved)
 
 
 def test_only_the_head_of_a_t5_is_untied(tmp_path):
