@@ -116,8 +116,9 @@ class _OriginalInitialisers(TorchFunctionMode):
         if "tensor" in kwargs:
             for keyword, name in _INITIALISERS.items():
                 if keyword in kwargs:
+                    original: Any = TORCH_INIT_FUNCTIONS[name]
                     with torch._C.DisableTorchFunction():
-                        return TORCH_INIT_FUNCTIONS[name](**kwargs)
+                        return original(**kwargs)
         return func(*args, **kwargs)
 
 
