@@ -1,5 +1,9 @@
 """Shards that an index names."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 import gpuload
@@ -84,3 +88,12 @@ def test_other_json_points_to_the_folder(name, content, tmp_path):
 def test_an_index_of_too_many_files(tmp_path):
     write_json(tmp_path / "model.safetensors.index.json", {"weight_map": {str(n): str(n) for n in range(20_001)}})
     refused(tmp_path, "20001 files, over the limit")
+
+
+def test_a_shard_name_that_the_locale_cannot_spell(tmp_path):
+    write_shards(tmp_path, [A, B], name="modèle-{}-of-{}.safetensors")
+    command = [sys.executable, "-m", "gpuload", "inspect", tmp_path]
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    refusal = subprocess.run(command, env=ascii_locale, capture_output=True)
+    assert b"set PYTHONUTF8=1" in refusal.stdout + refusal.stderr
+    subprocess.run(command, env=ascii_locale | {"PYTHONUTF8": "1"}, capture_output=True, check=True)

@@ -55,6 +55,7 @@ ENDLESS_JSON = {
     "terabyte": (sparse, "over the limit of 100000000"),
     "values": (lambda path: path.write_text('{"a": [' + "[]," * 9_000_000), "over the limit of 16000000 JSON values"),
     "depth": (lambda path: path.write_text('{"a":' * 600 + "1" + "}" * 600), "nested over the limit"),
+    "empty": (lambda path: path.touch(), "the file is empty"),
     "pointer": (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
 }
 

@@ -76,6 +76,8 @@ def parse_json(blob: Blob, text: bytes, what: str = "this") -> dict[str, Any]:
 
 def read_json(blob: Blob) -> dict[str, Any]:
     """A file that holds one JSON object, in UTF-8, UTF-16 or UTF-32."""
+    if not blob.size:
+        raise fault(blob, f"the file is empty; {_MEND}")
     if blob.size > MAX_JSON_BYTES:
         raise fault(blob, f"its {blob.size} bytes are over the limit of {MAX_JSON_BYTES} for JSON; {_MEND}")
     text = blob.read(0, blob.size)

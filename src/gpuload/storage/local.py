@@ -70,7 +70,10 @@ class Folder:
 
     def blob(self, name: str) -> Blob:
         location = self.location(name)
-        status = os.stat(location)
+        try:
+            status = os.stat(location)
+        except UnicodeEncodeError:  # the name came from an index
+            raise fault(location, "this locale cannot spell the file's name; set PYTHONUTF8=1") from None
         if stat.S_ISDIR(status.st_mode):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), location)
         if not stat.S_ISREG(status.st_mode):  # opening a pipe would block
