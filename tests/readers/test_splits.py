@@ -43,3 +43,10 @@ def test_a_model_with_its_mmproj(tmp_path):
         assert_same(weights, A | B | C | {"v.w": A["a"]})
         assert weights.metadata["general.architecture"] == "test" and weights.metadata["clip.has_vision_encoder"]
     refused([parts[0], tower, shutil.copy(tower, tmp_path / "other.gguf")], "several mmproj")
+
+
+def test_a_part_from_another_split_into_as_many(tmp_path):
+    parts = write_split(tmp_path / "mine")
+    write_gguf(tmp_path / "other/m-Q4.gguf", dict.fromkeys("uvwxyz", A["a"]), split_max_tensors=2)
+    shutil.copy(tmp_path / "other" / parts[1].name, parts[1])
+    refused(tmp_path / "mine", "the parts hold 4 tensors, not 3; they are from different sets")

@@ -22,7 +22,7 @@ LARGE, OTHER_LARGE = ({"w": randn(512, 512, seed=seed)} for seed in (0, 1))
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def server(tmp_path, monkeypatch):
     """Serves a folder as the repository org/name."""
     with serving(tmp_path / "repo") as server:
         constants, template = huggingface_hub.constants, "/{repo_id}/resolve/{revision}/{filename}"
@@ -36,22 +36,22 @@ def hub(tmp_path, monkeypatch):
         yield server
 
 
-def downloads(hub):
-    return sorted(request.name for request in hub.requests if request.name and request.method == "GET")
+def downloads(server):
+    return sorted(request.name for request in server.requests if request.name and request.method == "GET")
 
 
-def commit(hub, revision, letter):
+def commit(server, revision, letter):
     """A new commit, which the revision then names. Returns its folder."""
-    hub.revisions[revision] = letter * 40
-    return hub.commits.setdefault(letter * 40, hub.folder.with_name(letter))
+    server.revisions[revision] = letter * 40
+    return server.commits.setdefault(letter * 40, server.folder.with_name(letter))
 
 
 def go_offline(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
 
 
-def test_only_the_needed_files_are_downloaded_once(hub, monkeypatch):
-    repo = hub.folder
+def test_only_the_needed_files_are_downloaded_once(server, monkeypatch):
+    repo = server.folder
     write_shards(repo, [A, B])
     write_json(repo / "config.json", {})
     needed = sorted(path.name for path in repo.iterdir())
@@ -61,12 +61,12 @@ def test_only_the_needed_files_are_downloaded_once(hub, monkeypatch):
         assert_same(gpuload.load("org/name"), A | B)
     go_offline(monkeypatch)
     assert_same(gpuload.load("org/name"), A | B)
-    assert downloads(hub) == needed
+    assert downloads(server) == needed
 
 
-def test_convert_fetches_the_tokenizer_too(hub, tmp_path):
-    write_safetensors(hub.folder / "model.safetensors", A, {"model_type": "any"})
-    write_json(hub.folder / "tokenizer.json", {})
+def test_convert_fetches_the_tokenizer_too(server, tmp_path):
+    write_safetensors(server.folder / "model.safetensors", A, {"model_type": "any"})
+    write_json(server.folder / "tokenizer.json", {})
     assert main(["convert", "org/name", "out"]) == 0
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
         "config.json",
@@ -75,29 +75,29 @@ def test_convert_fetches_the_tokenizer_too(hub, tmp_path):
     ]
 
 
-def test_a_quantization_by_name(hub, monkeypatch):
-    repo = hub.folder
+def test_a_quantization_by_name(server, monkeypatch):
+    repo = server.folder
     write_gguf(repo / "m-Q8_0.gguf", A)
     write_gguf(repo / "Q4_K_M/m-Q4_K_M.gguf", A | B, split_max_tensors=1)
     assert_same(gpuload.load("org/name:q4_k_m"), A | B)
-    assert downloads(hub) == [f"Q4_K_M/m-Q4_K_M-0000{n}-of-00002.gguf" for n in (1, 2)]
+    assert downloads(server) == [f"Q4_K_M/m-Q4_K_M-0000{n}-of-00002.gguf" for n in (1, 2)]
     go_offline(monkeypatch)
     assert_same(gpuload.load("org/name", variant="Q4_K_M"), A | B)
     with pytest.raises(gpuload.CheckpointError, match="no variant 'Q8_0'"):
         gpuload.open("org/name:Q8_0")
 
 
-def test_an_ambiguous_repository_downloads_nothing(hub):
-    repo = hub.folder
+def test_an_ambiguous_repository_downloads_nothing(server):
+    repo = server.folder
     for name in "m-Q8_0.gguf", "m-Q4_0.gguf":
         write_gguf(repo / name, A)
     with pytest.raises(gpuload.CheckpointError, match=r"m-Q4_0\.gguf, m-Q8_0\.gguf"):
         gpuload.open("org/name")
-    assert not downloads(hub)
+    assert not downloads(server)
 
 
-def test_a_local_path_wins_and_a_mistyped_one_is_a_path(hub, tmp_path, monkeypatch):
-    repo = hub.folder
+def test_a_local_path_wins_and_a_mistyped_one_is_a_path(server, tmp_path, monkeypatch):
+    repo = server.folder
     write_safetensors(repo / "model.safetensors", A)
     with pytest.raises(FileNotFoundError, match="'org/other' is neither a path here nor a Hub repository"):
         gpuload.open("org/other")
@@ -108,41 +108,41 @@ def test_a_local_path_wins_and_a_mistyped_one_is_a_path(hub, tmp_path, monkeypat
     write_gguf(tmp_path / "org/name/m-Q4_0.gguf", B)
     for source in "org/name", "org/name:Q4_0":
         assert_same(gpuload.load(source), B)
-    assert not downloads(hub)
+    assert not downloads(server)
     go_offline(monkeypatch)
     with pytest.raises(FileNotFoundError, match="not in the Hub's cache"):
         gpuload.open("some/other")
 
 
 @pytest.mark.parametrize("source", ["org/name", "hf://org/name"])
-def test_revision_subfolder_and_token(source, hub):
-    write_safetensors(hub.folder / "model.safetensors", A)
-    write_shards(commit(hub, "refs/pr/1", "b") / "text/encoder", [A, B])
+def test_revision_subfolder_and_token(source, server):
+    write_safetensors(server.folder / "model.safetensors", A)
+    write_shards(commit(server, "refs/pr/1", "b") / "text/encoder", [A, B])
     options = {"revision": "refs/pr/1", "subfolder": "text/encoder/", "token": "dummy-token"}
     assert_same(gpuload.load(source, **options), A | B)
-    assert {request.headers["authorization"] for request in hub.requests} == {"Bearer dummy-token"}
+    assert {request.headers["authorization"] for request in server.requests} == {"Bearer dummy-token"}
     assert "dummy-token" not in repr(vars(gpuload.open(source, **options)))
     assert_same(gpuload.load(source), A)
     with pytest.raises(FileNotFoundError, match="has no revision 'v9'"):
         gpuload.open(source, revision="v9")
 
 
-def test_cache_dir_and_local_files_only(hub, tmp_path):
-    write_safetensors(commit(hub, "v2", "b") / "sub/model.safetensors", B)
+def test_cache_dir_and_local_files_only(server, tmp_path):
+    write_safetensors(commit(server, "v2", "b") / "sub/model.safetensors", B)
     options = {"revision": "v2", "subfolder": "sub", "cache_dir": tmp_path / "mine"}
     with pytest.raises(FileNotFoundError, match=r"not in the Hub's cache.*local_files_only"):
         gpuload.open("org/name", local_files_only=True, **options)
-    assert not hub.requests
+    assert not server.requests
     assert_same(gpuload.load("org/name", **options), B)
-    hub.reset()
+    server.reset()
     for source in "org/name", "hf://org/name":
         assert_same(gpuload.load(source, local_files_only=True, **options), B)
-    assert not hub.requests and not (tmp_path / "cache").exists()
+    assert not server.requests and not (tmp_path / "cache").exists()
 
 
-def test_urls_name_a_revision_and_a_path_and_leave_no_copy(hub, tmp_path, device):
-    write_safetensors(hub.folder / "model.safetensors", LARGE)
-    write_gguf(commit(hub, "refs/pr/1", "b") / "Q8_0/m-Q8_0.gguf", OTHER_LARGE | B, split_max_tensors=1)
+def test_urls_name_a_revision_and_a_path_and_leave_no_copy(server, tmp_path, device):
+    write_safetensors(server.folder / "model.safetensors", LARGE)
+    write_gguf(commit(server, "refs/pr/1", "b") / "Q8_0/m-Q8_0.gguf", OTHER_LARGE | B, split_max_tensors=1)
     assert_same(gpuload.load("hf://org/name/model.safetensors", device), LARGE)
     for rest in "@refs/pr/1", "@refs%2Fpr%2F1/Q8_0", f"@{'b' * 40}/Q8_0/m-Q8_0-00002-of-00002.gguf":
         assert_same(gpuload.load(f"hf://org/name{rest}", device), OTHER_LARGE | B)
@@ -154,22 +154,22 @@ def test_urls_name_a_revision_and_a_path_and_leave_no_copy(hub, tmp_path, device
 
 
 @pytest.mark.parametrize("source", ["org/name", "hf://org/name"])
-def test_a_push_during_a_load_mixes_nothing(source, hub):
-    write_shards(hub.folder, [A, LARGE])
-    write_shards(commit(hub, "next", "b"), [{"a": randn(2, seed=1)}, OTHER_LARGE])
+def test_a_push_during_a_load_mixes_nothing(source, server):
+    write_shards(server.folder, [A, LARGE])
+    write_shards(commit(server, "next", "b"), [{"a": randn(2, seed=1)}, OTHER_LARGE])
 
     def push(request):
         if request.name:
-            hub.revisions["main"] = "b" * 40
+            server.revisions["main"] = "b" * 40
 
-    hub.fault = push
+    server.fault = push
     assert_same(gpuload.load(source), A | LARGE)
 
 
-def test_the_token_does_not_follow_a_redirect(hub):
-    write_safetensors(hub.folder / "model.safetensors", LARGE)
-    with serving(hub.folder) as cdn:
-        hub.fault = lambda request: request.name and f"{cdn.url}/{request.name}?signature=dummy"
+def test_the_token_does_not_follow_a_redirect(server):
+    write_safetensors(server.folder / "model.safetensors", LARGE)
+    with serving(server.folder) as cdn:
+        server.fault = lambda request: request.name and f"{cdn.url}/{request.name}?signature=dummy"
         checkpoint = gpuload.open("hf://org/name", token="dummy-token")
         cdn.validators = {"ETag": '"another edge {}"'}
         assert_same(gpuload.load(checkpoint), LARGE)
@@ -180,19 +180,19 @@ def test_the_token_does_not_follow_a_redirect(hub):
     assert "dummy" not in str(caught.value)
 
 
-def test_inspect_reads_only_headers(hub, tmp_path, capsys):
-    folder = commit(hub, "v2", "b")
+def test_inspect_reads_only_headers(server, tmp_path, capsys):
+    folder = commit(server, "v2", "b")
     write_safetensors(folder / "model.safetensors", LARGE, {"model_type": "any"})
     write_json(folder / "onnx/config.json", {})
     (folder / "onnx/model.onnx").touch()
     assert main(["inspect", "org/name", "--revision", "v2", "--json"]) == 0
     (report,) = json.loads(capsys.readouterr().out)["components"]
     assert report["stats"]["nbytes"] == 1 << 20 and report["identity"] == {"architecture": "any"}
-    assert hub.bytes_served < 70_000 and not (tmp_path / "cache").exists()
+    assert server.bytes_served < 70_000 and not (tmp_path / "cache").exists()
 
 
-def test_without_the_extra_inspect_says_that_it_downloads(hub, monkeypatch, capsys):
-    write_safetensors(hub.folder / "model.safetensors", A)
+def test_without_the_extra_inspect_says_that_it_downloads(server, monkeypatch, capsys):
+    write_safetensors(server.folder / "model.safetensors", A)
     monkeypatch.setitem(sys.modules, "obstore", None)
     assert main(["inspect", "org/name"]) == 0
     assert "gpuload[remote]" in capsys.readouterr().err
@@ -204,35 +204,43 @@ def test_without_the_extra_inspect_says_that_it_downloads(hub, monkeypatch, caps
     ("fault", "kind", "message"),
     [("stall", TimeoutError, "timed out"), (429, OSError, "limiting the rate"), (403, PermissionError, "refused")],
 )
-def test_a_failing_hub_is_not_a_missing_repository(fault, kind, message, hub, monkeypatch):
-    write_safetensors(hub.folder / "model.safetensors", A)
-    hub.fault = lambda request: fault
+def test_a_failing_hub_is_not_a_missing_repository(fault, kind, message, server, monkeypatch):
+    write_safetensors(server.folder / "model.safetensors", A)
+    server.fault = lambda request: fault
     with monkeypatch.context() as impatient:
         impatient.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
         with pytest.raises(OSError, match=message) as caught:
             gpuload.open("org/name", token="dummy-token")
     assert type(caught.value) is kind and caught.value.__context__ is None and "dummy" not in str(caught.value)
 
-    hub.fault = lambda request: None
+    server.fault = lambda request: None
     gpuload.open("org/name")
-    hub.fault = lambda request: 429
+    server.fault = lambda request: 429
     assert_same(gpuload.load("org/name"), A)
 
 
-def test_companions_come_without_the_weights(hub):
-    write_safetensors(hub.folder / "model.safetensors", A)
+def test_companions_come_without_the_weights(server):
+    write_safetensors(server.folder / "model.safetensors", A)
     for name in "tokenizer.json", "templates/a.json", "tokenizer_2/vocab.json":
-        write_json(hub.folder / name, {})
+        write_json(server.folder / name, {})
     globs = ["tokenizer*", "templates/*"]
     found = matching(companions("org/name", globs, Access()), globs)
-    assert sorted(found) == downloads(hub) == ["templates/a.json", "tokenizer.json"]
-    over_http = companions(f"{hub.url}/model.safetensors", globs)
+    assert sorted(found) == downloads(server) == ["templates/a.json", "tokenizer.json"]
+    over_http = companions(f"{server.url}/model.safetensors", globs)
     assert matching(over_http, [*globs, "tokenizer.json", "vocab.txt"]) == ["tokenizer.json"]
 
 
-def test_a_name_without_its_owner(hub):
+def test_a_name_without_its_owner(server):
     with pytest.raises(FileNotFoundError, match="a Hub id has the form org/name"):
         gpuload.open("gpt2")
+
+
+def test_a_file_of_a_commit_that_changes_its_size_is_an_error(server):
+    write_safetensors(server.folder / "model.safetensors", LARGE)
+    checkpoint = gpuload.open("hf://org/name")
+    write_safetensors(server.folder / "model.safetensors", OTHER_LARGE | A)
+    with pytest.raises(gpuload.CheckpointError, match="the object changed"):
+        gpuload.load(checkpoint, "cpu")
 
 
 @pytest.mark.hub

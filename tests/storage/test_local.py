@@ -72,3 +72,11 @@ def test_a_mount_may_renumber_its_files(files, monkeypatch):
     monkeypatch.setattr(os, "stat", renumbering(os.stat))
     monkeypatch.setattr(os, "fstat", renumbering(os.fstat))
     assert_same(gpuload.load(checkpoint, "cpu"), OLD)
+
+
+def test_reads_that_come_up_short_go_on_where_they_ended(tmp_path, monkeypatch):
+    tensors = {name: randn(100, seed=seed) for seed, name in enumerate("abc")}
+    checkpoint = gpuload.open(write_safetensors(tmp_path / "m.safetensors", tensors))
+    preadv = os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *arguments: min(preadv(*arguments), 530))
+    assert_same(gpuload.load(checkpoint, "cpu"), tensors)

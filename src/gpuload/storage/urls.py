@@ -59,8 +59,8 @@ def file_or_folder(root: Store, key: str) -> Found:
 
     folder = root.below(path)
     try:
-        folder.names()
-        return Found(folder, "")
+        if folder.names():
+            return Found(folder, "")
     except (FileNotFoundError, NotADirectoryError):
         pass
     except PermissionError:  # it may still be an object, and to read one takes no right to list
