@@ -187,6 +187,13 @@ def test_gptq_labelled_as_the_other_version(label, right, wrong, tmp_path):
         gpuload.load(tmp_path)
 
 
+def test_the_gptq_libraries_own_file_overrides_the_model_configuration(tmp_path):
+    write_json(tmp_path / "quantize_config.json", {"checkpoint_format": "gptq_v2"})
+    config = {"quantization_config": {"quant_method": "gptq", "bits": 4, "sym": False}}
+    file = write_safetensors(tmp_path / "m.safetensors", gptq_layer(0x33333333), config)
+    assert_same(gpuload.load(file), {"l.weight": torch.full((8, 32), -2.0).bfloat16()})
+
+
 def test_zero_points_that_auto_gptq_lost(tmp_path):
     config = {"quantization_config": {"quant_method": "gptq", "bits": 4, "sym": False}}
     with pytest.warns(UserWarning, match="lost some zero points of 'l.qweight'"):

@@ -157,6 +157,14 @@ def test_experts_in_nvfp4_are_saved_so_that_an_older_gpuload_refuses_them():
         assert saved_as == 2
 
 
+def test_nvfp4_scales_stored_as_plain_bytes_are_refused(tmp_path):
+    stored = load_file(PACKERS / "ct_nvfp4/model.safetensors")
+    stored[f"{DOWN}.weight_scale"] = stored[f"{DOWN}.weight_scale"].view(torch.uint8)
+    config = json.loads((PACKERS / "ct_nvfp4/config.json").read_text())
+    with pytest.raises(gpuload.CheckpointError, match="scales are U8, and should be F8_E4M3"):
+        gpuload.open(write_safetensors(tmp_path / "m.safetensors", stored, config))
+
+
 def test_bitsandbytes_needs_no_configuration(tmp_path):
     file = write_safetensors(tmp_path / "m.safetensors", load_file(PACKERS / "bnb_nf4_nested/model.safetensors"))
     assert_same(gpuload.load(file, "cpu", torch.float32), verified("bnb_nf4_nested"))
