@@ -1,4 +1,4 @@
-"""Run by torchrun, from test_modules.py: each rank fills its own slices of FSDP2 and tensor-parallel parameters."""
+"""Run by torchrun, from test_dtensors.py: each rank fills its own slices of FSDP2 and tensor-parallel parameters."""
 
 import os
 import sys

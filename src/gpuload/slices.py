@@ -56,10 +56,7 @@ class Slice:
             skipped = wanted.start - start
             trimming.append(slice(skipped, skipped + len(wanted)))
         weights = importlib.import_module("gpuload.weights")  # it imports torch, and lies above this module
-        loaded = weights.load_part(tensor, self._tensor, device, dtype)
-        if loaded.numel() > math.prod(self.shape):
-            loaded = loaded[tuple(trimming)].flatten().clone()
-        return loaded.reshape(self.shape)
+        return weights.load_part(tensor, self._tensor, tuple(trimming), self.shape, device, dtype)
 
 
 def whole(tensor: LazyTensor) -> Slice:

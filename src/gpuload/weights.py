@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import difflib
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -11,6 +12,7 @@ from contextlib import closing
 from typing import Any, NoReturn
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gpuload import manifest
 from gpuload.checkpoint import Checkpoint, Source, opened
@@ -169,8 +171,15 @@ def load_targets(
         raise
 
 
-def load_part(part: LazyTensor, whole: LazyTensor, device: Device | None, dtype: torch.dtype | None) -> torch.Tensor:
-    """A slice of a tensor, dense, in the dtype that `load` would give the whole."""
+def load_part(
+    part: LazyTensor,
+    whole: LazyTensor,
+    index: tuple[slice, ...],
+    shape: tuple[int, ...],
+    device: Device | None,
+    dtype: torch.dtype | None,
+) -> torch.Tensor:
+    """`part[index].reshape(shape)`, dense and in memory of its own, in the dtype that `load` would give `whole`."""
     check_dtype(dtype)
     decoded = torch.bfloat16
     if is_scaled(whole):
@@ -178,7 +187,11 @@ def load_part(part: LazyTensor, whole: LazyTensor, device: Device | None, dtype:
         decoded = configured_dtype(Sidecars(file.folder).settings())
     name = whole.pieces[0].name if whole.pieces else ""
     wanted = target(name, part, resolve_device(device), result_dtype(whole.stored_as, dtype, decoded))
-    return load_targets([wanted], "auto", progress=False)[name]
+    loaded = load_targets([wanted], "auto", progress=False)[name]
+    with _disable_current_modes():
+        if loaded.numel() > math.prod(shape):
+            loaded = loaded[index].flatten().clone()
+        return loaded.reshape(shape)
 
 
 def load(

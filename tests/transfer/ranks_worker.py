@@ -133,6 +133,14 @@ def own_shards(rank, patch):
 
 
 @scenario
+def own_experts_in_files_of_their_own(rank, patch):
+    experts = gpuload.open(FOLDER / "experts").shard({"experts.w": 0}, rank=rank, world_size=WORLD)
+    weights = load(experts)
+    assert_same(weights["experts.w"][0], randn(8, 8, seed=rank))
+    return weights.report.ranks
+
+
+@scenario
 def filling_a_module(rank, patch):
     module = torch.nn.ParameterDict({name: torch.zeros_like(tensor, device=DEVICE) for name, tensor in DENSE.items()})
     counts, preadv = [], os.preadv
@@ -250,6 +258,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     write_dense(FOLDER / "dense", DENSE)
     write_dense(FOLDER / "tuned", DENSE | {"t09": -DENSE["t09"]})
+    write_shards(FOLDER / "experts", [{f"experts.{n}.w": randn(8, 8, seed=n)} for n in range(WORLD)])
     write_gguf(FOLDER / "m.gguf", BLOCKS)
     processes = [multiprocessing.get_context("fork").Process(target=run_rank, args=[rank]) for rank in range(WORLD)]
     for process in processes:

@@ -14,7 +14,7 @@ import gpuload
 from files import Blocks, assert_equal_values, assert_same, randn, write_gguf, write_safetensors
 from gpuload.quant import decode
 from gpuload.runtime import native
-from gpuload.transfer import lane, place, schedule, tables
+from gpuload.transfer import lane, place, plan, schedule, tables
 from gpuload.transfer.windows import STAGED
 
 DATA = Path(__file__).parents[1] / "data"
@@ -94,6 +94,22 @@ def test_quantized_bytes_cross_packed_and_dense_ones_skip_staging(model, device,
     assert sum(copy.nbytes for copy in copies if copy.destination == STAGED) == 64 * 2 * 144 + 40 * 4 * 34
 
 
+@pytest.mark.parametrize(
+    ("columns", "aligned"),
+    [(slice(0, 64), True), (slice(4, 68), True), (slice(1, 65), False), (slice(0, 128, 2), False)],
+)
+@pytest.mark.parametrize("width", [128, 129])
+def test_wide_stores_are_only_for_aligned_rows(width, columns, aligned, tmp_path, device, monkeypatch):
+    """On a GPU, a wide store to any other address is a fault."""
+    decodings, run = [], lane.Lane.run
+    monkeypatch.setattr(lane.Lane, "run", lambda *args: decodings.extend(args[1].jobs) or run(*args))
+    blocks = Blocks.random("Q8_0", 4, 64)
+    module = torch.nn.ParameterDict({"w": torch.zeros(4, width, device=device)[:, columns]})
+    gpuload.load_into(module, write_gguf(tmp_path / "m.gguf", {"w": blocks}))
+    assert_same(module["w"].detach(), blocks.values)
+    assert [decoding.aligned for decoding in decodings] == [aligned and width == 128]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_small_pieces_share_one_launch(dtype, tmp_path, triton_device, launches, monkeypatch):
     monkeypatch.setattr(schedule, "_FEW_COPIES", 39)
@@ -124,6 +140,13 @@ def test_the_callers_thread_does_not_decode(case, device, backend, monkeypatch):
         monkeypatch.setattr(module, name, lambda *args, f=real: threads.add(threading.current_thread()) or f(*args))
     gpuload.load(case / "checkpoint", device, backend=backend)
     assert threads and threading.current_thread() not in threads
+
+
+def test_scales_that_any_column_may_use_are_read_once(monkeypatch):
+    source = DATA / "gptq_v2_3bit_g64_asym_ragged/checkpoint"
+    whole = gpuload.load(source, "cpu").report.bytes_read
+    monkeypatch.setattr(plan, "SIDE_BYTES", 16)
+    assert gpuload.load(source, "cpu").report.bytes_read <= whole
 
 
 def test_large_results_are_decoded_in_slices(model, device, monkeypatch):

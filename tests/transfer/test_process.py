@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 import gpuload
@@ -56,6 +57,7 @@ MODES = {
     "deterministic": lambda _: Deterministic(),
     "flush denormals": lambda _: FlushDenormals(),
     "function mode": lambda _: Passing(),
+    "fake tensors": lambda _: FakeTensorMode(),
 }
 
 
@@ -67,9 +69,12 @@ def test_the_callers_modes_change_nothing(mode, tmp_path, device):
     expected = {"w": blocks.values.bfloat16(), "tiny": tiny.bfloat16()}
     with MODES[mode](device):
         results = [gpuload.load(path, device, torch.bfloat16, dequantize=dequantize) for dequantize in (True, False)]
+        results.append(dict(gpuload.stream(path, device, torch.bfloat16)))
+        rows = gpuload.open(path)["w"][1:, 3:9].load(device)
         scaled = gpuload.load(DATA / "awq_g128/checkpoint", device)
     for weights in results:
         assert_same(weights, expected)
+    assert_same(rows, expected["w"][1:, 3:9])
     assert_equal_values(scaled, load_file(DATA / "awq_g128/expected.safetensors"))
 
 

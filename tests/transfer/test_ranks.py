@@ -75,7 +75,7 @@ def test_all_ranks_yield_in_one_order(outcomes):
 
 
 def test_shards_are_read_by_their_own_ranks(outcomes):
-    assert outcomes["own_shards"] == [1] * outcomes["world"]
+    assert outcomes["own_shards"] == outcomes["own_experts_in_files_of_their_own"] == [1] * outcomes["world"]
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,11 @@ import os
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gpuload.errors import clear_frames, warn
 from gpuload.quant.backends import choose_backend
@@ -43,6 +45,24 @@ class Call(NamedTuple):
 
 def transfer(targets: Sequence[Target], call: Call) -> Generator[Named, None, Report]:
     """Yield each target, complete, in file order. Returns the load's report."""
+    with closing(_load(targets, call)) as results:
+        try:
+            while True:
+                yield _next_outside_modes(results)
+        except StopIteration as end:
+            report: Report = end.value
+            return report
+
+
+def _next_outside_modes(results: Iterator[Named]) -> Named:
+    """Lanes write by address, so they need real memory even if the caller's dispatch mode makes fake tensors."""
+    if torch._C._len_torch_dispatch_stack() == 0:
+        return next(results)
+    with _disable_current_modes():
+        return next(results)
+
+
+def _load(targets: Sequence[Target], call: Call) -> Generator[Named, None, Report]:
     started = time.perf_counter()
     with together(call.group) as ranks:
         run = _Run(targets, call, ranks)
