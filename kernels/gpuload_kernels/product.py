@@ -79,9 +79,12 @@ def product_kernel(
     out += tokens_before * rows + first_row
 
     lane = lanes_of(x.dtype.element_ty)
-    THREADS: tl.constexpr = COLUMNS // lane.shape[1]
-    thread_column = tl.arange(0, THREADS)[:, None] * lane.shape[1]  # within an iteration
-    at = thread_column % BLOCK
+    LANES: tl.constexpr = lane.shape[1]
+    THREADS: tl.constexpr = COLUMNS // LANES
+    THREADS_IN_BLOCK: tl.constexpr = BLOCK // LANES
+    thread = tl.arange(0, THREADS)[:, None]
+    # Multiplying last shows Triton 3.6 that a thread's columns are aligned, so that it loads x 16 bytes at a time.
+    at = (thread % THREADS_IN_BLOCK) * LANES
 
     # Triton has no lists, so these are tuples. `sums[token * ROWS + row]` holds each thread's share of a result.
     sums = ()
@@ -90,7 +93,7 @@ def product_kernel(
 
     first_block = tl.full([], 0, tl.int32)
     while first_block < row_blocks:
-        block = first_block + thread_column // BLOCK
+        block = first_block + thread // THREADS_IN_BLOCK
         is_inside = block < row_blocks
         block = tl.minimum(block, row_blocks - 1)
 
