@@ -20,9 +20,9 @@ OPERATIONS = {
     "transpose": (lazy.transpose, lambda t: t.mT),
     "reshape": (lambda t: lazy.reshape(t, [2, 1, 6, 96]), lambda t: t.reshape(2, 1, 6, 96)),
     "unflatten within blocks": (lambda t: lazy.unflatten(t, 1, [6, 2, 8]), lambda t: t.unflatten(1, [6, 2, 8])),
-    "unflatten pieces that straddle runs": (
-        lambda t: lazy.unflatten(lazy.cat(lazy.split(t, 0, [3, 3, 6]), 0), 0, [3, 4]),
-        lambda t: t.unflatten(0, [3, 4]),
+    "transpose runs that pieces straddle": (
+        lambda t: lazy.transpose_runs(lazy.cat(lazy.split(t, 0, [3, 3, 3, 3]), 0), 0, (1, 3, 4, 1)),
+        lambda t: t.unflatten(0, [3, 4]).transpose(0, 1).flatten(0, 1),
     ),
     "minus one": (lambda t: lazy.fixed_up(t, lazy.MINUS_ONE), lambda t: t - 1),
 }

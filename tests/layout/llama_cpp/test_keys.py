@@ -35,6 +35,8 @@ def built(converted, tmp_path):
         ("qwen3moe", "expert_weights_scale", 2.5),
         ("deepseek2", "expert_gating_func", 2),
         ("qwen3", "decision.block_count", 1),
+        ("qwen3", "swiglu_clamp_shexp", [0.0, 7.0]),
+        ("qwen3moe", "expert_gating_func", [1, 2]),
         ("qwen3", "hyper_connection.count", 4),
     ],
 )
@@ -78,6 +80,12 @@ def test_absent_settings_take_llama_cpps_defaults(built):
 def test_yarns_attention_factor_is_not_confused_with_a_multiplier(stored, scale, built):
     model = built("qwen2", {"rope.scaling.yarn_attn_factor": stored})
     assert model.model.rotary_emb.attention_scaling == pytest.approx(scale)
+
+
+def test_deepseeks_mscale_is_ten_times_its_log_multiplier(built):
+    settings = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 32}
+    rope = built("deepseek2", settings | {"rope.scaling.yarn_log_multiplier": 0.0707}).config.rope_parameters
+    assert (rope["mscale"], rope["mscale_all_dim"]) == (0.707, 0.707)
 
 
 def test_ollamas_gemma3(built):
