@@ -162,10 +162,13 @@ def _spread(per_block: Tensor, block_of_row: Tensor, block_of_column: Tensor | N
 
 def _decode_codes(scheme: Scheme, codes: Tensor, box: _Box, values: Tensor, spare: Tensor) -> None:
     """Fill `values` with what the codes of a box stand for. `spare` is int32 of the same shape."""
+    if scheme.code == "int4":
+        _paired_fields(codes[:, :, box.columns].view(torch.int8), box.rows, values)
+        return
     if scheme.packing == "awq":
         fields = _awq_fields(codes[:, :, box.columns], box.rows, spare)
-    elif scheme.pairs_rows:
-        fields = _paired_fields(codes[:, :, box.columns], box.rows, signed=scheme.code == "int4", out=spare)
+    elif scheme.code == "e2m1_rows":
+        fields = _paired_fields(codes[:, :, box.columns], box.rows, spare)
     elif scheme.code in ("uint", "e2m1"):
         fields = _fields(codes[:, box.rows], box.columns, scheme.bits)
     else:
@@ -212,11 +215,9 @@ def _zero_fields(scheme: Scheme, words: Tensor, rows: slice) -> Tensor:
 # Bit fields.
 
 
-def _paired_fields(pairs: Tensor, rows: slice, signed: bool, out: Tensor) -> Tensor:
-    """Some rows of nibbles, where each byte along dimension 1 holds two rows."""
+def _paired_fields(pairs: Tensor, rows: slice, out: Tensor) -> Tensor:
+    """Some rows of nibbles, where each byte along dimension 1 holds two rows. They are signed if the bytes are."""
     pairs = pairs[:, rows.start // 2 : rows.stop // 2]
-    if signed:  # shifting right then extends the sign
-        pairs = pairs.view(torch.int8)
     out[:, 0::2] = (pairs << 4) >> 4
     out[:, 1::2] = pairs >> 4
     return out
