@@ -98,7 +98,8 @@ def test_mistakes_are_refused_before_any_request(url, options, message, server):
     assert "dummy-" not in str(caught.value) and not server.requests
 
 
-def test_urls_that_differ_only_in_their_queries_are_different_files(server):
+def test_urls_that_differ_only_in_their_queries_are_different_files(server, monkeypatch):
+    monkeypatch.setenv("GPULOAD_THREADS", "1")  # so that one lane has both open
     write_safetensors(server.folder / "1.safetensors", A)
     write_safetensors(server.folder / "2.safetensors", B)
 
