@@ -116,5 +116,5 @@ def _matrix_shapes(scheme: Scheme, outputs: int, inputs: int, scale_count: int) 
         return {"codes": (inputs, -1), "scales": (groups, outputs), "zeros": (groups, -1)}
     if scheme.packing == "gptq":
         return {"codes": (-1, outputs), "scales": (groups, outputs), "zeros": (groups, -1)}
-    code_rows = outputs // 2 if scheme.code == "int4" else outputs  # int4 has two rows to a byte
+    code_rows = outputs // 2 if scheme.pairs_rows else outputs
     return {"codes": (code_rows, -1), "scales": (scale_rows, groups), "zeros": (-1, groups)}

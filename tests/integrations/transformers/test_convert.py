@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 import transformers
 from safetensors.torch import load_file
 
@@ -167,6 +168,15 @@ def test_a_server_that_lists_nothing(convert, tmp_path):
     with serving(tmp_path / "in") as server:
         convert(f"{server.url}/model.safetensors")
     assert contents(tmp_path / "out").keys() == contents(tmp_path / "in").keys()
+
+
+def test_a_scale_that_is_beside_no_quantized_weight_is_not_dropped_in_silence(convert, tmp_path):
+    layer = {"weight": randn(4, 4).to(torch.float8_e4m3fn), "weight_scale_inv": randn(), "input_scale": randn()}
+    stored = {f"attn.q_proj.{part}": tensor for part, tensor in layer.items()} | {"attn.q_scale": randn(4)}
+    write_safetensors(tmp_path / "in/model.safetensors", stored, {"quantization_config": {"quant_method": "fp8"}})
+    warnings = convert(tmp_path / "in")
+    assert "attn.q_scale look like" in warnings and "input_scale" not in warnings
+    assert load_file(tmp_path / "out/model.safetensors").keys() == {"attn.q_proj.weight"}
 
 
 def test_parts_that_are_not_copied_are_named(convert, tmp_path):

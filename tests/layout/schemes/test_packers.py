@@ -98,7 +98,7 @@ def test_small_windows_and_slabs(case, device, backend, monkeypatch):
         ("bnb_fp4_in_bfloat16", [(0, 2), (0, 7)], [(1, 2)]),
         ("modelopt_w4a8_awq", [(0, 4), (1, 2)], [(0, 3), (1, 4)]),
         ("modelopt_int8_smoothed", [(0, 3), (1, 3)], []),
-        ("modelopt_experts_nvfp4", [(0, 2), (1, 3), (2, 4)], [(1, 2)]),  # 16 of its 48 inputs share a scale
+        ("modelopt_experts_nvfp4", [(0, 2), (1, 3), (2, 4), (2, 5)], [(1, 2)]),  # 16 of its 48 inputs share a scale
     ],
 )
 def test_shards_are_right_or_refused_by_name(case, cuts, refusals, device):

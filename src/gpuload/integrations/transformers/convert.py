@@ -10,12 +10,14 @@ import torch
 
 from gpuload import checkpoint as checkpoints
 from gpuload.checkpoint import Checkpoint, origin_of, settings_of, with_experts, with_tensors
+from gpuload.errors import listing, warn
 from gpuload.integrations.transformers import classes, companions, configuration
 from gpuload.integrations.transformers.companions import Files, as_json, read_files
 from gpuload.integrations.transformers.convert_companions import companion_files
 from gpuload.integrations.transformers.fitting import fit_empty_model
 from gpuload.integrations.transformers.models import commonest_dtype
 from gpuload.layout.quantized import is_activation_part, is_scaled
+from gpuload.layout.schemes.companions import layer_of
 from gpuload.lazy import LazyTensor
 from gpuload.readers import locate
 from gpuload.readers.sidecars import QUANTIZATION_SIDECARS
@@ -90,8 +92,17 @@ def _require_another_folder(checkpoint: Checkpoint, out: Path) -> None:
 def _saved_tensors(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
     """As transformers saves them: each expert apart, and no scales for activations, which a dense model lacks."""
     tensors = dict(with_experts(checkpoint, "separate"))
-    if any(map(is_scaled, checkpoint.values())):
-        return {name: tensor for name, tensor in tensors.items() if not is_activation_part(name)}
+    quantized_layers = {layer_of(name) for name, tensor in tensors.items() if is_scaled(tensor)}
+    if not quantized_layers:
+        return tensors
+    left_out = [name for name in tensors if is_activation_part(name)]
+    # Only its name says that such a tensor is a cache's scale, and not a parameter of a model's own code.
+    doubtful = [name for name in left_out if layer_of(name) not in quantized_layers]
+    if doubtful:
+        cause = f"{listing(doubtful)} look like the scales of quantized activations, and are left out"
+        warn(f"{origin_of(checkpoint).blob}: {cause}; if the dense model needs them, gpuload.load(...).save keeps them")
+    for name in left_out:
+        del tensors[name]
     return tensors
 
 
