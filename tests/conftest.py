@@ -10,16 +10,18 @@ import torch
 # Triton reads this on import. `make test` runs once more with 0, for the tests marked `compiled`.
 INTERPRETED = os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1") == "1"
 
-# By marker or fixture: whether it can be had, and what it takes.
-NEEDS = {
+# For each marker, and each fixture: whether this process has what it stands for, and what that is.
+MARKERS = {
     "cuda": (torch.cuda.is_available(), "a CUDA device"),
-    "second_gpu": (torch.cuda.device_count() != 1, "a second CUDA device"),
     "compiled": (not INTERPRETED, "TRITON_INTERPRET=0"),
-    "shared": (os.environ.get("GPULOAD_SHARED"), "GPULOAD_SHARED"),
     "hub": (os.environ.get("GPULOAD_HUB"), "GPULOAD_HUB"),
     "vllm": (importlib.util.find_spec("vllm"), "vLLM"),
 }
-UNMET = {name: what for name, (is_met, what) in NEEDS.items() if not is_met}
+FIXTURES = {
+    "second_gpu": (torch.cuda.device_count() != 1, "a second CUDA device"),
+    "shared": (os.environ.get("GPULOAD_SHARED"), "GPULOAD_SHARED"),
+}
+UNMET = {name: what for name, (is_met, what) in (MARKERS | FIXTURES).items() if not is_met}
 
 
 def can_run(item):
@@ -28,7 +30,7 @@ def can_run(item):
     launches_triton = "triton_device" in item.fixturenames or parameters.get("backend") == "triton"
     if launches_triton and "device" in parameters and (parameters["device"] == "cpu") != INTERPRETED:
         return False  # Triton runs on the CPU when interpreted, and on CUDA when not
-    needs = {marker.name for marker in item.iter_markers()} | set(item.fixturenames)
+    needs = {marker.name for marker in item.iter_markers()} | (FIXTURES.keys() & item.fixturenames)
     return not needs & UNMET.keys()
 
 

@@ -11,11 +11,11 @@ from gpuload.checkpoint import Checkpoint, Options, laid_out
 from gpuload.errors import CheckpointError
 from gpuload.formats import DENSE
 from gpuload.layout.experts import configured_count
-from gpuload.layout.llama_cpp.names import gguf_settings
+from gpuload.layout.llama_cpp.settings import gguf_settings
 from gpuload.layout.packing import packed
 from gpuload.layout.roles import ParsedName, parse_name
 from gpuload.lazy import LazyTensor
-from gpuload.readers import choose, source
+from gpuload.readers import choose, filenames, source
 from gpuload.readers.locate import Location
 from gpuload.readers.sidecars import Sidecars
 
@@ -76,7 +76,7 @@ def _components(folder: Location) -> list[str]:
     variant_picks_a_gguf = folder.variant and any(file.lower().endswith(".gguf") for file in files)
     if variant_picks_a_gguf or not subfolders:
         return [_WHOLE_SOURCE]
-    has_own_weights = any("/" not in candidate.label for candidate in choose.candidates(files))
+    has_own_weights = any("/" not in candidate.label for candidate in filenames.candidates(files))
     if has_own_weights or "config.json" in files:
         return [_WHOLE_SOURCE, *sorted(subfolders)]
     return sorted(subfolders)

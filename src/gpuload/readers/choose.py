@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable
 
 from gpuload.errors import CheckpointError, fault, listing
-from gpuload.readers.filenames import JOIN_PARTS, Candidate, is_cat_part
-from gpuload.readers.filenames import candidates as candidates
+from gpuload.readers.filenames import JOIN_PARTS, Candidate, candidates, is_cat_part
 from gpuload.storage.store import Blob
 
 # Meta's second copy of a model, and the ranks' files beside the ones that torch consolidated from them.

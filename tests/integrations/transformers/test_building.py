@@ -43,6 +43,11 @@ def test_building_does_not_disturb_other_threads(converted, monkeypatch):
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_a_claim_of_an_endless_buffer_is_refused_before_it_is_allocated(tmp_path):
+    with pytest.raises(gpuload.CheckpointError, match=r"inv_freq \d+ values, over the limit"):
+        gpuload.from_pretrained(saved_model(tmp_path, "llama", **SMALL), head_dim=2**40)
+
+
 def test_threads_each_get_their_weights(converted):
     model = converted("llama")
     dtypes = [torch.float32, torch.bfloat16, torch.float16] * 2

@@ -55,6 +55,13 @@ def test_a_folder_with_no_vocabulary_is_refused_and_not_given_an_empty_one(tmp_p
         gpuload.load_tokenizer(tmp_path)
 
 
+def test_a_claim_of_endless_layers_is_refused(tmp_path):
+    write_json(tmp_path / "tokenizer.json", {})
+    write_json(tmp_path / "config.json", {"model_type": "qwen3", "num_hidden_layers": 2**40})
+    with pytest.raises(gpuload.CheckpointError, match="over the limit"):
+        gpuload.load_tokenizer(tmp_path)
+
+
 def test_a_tokenizer_that_needs_no_vocabulary(tmp_path):
     transformers.ByT5Tokenizer().save_pretrained(tmp_path)
     assert gpuload.load_tokenizer(tmp_path).encode("a") == [ord("a") + 3, 1]

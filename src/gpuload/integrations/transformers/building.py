@@ -16,12 +16,14 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from gpuload.errors import fault
 from gpuload.integrations.transformers.configuration import nested_configs
 from gpuload.integrations.transformers.default_dtype import DefaultDtype
 from gpuload.modules.fill import install
 from gpuload.modules.logs import unlogged
 from gpuload.modules.match import Owner, Slot, slots_of
 
+MAX_COMPUTED_VALUES = 1 << 30  # in a buffer that is not saved, such as a causal mask
 # transformers does not initialise a tensor or a module on which this attribute is true.
 _INITIALISED = "_is_hf_initialized"
 # The functions of `torch.nn.init` that a mode sees, each by a keyword that only it passes. A replacement has no name
@@ -63,9 +65,10 @@ def build(model_class: Any, config: Any, dtype: torch.dtype, **arguments: Any) -
         _cast_sinusoids(model, dtype)
         _widen_sensitive_tensors(model, dtype)
         slots, _ = slots_of(model)
-        for slot in slots:
-            if slot.tensor.is_meta and not slot.keys:
-                _allocate(slot)
+        computed = [slot for slot in slots if slot.tensor.is_meta and not slot.keys]
+        _require_small(computed, config)
+        for slot in computed:
+            _allocate(slot)
     _record_dtype(model, dtype)
     return model
 
@@ -160,6 +163,16 @@ def _placeholder(parameter: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
     placeholder.__dict__.update(parameter.__dict__)
     placeholder.__dict__[_INITIALISED] = True
     return placeholder
+
+
+def _require_small(computed: Sequence[Slot], config: Any) -> None:
+    """No stored tensor bounds these buffers, so a configuration could claim any size for them."""
+    for slot in computed:
+        if slot.tensor.numel() > MAX_COMPUTED_VALUES:
+            cause = f"it gives {slot.paths[0]} {slot.tensor.numel()} values, over the limit of {MAX_COMPUTED_VALUES}"
+            raise fault(
+                f"the configuration of {config.name_or_path or config.model_type}", f"{cause}; correct its sizes"
+            )
 
 
 def _allocate(slot: Slot) -> None:

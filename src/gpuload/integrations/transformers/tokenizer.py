@@ -12,6 +12,7 @@ from gpuload.errors import CheckpointError, fault
 from gpuload.integrations.transformers.companions import TOKENIZER, VOCABULARIES, Files, read_files
 from gpuload.integrations.transformers.configuration import import_transformers
 from gpuload.readers.locate import PathLike, companions, matching
+from gpuload.readers.sidecars import Sidecars
 from gpuload.readers.source import Origin
 from gpuload.storage.access import Access
 from gpuload.storage.local import Folder
@@ -98,6 +99,7 @@ def _from_folder(folder: Store) -> Any:
     names = set(matching(folder, TOKENIZER))
     if not names:
         raise _no_vocabulary(folder)
+    Sidecars(folder).get("config.json")  # transformers reads it too, and would loop over any count that it claims
     if isinstance(folder, Folder):
         tokenizer = _from_path(folder.path, folder)
     else:

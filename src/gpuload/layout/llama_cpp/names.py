@@ -9,7 +9,7 @@ from gpuload.layout.llama_cpp import scales, towers
 from gpuload.layout.llama_cpp.families import FAMILIES, REFUSED
 from gpuload.layout.llama_cpp.family import LAYER_NAMES, Family, Names
 from gpuload.layout.llama_cpp.layers import Layer, Tensors, UnknownConversionError, add_once, layers_of
-from gpuload.layout.llama_cpp.settings import gguf_settings as gguf_settings
+from gpuload.layout.llama_cpp.settings import gguf_settings
 
 # These belong to the configuration, and no Hugging Face checkpoint has them.
 _ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
