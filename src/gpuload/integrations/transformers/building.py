@@ -170,9 +170,8 @@ def _require_small(computed: Sequence[Slot], config: Any) -> None:
     for slot in computed:
         if slot.tensor.numel() > MAX_COMPUTED_VALUES:
             cause = f"it gives {slot.paths[0]} {slot.tensor.numel()} values, over the limit of {MAX_COMPUTED_VALUES}"
-            raise fault(
-                f"the configuration of {config.name_or_path or config.model_type}", f"{cause}; correct its sizes"
-            )
+            model = config.name_or_path or config.model_type
+            raise fault(f"the configuration of {model}", f"{cause}; correct its sizes")
 
 
 def _allocate(slot: Slot) -> None:
