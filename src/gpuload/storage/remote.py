@@ -41,6 +41,7 @@ class Prefix:
         fewest_lanes=32,
         most_lanes=32,
         least_window=4 << 20,
+        windows_for_a_lane=1,
         most_reads=1,
         headers_at_once=32,
     )

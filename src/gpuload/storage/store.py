@@ -27,6 +27,7 @@ class Tuning(NamedTuple):
     fewest_lanes: int  # there is a lane for each core, within these two bounds
     most_lanes: int
     least_window: int = 512 << 10  # a small load is not cut finer than this to occupy more lanes
+    windows_for_a_lane: int = 4  # a small load is cut to give so many, since pinning a buffer takes several reads' time
     most_reads: int = 512  # ranges in one window, which its lane reads one after another
     headers_at_once: int = 1  # files that are looked up and parsed at the same time
 

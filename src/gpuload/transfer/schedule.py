@@ -19,7 +19,6 @@ from gpuload.transfer.targets import Target
 from gpuload.transfer.windows import SLACK
 
 READ_AHEAD = 256 << 20  # a stream's results that are allocated, but not yet the caller's
-_WINDOWS_FOR_A_LANE = 4  # at the least, since pinning a buffer takes as long as several reads into it
 # Above so many small copies, a kernel places them. Importing Triton just for that takes as long as many thousands.
 _FEW_COPIES = 4096
 _FEW_COPIES_BESIDE_KERNELS = 256
@@ -96,7 +95,7 @@ def _lanes_and_window(targets: Sequence[Target], streaming: bool, ranks: Ranks |
     largest = tuning.window if uses_cuda else tuning.cpu_window
     if ranks and ranks.device.type == "cuda":  # each lane has a second buffer there
         largest //= 2
-    wanted = _stored_bytes(targets) // (lanes * _WINDOWS_FOR_A_LANE)
+    wanted = _stored_bytes(targets) // (lanes * tuning.windows_for_a_lane)
     if streaming:  # so that what it reads ahead keeps its lanes busy
         wanted = min(wanted, READ_AHEAD // (2 * lanes))
     buffer = min(max(wanted, tuning.least_window), largest)
