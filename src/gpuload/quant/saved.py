@@ -6,8 +6,8 @@ changes a file. A tensor is saved in the lowest version that holds it, so that o
 
 Version 1 holds GGUF blocks, and scaled formats with the codes and roles listed below.
 
-Version 2 adds the codes "e5m2", "int4" and "table", the other roles, the fields `columns_divide` and `nested_block`,
-and NVFP4 blocks with a scale for each matrix.
+Version 2 adds the codes "e5m2", "int4", "e2m1_rows" and "table", the other roles, the fields `columns_divide` and
+`nested_block`, and NVFP4 blocks with a scale for each matrix.
 
 A new code, role or field needs a new version, and a new file in tests/data. A new GGUF block type needs neither,
 because a reader refuses one that it does not know.
