@@ -71,7 +71,7 @@ def iq4_xs(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor
     d = f16(block)
     group = at // 32
     scale_high = (u16(block + 2) >> (group * 2)) & 3
-    scale_low = field(block + 4, group, BITS=4)
+    scale_low = (word(block + 4, ALIGN=4) >> (group * 4)) & 0xF
     scale = (scale_low | (scale_high << 4)) - 32
     qs = planar(block + 8, at, lane, BITS=4, PLANE=16, ALIGN=4)
     return d * scale.to(tl.float32) * _levels(codebook, qs, lane)
