@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+import gpuload
 import llama_cpp
 import vocabularies
+from files import randn, write_safetensors
 
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
@@ -48,3 +50,14 @@ def test_its_outputs_are_saved_and_name_no_path():
     text, _ = shown(notebook)
     assert "Paris" in text
     assert not re.search(r"/\w+/", text)
+
+
+def test_a_bar_shows_in_a_kernel_and_not_where_one_is_only_imported(tmp_path, capsys):
+    pytest.importorskip("ipykernel")
+    path = write_safetensors(tmp_path / "m.safetensors", {"weight": randn(2, 2)})
+    gpuload.load(path, "cpu")
+    assert capsys.readouterr().err == ""
+
+    cell = nbformat.v4.new_code_cell("import gpuload; weights = gpuload.load('m.safetensors', 'cpu')")
+    text, _ = shown(nbclient.execute(nbformat.v4.new_notebook(cells=[cell]), cwd=tmp_path))
+    assert "gpuload: 100%" in text

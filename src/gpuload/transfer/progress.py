@@ -14,7 +14,8 @@ def check_progress(progress: Progress) -> None:
 
 
 def _is_interactive() -> bool:
-    in_notebook = "ipykernel" in sys.modules
+    ipython = sys.modules.get("IPython")  # a server's libraries may import it too, but run no kernel
+    in_notebook = ipython is not None and hasattr(ipython.get_ipython(), "kernel")
     in_terminal = sys.stderr is not None and sys.stderr.isatty()
     return in_notebook or in_terminal
 
