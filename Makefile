@@ -44,7 +44,7 @@ test-triton-3.6: $(VENV)/.installed-dev
 	PYTHONPATH=$(abspath $(VENV))/triton-3.6 TRITON_INTERPRET=0 $(PYTEST) tests/kernels -m compiled
 
 test-oldest:
-	$(MAKE) test test-cuda PYTHON=python3.12 VENV=.venv-oldest PINS="'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'"
+	$(MAKE) test test-slow test-cuda PYTHON=python3.12 VENV=.venv-oldest PINS="'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'"
 
 # vLLM pins its own torch. Its wheel has no CPU kernels, so a plug-in stands in for the few that generating needs.
 test-vllm:

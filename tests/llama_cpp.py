@@ -16,6 +16,7 @@ import gguf
 import pytest
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from safetensors.torch import load_file
 
 from files import Blocks, write_gguf
@@ -229,7 +230,7 @@ class Converted:
 def original(name):
     """The model of one of `FOLDERS`, as transformers itself loads it."""
     folder = FOLDERS[name] / "hf"
-    require_model_type(folder)
+    require_readable(folder)
     auto_class = getattr(transformers, FAMILY_CASES[name]["auto_class"])
     return auto_class.from_pretrained(folder, dtype=torch.float32).float()
 
@@ -238,6 +239,20 @@ def require_model_type(folder):
     config = json.loads((folder / "config.json").read_text())
     if config.get("text_config", config)["model_type"] not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers lacks the model")
+
+
+def is_readable(folder):
+    """An old transformers refuses some of the folders, which a newer one wrote."""
+    try:
+        transformers.AutoConfig.from_pretrained(folder)
+    except (ValueError, StrictDataclassError):
+        return False
+    return True
+
+
+def require_readable(folder):
+    if not is_readable(folder):
+        pytest.skip("this transformers cannot read the model's config.json")
 
 
 @torch.no_grad()

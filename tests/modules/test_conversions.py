@@ -12,7 +12,7 @@ from transformers import core_model_loading as steps
 
 import gpuload
 from files import assert_same, randn, write_safetensors
-from llama_cpp import logits
+from llama_cpp import is_readable, logits
 from tiny_models import SMALL, edit_weights, everything, saved_model
 
 
@@ -113,7 +113,8 @@ def test_the_modules_own_name_wins(order):
 def test_the_folder_of_every_family(shared):
     cases = json.loads((shared / "data/families/cases.json").read_text())
     for name, case in cases.items():
-        if case["tier"] == 1 or name in ("kimi_linear", "glm5_next", "minimax_m3", "qwen4exp", "qwen3vlmoe"):
-            folder = shared / "data/families" / name / "hf"
+        folder = shared / "data/families" / name / "hf"
+        is_chosen = case["tier"] == 1 or name in ("kimi_linear", "glm5_next", "minimax_m3", "qwen4exp", "qwen3vlmoe")
+        if is_chosen and is_readable(folder):
             model = gpuload.from_pretrained(folder, device="cpu", dtype=torch.bfloat16)
             assert_same(everything(model), everything(type(model).from_pretrained(folder, dtype=torch.bfloat16)))

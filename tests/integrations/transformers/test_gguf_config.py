@@ -11,7 +11,7 @@ import transformers
 import gpuload
 from files import write_gguf, write_json
 from gpuload.integrations.transformers.gguf_config import config_fields, stop_tokens, warn_of_contradictions
-from llama_cpp import FOLDERS, require_model_type, rewritten
+from llama_cpp import FOLDERS, require_readable, rewritten
 
 SIZES = {"embedding_length": 64, "feed_forward_length": 96, "context_length": 4096, "attention.head_count": 4}
 SIZES |= {"attention.layer_norm_rms_epsilon": 1e-5}
@@ -84,7 +84,7 @@ def test_a_factor_of_no_stated_kind_is_linear(key, fields):
 
 @pytest.mark.parametrize("name", FOLDERS)
 def test_a_models_own_config_json_does_not_contradict_it(name):
-    require_model_type(FOLDERS[name] / "hf")
+    require_readable(FOLDERS[name] / "hf")
     config = transformers.AutoConfig.from_pretrained(FOLDERS[name] / "hf").get_text_config()
     with warnings.catch_warnings(action="error"):
         warn_of_contradictions(gpuload.open(FOLDERS[name] / "BF16.gguf", names="stored"), config)

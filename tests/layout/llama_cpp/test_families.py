@@ -18,6 +18,7 @@ from llama_cpp import (
     original,
     quantized,
     require_model_type,
+    require_readable,
     rewritten,
     stored_values,
 )
@@ -128,7 +129,10 @@ def test_quantized_equals_its_decoded_file(name, device, tmp_path):
 def test_every_family_runs_packed(name, tmp_path):
     source = FOLDERS[name] / "BF16.gguf"
     require_model_type(FOLDERS[name] / "hf")
-    config = None if FAMILIES[FAMILY_CASES[name]["architecture"]].config else FOLDERS[name] / "hf"
+    config = None
+    if not FAMILIES[FAMILY_CASES[name]["architecture"]].config:
+        config = FOLDERS[name] / "hf"
+        require_readable(config)
     tensors = quantized(stored_values(source))
     packed = built(rewritten(source, tmp_path / "Q8_0.gguf", tensors), config=config, dequantize=False)
     dense = built(rewritten(source, tmp_path / "F32.gguf", decoded(tensors)), config=config)

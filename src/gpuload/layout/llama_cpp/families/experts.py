@@ -155,7 +155,8 @@ FAMILIES = {
             "model_type": "minimax_m3_vl_text",
             **_MINIMAX_FIELDS,
             "dense_intermediate_size": required("feed_forward_length"),
-            "layer_types": getters.layer_kinds("indexer.q_proj.weight", having="indexed_attention", lacking=FULL),
+            # Later releases of transformers say "indexed_attention", but all of them read this name.
+            "layer_types": getters.layer_kinds("indexer.q_proj.weight", having="minimax_m3_sparse", lacking=FULL),
             "index_block_size": required("attention.indexer.block_size"),
             "index_local_blocks": required("attention.indexer.local_blocks"),
         },
