@@ -40,8 +40,8 @@ lint: $(VENV)/.installed-dev
 
 test-triton-3.6: $(VENV)/.installed-dev
 	test -d $(VENV)/triton-3.6 || $(BIN)/pip install -q --no-deps --target $(VENV)/triton-3.6 'triton==3.6.*'
-	PYTHONPATH=$(abspath $(VENV))/triton-3.6 $(PYTEST) tests/kernels -m "not compiled"
-	PYTHONPATH=$(abspath $(VENV))/triton-3.6 TRITON_INTERPRET=0 $(PYTEST) tests/kernels -m compiled
+	PYTHONPATH=$(abspath $(VENV))/triton-3.6 $(PYTEST) tests/kernels -m "not compiled and not slow"
+	PYTHONPATH=$(abspath $(VENV))/triton-3.6 TRITON_INTERPRET=0 $(PYTEST) tests/kernels -m "compiled and not slow"
 
 test-oldest:
 	$(MAKE) test test-slow test-cuda PYTHON=python3.12 VENV=.venv-oldest PINS="'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'"
