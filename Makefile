@@ -3,12 +3,13 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST_FLAGS = -q -n auto --maxprocesses 4
 PYTEST = $(BIN)/pytest $(PYTEST_FLAGS)
+CUDA_TESTS ?= cuda
 SHARED = $(or $(GPULOAD_SHARED),../shared)
 SOFTCUDA = $(SHARED)/tools/softcuda/run.py
 PEERS = instanttensor fastsafetensors runai-model-streamer safetensors==0.9.0rc1 vllm-gguf-plugin==0.0.3 diffusers
 TOOLS = gguf regex obstore peft humanize accelerate psutil rich markdown-it-py mdurl pygments pytest pluggy iniconfig importlib-metadata zipp
 
-.PHONY: demo test test-slow test-cuda lint test-triton-3.6 test-oldest test-vllm host-costs wheels
+.PHONY: demo test test-slow test-scripts test-cuda lint test-triton-3.6 test-oldest test-vllm host-costs wheels
 
 demo: $(VENV)/.installed
 	$(BIN)/gpuload demo
@@ -22,12 +23,15 @@ test-slow: $(VENV)/.installed-dev
 	$(PYTEST) -m "not compiled and slow"
 	TRITON_INTERPRET=0 $(PYTEST) -m "compiled and slow"
 
+test-scripts: $(VENV)/.installed-dev
+	$(PYTEST) tests/test_examples.py -m slow
+
 # On a GPU if there is one, and otherwise on two devices of the software driver.
 test-cuda: $(VENV)/.installed-dev
 	if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
-		$(PYTEST) -m cuda; \
+		$(PYTEST) -m "$(CUDA_TESTS)"; \
 	elif [ -f $(SOFTCUDA) ]; then \
-		$(BIN)/python $(SOFTCUDA) --devices 2 -- -m pytest $(PYTEST_FLAGS) -m cuda; \
+		$(BIN)/python $(SOFTCUDA) --devices 2 -- -m pytest $(PYTEST_FLAGS) -m "$(CUDA_TESTS)"; \
 	else \
 		echo "There is no GPU, and no software driver at $(SOFTCUDA); set GPULOAD_SHARED"; exit 1; \
 	fi
