@@ -63,6 +63,7 @@ def test_ggufs_load_to_their_hf_weights(name, shared, device):
         assert_same(gpuload.load(path, device, torch.float32, dequantize=False), weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_models_give_transformers_logits(name, shared, device):
     folder = shared / "data/models" / name
