@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from gpuload.modules.fill import load_into
     from gpuload.modules.unpack import unpack
     from gpuload.quant.tensor import QuantTensor, dequantize
-    from gpuload.weights import WeightMap, load, stream
+    from gpuload.weight_map import WeightMap
+    from gpuload.weights import load, stream
 
 __all__ = [
     "Checkpoint",
@@ -41,7 +42,7 @@ _ON_FIRST_USE = {
     "unpack": "modules.unpack",
     "QuantTensor": "quant.tensor",
     "dequantize": "quant.tensor",
-    "WeightMap": "weights",
+    "WeightMap": "weight_map",
     "load": "weights",
     "stream": "weights",
 }

@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from gpuload.benchmarks import synthetic
-from gpuload.weights import WeightMap, load
+from gpuload.weight_map import WeightMap
+from gpuload.weights import load
 
 MODEL = synthetic.Model(layers=2, hidden=256, intermediate=256, vocabulary=512, experts=4)
 

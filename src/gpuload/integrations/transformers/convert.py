@@ -26,7 +26,8 @@ from gpuload.saving import checked_destination, is_single_file, write_weights
 from gpuload.storage.access import Access
 from gpuload.storage.local import Folder
 from gpuload.transfer.targets import decoded_dtype, result_dtype
-from gpuload.weights import WeightMap, load
+from gpuload.weight_map import WeightMap
+from gpuload.weights import load
 
 # Fields of config.json that describe the source's files, and would be untrue of the new ones.
 _STALE_FIELDS = ("quantization_config", "compression_config", "torch_dtype", "transformers_weights")

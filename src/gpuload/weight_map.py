@@ -1,0 +1,121 @@
+"""The WeightMap that `load` returns."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+import torch
+
+from gpuload import manifest
+from gpuload.quant.tensor import QuantTensor
+from gpuload.readers.locate import PathLike
+from gpuload.runtime.devices import DTYPES
+from gpuload.saving import write_weights
+from gpuload.transfer.report import Report
+
+Named = tuple[str, torch.Tensor]
+
+_FORMAT_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def _format_name(tensor: torch.Tensor) -> str:
+    if isinstance(tensor, QuantTensor):
+        return tensor.format
+    return _FORMAT_NAMES.get(tensor.dtype, str(tensor.dtype))
+
+
+class WeightMap(dict[str, torch.Tensor]):
+    """A dict of loaded tensors, dense or packed, with the checkpoint's `metadata` and the load's `report`.
+
+    Args:
+        tensors: By name, as `dict` takes them.
+        metadata: A GGUF's keys and values, or safetensors' `__metadata__`.
+    """
+
+    report: Report | None = None  # only on the map that `load` returned
+
+    def __init__(
+        self, tensors: Mapping[str, torch.Tensor] | Iterable[Named] = (), metadata: Mapping[str, Any] | None = None
+    ) -> None:
+        super().__init__(tensors)
+        self.metadata: Mapping[str, Any] = {} if metadata is None else metadata
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the tensors take, packed ones as packed."""
+        return sum(tensor.nbytes for tensor in self.values())
+
+    def dense(self) -> WeightMap:
+        """The entries that are not packed."""
+        entries = {name: tensor for name, tensor in self.items() if not isinstance(tensor, QuantTensor)}
+        return WeightMap(entries, self.metadata)
+
+    def quantized(self) -> WeightMap:
+        """The entries that are packed, as `QuantTensor`s."""
+        entries = {name: tensor for name, tensor in self.items() if isinstance(tensor, QuantTensor)}
+        return WeightMap(entries, self.metadata)
+
+    def subtree(self, prefix: str) -> WeightMap:
+        """The entries below a module, named as that module's `load_state_dict` wants them.
+
+        Args:
+            prefix: The module's name, such as "model.layers.0". One with no entries raises `KeyError`.
+        """
+        if not prefix:
+            return self.copy()
+        start = prefix.removesuffix(".") + "."
+        below = {name.removeprefix(start): tensor for name, tensor in self.items() if name.startswith(start)}
+        if not below:
+            self.__missing__(f"{start}*")
+        return WeightMap(below, self.metadata)
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the tensors as safetensors, under their names here. Packed weights are written decoded.
+
+        Args:
+            path: A `.safetensors` file, or a folder for shards.
+            overwrite: Replace a checkpoint that is there. Otherwise that raises `FileExistsError`.
+        """
+        sizes = {name: tensor.numel() * tensor.itemsize for name, tensor in self.items()}
+
+        def fetch(names: list[str]) -> dict[str, torch.Tensor]:
+            return {name: self[name] for name in names}
+
+        write_weights(path, sizes, fetch, overwrite=overwrite)
+
+    def copy(self) -> WeightMap:
+        """Another map of the same tensors."""
+        return WeightMap(self, self.metadata)
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> WeightMap:
+        return WeightMap(copy.deepcopy(dict(self), memo), self.metadata)
+
+    def __reduce__(self) -> Any:
+        # Saved as an ordinary state dict, which `torch.load` takes without being told to trust this class.
+        return OrderedDict, (), None, None, iter(self.items())
+
+    def __missing__(self, name: str) -> NoReturn:
+        message = f"no tensor {name!r}"
+        near = difflib.get_close_matches(str(name), self, n=3)
+        if near:
+            message += f"; did you mean {' or '.join(map(repr, near))}?"
+        raise KeyError(message)
+
+    def _rows(self) -> list[manifest.Row]:
+        rows = []
+        for name, tensor in self.items():
+            format_and_device = f"{_format_name(tensor)} {tensor.device}"
+            rows.append(manifest.Row(name, 1, format_and_device, tuple(tensor.shape), tensor.nbytes))
+        return rows
+
+    def __repr__(self) -> str:
+        return manifest.as_text("WeightMap", self._rows())
+
+    def _repr_html_(self) -> str:
+        return manifest.as_html("WeightMap", self._rows())
