@@ -4,8 +4,7 @@ BIN = $(VENV)/bin
 PYTEST_FLAGS = -q -n auto --maxprocesses 4
 PYTEST = $(BIN)/pytest $(PYTEST_FLAGS)
 CUDA_TESTS ?= cuda
-SHARED = $(or $(GPULOAD_SHARED),../shared)
-SOFTCUDA = $(SHARED)/tools/softcuda/run.py
+SOFTCUDA = tests/tools/softcuda/run.py
 PEERS = instanttensor fastsafetensors runai-model-streamer safetensors==0.9.0rc1 vllm-gguf-plugin==0.0.3 diffusers
 TOOLS = gguf regex obstore peft humanize accelerate psutil rich markdown-it-py mdurl pygments pytest pluggy iniconfig importlib-metadata zipp
 
@@ -30,10 +29,8 @@ test-scripts: $(VENV)/.installed-dev
 test-cuda: $(VENV)/.installed-dev
 	if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
 		$(PYTEST) -m "$(CUDA_TESTS)"; \
-	elif [ -f $(SOFTCUDA) ]; then \
-		$(BIN)/python $(SOFTCUDA) --devices 2 -- -m pytest $(PYTEST_FLAGS) -m "$(CUDA_TESTS)"; \
 	else \
-		echo "There is no GPU, and no software driver at $(SOFTCUDA); set GPULOAD_SHARED"; exit 1; \
+		$(BIN)/python $(SOFTCUDA) --devices 2 -- -m pytest $(PYTEST_FLAGS) -m "$(CUDA_TESTS)"; \
 	fi
 
 lint: $(VENV)/.installed-dev
@@ -54,7 +51,7 @@ test-oldest:
 test-vllm:
 	test -d .venv-vllm || $(PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/pip install -q uv
-	.venv-vllm/bin/uv pip install -q --python .venv-vllm/bin/python vllm==0.35.0 $(SHARED)/tools/vllm_on_cpu pytest -e '.[remote]'
+	.venv-vllm/bin/uv pip install -q --python .venv-vllm/bin/python vllm==0.35.0 ./tests/tools/vllm_on_cpu pytest -e '.[remote]'
 	GPULOAD_HUB=1 .venv-vllm/bin/pytest -q tests/integrations/test_vllm.py
 
 host-costs: $(VENV)/.installed

@@ -1,7 +1,6 @@
 import functools
 import importlib.util
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -67,7 +66,7 @@ def backend(request, device):
 
 @pytest.fixture(scope="session")
 def shared():
-    """The folder of conformance files and tools that other programs made."""
+    """The folder of conformance files that other programs made."""
     return Path(os.environ["GPULOAD_SHARED"]).resolve(strict=True)
 
 
@@ -85,9 +84,8 @@ def tiny_chunks(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def ptx_run(shared):
+def ptx_run():
     """The PTX emulator: inside `with ptx_run.emulated() as launches`, kernels run on CPU tensors."""
-    spec = importlib.util.spec_from_file_location("ptx_run", shared / "tools" / "ptx_run.py")
-    module = sys.modules["ptx_run"] = importlib.util.module_from_spec(spec)  # dataclasses look it up there
-    spec.loader.exec_module(module)
-    return module
+    import ptx_run
+
+    return ptx_run
