@@ -1,9 +1,11 @@
-"""Collect all the GPU evidence in under 8 minutes, offline, from a plain checkout.
+"""Collect the GPU evidence offline, from a plain checkout, in three commands of under nine minutes each.
 
-    python bench/gpu_check.py --out DIR [--wheels wheels] [--only STEP ...] [--toy]
+    python bench/gpu_check.py tests --out DIR
+    python bench/gpu_check.py loads --out DIR
+    python bench/gpu_check.py kernels --out DIR
 
-Each step is a process with a share of the time, and passes what it does not use to the next. Its log and its JSON are
-saved as it goes, so a step that fails or runs out of time costs only its own remaining results.
+Each writes DIR/PART.json and DIR/PART.log as it goes, and prints its tables last. A part is a few steps. Each step is a
+process with a share of the time, so one that fails or hangs costs only its own remaining results.
 """
 
 import argparse
@@ -23,61 +25,80 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-PYTEST = "-m pytest -q --tb=short -p no:cacheprovider --continue-on-collection-errors"
-CUDA_TESTS = f"{PYTEST} -m 'cuda and not slow'"
-# An offline machine may be unable to resolve its own name.
-TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
 GRACE_SECONDS = 4  # between interrupting a step and killing it
+SAVE_SECONDS = 2  # between two savings of a running step's results
+
+PYTEST = "-m pytest -q --tb=short -p no:cacheprovider --continue-on-collection-errors -m 'cuda and not slow'"
+# Workers take the tests in the order given, a few at a time. Only a GPU can settle the races between streams.
+RACES = "tests/transfer"
+PARALLEL = "-n {workers} --maxschedchunk 4"
+LOADS = "bench/load_peers.py --device cuda --repeats 1 --warm-calls 5 --json {json} {prefetch}"
+LARGE = "--real-shapes --gb 16 --no-cold"
+# An offline machine may be unable to resolve its own name.
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node={gpus}"
 
 
 class Step(NamedTuple):
-    """In the arguments, {json} stands for the step's file of results, and {prefetch} for that flag of load_peers.py."""
+    """One Python process. Its arguments may name the fields of `Machine`, and {json} for its file of results."""
 
     share: int  # of the time, against the shares of the steps that are still to come
-    arguments: str  # Python's
-    toy_arguments: str | None = None  # the same under --toy; None skips the step
-    gpus: int = 1
+    command: str
+    full: str = ""  # more arguments, which set its size
+    toy: str | None = ""  # the same under --toy. None leaves it out, as the software driver cannot run it.
+    shown_lines: int = 0  # how many of its last lines are printed at the end
     sanitized: bool = False  # whether it runs under compute-sanitizer
 
 
-# The most wanted come first.
-STEPS = {
-    "demo": Step(2, "-m gpuload demo --device cuda --backend triton", "-m gpuload demo --device cpu"),
-    "dequant": Step(
-        3,
-        "-m gpuload bench dequant --device cuda --sizes 8192x8192 --json {json}",
-        "-m gpuload bench dequant --device cpu --types Q4_0 AWQ4 --sizes 256x256 --json {json}",
-    ),
-    "matmul": Step(
-        2,
-        "-m gpuload bench matmul --device cuda --sizes 4096x4096 14336x4096 --json {json}",
-        "-m gpuload bench matmul --device cpu --types Q4_K --sizes 256x256 --json {json}",
-    ),
-    "tests": Step(6, CUDA_TESTS, f"{PYTEST} tests/benchmarks/test_timing.py -k quartiles"),
-    "load": Step(
-        8,
-        "bench/load_peers.py --device cuda --repeats 1 --json {json} {prefetch}",
-        "bench/load_peers.py --device cpu --repeats 1 --gb 0.002 --models dense --json {json}",
-    ),
-    "packed_model": Step(3, "bench/packed_model.py --json {json}", "bench/packed_model.py --toy --json {json}"),
-    "nccl": Step(2, TORCHRUN + " bench/replicas.py --gb 0.5 --json {json}", gpus=2),
-    "dequant_peers": Step(2, "bench/dequant_peers.py --json {json}", "bench/dequant_peers.py --toy --json {json}"),
-    "dequant_sweep": Step(2, "bench/dequant_sweep.py --json {json}", "bench/dequant_sweep.py --toy --json {json}"),
-    "sanitizer": Step(2, f"{CUDA_TESTS} tests/kernels -k 'not torch'", sanitized=True),
+# Within each part, the most wanted steps come first.
+PARTS = {
+    "tests": {
+        "tests": Step(10, f"{PYTEST} {PARALLEL}", f"{RACES} {{other_tests}}", f"{RACES} -k 'stream and caller'", 25),
+        "demo": Step(1, "-m gpuload demo --device cuda --backend triton", shown_lines=3),
+        "nccl": Step(2, TORCHRUN + " bench/replicas.py --json {json}", "--gb 2", toy=None, shown_lines=4),
+        "sanitizer": Step(3, PYTEST, "tests/kernels/test_tables.py", toy=None, shown_lines=2, sanitized=True),
+    },
+    "loads": {
+        "gguf": Step(3, f"{LOADS} --models gguf", LARGE, "--gb 0.002", 12),
+        "dense": Step(4, f"{LOADS} --models dense", LARGE, "--gb 0.002", 15),
+        "moe": Step(4, f"{LOADS} --models moe", LARGE, "--gb 0.002", 15),
+        "feed": Step(2, "bench/feed_study.py --json {json}", "--gb 8", "--gb 0.02", 30),
+        "cold": Step(1, f"{LOADS} --models dense", "--real-shapes --gb 2", "--gb 0.002", 15),
+    },
+    "kernels": {
+        "dequant": Step(
+            3,
+            "-m gpuload bench dequant --device cuda --json {json}",
+            "--sizes 8192x8192",
+            "--types Q4_0 AWQ4 --sizes 64x256",
+            45,
+        ),
+        "matmul": Step(
+            2,
+            "-m gpuload bench matmul --device cuda --json {json}",
+            "--sizes 4096x4096 14336x4096",
+            "--types Q4_K --sizes 64x256",
+            25,
+        ),
+        "packed_model": Step(3, "bench/packed_model.py --json {json}", toy="--toy", shown_lines=8),
+        "dequant_peers": Step(2, "bench/dequant_peers.py --json {json}", toy="--toy", shown_lines=12),
+        "dequant_sweep": Step(2, "bench/dequant_sweep.py --json {json}", toy="--toy"),
+    },
 }
 
 
 class Machine(NamedTuple):
     """What the steps have to run with."""
 
-    toy: bool
-    gpus: int
-    sanitizer: str | None  # the path of compute-sanitizer
-    prefetch: Path  # the folder of safetensors 0.9, if that exists
     environment: dict[str, str]
+    gpu_name: str
+    gpus: int
+    workers: int  # of pytest
+    other_tests: str  # the paths of all but RACES
+    prefetch: str  # the flag that gives load_peers.py the folder of safetensors 0.9, if there is one
+    sanitizer: str | None  # the path of compute-sanitizer
 
 
-def prepare(toy, wheels, scratch):
+def prepare(wheels, scratch):
     """Unpack the wheels into `scratch`, and see what this machine has."""
     packages = scratch / "packages"
     prefetch = scratch / "prefetch"  # apart, as safetensors 0.9 must not replace the installed one
@@ -94,12 +115,20 @@ def prepare(toy, wheels, scratch):
         "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
         "PYTHONUNBUFFERED": "1",
         "TMPDIR": str(scratch),  # so that the models of a step that was killed are removed too
+        "TRITON_INTERPRET": "0",
+        "COLUMNS": "110",
     }
-    if not toy:
-        environment["TRITON_INTERPRET"] = "0"
-    gpus = 0 if toy else count_gpus(environment)
-    sanitizer = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
-    return Machine(toy, gpus, sanitizer, prefetch, environment)
+    gpu_names = find_gpus(environment)
+    test_files = sorted(path.relative_to(ROOT) for path in ROOT.glob("tests/**/test_*.py"))
+    return Machine(
+        environment=environment,
+        gpu_name=gpu_names[0] if gpu_names else "",
+        gpus=len(gpu_names),
+        workers=min(len(os.sched_getaffinity(0)), 16),  # each has a CUDA context
+        other_tests=shlex.join(str(path) for path in test_files if not path.is_relative_to(RACES)),
+        prefetch=shlex.quote(f"--prefetch={prefetch}") if prefetch.is_dir() else "",
+        sanitizer=shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer"),
+    )
 
 
 def suits_this_python(wheel_name):
@@ -116,56 +145,53 @@ def unpack(wheel, folder):
             archive.extract(member, folder)
 
 
-def count_gpus(environment):
-    """The first import from a cold disk is slow. This takes it upon itself, so that it is not the first step's."""
-    program = "import torch, gpuload.cli.demo; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
+def find_gpus(environment):
+    """Their names. The first import from a cold disk is slow, and this spares it to the first step."""
+    program = (
+        "import json, torch, gpuload.cli.demo;"
+        "print(json.dumps([torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]))"
+    )
     process = subprocess.run([sys.executable, "-c", program], env=environment, stdout=subprocess.PIPE, text=True)
     if process.returncode:
         sys.exit("gpuload cannot be imported. `make wheels` fetches what an offline machine may lack.")
-    return int(process.stdout.split()[-1])
+    return json.loads(process.stdout.splitlines()[-1])
 
 
-def obstacle(step, machine):
+def obstacle(step, machine, toy):
     """Why the step cannot run, or None if it can."""
-    if machine.toy:
-        return None if step.toy_arguments else "it has no toy size"
-    if machine.gpus < step.gpus:
-        return f"it needs {step.gpus} GPUs"
+    if toy and step.toy is None:
+        return "it has no toy size"
     if step.sanitized and machine.sanitizer is None:
         return "compute-sanitizer is not on the path"
     return None
 
 
-def run_step(name, machine, out, seconds):
-    """Returns "passed", "failed" or "out of time"."""
-    step = STEPS[name]
-    template = step.toy_arguments if machine.toy else step.arguments
-    prefetch_flag = shlex.quote(f"--prefetch={machine.prefetch}") if machine.prefetch.is_dir() else ""
-    results = out / f"{name}.json"
-    results.unlink(missing_ok=True)  # an earlier run's would pass for this one's
-    arguments = template.format(json=shlex.quote(str(results)), prefetch=prefetch_flag)
-
+def start(step, machine, toy, results, log):
+    """The step's process, which writes to both files."""
+    template = f"{step.command} {step.toy if toy else step.full}"
+    arguments = template.format(json=shlex.quote(str(results)), **machine._asdict())
     command = [sys.executable, *shlex.split(arguments)]
     environment = machine.environment
     if step.sanitized:
         command = [machine.sanitizer, "--error-exitcode=1", *command]
         # Within torch's cached blocks, an overrun would go unseen.
         environment = environment | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    return run(command, environment, out / f"{name}.log", seconds)
+    if PARALLEL in step.command:  # or each worker would start a thread for every core
+        environment = environment | {"OMP_NUM_THREADS": "2"}
+    return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True)
 
 
-def run(command, environment, log, seconds):
-    with log.open("w") as stream:
-        process = subprocess.Popen(
-            command, cwd=ROOT, env=environment, stdout=stream, stderr=subprocess.STDOUT, start_new_session=True
-        )
-        try:
-            return "passed" if process.wait(seconds) == 0 else "failed"
-        except subprocess.TimeoutExpired:
-            return "out of time"
-        finally:
-            if process.poll() is None:
-                stop(process)
+def watch(process, deadline, save):
+    """Call `save` now and then until the process ends. Returns "passed", "failed" or "out of time"."""
+    try:
+        while (seconds_left := deadline - time.monotonic()) > 0:
+            with suppress(subprocess.TimeoutExpired):
+                return "passed" if process.wait(min(seconds_left, SAVE_SECONDS)) == 0 else "failed"
+            save()
+        return "out of time"
+    finally:
+        if process.poll() is None:
+            stop(process)
 
 
 def stop(process):
@@ -178,52 +204,90 @@ def stop(process):
     process.wait()
 
 
-def earlier_steps(summary_path, toy):
-    """What a former run into the same folder found. Running one step again leaves the others' entries."""
-    if not summary_path.exists():
-        return {}
-    summary = json.loads(summary_path.read_text())
-    return summary["steps"] if summary["toy"] == toy else {}
+class Evidence:
+    """A part's two files. Running some of its steps again leaves the results of the others."""
+
+    def __init__(self, out, part, hardware, toy):
+        self.log_path = out / f"{part}.log"
+        self.json_path = out / f"{part}.json"
+        self.report = {"hardware": hardware, "toy": toy, "steps": {}}
+        if self.json_path.exists():
+            earlier = json.loads(self.json_path.read_text())
+            if (earlier["hardware"], earlier["toy"]) == (hardware, toy):
+                self.report = earlier
+
+    def save(self, name, status, seconds, results):
+        entry = self.report["steps"][name]
+        entry.update(status=status, seconds=round(seconds, 1))
+        with suppress(FileNotFoundError, json.JSONDecodeError):  # the step may be writing it just now
+            entry["results"] = json.loads(results.read_text())
+        self.json_path.write_text(json.dumps(self.report, indent=1) + "\n")
 
 
-def run_steps(names, machine, out, deadline):
-    """Returns whether all that could run passed."""
-    summary_path = out / "summary.json"
-    steps = earlier_steps(summary_path, machine.toy)
-    shares_left = sum(STEPS[name].share for name in names if not obstacle(STEPS[name], machine))
-    for name in names:
-        step = STEPS[name]
-        start = time.monotonic()
-        if why := obstacle(step, machine):
-            status = "skipped"
-            (out / f"{name}.log").write_text(f"skipped: {why}\n")
-        else:
-            status = run_step(name, machine, out, (deadline - start) * step.share / shares_left)
-            shares_left -= step.share
-        seconds = round(time.monotonic() - start, 1)
-        steps[name] = {"status": status, "seconds": seconds}
-        summary_path.write_text(json.dumps({"toy": machine.toy, "steps": steps}, indent=1) + "\n")
-        print(f"{name}: skipped, as {why}" if why else f"{name}: {status} in {seconds} s", flush=True)
-    return all(steps[name]["status"] in ("passed", "skipped") for name in names)
+def run_step(name, step, machine, evidence, deadline):
+    """Returns the last lines of what it printed."""
+    began = time.monotonic()
+    results = Path(machine.environment["TMPDIR"], f"{name}.json")
+    evidence.report["steps"][name] = {}
+    toy = evidence.report["toy"]
+
+    def save(status="running"):
+        evidence.save(name, status, time.monotonic() - began, results)
+
+    if why := obstacle(step, machine, toy):
+        save("skipped")
+        return [f"skipped, as {why}"]
+    with evidence.log_path.open("a+", errors="replace") as log:
+        print(f"\n==== {name}", file=log, flush=True)
+        output_start = log.tell()
+        save(watch(start(step, machine, toy, results, log), deadline, save))
+        log.seek(output_start)
+        lines = [line.rstrip() for line in log if line.strip()]
+    return lines[len(lines) - min(step.shown_lines, len(lines)) :]
+
+
+def run_steps(steps, machine, evidence, deadline):
+    """Each step passes the time that it does not use to the next. Returns whether all that could run passed."""
+    shares_left = sum(step.share for step in steps.values())
+    last_lines = {}
+    for name, step in steps.items():
+        now = time.monotonic()
+        own_deadline = now + (deadline - now) * step.share / shares_left
+        shares_left -= step.share
+        last_lines[name] = run_step(name, step, machine, evidence, own_deadline)
+
+    for name, lines in last_lines.items():
+        print(f"==== {name}", *lines, sep="\n")
+    print(f"==== {machine.gpu_name}")
+    entries = {name: evidence.report["steps"][name] for name in steps}
+    for name, entry in entries.items():
+        print(f"{name:16}{entry['status']:14}{entry['seconds']:6.1f} s")
+    return all(entry["status"] in ("passed", "skipped") for entry in entries.values())
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the logs and the results")
+    parser.add_argument("part", choices=PARTS)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the log and the results")
     parser.add_argument("--wheels", type=Path, default=ROOT / "wheels", metavar="DIR", help="from `make wheels`")
-    parser.add_argument("--only", nargs="+", choices=STEPS, default=list(STEPS), metavar="STEP", help=", ".join(STEPS))
-    parser.add_argument("--seconds", type=float, default=465, help="for all steps together (default: %(default)s)")
-    parser.add_argument("--toy", action="store_true", help="tiny sizes on the CPU, to check this script")
+    parser.add_argument("--only", nargs="+", metavar="STEP", help="some of the part's steps, which share all its time")
+    parser.add_argument("--seconds", type=float, default=510, help="for the whole command (default: %(default)s)")
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, to rehearse on the software driver")
     args = parser.parse_args(argv)
+    known = PARTS[args.part]
+    if not known.keys() >= set(args.only or ()):
+        parser.error(f"the steps of {args.part} are {', '.join(known)}")
+    steps = {name: known[name] for name in args.only or known}
 
     deadline = time.monotonic() + args.seconds
     out = args.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        machine = prepare(args.toy, args.wheels, Path(scratch))
-        if not machine.toy and machine.gpus == 0:
-            sys.exit("torch finds no CUDA device. --toy checks this script without one.")
-        return 0 if run_steps(args.only, machine, out, deadline) else 1
+        machine = prepare(args.wheels, Path(scratch))
+        if not machine.gpus:
+            sys.exit("torch finds no CUDA device. To rehearse, run this with --toy under tests/tools/softcuda/run.py.")
+        evidence = Evidence(out, args.part, machine.gpu_name, args.toy)
+        return 0 if run_steps(steps, machine, evidence, deadline) else 1
 
 
 if __name__ == "__main__":

@@ -5,12 +5,14 @@ Each peer is a `gpuload.benchmarks.trial.Loader`, and ends with tensors that it 
 
 import argparse
 import importlib.util
+import math
 import os
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from gpuload import QuantTensor
 from gpuload.benchmarks.load import CONTENDERS, Contender
 from gpuload.cli import bench_load
 from gpuload.runtime.devices import resolve_device
@@ -95,12 +97,32 @@ def gguf_and_copy(source, files, device):
     return load
 
 
+def gguf_packed(source, files, device):
+    import gguf
+
+    def copied(tensor):
+        data = torch.from_numpy(tensor.data).to(device, copy=True)
+        if tensor.tensor_type == gguf.GGMLQuantizationType.F32:
+            return data
+        shape = tuple(reversed(tensor.shape.tolist()))
+        return QuantTensor.from_blocks(data, tensor.tensor_type.name, shape)
+
+    def load():
+        tensors = {}
+        for file in files:
+            tensors |= {tensor.name: copied(tensor) for tensor in gguf.GGUFReader(file).tensors}
+        return tensors
+
+    return load
+
+
 class Peer(NamedTuple):
     function: str  # of this file
     package: str  # which it imports
     kind: str = "safetensors"
     schemes: tuple[str, ...] = ("file",)
     needs_cuda: bool = False
+    most_bytes: float = math.inf
 
 
 PEERS = {
@@ -108,7 +130,8 @@ PEERS = {
     "InstantTensor": Peer("instanttensor", "instanttensor", needs_cuda=True),
     "fastsafetensors": Peer("fastsafetensors", "fastsafetensors"),
     "Run:ai": Peer("runai", "runai_model_streamer", schemes=("file", "s3", "gs", "az")),
-    "gguf + copy": Peer("gguf_and_copy", "gguf", kind="gguf"),
+    "gguf + copy": Peer("gguf_and_copy", "gguf", kind="gguf", most_bytes=2e9),  # it decodes in NumPy
+    "gguf, packed": Peer("gguf_packed", "gguf", kind="gguf"),
 }
 
 
@@ -122,7 +145,9 @@ def available_peers(on_gpu, prefetch_folder):
         elif importlib.util.find_spec(peer.package) is None:
             print(f"skipped {name}: it needs {peer.package}")
         else:
-            contenders[name] = Contender(f"load_peers:{peer.function}", (peer.kind,), peer.schemes, python_path=here)
+            contenders[name] = Contender(
+                f"load_peers:{peer.function}", (peer.kind,), peer.schemes, here, peer.most_bytes
+            )
     if prefetch_folder and on_gpu:
         python_path = os.pathsep.join([str(prefetch_folder), here])
         contenders["prefetch"] = Contender("load_peers:safetensors_prefetch", ("safetensors",), python_path=python_path)

@@ -71,8 +71,8 @@ def test_speeds_are_shown_even_if_the_ceiling_fails(reported):
 def in_this_process(monkeypatch):
     """Each trial is real, but spared a process and the collections of garbage, which cost seconds here."""
 
-    def run_trial(contender, device, source):
-        return trial.trial(pkgutil.resolve_name(contender.function), device, source)
+    def run_trial(contender, device, source, calls):
+        return trial.trial(pkgutil.resolve_name(contender.function), device, source, calls)
 
     monkeypatch.setattr(load, "run_trial", run_trial)
     monkeypatch.setattr(trial.gc, "collect", lambda: 0)
@@ -104,11 +104,12 @@ def test_a_url_is_measured_beside_bare_requests_and_downloading(model, name, tmp
 
 def test_a_trial_in_a_fresh_process(tmp_path):
     path = write_safetensors(tmp_path / "m.safetensors", {"w": randn(4, 8)})
-    result = load.run_trial(load.CONTENDERS["gpuload"], CPU, str(path))
+    result = load.run_trial(load.CONTENDERS["gpuload"], CPU, str(path), trial.Calls(warm=3, cold=False))
+    assert (sorted(result["warm_samples"])[1], result["cold_seconds"]) == (result["warm_seconds"], None)
     assert (result["stored_bytes"], result["checksum"]) == (128, trial.checksum(gpuload.load(path, CPU).values()))
 
 
 def test_a_process_that_fails_gives_its_last_line(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('no such luck')")
     contender = load.CONTENDERS["gpuload"]._replace(python_path=str(tmp_path))
-    assert load.run_trial(contender, CPU, "unused") == {"error": "ImportError: no such luck"}
+    assert load.run_trial(contender, CPU, "unused", trial.Calls()) == {"error": "ImportError: no such luck"}

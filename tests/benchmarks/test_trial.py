@@ -19,5 +19,5 @@ def test_extra_memory_is_the_peak_less_what_was_there_and_the_weights(tmp_path, 
     def loader(source, files, device):
         return lambda: {"w": torch.ones(100)}
 
-    figures = trial.trial(loader, torch.device("cpu"), str(path))
+    figures = trial.trial(loader, torch.device("cpu"), str(path), trial.Calls())
     assert (figures["extra_host_bytes"], figures["extra_device_bytes"]) == (100, None)

@@ -1,6 +1,7 @@
 """Loaders in turn, each in fresh processes, and the medians of their figures."""
 
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -16,7 +17,7 @@ import torch
 from gpuload import checkpoint as checkpoints
 from gpuload.benchmarks import synthetic, timing
 from gpuload.benchmarks.report import Report, Row, hardware, versions
-from gpuload.benchmarks.trial import is_local
+from gpuload.benchmarks.trial import Calls, is_local
 from gpuload.storage.urls import is_url
 
 
@@ -27,6 +28,7 @@ class Contender(NamedTuple):
     kinds: tuple[str, ...] = ("safetensors", "gguf")
     schemes: tuple[str, ...] = ("file",)
     python_path: str = ""  # where its process is to look for modules first
+    most_bytes: float = math.inf  # a larger checkpoint would take it minutes
 
 
 _URLS = ("s3", "gs", "az", "http", "https", "hf")
@@ -42,6 +44,24 @@ CEILINGS = ("plain reads", "bare requests")  # these move the bytes, and make no
 CACHE_STATES = ("warm", "cold")
 MODELS = ("dense", "moe", "gguf")
 
+
+class RealModel(NamedTuple):
+    """A published model's sizes. Its number of layers follows the size that is asked for."""
+
+    sizes: synthetic.Model
+    layer_bytes: float  # in the files, rounded down
+
+
+_QWEN3_8B = synthetic.Model(36, 4096, 12288, vocabulary=151936, keys=1024)
+_QWEN3_30B_A3B = synthetic.Model(48, 2048, 768, vocabulary=151936, experts=128, queries=4096, keys=512)
+_REAL_MODELS = {
+    "dense": RealModel(_QWEN3_8B, 0.385e9),
+    "moe": RealModel(_QWEN3_30B_A3B, 1.24e9),
+    "gguf": RealModel(_QWEN3_30B_A3B, 0.40e9),
+}
+_REAL_TYPES = {"ffn_down": "Q6_K", "attn_v": "Q6_K", "": "Q4_K"}  # the two types of a Q4_K_M
+_REAL_SHARD_BYTES = 4 * 10**9
+
 _MEDIAN_FIGURES = ("first_seconds", "warm_seconds", "cold_seconds", "extra_host_bytes", "extra_device_bytes")
 
 
@@ -55,6 +75,18 @@ def generate(name: str, gigabytes: float, folder: Path) -> Path:
         synthetic.write_safetensors(_moe_model(gigabytes), path, shard_bytes)
     else:
         synthetic.write_safetensors(_dense_model(gigabytes), path, shard_bytes)
+    return path
+
+
+def generate_real(name: str, gigabytes: float, folder: Path) -> Path:
+    """The same in a published model's shapes, with files of at least that size. "gguf" is the MoE."""
+    path = folder / name
+    real = _REAL_MODELS[name]
+    model = real.sizes._replace(layers=math.ceil(gigabytes * 1e9 / real.layer_bytes))
+    if name == "gguf":
+        synthetic.write_gguf(model, path, _REAL_TYPES)
+    else:
+        synthetic.write_safetensors(model, path, _REAL_SHARD_BYTES)
     return path
 
 
@@ -82,11 +114,14 @@ def _moe_model(gigabytes: float) -> synthetic.Model:
     return synthetic.Model(layers, hidden, intermediate, vocabulary=4096, experts=experts)
 
 
-def generated_sources(names: Iterable[str], gigabytes: float, folder: Path | None) -> Iterator[tuple[str, str]]:
+def generated_sources(
+    names: Iterable[str], gigabytes: float, folder: Path | None, real_shapes: bool
+) -> Iterator[tuple[str, str]]:
     """Each model's name and path. One is on the disk at a time, below `folder` or else in the temporary folder."""
+    write = generate_real if real_shapes else generate
     for name in names:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            yield name, str(generate(name, gigabytes, Path(scratch)))
+            yield name, str(write(name, gigabytes, Path(scratch)))
 
 
 def model_name(source: str) -> str:
@@ -108,27 +143,32 @@ def new_report(device: torch.device) -> Report:
 
 
 def trials(
-    model: str, source: str, contenders: Mapping[str, Contender], device: torch.device, repeats: int
+    model: str, source: str, contenders: Mapping[str, Contender], device: torch.device, repeats: int, calls: Calls
 ) -> Iterator[Row]:
     """Run each contender that can read the source. They take turns, so that all meet the same noise."""
     able = _able_to_read(source, contenders)
     for _ in range(repeats):
         for name, contender in able.items():
-            yield {"model": model, "loader": name, **run_trial(contender, device, source)}
+            yield {"model": model, "loader": name, **run_trial(contender, device, source, calls)}
 
 
 def _able_to_read(source: str, contenders: Mapping[str, Contender]) -> dict[str, Contender]:
     checkpoint = checkpoints.open(source, names="stored")
     kind = checkpoints.origin_of(checkpoint).kind
     scheme = "file" if is_local(checkpoint) else source.partition(":")[0].lower()
-    return {name: each for name, each in contenders.items() if kind in each.kinds and scheme in each.schemes}
+    able = {}
+    for name, contender in contenders.items():
+        if kind in contender.kinds and scheme in contender.schemes and checkpoint.stats.nbytes <= contender.most_bytes:
+            able[name] = contender
+    return able
 
 
-def run_trial(contender: Contender, device: torch.device, source: str) -> Row:
+def run_trial(contender: Contender, device: torch.device, source: str, calls: Calls) -> Row:
     """The figures of `trial.trial` from a fresh process, or under "error" the last thing that the process said."""
     folders = [contender.python_path, os.environ.get("PYTHONPATH")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
     command = [sys.executable, "-m", "gpuload.benchmarks.trial", contender.function, str(device), source]
+    command.append(json.dumps(calls._asdict()))
     process = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
     if process.returncode:
         last_line = process.stderr.strip().rpartition("\n")[2]

@@ -1,5 +1,6 @@
 """Seeded checkpoints for the demo and the benchmarks, written by the `safetensors` and `gguf` packages."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,7 @@ from gpuload.formats import BLOCKS
 
 HEAD_DIM = 64
 _TOP_EXPONENT_BIT_CLEARED = 0xBFFF  # of a bfloat16, which is then finite and under 2
+_STARTS = 1 << 16  # the places in a pool of random values at which a tensor may begin
 
 Shape = tuple[int, ...]
 
@@ -28,6 +30,8 @@ class Model(NamedTuple):
     intermediate: int
     vocabulary: int
     experts: int = 0
+    queries: int = 0  # the rows of q_proj, if they are not `hidden`
+    keys: int = 0  # the same for k_proj and v_proj
 
 
 class Weight(NamedTuple):
@@ -58,7 +62,8 @@ def weights(model: Model) -> Iterator[Weight]:
 
 def _layer_weights(model: Model) -> list[Weight]:
     """Under the names of their modules within the layer."""
-    square = (model.hidden, model.hidden)
+    queries = model.queries or model.hidden
+    keys = model.keys or model.hidden
     widening = (model.intermediate, model.hidden)
     narrowing = (model.hidden, model.intermediate)
     attention = [
@@ -66,10 +71,10 @@ def _layer_weights(model: Model) -> list[Weight]:
         Weight("post_attention_layernorm", "ffn_norm", (model.hidden,)),
         Weight("self_attn.q_norm", "attn_q_norm", (HEAD_DIM,)),
         Weight("self_attn.k_norm", "attn_k_norm", (HEAD_DIM,)),
-        Weight("self_attn.q_proj", "attn_q", square),
-        Weight("self_attn.k_proj", "attn_k", square),
-        Weight("self_attn.v_proj", "attn_v", square),
-        Weight("self_attn.o_proj", "attn_output", square),
+        Weight("self_attn.q_proj", "attn_q", (queries, model.hidden)),
+        Weight("self_attn.k_proj", "attn_k", (keys, model.hidden)),
+        Weight("self_attn.v_proj", "attn_v", (keys, model.hidden)),
+        Weight("self_attn.o_proj", "attn_output", (model.hidden, queries)),
     ]
     if not model.experts:
         return [
@@ -91,11 +96,19 @@ def write_safetensors(model: Model, folder: Path, shard_bytes: int, seed: int = 
     """Write random bfloat16 values into a new folder, as shards with an index."""
     folder.mkdir(parents=True)
     random = np.random.default_rng(seed)
-    shards = _shards(_unstacked_shapes(model), shard_bytes)
+    shapes = _unstacked_shapes(model)
+    largest = max(map(math.prod, shapes.values()))
+    pool = random.integers(1 << 16, size=largest + _STARTS, dtype=np.uint16) & _TOP_EXPONENT_BIT_CLEARED
+    starts = _starts(random)
+    shards = _shards(shapes, shard_bytes)
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        save_file({name: _random_bfloat16(shape, random) for name, shape in shard.items()}, folder / file)
+        tensors = {}
+        for name, shape in shard.items():
+            bits = pool[next(starts) :][: math.prod(shape)]
+            tensors[name] = torch.from_numpy(bits).view(torch.bfloat16).view(shape)
+        save_file(tensors, folder / file)
         weight_map |= dict.fromkeys(shard, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
@@ -123,10 +136,12 @@ def _shards(shapes: dict[str, Shape], shard_bytes: int) -> list[dict[str, Shape]
     return shards
 
 
-def _random_bfloat16(shape: Shape, random: np.random.Generator) -> torch.Tensor:
-    """Random bits, which cost a fraction of what sampling normal values does."""
-    bits = random.integers(1 << 16, size=shape, dtype=np.uint16) & _TOP_EXPONENT_BIT_CLEARED
-    return torch.from_numpy(bits).view(torch.bfloat16)
+def _starts(random: np.random.Generator) -> Iterator[int]:
+    """Where each tensor begins in its pool. Tensors are views of one, as drawing values takes longer than writing them.
+
+    No two in a shard begin at the same place, which safetensors would take for a tie.
+    """
+    return itertools.cycle(random.permutation(_STARTS).tolist())
 
 
 def write_gguf(model: Model, path: Path, formats: Mapping[str, str], seed: int = 0) -> None:
@@ -136,17 +151,22 @@ def write_gguf(model: Model, path: Path, formats: Mapping[str, str], seed: int =
     So `{"attn": "Q4_0", "": "Q4_K"}` makes attention Q4_0, and every other matrix Q4_K.
     """
     architecture = "qwen3moe" if model.experts else "qwen3"
-    writer = gguf.GGUFWriter(path, architecture, use_temp_file=True)
+    writer = gguf.GGUFWriter(path, architecture)
     _add_settings(writer, model)
-    for weight_seed, weight in enumerate(weights(model), seed):
+    random = np.random.default_rng(seed)
+    starts = _starts(random)
+    largest = max(math.prod(weight.shape) for weight in weights(model))
+    pools = {name: random_blocks(name, largest // BLOCKS[name].block + _STARTS, seed) for name in formats.values()}
+    for weight in weights(model):
         name = weight.gguf_name
         is_norm = len(weight.shape) == 1
         is_router = "gate_inp" in name
         if is_norm or is_router:
-            writer.add_tensor(name, np.random.default_rng(weight_seed).standard_normal(weight.shape, np.float32))
+            writer.add_tensor(name, random.standard_normal(weight.shape, np.float32))
             continue
         format = next(format for substring, format in formats.items() if substring in name)
-        blocks = random_blocks(format, math.prod(weight.shape) // BLOCKS[format].block, weight_seed)
+        count = math.prod(weight.shape) // BLOCKS[format].block
+        blocks = pools[format][next(starts) :][:count]
         rows = blocks.reshape(*weight.shape[:-1], -1)
         writer.add_tensor(name, rows, raw_dtype=gguf.GGMLQuantizationType[format])
     writer.write_header_to_file()
@@ -161,7 +181,9 @@ def _add_settings(writer: gguf.GGUFWriter, model: Model) -> None:
     writer.add_context_length(256)
     writer.add_embedding_length(model.hidden)
     writer.add_feed_forward_length(model.intermediate)
-    writer.add_head_count(model.hidden // HEAD_DIM)
+    writer.add_head_count((model.queries or model.hidden) // HEAD_DIM)
+    writer.add_head_count_kv((model.keys or model.hidden) // HEAD_DIM)
+    writer.add_key_length(HEAD_DIM)
     writer.add_layer_norm_rms_eps(1e-6)
     if model.experts:
         writer.add_expert_count(model.experts)

@@ -1,6 +1,6 @@
 """One loader on one checkpoint, in a process of its own, which prints its figures as a line of JSON.
 
-python -m gpuload.benchmarks.trial MODULE:FUNCTION DEVICE SOURCE
+python -m gpuload.benchmarks.trial MODULE:FUNCTION DEVICE SOURCE CALLS
 """
 
 import gc
@@ -9,10 +9,12 @@ import mmap
 import os
 import pkgutil
 import re
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -32,8 +34,15 @@ Loader = Callable[[str, list[str], torch.device], Load]
 READ_BYTES = 8 << 20
 
 
-def trial(loader: Loader, device: torch.device, source: str) -> Row:
-    """Load three times: for the first time in this process, again, and after dropping the files from the page cache."""
+class Calls(NamedTuple):
+    """The loads that follow a process's first."""
+
+    warm: int = 1
+    cold: bool = True  # one more, after dropping the files from the page cache
+
+
+def trial(loader: Loader, device: torch.device, source: str, calls: Calls) -> Row:
+    """Load for the first time in this process, and then again."""
     checkpoint = checkpoints.open(source, names="stored")
     files = files_of(checkpoint)
     if not files:
@@ -56,11 +65,12 @@ def trial(loader: Loader, device: torch.device, source: str) -> Row:
     del tensors
 
     peak_bytes = max(host_growth, weight_bytes)
-    figures["warm_seconds"] = _seconds_again(load, device, peak_bytes)
+    figures["warm_samples"] = [_seconds_again(load, device, peak_bytes) for _ in range(calls.warm)]
+    figures["warm_seconds"] = statistics.median(figures["warm_samples"])
 
     figures["cold_seconds"] = None
     gc.collect()  # a file that is still mapped stays cached
-    if has_page_cache and set_cache(files, warm=False):
+    if calls.cold and has_page_cache and set_cache(files, warm=False):
         figures["cold_seconds"] = _seconds_again(load, device, peak_bytes)
     return figures
 
@@ -104,21 +114,20 @@ def resident_bytes(field: str) -> int:
 
 def checksum(tensors: Iterable[torch.Tensor]) -> int:
     """A sum that changes if a value moves within its matrix. Names, order and the stacking of experts do not count."""
-    total = 0
+    totals = []  # they stay on the device, so that it is waited for once
     for tensor in tensors:
         if tensor.numel() == 0:
             continue
         dense = tensor.dequantize() if isinstance(tensor, QuantTensor) else tensor
         integer_dtype = torch.int16 if dense.itemsize > 1 else torch.uint8
         bits = torch.atleast_2d(dense).view(integer_dtype)
-        for matrix in bits.reshape(-1, *bits.shape[-2:]):
-            total += _weighted_by_position(matrix.sum(0)) + _weighted_by_position(matrix.sum(1))
-    return total % (1 << 64)
+        totals.append(_weighted_by_position(bits.sum(-2)) + _weighted_by_position(bits.sum(-1)))
+    return sum(torch.stack(totals).tolist()) % (1 << 64)
 
 
-def _weighted_by_position(sums: torch.Tensor) -> int:
-    positions = torch.arange(1, len(sums) + 1, device=sums.device)
-    return int((sums * positions).sum())
+def _weighted_by_position(sums: torch.Tensor) -> torch.Tensor:
+    positions = torch.arange(1, sums.shape[-1] + 1, device=sums.device)
+    return (sums * positions).sum()
 
 
 def blobs_of(checkpoint: checkpoints.Checkpoint) -> list[Blob]:
@@ -171,8 +180,8 @@ def _drop_from_cache(file: str) -> None:
 
 
 def main() -> None:
-    loader_name, device, source = sys.argv[1:]
-    figures = trial(pkgutil.resolve_name(loader_name), torch.device(device), source)
+    loader_name, device, source, calls = sys.argv[1:]
+    figures = trial(pkgutil.resolve_name(loader_name), torch.device(device), source, Calls(**json.loads(calls)))
     print(json.dumps(figures))
 
 

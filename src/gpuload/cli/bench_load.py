@@ -7,6 +7,7 @@ from pathlib import Path
 from gpuload.benchmarks import load
 from gpuload.benchmarks.load import CACHE_STATES, CEILINGS, CONTENDERS, MODELS, Contender
 from gpuload.benchmarks.report import Report, Row, save
+from gpuload.benchmarks.trial import Calls
 from gpuload.cli import options, output
 from gpuload.errors import printable
 from gpuload.runtime.devices import resolve_device
@@ -21,11 +22,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS, help="which to generate")
     parser.add_argument("--gb", type=options.positive, default=2.0, help="their size in bfloat16 (default: 2)")
     parser.add_argument(
+        "--real-shapes", action="store_true", help="those of Qwen3-8B and Qwen3-30B-A3B; --gb is then the files' size"
+    )
+    parser.add_argument(
         "--dir", type=Path, help="where to generate them, so which disk to measure (default: the temporary folder)"
     )
     parser.add_argument(
         "--repeats", type=options.count, metavar="N", default=3, help="processes for each figure (default: 3)"
     )
+    parser.add_argument(
+        "--warm-calls", type=options.count, metavar="N", default=1, help="in each of those processes (default: 1)"
+    )
+    parser.add_argument("--no-cold", action="store_true", help="leave out the loads from the disk")
     options.add_device(parser)
     options.add_json(parser)
     options.add_plot(parser)
@@ -37,8 +45,9 @@ def run(args: argparse.Namespace, contenders: Mapping[str, Contender] = CONTENDE
         output.require_matplotlib()
     device = resolve_device(args.device)
     report = load.new_report(device)
+    calls = Calls(warm=args.warm_calls, cold=not args.no_cold)
     for model, source in _sources(args):
-        for trial in load.trials(model, source, contenders, device, args.repeats):
+        for trial in load.trials(model, source, contenders, device, args.repeats, calls):
             load.add_trial(report, trial)
             save(report, args.json)
     _print(report)
@@ -51,7 +60,7 @@ def _sources(args: argparse.Namespace) -> Iterable[tuple[str, str]]:
     """Each checkpoint to measure, after its name in the report."""
     if args.source:
         return [(load.model_name(args.source), args.source)]
-    return load.generated_sources(args.models, args.gb, args.dir)
+    return load.generated_sources(args.models, args.gb, args.dir, args.real_shapes)
 
 
 def _print(report: Report) -> None:
