@@ -64,3 +64,19 @@ def test_max_memory_spills_to_the_cpu_without_a_word_about_meta(converted, caplo
     assert {parameter.device.type for parameter in module.parameters()} == {"cuda", "cpu"}
     torch.testing.assert_close(logits(module), logits(model.model), atol=1e-4, rtol=1e-4)
     assert "meta" not in caplog.text
+
+
+@pytest.mark.parametrize("strategy", ["auto", "sequential"])
+def test_only_the_gpus_that_max_memory_names_are_asked(strategy, monkeypatch):
+    asked = set()
+
+    def answer(value):
+        return lambda *arguments: asked.add(arguments[-1].index) or value
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(placement.limits, "free_bytes", answer(1 << 32))
+    monkeypatch.setattr(placement.limits, "is_unified", answer(False))
+    monkeypatch.setattr(placement.limits, "reserved_for", answer(0))
+    monkeypatch.setattr(placement, "resolve_device", lambda device: device)
+    assert placement.resolve_map(network(), strategy, {}, {1: "1GiB"}) == {"": 1}
+    assert asked == {1}

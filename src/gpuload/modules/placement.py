@@ -53,7 +53,9 @@ def _map_that_fits(
     module: nn.Module, strategy: str, sizes: Mapping[Slot, Size], max_memory: MaxMemory | None
 ) -> dict[str, Device]:
     """accelerate's map. It adds up exact sizes, so a GPU that overflows once they are rounded gets a lower budget."""
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    # Asking a GPU for its memory opens a context on it, which fails if it is busy.
+    indices = [index for index in range(torch.cuda.device_count()) if max_memory is None or index in max_memory]
+    gpus = [torch.device("cuda", index) for index in indices]
     room = {gpu: _less_staging(limits.free_bytes(gpu)) for gpu in gpus}
     budgets = _first_budgets(room, strategy, max_memory)
     while True:
@@ -78,7 +80,8 @@ def _less_staging(free_bytes: int) -> int:
 
 def _first_budgets(room: Mapping[torch.device, int], strategy: str, max_memory: MaxMemory | None) -> Budgets:
     """The bytes of weights that each device may take. `room` is what is free on each GPU."""
-    budgets: Budgets = {gpu.index: nbytes for gpu, nbytes in room.items()}
+    budgets: Budgets = dict.fromkeys(range(torch.cuda.device_count()), 0)
+    budgets.update({gpu.index: nbytes for gpu, nbytes in room.items()})
     if any(limits.is_unified(gpu) for gpu in room):
         budgets["cpu"] = 0  # it is the GPU's memory, which has been counted
     else:
