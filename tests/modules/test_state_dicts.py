@@ -68,3 +68,19 @@ def test_a_state_dict_may_reach_the_modules_memory_through_another_storage():
     module = nn.ParameterDict({"a": torch.from_numpy(memory[:4]), "b": torch.from_numpy(memory[4:])})
     gpuload.load_into(module, {"a": torch.from_numpy(memory[4:]), "b": torch.from_numpy(memory[1:5])})
     assert memory.tolist() == [4, 5, 6, 7, 1, 2, 3, 4]
+
+
+def test_a_state_dict_rounds_once_and_reports_progress(device):
+    module, calls = nn.Linear(2, 2, bias=False, dtype=torch.bfloat16, device=device), []
+    just_over_a_tie = torch.full((2, 2), 1 + 2**-8 + 2**-40, dtype=torch.float64)
+    gpuload.load_into(module, {"weight": just_over_a_tie}, progress=lambda *counts: calls.append(counts))
+    assert (module.weight == 1 + 2**-7).all()
+    assert calls == [(0, 32), (32, 32)]
+
+
+def test_a_state_dict_that_overflows_float16_is_refused(device):
+    module = nn.Linear(2, 1, bias=False, dtype=torch.float16, device=device)
+    gpuload.load_into(module, {"weight": torch.tensor([[torch.inf, 65504]])})
+    assert module.weight.tolist() == [[torch.inf, 65504]]
+    with pytest.raises(gpuload.CheckpointError, match="'weight': it overflows float16; use bfloat16"):
+        gpuload.load_into(module, {"weight": torch.tensor([[1, -1e5]])})

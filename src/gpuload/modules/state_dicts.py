@@ -5,17 +5,21 @@ fetch or decode, so torch copies them, from device to device.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import torch
 
 from gpuload import lazy
+from gpuload.errors import fault
 from gpuload.formats import DENSE
 from gpuload.lazy import LazyTensor
 from gpuload.modules.destinations import overwritten_by, parts_of
 from gpuload.quant.tensor import QuantTensor
 from gpuload.runtime.devices import DTYPES
 from gpuload.storage.store import Blob
+from gpuload.transfer.place import assign
+from gpuload.transfer.progress import Meter, Progress
 from gpuload.transfer.targets import Target
 
 StateDict = Mapping[str, torch.Tensor]
@@ -63,7 +67,9 @@ def whole_entry(state_dict: StateDict, tensor: LazyTensor) -> torch.Tensor | Non
     return None
 
 
-def copy_targets(state_dict: StateDict, targets: Sequence[Target], dequantize: bool = True) -> dict[str, torch.Tensor]:
+def copy_targets(
+    state_dict: StateDict, targets: Sequence[Target], dequantize: bool = True, progress: Progress = False
+) -> dict[str, torch.Tensor]:
     """What `load_targets` is to files. No new tensor shares memory with the state dict."""
     results = {}
     pending = []
@@ -81,12 +87,17 @@ def copy_targets(state_dict: StateDict, targets: Sequence[Target], dequantize: b
     for name in overwritten_by(pending, entries):
         entries[name] = entries[name].clone()
 
-    for target in pending:
-        entry = whole_entry(entries, target.tensor)
-        if isinstance(entry, QuantTensor) and not dequantize:
-            results[target.name] = _copy_packed(entry, target)
-        else:
-            results[target.name] = _copy_dense(entries, target)
+    done = 0
+    with closing(Meter(progress, sum(target.tensor.nbytes for target in pending))) as meter:
+        meter.show(done)
+        for target in pending:
+            entry = whole_entry(entries, target.tensor)
+            if isinstance(entry, QuantTensor) and not dequantize:
+                results[target.name] = _copy_packed(entry, target)
+            else:
+                results[target.name] = _copy_dense(entries, target)
+            done += target.tensor.nbytes
+            meter.show(done)
     return results
 
 
@@ -105,9 +116,20 @@ def _copy_dense(entries: StateDict, target: Target) -> torch.Tensor:
     for piece in target.tensor.pieces:
         entry = entries[piece.name]
         if isinstance(entry, QuantTensor):
-            entry = entry.dequantize(target.dtype)
-        _overwrite(_destination_box(piece, out), _source_box(piece, entry.contiguous()))
+            entry = entry.dequantize(torch.float32 if target.dtype == torch.float16 else target.dtype)
+        box = _destination_box(piece, out)
+        values = _source_box(piece, entry.contiguous())
+        _overwrite(box, values)
+        if _has_overflowed(box, values):
+            raise fault(NAME, "it overflows float16; use bfloat16", piece.name)
     return out
+
+
+def _has_overflowed(out: torch.Tensor, values: torch.Tensor) -> bool:
+    """Whether rounding to float16 made a value infinite. The entry may hold infinities of its own."""
+    if out.dtype != torch.float16 or values.dtype == torch.float16 or not out.isinf().any():
+        return False
+    return bool((out.isinf().to(values.device) & values.double().isfinite()).any())
 
 
 def _source_box(piece: lazy.Piece, entry: torch.Tensor) -> torch.Tensor:
@@ -128,4 +150,4 @@ def _destination_box(piece: lazy.Piece, out: torch.Tensor) -> torch.Tensor:
 
 def _overwrite(out: torch.Tensor, values: torch.Tensor) -> None:
     with torch.inference_mode(out.is_inference()):  # an inference tensor can be written only in that mode
-        out.copy_(values)
+        assign(out, values)
