@@ -40,3 +40,13 @@ def edit_weights(folder, change):
 def everything(model):
     """Its state dict, and the buffers that are not saved."""
     return model.state_dict() | dict(model.named_buffers())
+
+
+def saved_router(folder):
+    """A DeepSeek V3, whose router has a bias that bfloat16 would round to one value."""
+    attention = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    sizes = SMALL | {"num_key_value_heads": 2, "moe_intermediate_size": 8, "first_k_dense_replace": 1}
+    saved_model(folder, "deepseek_v3", **sizes, **attention, **experts)
+    bias = {"model.layers.1.mlp.gate.e_score_correction_bias": 7 + randn(4) / 999}
+    return edit_weights(folder, lambda tensors: tensors | bias)

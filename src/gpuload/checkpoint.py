@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -63,6 +63,26 @@ class _Opening(NamedTuple):
     stored: Tensors  # a GGUF's tensors under its own names
 
 
+class _KnowsItsCheckpoint:
+    """Metadata goes with the loaded weights, and tells what they were loaded from. A copy is a plain dict."""
+
+    checkpoint: Checkpoint
+
+    def __reduce__(self: Any) -> Any:
+        return dict, (dict(self),)
+
+
+class _Metadata(_KnowsItsCheckpoint, dict[str, Any]):
+    pass
+
+
+class _GgufMetadata(_KnowsItsCheckpoint, ChainMap[str, Any]):
+    """A view, since a GGUF's long arrays are parsed on first use."""
+
+    def __repr__(self) -> str:
+        return repr(self.maps[0])
+
+
 class Checkpoint(Mapping[str, LazyTensor]):
     """A read-only mapping from names to tensors that have not been read. `gpuload.open` makes one."""
 
@@ -82,7 +102,11 @@ class Checkpoint(Mapping[str, LazyTensor]):
     @property
     def metadata(self) -> Mapping[str, Any]:
         """A GGUF's keys and values, or safetensors' `__metadata__`."""
-        return self._opening.origin.metadata
+        origin = self._opening.origin
+        values: Any = origin.metadata
+        metadata = _GgufMetadata(values) if origin.kind == "gguf" else _Metadata(values)
+        metadata.checkpoint = self
+        return metadata
 
     @property
     def config(self) -> Mapping[str, Any]:

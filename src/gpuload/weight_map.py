@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 
 from gpuload import manifest
+from gpuload.checkpoint import Checkpoint
 from gpuload.quant.tensor import QuantTensor
 from gpuload.readers.locate import PathLike
 from gpuload.runtime.devices import DTYPES
@@ -119,3 +120,8 @@ class WeightMap(dict[str, torch.Tensor]):
 
     def _repr_html_(self) -> str:
         return manifest.as_html("WeightMap", self._rows())
+
+
+def source_of(weights: object) -> Checkpoint | None:
+    """The checkpoint that a weight map, or the one that it was made from, was loaded from."""
+    return getattr(weights.metadata, "checkpoint", None) if isinstance(weights, WeightMap) else None

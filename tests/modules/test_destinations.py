@@ -94,7 +94,7 @@ def test_interleaved_tensors_do_not_share_memory(source, device):
 @pytest.mark.parametrize("odd", [torch.nan, torch.inf])
 def test_tied_copies_agree_on_what_is_not_finite(odd, dtype, source):
     module = holding(**dict.fromkeys("ab", torch.zeros(8)))
-    good = randn(8)
+    good = randn(8).half().float()
     bad = good.index_fill(0, torch.tensor(3), odd)
     for first, second in (good, bad), (bad, good), (bad, bad + 1):
         with pytest.raises(gpuload.CheckpointError, match="tie: "):

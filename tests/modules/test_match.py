@@ -94,6 +94,18 @@ def test_a_head_that_is_stored_apart_is_not_tied(converted, tmp_path):
         assert_same(load_file(tmp_path / "model.safetensors"), model.saved)
 
 
+def test_a_tied_transformers_model_is_untied_for_a_head_that_differs(converted):
+    model = converted("llama")
+    module = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**model.model.config.to_dict() | {"tie_word_embeddings": True})
+    ).eval()
+    embedding = module.model.embed_tokens.weight
+    assert module.lm_head.weight is embedding
+    gpuload.load_into(module, model.f32)
+    assert_same(logits(module), logits(model.model))
+    assert module.model.embed_tokens.weight is embedding and not module.all_tied_weights_keys
+
+
 def test_only_the_head_of_a_t5_is_untied(tmp_path):
     saved_model(
         tmp_path, "t5", transformers.AutoModelForSeq2SeqLM, d_model=8, d_kv=4, d_ff=8, num_layers=1, vocab_size=16

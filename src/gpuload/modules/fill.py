@@ -11,9 +11,10 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gpuload.checkpoint import Source
-from gpuload.modules import destinations, dtensors, placement, state_dicts
+from gpuload.modules import destinations, dtensors, hooks, placement, state_dicts
 from gpuload.modules.fit import Fitting, fit
-from gpuload.modules.match import Slot
+from gpuload.modules.float32 import kept_in_float32
+from gpuload.modules.match import Slot, forget_broken_ties
 from gpuload.modules.state_dicts import StateDict
 from gpuload.quant.tensor import QuantTensor, wrap
 from gpuload.runtime.devices import DTYPES, Device, resolve_device
@@ -46,11 +47,6 @@ class Request(NamedTuple):
             raise ValueError("max_memory needs device_map='auto', 'balanced' or 'sequential'")
         check_dtype(self.dtype)
 
-    def dtype_for(self, slot: Slot) -> torch.dtype:
-        if self.dtype is not None and slot.tensor.is_floating_point():
-            return self.dtype
-        return slot.tensor.dtype
-
 
 def load_into(
     module: nn.Module,
@@ -74,7 +70,7 @@ def load_into(
         source: What `gpuload.open` takes, or a mapping from names to tensors.
         device: Where the module is to be. By default each tensor stays where it is.
         device_map: A device for each submodule, or "auto", "balanced" or "sequential".
-        dtype: For floating tensors. By default each keeps its own.
+        dtype: For floating tensors, except those that a model's class keeps in float32. By default each keeps its own.
         dequantize: If False, quantized weights stay packed.
         strict: If False, missing and unexpected keys are returned, and are no error.
         progress: Whether to show a bar, or a function of `(done, total)` bytes.
@@ -90,6 +86,7 @@ def load_into(
         request.check()
         check_progress(progress)
         fitting = fit(module, source, open_options)
+        fitting.conflicts += hooks.conflicts(module, fitting.unexpected)
         if strict:
             can_be_left_out = not fitting.missing and fitting.are_in_unloaded_children(fitting.unexpected)
             advice = "pass strict=False to leave these out" if can_be_left_out else ""
@@ -97,6 +94,8 @@ def load_into(
         else:
             fitting.check()
         fill(fitting, request, progress=progress, group=ranks, started=started)
+        loaded_keys = {key for slot in fitting.assignments for key in slot.keys}
+        hooks.run(module, loaded_keys, fitting.unexpected)
     return LoadResult(fitting.missing, fitting.unexpected)
 
 
@@ -109,12 +108,13 @@ def ordinary_tensors() -> Iterator[None]:
 
 def fill(fitting: Fitting, request: Request, **load_options: Any) -> None:
     """Load a fitting that has passed its check into its module. `load_options` are those of `load_targets`."""
+    dtypes = _dtypes(fitting, request.dtype)
     device_map = None
     if request.device_map is not None:
-        sizes = {slot: _size(fitting, slot, request) for slot in fitting.assignments}
+        sizes = {slot: _size(fitting, slot, dtypes[slot], request) for slot in fitting.assignments}
         device_map = placement.resolve_map(fitting.module, request.device_map, sizes, request.max_memory)
     devices = _devices(fitting, request.device, device_map)
-    targets = {slot: _target(fitting, slot, devices[slot], request) for slot in fitting.assignments}
+    targets = {slot: _target(fitting, slot, devices[slot], dtypes[slot], request) for slot in fitting.assignments}
 
     loaded = _load(fitting, list(targets.values()), request, load_options)
 
@@ -125,6 +125,7 @@ def fill(fitting: Fitting, request: Request, **load_options: Any) -> None:
             install(slot, loaded.pop(targets[slot].name))
         else:
             _note_write(slot)
+    forget_broken_ties(fitting.module, fitting.slots)
     if device_map is not None and not any(slot.tensor.is_meta for slot in fitting.slots):
         placement.dispatch(fitting.module, device_map)
 
@@ -137,13 +138,28 @@ def _load(
     destinations.require_consistent(targets, read, source.where)
     if source.state_dict is None:
         return dict(load_targets(targets, "auto", **load_options))
-    return state_dicts.copy_targets(source.state_dict, targets, request.dequantize)
+    return state_dicts.copy_targets(source.state_dict, targets, request.dequantize, load_options["progress"])
 
 
-def _size(fitting: Fitting, slot: Slot, request: Request) -> placement.Size:
+def _dtypes(fitting: Fitting, asked: torch.dtype | None) -> dict[Slot, torch.dtype]:
+    """The dtype in which each slot that is loaded is to end up."""
+    kept_wide = functools.cache(functools.partial(kept_in_float32, fitting.module))
+    dtypes = {}
+    for slot, assignment in fitting.assignments.items():
+        dtype = slot.tensor.dtype
+        if asked is not None and dtype.is_floating_point:
+            dtype = asked
+        is_reloaded_as_it_is = asked is None and DTYPES.get(assignment.tensor.format) == dtype
+        if not is_reloaded_as_it_is and slot.paths[0] in kept_wide(dtype):
+            dtype = torch.float32
+        dtypes[slot] = dtype
+    return dtypes
+
+
+def _size(fitting: Fitting, slot: Slot, dtype: torch.dtype, request: Request) -> placement.Size:
     """How much memory the slot will take, on whichever device."""
     assignment = fitting.assignments[slot]
-    new = target(assignment.key, assignment.tensor, torch.device("cpu"), request.dtype_for(slot), request.dequantize)
+    new = target(assignment.key, assignment.tensor, torch.device("cpu"), dtype, request.dequantize)
     # One byte for each value is about the most that a packed weight takes.
     return placement.Size(torch.uint8 if new.packed else new.dtype, new.allocations)
 
@@ -170,7 +186,7 @@ def _devices(
     return {slot: device_of(slot) for slot in fitting.slots}
 
 
-def _target(fitting: Fitting, slot: Slot, device: torch.device, request: Request) -> Target:
+def _target(fitting: Fitting, slot: Slot, device: torch.device, dtype: torch.dtype, request: Request) -> Target:
     """What to load for a slot: into the tensor that it holds if that can take it, and otherwise into a new one."""
     assignment = fitting.assignments[slot]
     stored = assignment.tensor
@@ -181,7 +197,7 @@ def _target(fitting: Fitting, slot: Slot, device: torch.device, request: Request
         held = held.to_local()
         dequantize = True
 
-    new = target(assignment.key, stored, device, request.dtype_for(slot), dequantize)
+    new = target(assignment.key, stored, device, dtype, dequantize)
     if held.device != new.device or held.dtype != new.dtype:
         return new
     packed = None if dequantize else _packed_result(new, fitting.source.state_dict)

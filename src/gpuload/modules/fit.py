@@ -12,10 +12,9 @@ from gpuload.checkpoint import Source
 from gpuload.errors import CheckpointError, printable
 from gpuload.lazy import LazyTensor
 from gpuload.modules import spare, values
-from gpuload.modules.adapters import active_adapter
 from gpuload.modules.destinations import require_fillable
 from gpuload.modules.match import Slot, names_by_key, slots_by_key, slots_of, unsaved_paths, with_declared_ties
-from gpuload.modules.sources import OpenSource, open_for
+from gpuload.modules.sources import OpenSource, open_adapter, open_for
 from gpuload.modules.state_dicts import StateDict
 from gpuload.runtime.devices import DTYPES
 
@@ -88,65 +87,42 @@ def fit(module: nn.Module, source: Source | StateDict, options: Mapping[str, Any
         options: Those of `gpuload.open`.
         resize: Whether a tensor that is stored in another shape counts as missing, rather than as a conflict.
     """
+    adapter = open_adapter(module, source, options)  # first, as PEFT resizes AdaLoRA's tensors to fit a file
     slots, keys_without_slots = slots_of(module)
     require_fillable(slots)
     shapes = {key: slot.tensor.shape for key, slot in slots_by_key(slots).items()}
-    opened = open_for(module, shapes, source, options)
+    opened = adapter or open_for(module, shapes, source, options)
     stored = opened.stored
-    match = _match(module, opened, slots, shapes)
+    names = names_by_key(stored.tensors, shapes)
 
     @functools.cache
     def differ(first_key: str, second_key: str) -> bool:
-        if first_key not in match.names or second_key not in match.names:
+        if first_key not in names or second_key not in names:
             return False
-        first = stored.tensors[match.names[first_key]]
-        second = stored.tensors[match.names[second_key]]
+        first = stored.tensors[names[first_key]]
+        second = stored.tensors[names[second_key]]
         return not values.same_values(first, second, opened.read)
 
-    fitting = Fitting(module, opened, with_declared_ties(module, slots, differ), conflicts=match.conflicts)
+    fitting = Fitting(module, opened, with_declared_ties(module, slots, differ), conflicts=list(opened.conflicts))
     for slot in fitting.slots:
-        stored_keys = [key for key in slot.keys if key in match.names]
+        stored_keys = [key for key in slot.keys if key in names]
         if stored_keys:
             key, *tied_keys = stored_keys
-            _assign(fitting, slot, key, match.names[key], resize)
+            _assign(fitting, slot, key, names[key], resize)
             for tied_key in tied_keys:
                 if differ(key, tied_key):
-                    fitting.conflicts.append(_broken_tie(opened, match.names[key], match.names[tied_key]))
-        if slot in match.needed and slot not in fitting.assignments:
+                    fitting.conflicts.append(_broken_tie(opened, names[key], names[tied_key]))
+        is_needed = opened.needed_keys is None or any(key in opened.needed_keys for key in slot.keys)
+        if is_needed and slot not in fitting.assignments:
             fitting.missing += _missing_keys(slot)
     fitting.missing += keys_without_slots
 
-    used = set(match.names.values())
+    used = set(names.values())
     unexpected = spare.unexpected(module, fitting.slots, stored.tensors, used, opened.read)
     fitting.conflicts += spare.dropped_scales(unexpected, stored, used)
     # The parts of a tensor that was split have one stored name.
     fitting.unexpected = list(dict.fromkeys(stored.stored_names[name] for name in unexpected))
     return fitting
-
-
-class _Match(NamedTuple):
-    names: dict[str, str]  # of the source's tensors, by the module's keys
-    needed: set[Slot]  # those that the source ought to fill
-    conflicts: list[str]
-
-
-def _match(module: nn.Module, source: OpenSource, slots: Sequence[Slot], keys: Collection[str]) -> _Match:
-    """Match names to keys. The source is either for the whole module, or for its PEFT adapter."""
-    names = names_by_key(source.stored.tensors, keys)
-    for_whole_module = _Match(names, needed=set(slots), conflicts=[])
-    adapter = active_adapter(module)
-    if adapter is None:
-        return for_whole_module
-    adapter_names = names_by_key(source.stored.tensors, adapter.keys)
-    if all(saved_name in keys for saved_name in adapter_names):  # none is spelled as only an adapter's file spells it
-        return for_whole_module
-
-    for saved_name, name in adapter_names.items():
-        names[adapter.keys[saved_name]] = name
-    adapter_keys = set(adapter.keys.values())
-    needed = {slot for slot in slots if adapter_keys.intersection(slot.keys)}
-    saved_config = source.sidecars.get("adapter_config.json") if source.sidecars else None
-    return _Match(names, needed, list(adapter.conflicts(saved_config or {})))
 
 
 def _assign(fitting: Fitting, slot: Slot, key: str, name: str, resize: bool) -> None:
@@ -165,7 +141,8 @@ def _assign(fitting: Fitting, slot: Slot, key: str, name: str, resize: bool) -> 
 
 def _broken_tie(source: OpenSource, first: str, second: str) -> str:
     names = source.stored.stored_names
-    return f"tie: {names[first]} and {names[second]} differ in the checkpoint but are one tensor in the module"
+    cause = f"{names[first]} and {names[second]} differ in the checkpoint but are one tensor in the module"
+    return f"tie: {cause}; untie them, or leave one out with Checkpoint.select"
 
 
 def _missing_keys(slot: Slot) -> list[str]:

@@ -85,25 +85,53 @@ def unsaved_paths(slots: Iterable[Slot]) -> set[str]:
 
 
 def with_declared_ties(module: nn.Module, slots: list[Slot], differ: Callable[[str, str], bool]) -> list[Slot]:
-    """Merge the slots that an empty transformers model says to tie, unless the checkpoint has two values for them.
+    """The slots, with the ties that a transformers model declares made as transformers makes them.
 
-    `differ` tells whether what is stored for two keys differs.
+    An empty model's are merged, and any for which the checkpoint has two values are parted. `differ` tells whether what
+    is stored for two keys differs. The module is not changed until its slots are filled.
     """
     by_key = slots_by_key(slots)
     merged = set()
+    parted = []
     for copy_key, original_key in getattr(module, "all_tied_weights_keys", {}).items():
         copy = by_key.get(copy_key)
         original = by_key.get(original_key)
-        if copy is None or original is None or copy is original or not copy.tensor.is_meta:
+        if copy is None or original is None or copy.tensor.shape != original.tensor.shape:
             continue
-        if copy.tensor.shape != original.tensor.shape or differ(original_key, copy_key):
-            continue
-        original.owners += copy.owners
-        original.paths += copy.paths
-        original.keys += copy.keys
-        by_key |= dict.fromkeys(copy.keys, original)
-        merged.add(copy)
-    return [slot for slot in slots if slot not in merged]
+        if differ(original_key, copy_key):
+            if copy is original and _can_part(original, copy_key):
+                parted.append(_part(original, copy_key))
+        elif copy is not original and copy.tensor.is_meta:
+            original.owners += copy.owners
+            original.paths += copy.paths
+            original.keys += copy.keys
+            by_key |= dict.fromkeys(copy.keys, original)
+            merged.add(copy)
+    return [slot for slot in slots if slot not in merged] + parted
+
+
+def _can_part(slot: Slot, key: str) -> bool:
+    """Not if it is one submodule under two names, or a tensor that something else manages."""
+    if key not in slot.paths or type(slot.tensor) is not nn.Parameter:
+        return False
+    return slot.owners.count(slot.owners[slot.paths.index(key)]) == 1
+
+
+def _part(slot: Slot, key: str) -> Slot:
+    """Move a key of a tied slot to a new slot."""
+    index = slot.paths.index(key)
+    slot.keys.remove(key)
+    parameter = nn.Parameter(torch.empty_like(slot.tensor), slot.tensor.requires_grad)
+    return Slot(parameter, [slot.owners.pop(index)], [slot.paths.pop(index)], [key])
+
+
+def forget_broken_ties(module: nn.Module, slots: Iterable[Slot]) -> None:
+    """A copy that is stored with other values is not tied, and must not be left out when the model is saved."""
+    ties = vars(module).get("all_tied_weights_keys", {})
+    by_key = slots_by_key(slots)
+    for copy, original in list(ties.items()):
+        if by_key.get(copy) is not by_key.get(original):
+            del ties[copy]
 
 
 class _PrefixChange(NamedTuple):

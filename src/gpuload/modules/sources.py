@@ -1,6 +1,6 @@
 """Open a checkpoint or a state dict, with its tensors named and laid out as a given module holds them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -9,12 +9,11 @@ from torch import nn
 from gpuload import checkpoint as checkpoints
 from gpuload.checkpoint import Checkpoint, Source, origin_of, with_experts
 from gpuload.layout import experts
-from gpuload.modules import state_dicts
+from gpuload.modules import adapters, state_dicts
 from gpuload.modules.conversions import Converted, converted
 from gpuload.modules.state_dicts import StateDict
-from gpuload.readers.sidecars import Sidecars
 from gpuload.transfer.targets import Target
-from gpuload.weights import load_targets
+from gpuload.weights import load, load_targets
 
 Shapes = Mapping[str, torch.Size]  # a module's, by key
 
@@ -23,7 +22,8 @@ class OpenSource(NamedTuple):
     where: str  # how messages name it
     stored: Converted
     state_dict: StateDict | None = None  # if it is in memory
-    sidecars: Sidecars | None = None  # if it is in files
+    needed_keys: Collection[str] | None = None  # those that it ought to fill, if it is not for the whole module
+    conflicts: Sequence[str] = ()
 
     def read(self, targets: Sequence[Target], dequantize: bool = True) -> Mapping[str, torch.Tensor]:
         """Look at some values ahead of the load itself: on this rank alone, and with no bar, log or kernel."""
@@ -34,11 +34,41 @@ class OpenSource(NamedTuple):
 
 def open_for(module: nn.Module, shapes: Shapes, source: Source | StateDict, options: Mapping[str, Any]) -> OpenSource:
     """`options` are those of `gpuload.open`."""
-    if isinstance(source, Checkpoint) or not isinstance(source, Mapping):
-        return _open_files(module, shapes, source, options)
-    if options:
+    if is_state_dict(source) and options:
         raise TypeError(f"{', '.join(options)} applies to files, and the source is a state dict")
-    return _open_state_dict(module, shapes, cast(StateDict, source))
+    if is_state_dict(source):
+        return _open_state_dict(module, shapes, cast(StateDict, source))
+    return _open_files(module, shapes, cast(Source, source), options)
+
+
+def is_state_dict(source: Source | StateDict) -> bool:
+    return isinstance(source, Mapping) and not isinstance(source, Checkpoint)
+
+
+def open_adapter(module: nn.Module, source: Source | StateDict, options: Mapping[str, Any]) -> OpenSource | None:
+    """None unless the source is a PEFT adapter, and the module has one. Adapters are small, so it is read now."""
+    adapter = adapters.active_adapter(module)
+    if adapter is None:
+        return None
+    stored: Any = source
+    if not isinstance(source, Mapping):
+        stored = checkpoints.opened(source, **{"experts": "separate", **options})
+    if not adapters.is_saved_adapter(adapter, stored, module.state_dict()):
+        return None
+
+    where = state_dicts.NAME
+    saved_config: Mapping[str, Any] = {}
+    if isinstance(stored, Checkpoint):
+        origin = origin_of(stored)
+        where = str(origin.blob)
+        saved_config = origin.sidecars.get("adapter_config.json") or {}
+        stored = load(stored, "cpu", progress=False)
+    conflicts = list(adapters.conflicts(module, adapter, saved_config))
+    if conflicts:
+        return OpenSource(where, Converted(), state_dict={}, needed_keys=(), conflicts=conflicts)
+    state_dict = adapters.as_module_holds(module, adapter, stored, saved_config, where)
+    tensors = Converted(state_dicts.described(state_dict), stored_names={name: name for name in state_dict})
+    return OpenSource(where, tensors, state_dict, needed_keys=set(adapter.keys.values()))
 
 
 def _unfused(layout: str) -> str:
@@ -53,8 +83,7 @@ def _open_files(module: nn.Module, shapes: Shapes, source: Source, options: Mapp
     checkpoint = checkpoints.opened(source, **options)
     if layout != "fused":
         checkpoint = with_experts(checkpoint, layout)
-    origin = origin_of(checkpoint)
-    return OpenSource(str(origin.blob), converted(module, checkpoint, shapes), sidecars=origin.sidecars)
+    return OpenSource(str(origin_of(checkpoint).blob), converted(module, checkpoint, shapes))
 
 
 def _open_state_dict(module: nn.Module, shapes: Shapes, state_dict: StateDict) -> OpenSource:

@@ -20,6 +20,7 @@ from gpuload.errors import fault
 from gpuload.integrations.transformers.configuration import nested_configs
 from gpuload.integrations.transformers.default_dtype import DefaultDtype
 from gpuload.modules.fill import install
+from gpuload.modules.float32 import kept_in_float32
 from gpuload.modules.logs import unlogged
 from gpuload.modules.match import Owner, Slot, slots_of
 
@@ -197,14 +198,9 @@ def _cast_sinusoids(model: Any, dtype: torch.dtype) -> None:
 
 def _widen_sensitive_tensors(model: Any, dtype: torch.dtype) -> None:
     """A model lists the few tensors that stay in float32 when the rest are narrower."""
-    from transformers.core_model_loading import build_glob_alternation
-
-    globs = list(model._get_dtype_plan(dtype))
-    if not globs:
-        return
-    pattern, *_ = build_glob_alternation(globs)
+    kept = kept_in_float32(model, dtype)
     for key, tensor in model.state_dict(keep_vars=True).items():
-        if tensor.is_floating_point() and pattern.search(key):
+        if key in kept:
             tensor.data = tensor.data.float()
 
 

@@ -9,12 +9,12 @@ from gpuload.integrations.transformers.configuration import import_transformers,
 from gpuload.integrations.transformers.options import Options
 
 
-def remote_config(checkpoint: Checkpoint, given: Any, name_or_path: str, options: Options) -> Any:
+def remote_config(checkpoint: Checkpoint | None, given: Any, name_or_path: str, options: Options) -> Any:
     """The caller's `config`, loaded by a repository's own class if it needs one. Its `name_or_path` has that code."""
     auto = import_transformers().AutoConfig
     if isinstance(given, str | os.PathLike):
         return auto.from_pretrained(os.path.expanduser(given), trust_remote_code=True, **options.access)
-    if given is None and "auto_map" in checkpoint.config:
+    if given is None and checkpoint is not None and "auto_map" in checkpoint.config:
         return auto.from_pretrained(name_or_path, trust_remote_code=True, **options.access_to_source(name_or_path))
     return given
 

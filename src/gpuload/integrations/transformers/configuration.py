@@ -34,24 +34,26 @@ def nested_configs(config: Any) -> Iterator[Any]:
             yield from nested_configs(part)
 
 
-def model_config(checkpoint: Checkpoint, given: Any, **hub_options: Any) -> Any:
+def model_config(checkpoint: Checkpoint | None, given: Any, **hub_options: Any) -> Any:
     """A new configuration of the weights as they load, which is not quantized.
 
     Args:
-        checkpoint: The weights.
+        checkpoint: The weights, or None for some that came from no file.
         given: A configuration, a dict, a folder or a Hub id. With None it comes from the checkpoint.
         **hub_options: How transformers is to reach the Hub.
     """
-    origin = origin_of(checkpoint)
+    where = "the state dict" if checkpoint is None else origin_of(checkpoint).blob
     if given is None:
+        if checkpoint is None:
+            raise TypeError("a state dict does not say what model it is of; pass config=")
         config = _own_config(checkpoint)
     elif isinstance(given, Mapping):
-        config = _from_fields(given, origin.blob)
+        config = _from_fields(given, where)
     elif isinstance(given, str | os.PathLike):
-        config = _from_path(os.path.expanduser(given), origin.blob, **hub_options)
+        config = _from_path(os.path.expanduser(given), where, **hub_options)
     else:
         config = copy.deepcopy(given)
-    if origin.kind == "gguf":
+    if checkpoint is not None and origin_of(checkpoint).kind == "gguf":
         config = gguf_models.held_part(config, checkpoint, import_transformers().CONFIG_MAPPING)
     for part in config, config.get_text_config():
         part.__dict__.pop("quantization_config", None)
@@ -99,18 +101,17 @@ def _from_path(path: str, where: object, shown_as: str | None = None, **hub_opti
     return config
 
 
-def generation_config(checkpoint: Checkpoint, config: Any, given: Any, **hub_options: Any) -> Any:
+def generation_config(checkpoint: Checkpoint | None, config: Any, given: Any, **hub_options: Any) -> Any:
     """The settings for generation: from beside the weights, else from the folder or Hub id `given`, else `config`."""
     generation_class = import_transformers().GenerationConfig
-    origin = origin_of(checkpoint)
-    saved = origin.sidecars.get("generation_config.json")
+    saved = None if checkpoint is None else origin_of(checkpoint).sidecars.get("generation_config.json")
     if saved is not None:
         return generation_class.from_dict(copy.deepcopy(saved))
     if isinstance(given, str | os.PathLike):
         with suppress(OSError):  # many models have none
             return generation_class.from_pretrained(os.path.expanduser(given), **hub_options)
     generation = generation_class.from_model_config(config)
-    if origin.kind == "gguf":
+    if checkpoint is not None and origin_of(checkpoint).kind == "gguf":
         _add_stop_tokens(generation, gguf_config.stop_tokens(checkpoint.metadata))
     return generation
 

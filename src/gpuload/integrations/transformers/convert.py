@@ -15,7 +15,7 @@ from gpuload.integrations.transformers import classes, companions, configuration
 from gpuload.integrations.transformers.companions import Files, as_json, read_files
 from gpuload.integrations.transformers.convert_companions import companion_files
 from gpuload.integrations.transformers.fitting import fit_empty_model
-from gpuload.integrations.transformers.models import commonest_dtype
+from gpuload.integrations.transformers.models import default_dtype
 from gpuload.layout.quantized import is_activation_part, is_scaled
 from gpuload.layout.schemes.companions import layer_of
 from gpuload.lazy import LazyTensor
@@ -63,7 +63,7 @@ def convert(
     checkpoint = checkpoints.laid_out(contents, checkpoints.Options(names="hf", variant=variant, access=access))
     _require_another_folder(checkpoint, out)
 
-    config_files = _config_files(checkpoint, config, dtype or commonest_dtype(checkpoint))
+    config_files = _config_files(checkpoint, config, dtype or default_dtype(checkpoint, "", None))
     fields = json.loads(config_files["config.json"])
     extras = companion_files(origin_of(checkpoint), config, fields) | config_files
 

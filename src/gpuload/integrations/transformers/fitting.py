@@ -2,16 +2,18 @@
 
 import inspect
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from gpuload.checkpoint import Checkpoint
-from gpuload.errors import listing, warn
+from gpuload.errors import CheckpointError, fault, listing, warn
 from gpuload.integrations.transformers import building, gguf_models
 from gpuload.layout.roles import parse_name
 from gpuload.modules.fit import Fitting, fit
-from gpuload.modules.match import Slot, slots_by_key
+from gpuload.modules.match import Slot
+from gpuload.modules.state_dicts import StateDict
 
 # BatchNorm's counter, and the vector with which wav2vec2 masks its input. Models are published without them.
 _TRAINING_ONLY = r"\b(num_batches_tracked|masked_spec_embed)$"
@@ -19,17 +21,24 @@ _NEW_HEAD = "pass strict=False if these are a new head, which is then untrained"
 
 
 def fit_empty_model(
-    checkpoint: Checkpoint, model_class: Any, config: Any, dtype: torch.dtype, strict: bool = True, resize: bool = False
+    source: Checkpoint | StateDict,
+    model_class: Any,
+    config: Any,
+    dtype: torch.dtype,
+    strict: bool = True,
+    resize: bool = False,
 ) -> Fitting:
-    """Build the model on meta, and raise if the checkpoint does not fit it.
+    """Build the model on meta, and raise if the source does not fit it.
 
     `strict` is that of `from_pretrained`, and `resize` its `ignore_mismatched_sizes`.
     """
     arguments = {}
-    if strict and _lacks_an_optional_pooler(checkpoint, model_class):
+    if strict and _lacks_an_optional_pooler(source, model_class):
         arguments["add_pooling_layer"] = False
-    model = building.build(model_class, config, dtype, **arguments)
-    fitting = fit(model, gguf_models.adapted(model, checkpoint), options={}, resize=resize)
+    model = _build(model_class, config, dtype, arguments)
+    if isinstance(source, Checkpoint):
+        source = gguf_models.adapted(model, source)
+    fitting = fit(model, source, options={}, resize=resize)
 
     missing = _missing_keys(fitting)
     if strict:
@@ -42,15 +51,24 @@ def fit_empty_model(
         warn(f"{where} has no values for {listing(missing)}, so these are new; train this {kind} before use")
     if fitting.unexpected:
         warn(f"{where}: {kind} has no use for {listing(fitting.unexpected)}")
-
-    _forget_broken_ties(model, fitting.slots)
     return fitting
 
 
-def _lacks_an_optional_pooler(checkpoint: Checkpoint, model_class: Any) -> bool:
+def _build(model_class: Any, config: Any, dtype: torch.dtype, arguments: dict[str, Any]) -> Any:
+    try:
+        return building.build(model_class, config, dtype, **arguments)
+    except (CheckpointError, ImportError, OSError, MemoryError):
+        raise
+    except Exception as error:  # each constructor fails on a bad field in its own way
+        where = f"the configuration of {config.name_or_path or config.model_type}"
+        cause = f"transformers cannot build {model_class.__name__} from it ({type(error).__name__}: {error})"
+        raise fault(where, f"{cause}; correct that field, or override it with a keyword") from None
+
+
+def _lacks_an_optional_pooler(names: Iterable[str], model_class: Any) -> bool:
     """BERT and its kin can be built without their pooler, and are often stored without it."""
     is_optional = "add_pooling_layer" in inspect.signature(model_class.__init__).parameters
-    return is_optional and not any("pooler." in name for name in checkpoint)
+    return is_optional and not any("pooler." in name for name in names)
 
 
 def _missing_keys(fitting: Fitting) -> list[str]:
@@ -76,8 +94,12 @@ def _is_optional(model: Any, slot: Slot) -> bool:
 def _check_strictly(fitting: Fitting, missing: list[str]) -> None:
     """A spare head or tower is harmless. A spare tensor in the model's own layers shows a wrong configuration."""
     lacking = [key for key in missing if key not in fitting.resized]
-    own_layer_lists = {_layer_list(name) for name in fitting.loaded_names()} - {None}
-    spare_in_layers = [name for name in fitting.unexpected if _layer_list(name) in own_layer_lists]
+    loaded = fitting.loaded_names()
+    own_layer_lists = {_layer_list(name) for name in loaded} - {None}
+    own_biases = {name.removesuffix("weight") + "bias" for name in loaded if name.endswith(".weight")}
+    spare_in_layers = [
+        name for name in fitting.unexpected if _layer_list(name) in own_layer_lists or name in own_biases
+    ]
     is_new_head = not spare_in_layers and _is_task_head(fitting, lacking)
     fitting.check(lacking, spare_in_layers, advice=_NEW_HEAD if is_new_head else "")
 
@@ -96,13 +118,3 @@ def _is_task_head(fitting: Fitting, keys: list[str]) -> bool:
     model: Any = fitting.module
     outside_pooler = [key for key in keys if "pooler." not in key]  # it is part of the head, but in the base model
     return not model.can_generate() and fitting.are_in_unloaded_children(outside_pooler)
-
-
-def _forget_broken_ties(model: Any, slots: list[Slot]) -> None:
-    """A copy that is stored with other values is not tied, and must not be left out when the model is saved."""
-    by_key = slots_by_key(slots)
-    ties = {}
-    for copy, original in model.all_tied_weights_keys.items():
-        if by_key.get(copy) is by_key.get(original):
-            ties[copy] = original
-    model.all_tied_weights_keys = ties

@@ -5,29 +5,35 @@ import os
 import re
 import time
 from collections import Counter
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from gpuload import checkpoint as checkpoints
 from gpuload.checkpoint import Checkpoint, Source, origin_of
-from gpuload.errors import fault, warn
+from gpuload.errors import fault
 from gpuload.integrations.transformers import building, classes, configuration
 from gpuload.integrations.transformers.fitting import fit_empty_model
 from gpuload.integrations.transformers.options import MODEL_DTYPES, Options, asked_dtype, override, sort_options
+from gpuload.modules import state_dicts
 from gpuload.modules.fill import Request, fill, ordinary_tensors
 from gpuload.modules.placement import DeviceMap
+from gpuload.modules.sources import is_state_dict
+from gpuload.modules.state_dicts import StateDict
 from gpuload.runtime.devices import Device, resolve_device
 from gpuload.transfer.progress import Progress, check_progress
 from gpuload.transfer.ranks import together
 from gpuload.transfer.targets import decoded_dtype, result_dtype
+from gpuload.weight_map import source_of
 
 # The id may be followed by a variant, a revision or a path.
 _HUB_ID = re.compile(r"(?:hf://)?(?P<id>\w[\w.-]*/\w[\w.-]*)(?:[:@/].*)?", re.ASCII)
+# The activations of these model types pass 65504, whatever a quantizer or a converter wrote in their configuration.
+_OVERFLOWS_FLOAT16 = re.compile(r"(t5|pali|embedding_?)?gemma[2-4]\w*|t5gemma|glm4|plamo2")
 
 
 def from_pretrained(
-    source: Source,
+    source: Source | StateDict,
     *,
     config: Any = None,
     device: Device | None = None,
@@ -45,7 +51,7 @@ def from_pretrained(
         model = gpuload.from_pretrained("model.gguf", dtype=torch.bfloat16)
 
     Args:
-        source: What `gpuload.open` takes.
+        source: What `gpuload.open` takes, or a mapping from names to tensors, such as an edited `WeightMap`.
         config: A configuration, a dict, a folder or a Hub id. By default it comes from the source.
         device: Where the model is to be. By default CUDA, if there is one.
         device_map: A device for each submodule, or "auto", "balanced" or "sequential".
@@ -56,8 +62,8 @@ def from_pretrained(
         progress: Whether to show a bar, or a function of `(done, total)` bytes.
         group: A process group whose ranks all make this call, and share the reading.
         **options: Those of `gpuload.open`; `attn_implementation`, `experts_implementation`, `trust_remote_code`,
-            `max_memory`, `torch_dtype`, `ignore_mismatched_sizes` and `generation_config`, as in transformers; and
-            fields of the configuration, such as `num_labels`.
+            `max_memory`, `torch_dtype`, `ignore_mismatched_sizes`, `generation_config` and `use_kernels`, as in
+            transformers, except that the last is off by default; and fields of the configuration, such as `num_labels`.
     """
     started = time.perf_counter()
     with together(group, device) as ranks, ordinary_tensors():
@@ -70,43 +76,56 @@ def from_pretrained(
         request.check()
         check_progress(progress)
 
-        checkpoint = _open(source, chosen)
-        _account_for_adapter(checkpoint)
+        weights, checkpoint = _open(source, chosen)
         whole_config = _whole_config(checkpoint, config, _name_or_path(source, checkpoint), chosen)
         model_class = classes.resolve(whole_config, model_class, chosen)
-        dtype = _model_dtype(dtype, whole_config, checkpoint)
+        dtype = _model_dtype(dtype, whole_config, weights)
         model_config = classes.config_for(model_class, whole_config)
         override(model_config, chosen.fields)
 
         resize = chosen.ignore_mismatched_sizes
-        fitting = fit_empty_model(checkpoint, model_class, model_config, dtype, strict=strict, resize=resize)
+        fitting = fit_empty_model(weights, model_class, model_config, dtype, strict=strict, resize=resize)
         model: Any = fitting.module
         if model.can_generate():
             model.generation_config = _generation_config(checkpoint, model.config, config, chosen)
         building.initialise(model, fitting.slots, stored=fitting.assignments)
         fill(fitting, request, progress=progress, group=ranks, started=started)
-    return model.eval()
+    model.eval()
+    if chosen.use_kernels:
+        model.set_use_kernels(True)
+    return model
 
 
-def _open(source: Source, options: Options) -> Checkpoint:
-    """A model needs Hugging Face's names, so a GGUF whose names cannot be converted is an error."""
+def _open(source: Source | StateDict, options: Options) -> tuple[Checkpoint | StateDict, Checkpoint | None]:
+    """The weights, and the checkpoint whose files describe them. A mapping has one if `gpuload.load` made it."""
+    if is_state_dict(source):
+        return cast(StateDict, source), source_of(source)
+    # A model needs Hugging Face's names, so a GGUF whose names cannot be converted is an error.
     defaults = {} if isinstance(source, Checkpoint) else {"names": "hf"}
-    return checkpoints.opened(source, **(defaults | options.open))
+    checkpoint = checkpoints.opened(cast(Source, source), **(defaults | options.open))
+    require_no_adapter(source, checkpoint)
+    return checkpoint, checkpoint
 
 
-def _account_for_adapter(checkpoint: Checkpoint) -> None:
-    """transformers applies an adapter that it finds in a model's folder. gpuload does not, and says so."""
+def require_no_adapter(source: object, checkpoint: Checkpoint) -> None:
+    """A folder with both a model and an adapter is ambiguous, since the adapter may have been merged already."""
     origin = origin_of(checkpoint)
     if origin.kind == "gguf" or origin.sidecars.get("adapter_config.json") is None:
         return
-    remedy = "add it to the model with peft.PeftModel.from_pretrained"
-    if origin.blob.basename.startswith("adapter_model"):
-        raise fault(origin.blob, f"this is a PEFT adapter; load its base model, and {remedy}")
-    warn(f"{origin.blob}: the PEFT adapter beside it is not applied; unless it is merged already, {remedy}")
+    file = origin.blob.basename
+    add_it = "add the adapter with peft.PeftModel.from_pretrained"
+    if file.startswith("adapter_model"):
+        raise fault(origin.blob, f"this is a PEFT adapter; load its base model, and {add_it}")
+    names_only_the_folder = isinstance(source, str | os.PathLike) and not os.fspath(source).endswith(file)
+    if names_only_the_folder:
+        remedy = f"name its {file} as the source and then, unless it is merged already, {add_it}"
+        raise fault(origin.sidecars.store, f"it holds a PEFT adapter as well as a model; {remedy}")
 
 
-def _name_or_path(source: Source, checkpoint: Checkpoint) -> str:
+def _name_or_path(source: object, checkpoint: Checkpoint | None) -> str:
     """Where a saved adapter says that its base is, and where a model's own code is looked for."""
+    if checkpoint is None:
+        return ""
     hub = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
     if hub and not os.path.exists(hub["id"]):
         return hub["id"]
@@ -114,7 +133,7 @@ def _name_or_path(source: Source, checkpoint: Checkpoint) -> str:
     return str(origin.blob if origin.kind == "gguf" else origin.sidecars.store)
 
 
-def _whole_config(checkpoint: Checkpoint, given: Any, name_or_path: str, options: Options) -> Any:
+def _whole_config(checkpoint: Checkpoint | None, given: Any, name_or_path: str, options: Options) -> Any:
     """The configuration of all that the checkpoint holds. `given` is the caller's `config`."""
     if options.trust_remote_code:
         given = classes.remote_config(checkpoint, given, name_or_path, options)
@@ -126,20 +145,37 @@ def _whole_config(checkpoint: Checkpoint, given: Any, name_or_path: str, options
     return config
 
 
-def _model_dtype(asked: torch.dtype | str | None, config: Any, checkpoint: Checkpoint) -> torch.dtype:
+def _model_dtype(asked: torch.dtype | str | None, config: Any, weights: Checkpoint | StateDict) -> torch.dtype:
     if isinstance(asked, torch.dtype):
         return asked
     if asked == "auto" and config.dtype in MODEL_DTYPES:
         configured: torch.dtype = config.dtype
         return configured
-    return commonest_dtype(checkpoint)
+    return default_dtype(weights, config.model_type, config.dtype)
 
 
-def commonest_dtype(checkpoint: Checkpoint) -> torch.dtype:
+def default_dtype(weights: Checkpoint | StateDict, model_type: str, configured: object) -> torch.dtype:
+    """That of most of the weights, but float16 only for a model that was made to compute in it.
+
+    `configured` is the configuration's dtype. A GGUF's F16 is only storage, since llama.cpp computes in float32.
+    """
+    commonest = _commonest_dtype(weights)
+    if commonest != torch.float16:
+        return commonest
+    checkpoint = weights if isinstance(weights, Checkpoint) else source_of(weights)
+    is_only_storage = checkpoint is not None and origin_of(checkpoint).kind == "gguf" and configured != torch.float16
+    if is_only_storage or configured == torch.bfloat16 or _OVERFLOWS_FLOAT16.fullmatch(model_type):
+        return torch.bfloat16
+    return commonest
+
+
+def _commonest_dtype(weights: Checkpoint | StateDict) -> torch.dtype:
     """The dtype that most of the values load to, among those that a model can compute in."""
-    decoded = decoded_dtype(checkpoint)
+    is_in_files = isinstance(weights, Checkpoint)
+    decoded = decoded_dtype(weights) if isinstance(weights, Checkpoint) else torch.bfloat16
+    tensors: Any = weights if is_in_files else state_dicts.described(cast(StateDict, weights))
     counts = Counter[torch.dtype]()
-    for tensor in checkpoint.values():
+    for tensor in tensors.values():
         counts[result_dtype(tensor.stored_as, None, decoded)] += math.prod(tensor.shape)
     for dtype, _ in counts.most_common():
         if dtype in MODEL_DTYPES:
@@ -147,7 +183,7 @@ def commonest_dtype(checkpoint: Checkpoint) -> torch.dtype:
     return decoded
 
 
-def _generation_config(checkpoint: Checkpoint, model_config: Any, given: Any, options: Options) -> Any:
+def _generation_config(checkpoint: Checkpoint | None, model_config: Any, given: Any, options: Options) -> Any:
     """The settings for generation, with the caller's overrides. `given` is the caller's `config`."""
     generation = options.generation_config
     if generation is None:

@@ -23,7 +23,7 @@ _REFUSED = {
     "load_in_4bit": _NO_QUANTIZING,
     "load_in_8bit": _NO_QUANTIZING,
     "offload_folder": "gpuload puts no weights on disk",
-    "state_dict": "build the model, and use load_into",
+    "state_dict": "pass it as the source",
 }
 
 
@@ -36,6 +36,7 @@ class Options(NamedTuple):
     max_memory: MaxMemory | None
     ignore_mismatched_sizes: bool
     generation_config: Any
+    use_kernels: bool
     fields: dict[str, Any]  # all the rest, which must be fields of the configuration or of the settings for generation
 
     @property
@@ -63,6 +64,7 @@ def sort_options(given: Mapping[str, Any]) -> Options:
         max_memory=rest.pop("max_memory", None),
         ignore_mismatched_sizes=rest.pop("ignore_mismatched_sizes", False),
         generation_config=copy.deepcopy(rest.pop("generation_config", None)),
+        use_kernels=bool(rest.pop("use_kernels", False)),
         fields=rest,
     )
 
