@@ -114,7 +114,7 @@ def test_ranks_that_disagree_all_raise(scenario, message, outcomes):
 def test_local_ranks_with_no_group_share_the_page_cache(local_ranks, direct, tmp_path, monkeypatch):
     opened, real = [], local.Folder.open
     monkeypatch.setenv("LOCAL_WORLD_SIZE", local_ranks)
-    monkeypatch.setattr(local.Folder, "is_cold", lambda *_: True)
+    monkeypatch.setattr(local.Folder, "is_cached", lambda *_: False)
     monkeypatch.setattr(local.Folder, "open", lambda *args: opened.append(args[-1]) or real(*args))
     gpuload.load(write_safetensors(tmp_path / "m.safetensors", {"w": randn(4)}), "cpu")
     assert opened == [direct]

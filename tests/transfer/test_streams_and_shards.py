@@ -215,20 +215,20 @@ def test_direct_reads_fall_back_where_refused(path, device, monkeypatch):
     monkeypatch.setattr(os, "open", refusing)
     assert_same(gpuload.load(path, device), TENSORS)
     assert not refusals
-    monkeypatch.setattr(local.Folder, "is_cold", lambda *_: True)
+    monkeypatch.setattr(local.Folder, "is_cached", lambda *_: False)
     assert_same(gpuload.load(path, device), TENSORS)
     assert refusals
 
 
-@pytest.mark.parametrize(("code", "cold"), [(None, False), (errno.EAGAIN, True), (errno.EOPNOTSUPP, False)])
-def test_only_an_uncached_local_file_is_cold(code, cold, path, monkeypatch):
+@pytest.mark.parametrize(("code", "cached"), [(None, True), (errno.EAGAIN, False), (errno.EOPNOTSUPP, None)])
+def test_a_probe_tells_whether_a_file_is_cached(code, cached, path, monkeypatch):
     def probe(*_):
         if code:
             raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(os, "preadv", probe)
     folder, name = local.find(path)
-    assert folder.is_cold(folder.blob(name)._replace(size=1 << 30)) is cold
+    assert folder.is_cached(folder.blob(name)._replace(size=1 << 30)) is cached
 
 
 def disk_error(path):

@@ -152,7 +152,7 @@ def is_local(checkpoint: checkpoints.Checkpoint) -> bool:
 def is_cold(file: str) -> bool:
     """Whether a local file is mostly not in the page cache."""
     folder, name = local.find(file)
-    return folder.is_cold(folder.blob(name))
+    return folder.is_cached(folder.blob(name)) is False
 
 
 def set_cache(files: list[str], warm: bool) -> bool:

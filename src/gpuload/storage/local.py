@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import random
 import stat
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,9 +17,33 @@ from gpuload.storage.store import PAGE, Blob, Found, Tuning
 from gpuload.storage.switching import is_placeholder
 
 _MOST_BUFFERS = 1024  # IOV_MAX
-_LEAST_DIRECT_BYTES = 16 << 20  # a smaller file is always read through the page cache
+_LEAST_PROBED_BYTES = 16 << 20  # a smaller file is read about as soon as it is probed
 _PROBES = 8  # random places at which a file is tested for being in the page cache
 _DIRECT_REFUSALS = (errno.EINVAL, errno.EFAULT)  # how a file system, and pinned memory, refuse O_DIRECT
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_MOUNTS = Path("/proc/self/mounts")
+_LOCAL_FILE_SYSTEMS = {"btrfs", "erofs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
+# With FUSE, which is named "fuse.PROGRAM", the path may also lead to a private disk, but then the times differ.
+_SHARED_FILE_SYSTEMS = {"beegfs", "ceph", "cifs", "fuse", "gpfs", "lustre", "nfs", "nfs4", "smb3", "wekafs"}
+
+
+def _file_system_of(path: Path) -> str:
+    """Its type, such as "ext4". "" where the system does not say."""
+    device = os.stat(path).st_dev
+    return _file_system_at(os.path.realpath(path), device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _file_system_at(real_path: str, device: int) -> str:
+    """`device` makes a new mount miss the cache."""
+    kinds = {}  # by mount point; a later mount hides an earlier one
+    with suppress(OSError):
+        for line in _MOUNTS.read_text(errors="surrogateescape").splitlines():
+            _, mount_point, kind, *_ = line.split(" ")
+            kinds[Path(mount_point.replace("\\040", " "))] = kind.partition(".")[0]
+    path = Path(real_path)
+    return next((kinds[above] for above in (path, *path.parents) if above in kinds), "")
 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:
@@ -92,10 +118,22 @@ class Folder:
     def require_unchanged(self, blob: Blob, tensor: str) -> None:
         _require_unchanged(blob, os.stat(blob.location), tensor)
 
-    def is_cold(self, blob: Blob) -> bool:
-        """O_DIRECT wins only for a file on a local disk that is mostly not in the page cache."""
-        if blob.size < _LEAST_DIRECT_BYTES or not hasattr(os, "RWF_NOWAIT"):
-            return False
+    @property
+    def is_local(self) -> bool:
+        return _file_system_of(self.path) in _LOCAL_FILE_SYSTEMS
+
+    def identity(self, blob: Blob) -> str:
+        """Only one kernel's inode is sure to be one file. Other machines know a shared file by its path and times."""
+        status = os.stat(blob.location)
+        _require_unchanged(blob, status, None)
+        if _file_system_of(Path(blob.location)) in _SHARED_FILE_SYSTEMS:
+            return f"{os.path.realpath(blob.location)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        boot = _BOOT_ID.read_text().strip()
+        return f"{boot} {status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns}"
+
+    def is_cached(self, blob: Blob) -> bool | None:
+        if blob.size < _LEAST_PROBED_BYTES or not hasattr(os, "RWF_NOWAIT"):
+            return None
         places = random.Random()  # a probe caches its page, so no two loads may probe the same ones
         misses = 0
         with open(blob.location, "rb", buffering=0, opener=open_without_blocking) as file:
@@ -105,8 +143,8 @@ class Folder:
                 except BlockingIOError:  # the read would have had to wait for the disk
                     misses += 1
                 except OSError:  # tmpfs, FUSE and network mounts refuse the flag
-                    return False
-        return misses > _PROBES // 2
+                    return None
+        return misses <= _PROBES // 2
 
     def open(self, blob: Blob, direct: bool) -> FileReader:
         return FileReader(blob, direct)
@@ -114,6 +152,8 @@ class Folder:
 
 class FileReader:
     """A `Reader` on one descriptor. Where O_DIRECT is refused, it goes on through the page cache."""
+
+    retries = 0
 
     def __init__(self, blob: Blob, direct: bool) -> None:
         self.blob = blob
@@ -164,6 +204,9 @@ class FileReader:
         self.direct = False
         self.descriptor = self._open()
         os.close(direct_descriptor)
+
+    def cancel(self) -> None:
+        """A system call cannot be stopped. On a mount that hangs, its thread is left behind with its buffer."""
 
     def close(self) -> None:
         os.close(self.descriptor)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,16 +13,23 @@ if TYPE_CHECKING:
     from gpuload.storage.remote import Prefix
 
 
-class RangeReader(NamedTuple):
+class RangeReader:
     """A `Reader` that makes one request for each read."""
 
-    store: Prefix
-    blob: Blob
+    direct = False
+    retries = 0
+
+    def __init__(self, store: Prefix, blob: Blob) -> None:
+        self.store = store
+        self.blob = blob
 
     def read(self, offset: int, buffers: list[memoryview], tensor: str) -> None:
         stop = min(offset + sum(map(len, buffers)), self.blob.size)
         if offset < stop:
             self.store.fetch(self.blob, offset, stop, lambda chunks: _scatter(chunks, buffers), tensor)
+
+    def cancel(self) -> None:
+        pass
 
     def close(self) -> None:
         """Connections belong to the service, which keeps them for the next load."""

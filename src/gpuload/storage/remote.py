@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -182,7 +183,17 @@ class Prefix:
     def require_unchanged(self, blob: Blob, tensor: str) -> None:
         """Each response was checked as it came."""
 
-    def is_cold(self, blob: Blob) -> bool:
+    @property
+    def is_local(self) -> bool:
+        return False
+
+    def identity(self, blob: Blob) -> str:
+        """The address that the user gave may hold a secret, and may name another server on another machine."""
+        version = _pin_of(blob).version
+        facts = (blob.location, self.service.url, version.size if self.service.is_immutable else version)
+        return hashlib.sha256(repr(facts).encode() + _pin_of(blob).head).hexdigest()
+
+    def is_cached(self, blob: Blob) -> bool:
         return False
 
     def open(self, blob: Blob, direct: bool) -> Reader:

@@ -68,8 +68,14 @@ class Found(NamedTuple):
 class Reader(Protocol):
     """An open blob, for one thread. `tensor` is the name that an error is to carry."""
 
+    direct: bool  # whether it reads around the page cache
+    retries: int  # how many of its requests failed, and were made again
+
     def read(self, offset: int, buffers: list[memoryview], tensor: str) -> None:
         """Fill the buffers in turn from one range, which may reach past the end of the blob."""
+
+    def cancel(self) -> None:
+        """From any thread: make the read in progress, and any later one, raise as soon as it can."""
 
     def close(self) -> None: ...
 
@@ -79,6 +85,10 @@ class Store(Protocol):
 
     @property
     def tuning(self) -> Tuning: ...
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it is this machine's own disk or memory, so that a read never stalls."""
 
     def location(self, name: str) -> str:
         """How messages name a blob or a subfolder."""
@@ -101,8 +111,11 @@ class Store(Protocol):
     def require_unchanged(self, blob: Blob, tensor: str) -> None:
         """Raise unless all that readers have read so far came from the blob's own version."""
 
-    def is_cold(self, blob: Blob) -> bool:
-        """Whether direct reads, which go around the page cache, would beat buffered ones."""
+    def identity(self, blob: Blob) -> str:
+        """Equal in two processes, on any machines, only if their blobs are certain to hold the same bytes."""
+
+    def is_cached(self, blob: Blob) -> bool | None:
+        """Whether it is mostly in this machine's memory. None if there is no telling."""
 
     def open(self, blob: Blob, direct: bool) -> Reader:
         """A reader for one lane. A direct one is asked only for whole, aligned pages."""

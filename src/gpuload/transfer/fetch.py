@@ -27,7 +27,7 @@ class Fetcher:
             return True
         blob = window.reads[0].first.blob
         if blob.location not in self._is_cold:
-            self._is_cold[blob.location] = blob.store.is_cold(blob)
+            self._is_cold[blob.location] = blob.store.is_local and blob.store.is_cached(blob) is False
         return self._is_cold[blob.location]
 
     def into_buffer(self, window: Window, buffer: memoryview, direct: bool, share: range) -> None:
