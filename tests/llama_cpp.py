@@ -1,12 +1,11 @@
 """GGUFs for tests, beside the checkpoints that they come from.
 
 `CASES` are tiny transformers models that are converted here, in eager torch, as llama.cpp would. `FOLDERS` hold models
-that went through llama.cpp's own converter.
+that went through llama.cpp's own converter, or Ollama's.
 """
 
 import copy
 import json
-import os
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -71,20 +70,7 @@ NEEDS_CONFIG = ("falcon", "falcon7b", "gptneox", "dbrx")
 
 DATA = Path(__file__).parent / "data/families"
 FAMILY_CASES = json.loads((DATA / "cases.json").read_text())
-
-
-def _folders():
-    """The most used families are in the project, and the others among the shared files, if those are at hand."""
-    folders = {}
-    for name in FAMILY_CASES:
-        if (DATA / name).exists():
-            folders[name] = DATA / name
-        elif os.environ.get("GPULOAD_SHARED"):
-            folders[name] = Path(os.environ["GPULOAD_SHARED"]).resolve() / "data/families" / name
-    return folders
-
-
-FOLDERS = _folders()
+FOLDERS = {name: DATA / name for name in FAMILY_CASES}
 
 
 def build(case, folder):

@@ -1,4 +1,4 @@
-"""Files that llama.cpp's own converter made, against the checkpoints that it made them from."""
+"""Files that the converters of llama.cpp and Ollama made, against the checkpoints that they made them from."""
 
 import re
 
@@ -10,7 +10,6 @@ import gpuload
 from files import assert_same
 from gpuload.layout.llama_cpp.families import FAMILIES, REFUSED
 from llama_cpp import (
-    CASES,
     DATA,
     FAMILY_CASES,
     FOLDERS,
@@ -24,6 +23,8 @@ from llama_cpp import (
 )
 
 KNOWN = [name for name in FOLDERS if FAMILY_CASES[name]["architecture"] not in REFUSED]
+# Ollama keeps the image tower in the model's own file. A test of its own holds gpuload to this warning.
+IGNORE_OLLAMAS_TOWER = "ignore:.* leaving out v.blk"
 QUANTIZED = {
     "qwen35_wide": "Q8_0.gguf",
     "qwen35_kquant": "Q4_K_M.gguf",
@@ -71,10 +72,16 @@ def comparable(weights, name):
 
 
 def test_every_family_has_a_case():
-    covered = {case["architecture"] for case in FAMILY_CASES.values()} | {case.architecture for case in CASES.values()}
-    assert covered == (FAMILIES.keys() | REFUSED.keys()) - {"gptoss", "qwen25vl"}  # Ollama's names for two others
+    """The README lists `FAMILIES`, as a test of the manual checks."""
+    in_files = {}
+    for name, folder in FOLDERS.items():
+        in_files[name] = gpuload.open(folder / "BF16.gguf", names="stored").metadata["general.architecture"]
+    assert in_files == {name: case["architecture"] for name, case in FAMILY_CASES.items()}
+    assert set(in_files.values()) == FAMILIES.keys() | REFUSED.keys()
+    assert {path.parent.name for path in DATA.glob("*/BF16.gguf")} == FOLDERS.keys()
 
 
+@pytest.mark.filterwarnings(IGNORE_OLLAMAS_TOWER)
 @pytest.mark.parametrize("name", KNOWN)
 def test_weights_are_the_checkpoints(name):
     saved = load_file(FOLDERS[name] / "hf/model.safetensors")
@@ -83,7 +90,7 @@ def test_weights_are_the_checkpoints(name):
     torch.testing.assert_close(comparable(weights, name), comparable(expected, name), rtol=0, atol=0)
 
 
-@pytest.mark.filterwarnings("error:.*gguf")
+@pytest.mark.filterwarnings("error:.*gguf", IGNORE_OLLAMAS_TOWER)
 @pytest.mark.parametrize("name", FOLDERS)
 def test_the_gguf_and_the_folder_give_the_originals_output(name):
     gguf_file = FOLDERS[name] / "BF16.gguf"
@@ -106,6 +113,11 @@ def test_the_gguf_and_the_folder_give_the_originals_output(name):
         torch.testing.assert_close(actual, expected[..., : actual.shape[-1]], rtol=0, atol=2e-5)
 
 
+def test_the_tower_in_ollamas_file_is_left_out_with_a_warning():
+    with pytest.warns(UserWarning, match=r"leaving out v\.blk\.0"):
+        gpuload.open(FOLDERS["ollama_qwen25vl"] / "BF16.gguf", names="hf")
+
+
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_quantized_equals_its_decoded_file(name, device, tmp_path):
     path = DATA / name / QUANTIZED[name]
@@ -125,6 +137,7 @@ def test_quantized_equals_its_decoded_file(name, device, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings(IGNORE_OLLAMAS_TOWER)
 @pytest.mark.parametrize("name", [name for name in KNOWN if name != "deepseek_v4"])  # its experts are MXFP4 already
 def test_every_family_runs_packed(name, tmp_path):
     source = FOLDERS[name] / "BF16.gguf"
