@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gpuload
-from files import assert_same, write_gguf, write_json, write_safetensors, write_shards
+from files import assert_same, randn, write_gguf, write_json, write_safetensors, write_shards
 from readers.folders import OTHER_A, A, B, C, refused
 
 
@@ -135,3 +135,18 @@ def test_neither_an_adapter_nor_a_near_name_hides_the_model(tmp_path):
     refused(tmp_path, "several checkpoints")
     write_gguf(tmp_path / "m-Q4_0-draft.gguf", OTHER_A)
     assert_same(gpuload.load(tmp_path, variant="Q4_0"), A)
+
+
+@pytest.mark.parametrize("named", ["tuned.safetensors", "tuned.safetensors.index.json"])
+def test_the_weights_that_the_configuration_names(named, tmp_path):
+    tuned = {"a": randn(2), "b": randn(3)}
+    write_safetensors(tmp_path / "model.safetensors", {"old": randn(1)}, {"transformers_weights": named})
+    write_safetensors(tmp_path / "model.fp16.safetensors", {"half": randn(1)})
+    with pytest.raises(gpuload.CheckpointError, match=f"transformers_weights .* '{named}'"):
+        gpuload.open(tmp_path)
+    if named.endswith(".json"):
+        write_shards(tmp_path, [{"a": tuned["a"]}, {"b": tuned["b"]}], named, "tuned-{}-of-{}.safetensors")
+    else:
+        write_safetensors(tmp_path / named, tuned)
+    assert sorted(gpuload.open(tmp_path)) == ["a", "b"]
+    assert list(gpuload.open(tmp_path, variant="fp16")) == ["half"]

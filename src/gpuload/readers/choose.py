@@ -1,11 +1,14 @@
-"""Decide, from file names alone, which files of a folder or a Hub repository are the checkpoint."""
+"""Decide, mostly from file names alone, which files of a folder or a Hub repository are the checkpoint."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
 
 from gpuload.errors import CheckpointError, fault, listing
 from gpuload.readers.filenames import JOIN_PARTS, Candidate, candidates, is_cat_part
-from gpuload.storage.store import Blob
+from gpuload.readers.sidecars import Sidecars
+from gpuload.storage.store import Blob, Store
 
 # Meta's second copy of a model, and the ranks' files beside the ones that torch consolidated from them.
 SECOND_COPIES = frozenset({"original", "sharded"})
@@ -30,8 +33,10 @@ _HAS_A_ZERO = re.compile(r"(?<!\d)0+(?!\d)")
 _ONE_OF_SEVERAL_RANKS = re.compile(r"model-rank-[1-9]\d*-part-\d+|model\d+-mp([2-9]|\d\d+)")
 
 
-def choose(where: object, names: list[str], variant: str | None) -> Candidate | None:
+def choose(where: object, names: list[str], variant: str | None, with_config: Callable[[], Store]) -> Candidate | None:
     """Pick the checkpoint from `names`, which reach one folder down. `where` names the folder in messages.
+
+    `with_config` gives the folder with its config.json in it. That is read only if there is a choice to make.
 
     Returns None if no name looks like weights. If the result is an index, its first name is the index, and the rest
     are lone files beside it, which are rivals unless the index names them.
@@ -43,6 +48,11 @@ def choose(where: object, names: list[str], variant: str | None) -> Candidate | 
     if not models:
         _explain_absence(where, names)
         return None
+
+    has_a_choice = variant is None and len(_weights_in_safetensors(names)) > 1
+    configured = _configured(where, names, with_config) if has_a_choice and "config.json" in names else None
+    if configured is not None:
+        return configured
 
     eligible = _without_variants(models) if variant is None else _with_variant(models, variant)
     if not eligible:
@@ -58,6 +68,26 @@ def choose(where: object, names: list[str], variant: str | None) -> Candidate | 
     if len(best) > 1:
         raise _ambiguous(where, indexes or best)
     return best[0]
+
+
+def _weights_in_safetensors(names: list[str]) -> set[str]:
+    """The label of each set of them. An index and its shards have one."""
+    return {model.label for model in _models(names) if model.kind != "gguf" and not model.is_in_subfolder}
+
+
+def _configured(where: object, names: list[str], with_config: Callable[[], Store]) -> Candidate | None:
+    """The file that config.json names in `transformers_weights`, which transformers loads in place of any other."""
+    config: Mapping[str, Any] = {}
+    with suppress(CheckpointError):  # it is reported later, unless the caller wants only the stored tensors
+        config = Sidecars(with_config()).get("config.json") or {}
+    name = config.get("transformers_weights")
+    if name is None:
+        return None
+    found = candidates([name]) if name in names else []
+    if not found:
+        cause = f"the transformers_weights of its config.json, '{name}', are no safetensors file or index in it"
+        raise fault(where, f"{cause}; correct that, or name the file to load")
+    return found[0]
 
 
 def components(names: Iterable[str]) -> list[str]:

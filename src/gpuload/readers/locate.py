@@ -164,7 +164,7 @@ def _download(source: _Source, access: Access, globs: Sequence[str], with_weight
     names = visible_from(subfolder, sorted(commit.names))
     wanted = [name for name in names if _matches(name, globs)]
     if with_weights:
-        chosen = choose(where, names, source.variant)
+        chosen = choose(where, names, source.variant, lambda: download(["config.json"]))
         if chosen is None:
             raise fault(where, "it holds no safetensors or GGUF files")
         wanted += chosen.names

@@ -65,7 +65,7 @@ def _read_named_files(files: list[Location]) -> Contents:
 
 def _read_folder(store: Store, variant: str | None) -> Contents:
     names = store.names()
-    chosen = choose.choose(store, names, variant)
+    chosen = choose.choose(store, names, variant, lambda: store)
     if chosen is None:
         blob = _only_file_by_content(store, names)
         choose.require_variant(blob, variant)
