@@ -1,11 +1,13 @@
 """Tiny modules and transformers models, and their saved forms."""
 
+import json
+
 import torch
 import transformers
 from safetensors.torch import load_file
 from torch import nn
 
-from files import randn, write_safetensors
+from files import randn, write_json, write_safetensors
 
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 64}
 WAV2VEC = SMALL | {"conv_dim": [4], "conv_stride": [2], "conv_kernel": [2]}
@@ -34,6 +36,12 @@ def edit_weights(folder, change):
     """Replace a saved model's tensors with what `change` makes of them."""
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     write_safetensors(folder / "model.safetensors", change(tensors))
+    return folder
+
+
+def edit_config(folder, **fields):
+    """Change fields of a saved model's config.json."""
+    write_json(folder / "config.json", json.loads((folder / "config.json").read_text()) | fields)
     return folder
 
 

@@ -7,7 +7,7 @@ import transformers
 import gpuload
 from files import assert_same, randn, write_safetensors
 from llama_cpp import logits
-from tiny_models import SMALL, everything, saved_model
+from tiny_models import SMALL, edit_config, everything, saved_model
 
 
 @pytest.mark.filterwarnings("ignore:.*has no use for")
@@ -28,6 +28,29 @@ def test_a_class_with_a_configuration_of_its_own(converted):
     model = gpuload.from_pretrained(converted("llama").hf, model_class=Model, mood="glad", device="cpu")
     assert (type(model.config), model.config.mood) == (Config, "glad")
     assert_same(logits(model), logits(converted("llama").model))
+
+
+@pytest.mark.parametrize(
+    ("auto", "published"),
+    [
+        (transformers.AutoModelForSequenceClassification, "MyBertForSequenceClassification"),
+        (transformers.AutoModelForMaskedLM, "NewForMaskedLM"),
+    ],
+)
+def test_a_class_that_was_published_under_another_name(auto, published, tmp_path):
+    edit_config(saved_model(tmp_path, "bert", auto, **SMALL), architectures=[published])
+    model, expected = gpuload.from_pretrained(tmp_path, device="cpu"), auto.from_pretrained(tmp_path)
+    assert type(model) is type(expected)
+    assert_same(everything(model), everything(expected))
+
+
+@pytest.mark.skipif("exaone" not in transformers.CONFIG_MAPPING, reason="this transformers has no EXAONE 3")
+def test_a_model_that_transformers_builds_as_another(tmp_path):
+    sizes = {key: value for key, value in SMALL.items() if key != "num_hidden_layers"}
+    saved_model(tmp_path, "exaone", **sizes, num_layers=1, num_key_value_heads=2)
+    edit_config(tmp_path, architectures=["ExaoneForCausalLM"])
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same(logits(gpuload.from_pretrained(tmp_path, device="cpu")), logits(expected))
 
 
 REMOTE_CODE = """

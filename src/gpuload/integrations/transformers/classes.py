@@ -1,12 +1,14 @@
 """The class to build: the one that the caller names, transformers' own, or with the caller's leave a repository's."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpuload.checkpoint import Checkpoint
 from gpuload.integrations.transformers.configuration import import_transformers, nested_configs
 from gpuload.integrations.transformers.options import Options
+
+_GENERATING = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 
 
 def remote_config(checkpoint: Checkpoint | None, given: Any, name_or_path: str, options: Options) -> Any:
@@ -45,13 +47,44 @@ def default_class(config: Any) -> Any:
     """Among transformers' classes: the one that the configuration names, else a language model, else a base model."""
     transformers = import_transformers()
     if config.architectures:
-        named = getattr(transformers, str(config.architectures[0]), None)
+        published = str(config.architectures[0])
+        named = getattr(transformers, published, None)
         if getattr(named, "config_class", None) is type(config):
             return named
+        counterpart = _counterpart(published, _auto_class_names(config))
+        if counterpart:
+            return getattr(transformers, counterpart)
     for mapping in transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING:
         if type(config) in mapping:
             return mapping[type(config)]
     raise ValueError(f"transformers has no default model for {type(config).__name__}; pass model_class")
+
+
+def _auto_class_names(config: Any) -> list[str]:
+    """The classes that transformers' auto classes build from this configuration, for whichever task."""
+    from transformers.models.auto import modeling_auto
+
+    names: list[str] = []
+    for table_name, table in vars(modeling_auto).items():
+        if table_name.startswith("MODEL_") and table_name.endswith("MAPPING_NAMES"):
+            entry = table.get(config.model_type, ())
+            names += [entry] if isinstance(entry, str) else entry
+    return names
+
+
+def _counterpart(published: str, names: Sequence[str]) -> str | None:
+    """The class for the same task. A model that was published before transformers had it has a name of its own."""
+    _, has_task, task = published.rpartition("For")
+    endings = [f"For{task}"] if has_task else []
+    if published.endswith(_GENERATING):
+        endings += _GENERATING
+    elif not has_task and published.endswith("Model") and published in names:
+        return published
+    for ending in endings:
+        for name in names:
+            if name.endswith(ending):
+                return name
+    return None
 
 
 def _default_auto_class(config: Any, auto_map: Mapping[str, str]) -> Any:
@@ -88,6 +121,8 @@ def config_for(model_class: Any, config: Any) -> Any:
     parts = [part for part in nested_configs(config) if isinstance(part, wanted)]
     if len(parts) > 1:
         raise ValueError(f"{model_class.__name__} could be several parts of this model; pass that part's config=")
+    if not parts and model_class.__name__ in _auto_class_names(config):
+        return config  # as EXAONE's for a Llama. Its model type says how the checkpoint's names differ.
     chosen = parts[0] if parts else wanted.from_dict(config.to_dict() | {"model_type": wanted.model_type})
     chosen.name_or_path = config.name_or_path
     return chosen
