@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import transformers
 
 import gpuload
 from files import write_gguf, write_json
-from gpuload.integrations.transformers.gguf_config import config_fields, stop_tokens, warn_of_contradictions
+from gpuload.integrations.transformers.gguf_config import config_fields, require_agreement
 from llama_cpp import FOLDERS, require_readable, rewritten
 
 SIZES = {"embedding_length": 64, "feed_forward_length": 96, "context_length": 4096, "attention.head_count": 4}
@@ -86,35 +85,23 @@ def test_a_factor_of_no_stated_kind_is_linear(key, fields):
 def test_a_models_own_config_json_does_not_contradict_it(name):
     require_readable(FOLDERS[name] / "hf")
     config = transformers.AutoConfig.from_pretrained(FOLDERS[name] / "hf").get_text_config()
-    with warnings.catch_warnings(action="error"):
-        warn_of_contradictions(gpuload.open(FOLDERS[name] / "BF16.gguf", names="stored"), config)
+    require_agreement(gpuload.open(FOLDERS[name] / "BF16.gguf", names="stored"), config)
 
 
-def test_a_config_json_that_contradicts_the_file_is_used_with_a_warning(converted, tmp_path):
+def test_a_config_json_that_contradicts_the_file_is_used_only_if_it_is_passed(converted, tmp_path):
     path = rewritten(converted("qwen2").f32, tmp_path / "m.gguf")
     config = json.loads((converted("qwen2").hf / "config.json").read_text())
     write_json(tmp_path / "config.json", config)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*contradicts")
-        gpuload.from_pretrained(path, device="cpu")
+    gpuload.from_pretrained(path, device="cpu")
     write_json(tmp_path / "config.json", config | {"rms_norm_eps": 1e-3, "rope_parameters": {"rope_theta": 5e5}})
-    with pytest.warns(UserWarning, match=r"contradicts.*epsilon is 1e-06, not 0.001.*freq_base.*factor is 4.0, not 1"):
-        assert gpuload.from_pretrained(path, device="cpu").config.rms_norm_eps == 1e-3
+    differences = r"epsilon is 1e-06, not 0.001.*freq_base.*factor is 4.0, not 1"
+    with pytest.raises(gpuload.CheckpointError, match=f"contradicts.*{differences}.*config="):
+        gpuload.from_pretrained(path, device="cpu")
+    assert gpuload.from_pretrained(path, config=tmp_path, device="cpu").config.rms_norm_eps == 1e-3
 
 
 def test_a_field_that_is_a_list_by_layer_hides_no_contradiction(converted):
     config = transformers.AutoConfig.from_pretrained(converted("qwen3moe").hf, rope_parameters={"rope_theta": 5e5})
     vars(config)["num_experts_per_tok"] = [2, 2]
-    with pytest.warns(UserWarning, match=r"its rope\.freq_base is 10000.0, not 500000.0"):
-        warn_of_contradictions(gpuload.open(converted("qwen3moe").f32), config)
-
-
-@pytest.mark.parametrize(("architecture", "expected"), [("phi3", [4, 0]), ("gpt-oss", [4, 1])])
-def test_only_the_control_tokens_that_end_a_turn_stop_it(architecture, expected):
-    metadata = {
-        "general.architecture": architecture,
-        "tokenizer.ggml.eos_token_id": 4,
-        "tokenizer.ggml.tokens": ["<|end|>", "<|call|>", "<|im_end|>", "<|start|>", "</s>"],
-        "tokenizer.ggml.token_type": [3, 3, 1, 3, 3],
-    }
-    assert stop_tokens(metadata) == expected
+    with pytest.raises(gpuload.CheckpointError, match=r"its rope\.freq_base is 10000.0, not 500000.0"):
+        require_agreement(gpuload.open(converted("qwen3moe").f32), config)

@@ -9,6 +9,7 @@ import pytest
 import gpuload
 import vocabularies
 from files import write_gguf
+from gpuload.integrations.transformers.gguf_tokenizer import build
 from gpuload.integrations.transformers.pre_tokenizers import PRE_TOKENIZERS
 from vocabularies import BYTE, BYTES, CHAT, CONTROL, CORPUS, KINDS, NORMAL, SPACE, UNKNOWN, UNUSED, made
 
@@ -20,10 +21,12 @@ CUTS = json.loads(Path(__file__).with_name("llama_cpp_cuts.json").read_text(enco
 def from_metadata(tmp_path):
     """Keywords are keys below `tokenizer.ggml.`, and None removes one."""
 
-    def load(metadata, **keys):
+    def load(metadata, architecture="any", **keys):
         metadata = metadata | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
         present = {key: value for key, value in metadata.items() if value is not None}
-        return gpuload.load_tokenizer(write_gguf(tmp_path / "m.gguf", {}, "any", {"context_length": 512}, present))
+        return gpuload.load_tokenizer(
+            write_gguf(tmp_path / "m.gguf", {}, architecture, {"context_length": 512}, present)
+        )
 
     return load
 
@@ -123,6 +126,8 @@ def test_named_chat_templates(from_metadata, tmp_path):
     ("kind", "keys", "cause"),
     [
         ("byte-level", {"pre": "next\x1b-year"}, r"pre-tokenizer, 'next\\x1b-year'"),
+        ("byte-level", {"pre": None}, "names no pre-tokenizer"),
+        ("byte-level", {"pre": "default"}, "names no pre-tokenizer"),
         ("byte-level", {"model": "rwkv"}, "kind of tokenizer, 'rwkv'"),
         ("byte-level", {"model": "no_vocab"}, "holds no tokenizer"),
         ("byte-level", {"tokens": None}, "holds no tokenizer"),
@@ -142,10 +147,31 @@ def test_refusals(kind, keys, cause, from_metadata):
         from_metadata(made(kind)[1], **keys)
 
 
-def test_a_file_with_no_pre_tokenizer_warns(from_metadata):
-    with pytest.warns(UserWarning, match="names no pre-tokenizer"):
-        tokenizer = from_metadata(made("byte-level")[1], pre=None)
-    assert tokenizer.decode(tokenizer.encode(CORPUS[1])) == CORPUS[1]
+@pytest.mark.parametrize("pre", [None, "default"])
+def test_an_architecture_may_settle_the_pre_tokenizer(pre, from_metadata):
+    original, metadata = made("byte-level")
+    assert from_metadata(metadata, "gpt2", pre=pre)(TEXTS).input_ids == original(TEXTS).input_ids
+    as_gpt4o = from_metadata(metadata, pre="gpt-4o")(TEXTS).input_ids
+    assert from_metadata(metadata, "gptoss", pre=pre)(TEXTS).input_ids == as_gpt4o != original(TEXTS).input_ids
+
+
+def test_no_gemma_has_a_leading_space(from_metadata):
+    metadata = pieces([SPACE, "a", f"{SPACE}a"])
+    assert from_metadata(metadata, "gemma3").tokenize("a a") == ["a", f"{SPACE}a"]
+    assert from_metadata(metadata, "llama").tokenize("a a") == [f"{SPACE}a", f"{SPACE}a"]
+
+
+def test_ollamas_gemma4_is_cut_by_its_merges(from_metadata):
+    metadata = pieces(["ab", "bc", "a", "b", "c"], scores=[1.0, 2.0, 3.0, 4.0, 5.0])
+    assert from_metadata(metadata, "gemma4", pre="gemma4", merges=["a b", "b c"], bos_token_id=1).tokenize("abc") == [
+        "ab",
+        "c",
+    ]
+
+
+def test_without_scores_runs_of_spaces_are_merged_last(from_metadata):
+    metadata = pieces([SPACE * 2, f"{SPACE}a", SPACE * 3, SPACE, "a"])
+    assert from_metadata(metadata).tokenize("a    a") == [f"{SPACE}a", SPACE * 3, f"{SPACE}a"]
 
 
 @pytest.mark.skipif(not os.environ.get("GPULOAD_LLAMA_CPP"), reason="GPULOAD_LLAMA_CPP is not set")
@@ -157,3 +183,13 @@ def test_llama_cpps_own_vocabularies():
         texts = path.read_bytes().decode().removesuffix("\n__ggml_vocab_test__\n").split("\n__ggml_vocab_test__\n")
         expected = [list(map(int, line.split())) for line in path.with_suffix(".out").read_text().splitlines()]
         assert tokenizer(texts, add_special_tokens=False).input_ids == expected, path.name
+
+
+@pytest.mark.skipif(not os.environ.get("GPULOAD_LLAMA_CPP"), reason="GPULOAD_LLAMA_CPP is not set")
+@pytest.mark.parametrize(("name", "lost"), [("llama-spm", "scores"), ("llama-bpe", "pre"), ("qwen2", "pre")])
+def test_a_published_vocabulary_that_has_lost_a_key(name, lost):
+    path = Path(os.environ["GPULOAD_LLAMA_CPP"], "models", f"ggml-vocab-{name}.gguf")
+    metadata = dict(gpuload.open(path, names="stored").metadata)
+    del metadata[f"tokenizer.ggml.{lost}"]
+    texts = [*TEXTS, Path(__file__).read_text(encoding="utf-8")]
+    assert build(metadata, name)(texts).input_ids == gpuload.load_tokenizer(path)(texts).input_ids

@@ -1,7 +1,6 @@
 """What `from_pretrained` makes of the place that a model comes from."""
 
 import copy
-import json
 
 import peft
 import pytest
@@ -11,7 +10,7 @@ import transformers
 import gpuload
 from files import assert_same, randn, write_gguf, write_json, write_safetensors
 from llama_cpp import logits
-from tiny_models import SMALL, edit_weights, saved_model
+from tiny_models import SMALL, edit_config, edit_weights, saved_model
 
 
 def test_an_adapter_is_not_passed_over(tmp_path):
@@ -64,7 +63,7 @@ def test_kernels_are_used_only_when_asked_for(converted, monkeypatch):
 def test_float16_is_the_default_only_for_a_model_made_for_it(model_type, configured, expected, tmp_path):
     saved_model(tmp_path, model_type, **SMALL, num_key_value_heads=2)
     edit_weights(tmp_path, lambda tensors: {name: tensor.half() for name, tensor in tensors.items()})
-    write_json(tmp_path / "config.json", json.loads((tmp_path / "config.json").read_text()) | {"dtype": configured})
+    edit_config(tmp_path, dtype=configured)
     assert gpuload.from_pretrained(tmp_path).dtype == expected
 
 
@@ -80,7 +79,7 @@ def test_a_ggufs_f16_is_only_storage(converted, tmp_path):
 
 def test_a_field_that_breaks_the_constructor_is_the_checkpoints_fault(tmp_path):
     saved_model(tmp_path, "llama", **SMALL)
-    write_json(tmp_path / "config.json", json.loads((tmp_path / "config.json").read_text()) | {"hidden_act": "\x1b[0m"})
+    edit_config(tmp_path, hidden_act="\x1b[0m")
     with pytest.raises(gpuload.CheckpointError, match=r"cannot build LlamaForCausalLM .*x1b\[0m"):
         gpuload.from_pretrained(tmp_path)
 

@@ -1,4 +1,4 @@
-"""A setting in a GGUF is applied, harmless, refused or warned of. It never silently gives another model."""
+"""A setting in a GGUF is applied, harmless or refused. It never silently gives another model."""
 
 import copy
 import math
@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import gpuload
-from files import randn, write_gguf
-from llama_cpp import logits, rewritten
+from files import assert_same, randn, write_gguf
+from llama_cpp import FOLDERS, logits, rewritten
 
 
 @pytest.fixture
@@ -53,9 +53,11 @@ def test_settings_that_change_nothing_are_quiet(built, converted):
     assert torch.equal(logits(built("qwen3", settings)), logits(converted("qwen3").model))
 
 
-def test_an_unknown_setting_gets_a_warning(built):
-    with pytest.warns(UserWarning, match=r"does not know its qwen3\.novel\.gain"):
+def test_an_unknown_setting_needs_a_configuration(built, converted):
+    with pytest.raises(gpuload.CheckpointError, match=r"does not know what its qwen3\.novel\.gain .*config="):
         built("qwen3", {"novel.gain": 2.0})
+    model = built("qwen3", {"novel.gain": 2.0}, config=converted("qwen3").hf)
+    assert torch.equal(logits(model), logits(converted("qwen3").model))
 
 
 def test_rotated_weights_are_refused_even_with_a_configuration(built, converted):
@@ -94,6 +96,26 @@ def test_ollamas_gemma3(built):
     assert config.rms_norm_eps == 1e-6
     assert config.rope_parameters["sliding_attention"]["rope_theta"] == 2e4
     assert config.rope_parameters["full_attention"] == {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
+
+
+def test_ollamas_keys_for_settings_that_llama_cpp_has_too(built, converted):
+    blanks = {"rope.scaling.type": "", "rope.scaling.factor": 0.0, "rope.scaling.beta_fast": 0.0}
+    settings = blanks | {"attention.key_length": None, "head_dim": 32, "image_token_index": 10, "spatial_merge_size": 2}
+    assert torch.equal(logits(built("qwen3", settings)), logits(converted("qwen3").model))
+    for is_normalized in True, False:
+        assert built("qwen3moe", {"norm_top_k_prob": is_normalized}).config.norm_topk_prob is is_normalized
+
+
+def test_ollamas_qwen35(tmp_path):
+    original = FOLDERS["qwen35"] / "BF16.gguf"
+    tensors = {"mtp.fc.weight": randn(2, 2)}
+    for name, tensor in gpuload.load(original, "cpu", names="stored").items():
+        if name.endswith("ssm_dt.bias"):
+            tensors |= {name: None, name.removesuffix(".bias"): tensor}
+    path = rewritten(original, tmp_path / "m.gguf", tensors, {"ssm.v_head_reordered": True})
+    with pytest.warns(UserWarning, match=r"leaving out mtp\.fc"):
+        weights = gpuload.load(path, "cpu", torch.float32, names="hf")
+    assert_same(weights, gpuload.load(original, "cpu", torch.float32))
 
 
 def test_ollamas_gpt_oss(converted, tmp_path):

@@ -55,7 +55,11 @@ def test_scales_that_fit_no_matrix_are_refused(tmp_path):
         gpuload.open(write_gguf(tmp_path / "m.gguf", stored, "llama"))
 
 
-def test_an_unknown_architecture_warns_that_scales_are_not_applied(tmp_path):
+def test_scales_that_cannot_be_applied_are_an_error(tmp_path):
     stored = {"net.up.weight": weight("NVFP4", 4, 64)[0], "net.up.scale": randn(1)}
-    with pytest.warns(UserWarning, match=r"scales are not applied.*net\.up\.scale"):
-        assert list(gpuload.open(write_gguf(tmp_path / "m.gguf", stored, "novel"))) == list(stored)
+    path = write_gguf(tmp_path / "m.gguf", stored, "novel")
+    with pytest.raises(gpuload.CheckpointError, match=r"'net\.up\.scale': .* not applied.*names='stored'"):
+        gpuload.open(path)
+    assert list(gpuload.open(path, names="stored")) == list(stored)
+    parameters = {"norm.weight": randn(4), "norm.scale": randn(4)}
+    assert list(gpuload.open(write_gguf(tmp_path / "d.gguf", parameters, "novel"))) == list(parameters)

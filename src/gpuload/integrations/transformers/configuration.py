@@ -10,11 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from gpuload.checkpoint import Checkpoint, origin_of
-from gpuload.errors import fault
-from gpuload.integrations.transformers import gguf_config, gguf_models
+from gpuload.errors import CheckpointError, fault
+from gpuload.integrations.transformers import gguf_config, gguf_generation, gguf_models
 
 # Many GGUF repositories hold a config.json that names the model type and nothing else. A real one has one of these.
 _SIZE_KEYS = {"hidden_size", "n_embd", "d_model", "text_config"}
+# A file may choose among these. For any other, transformers may download a kernel from the Hub and run it.
+_BUILT_IN = {
+    "_attn_implementation_internal": ("eager", "sdpa", "flex_attention"),
+    "_experts_implementation_internal": ("eager", "batched_mm", "grouped_mm"),
+}
 
 
 def import_transformers() -> Any:
@@ -71,7 +76,7 @@ def _own_config(checkpoint: Checkpoint) -> Any:
 
     if beside is not None and _SIZE_KEYS.intersection(beside):
         config = _from_fields(beside, origin.blob)
-        gguf_config.warn_of_contradictions(checkpoint, config.get_text_config())
+        gguf_config.require_agreement(checkpoint, config.get_text_config())
         return config
     if gguf_models.has_tower(checkpoint):
         remedy = "pass config= (the original model's folder or Hub id)"
@@ -98,21 +103,47 @@ def _from_path(path: str, where: object, shown_as: str | None = None, **hub_opti
         remedy = "pass config=, or build the module yourself and use load_into"
         raise fault(where, f"transformers refuses its configuration ({cause}); {remedy}") from None
     config.name_or_path = ""
+    for part in nested_configs(config):
+        for field, built_in in _BUILT_IN.items():
+            if getattr(part, field, None) not in built_in:
+                setattr(part, field, None)
     return config
 
 
 def generation_config(checkpoint: Checkpoint | None, config: Any, given: Any, **hub_options: Any) -> Any:
     """The settings for generation: from beside the weights, else from the folder or Hub id `given`, else `config`."""
-    generation_class = import_transformers().GenerationConfig
-    saved = None if checkpoint is None else origin_of(checkpoint).sidecars.get("generation_config.json")
+    try:
+        return _generation_config(checkpoint, config, given, hub_options)
+    except (CheckpointError, OSError):
+        raise
+    except Exception as error:  # each field is checked in its own way
+        where = config.name_or_path if checkpoint is None else origin_of(checkpoint).blob
+        cause = f"transformers refuses its settings for generation ({' '.join(str(error).split())})"
+        raise fault(where, f"{cause}; correct them, or pass generation_config=") from None
+
+
+def _generation_config(checkpoint: Checkpoint | None, config: Any, given: Any, hub_options: Mapping[str, Any]) -> Any:
+    transformers = import_transformers()
+    origin = None if checkpoint is None else origin_of(checkpoint)
+    saved = None if origin is None else origin.sidecars.get("generation_config.json")
     if saved is not None:
-        return generation_class.from_dict(copy.deepcopy(saved))
+        return transformers.GenerationConfig.from_dict(copy.deepcopy(saved))
+
+    # Older models keep their beams and forced tokens in config.json, and a configuration object drops those.
+    fields = given if isinstance(given, Mapping) else None
     if isinstance(given, str | os.PathLike):
         with suppress(OSError):  # many models have none
-            return generation_class.from_pretrained(os.path.expanduser(given), **hub_options)
-    generation = generation_class.from_model_config(config)
-    if checkpoint is not None and origin_of(checkpoint).kind == "gguf":
-        _add_stop_tokens(generation, gguf_config.stop_tokens(checkpoint.metadata))
+            return transformers.GenerationConfig.from_pretrained(os.path.expanduser(given), **hub_options)
+        fields, _ = transformers.PreTrainedConfig.get_config_dict(os.path.expanduser(given), **hub_options)
+    elif fields is None and origin is not None:
+        beside = origin.sidecars.get("config.json")
+        is_in_force = origin.kind != "gguf" or (given is None and _SIZE_KEYS.intersection(beside or ()))
+        fields = beside if is_in_force else None
+    generation = transformers.GenerationConfig.from_model_config(copy.deepcopy(dict(fields)) if fields else config)
+
+    if origin is not None and origin.kind == "gguf":
+        _add_stop_tokens(generation, gguf_generation.stop_tokens(origin.metadata))
+        generation.suppress_tokens = gguf_generation.suppressed_tokens(origin.metadata) or generation.suppress_tokens
     return generation
 
 

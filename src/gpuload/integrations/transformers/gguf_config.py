@@ -1,18 +1,17 @@
-"""A transformers configuration, and the stop tokens, from a GGUF alone."""
+"""A transformers configuration from a GGUF alone."""
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from gpuload.checkpoint import Checkpoint, gguf_tensors, origin_of
-from gpuload.errors import CheckpointError, fault, listing, warn
+from gpuload.errors import CheckpointError, fault, listing
 from gpuload.layout.llama_cpp import keys
 from gpuload.layout.llama_cpp.fields import Fields, fields_of, value_of
 from gpuload.layout.llama_cpp.layers import UnknownConversionError
 from gpuload.layout.llama_cpp.model import Model
 from gpuload.layout.llama_cpp.names import family_of
-from gpuload.layout.llama_cpp.settings import as_list, as_written, gguf_settings
+from gpuload.layout.llama_cpp.settings import as_written, gguf_settings
 
 # What a getter raises if a setting is missing, or of the wrong kind.
 _BAD_METADATA = (LookupError, ValueError, TypeError, ArithmeticError)
@@ -31,22 +30,6 @@ _COMPARED_FIELDS = {
     "expert_weights_norm": "norm_topk_prob",
 }
 _FLOAT32_TOLERANCE = 1e-5
-
-# Chat models end a turn with one of these, and a GGUF's eos_token_id names only a single token.
-_STOP_TEXTS = (
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<|end|>",
-    "<|eom_id|>",
-    "<|eom|>",
-    "<|eot_id|>",
-    "<|eot|>",
-    "<|im_end|>",
-    "<end_of_turn>",
-    "<turn|>",
-)
-_GPT_OSS_STOP_TEXTS = ("<|return|>", "<|call|>")  # its <|end|> closes a message within a turn
-_CONTROL_TOKEN = 3  # in tokenizer.ggml.token_type
 
 
 def declared_fields(config_class: Any) -> set[str]:
@@ -93,7 +76,7 @@ def _config_fields(checkpoint: Checkpoint, config_classes: Any) -> Fields:
     unknown = keys.unknown_keys(model, family)
     if unknown:
         names = listing(f"{architecture}.{key}" for key in unknown)
-        warn(f"{file}: gpuload does not know its {names}, so the model may differ from the original")
+        raise ValueError(f"gpuload does not know what its {names} would change")
 
     # A few classes insist on a number for a token that the file does not name. They keep their default.
     for field in dataclasses.fields(config_class):
@@ -102,7 +85,7 @@ def _config_fields(checkpoint: Checkpoint, config_classes: Any) -> Fields:
     return fields | {"model_type": model_type}
 
 
-def warn_of_contradictions(checkpoint: Checkpoint, config: Any) -> None:
+def require_agreement(checkpoint: Checkpoint, config: Any) -> None:
     """Compare a GGUF's settings with the config.json beside it, which may be another model's.
 
     Args:
@@ -119,9 +102,9 @@ def warn_of_contradictions(checkpoint: Checkpoint, config: Any) -> None:
         if _contradicts(stored, configured):
             contradictions.append(f"{key} is {stored}, not {configured}")
     if contradictions:
-        cause = f"contradicts the config.json beside it: its {'; '.join(contradictions)}"
-        remedy = "config.json is used; move it away to use the file's own settings"
-        warn(f"{origin_of(checkpoint).blob} {cause}. {remedy}")
+        cause = f"it contradicts the config.json beside it, as its {' and its '.join(contradictions)}"
+        remedy = "move config.json away to use the file's own settings, or pass it as config= to use it all the same"
+        raise fault(origin_of(checkpoint).blob, f"{cause}; {remedy}")
 
 
 def _contradicts(stored: Any, configured: Any) -> bool:
@@ -150,21 +133,3 @@ def _as_settings(config: Any) -> dict[str, Any]:
         settings["rope.freq_base"] = rope["rope_theta"]
         settings["rope.scaling.factor"] = rope.get("factor") if has_stored_factor else 1
     return settings
-
-
-def stop_tokens(metadata: Mapping[str, Any]) -> list[int]:
-    """The ids at which generation ends: those that the GGUF names, and then the control tokens that end a turn."""
-    stops = []
-    for name in "eos", "eot", "eom":
-        token = metadata.get(f"tokenizer.ggml.{name}_token_id")
-        if type(token) is int:
-            stops.append(token)
-
-    is_gpt_oss = metadata.get("general.architecture") in ("gpt-oss", "gptoss")
-    stop_texts = _GPT_OSS_STOP_TEXTS if is_gpt_oss else _STOP_TEXTS
-    texts = as_list(metadata.get("tokenizer.ggml.tokens"))
-    token_types = as_list(metadata.get("tokenizer.ggml.token_type"))
-    for token, (text, token_type) in enumerate(zip(texts, token_types, strict=False)):
-        if token_type == _CONTROL_TOKEN and text in stop_texts:
-            stops.append(token)
-    return stops

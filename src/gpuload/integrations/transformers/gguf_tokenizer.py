@@ -75,9 +75,8 @@ def _adds_bos(vocabulary: Vocabulary) -> bool:
     if vocabulary.kind == "gemma4":  # it always needs one, and its first files said otherwise
         return True
     by_default = vocabulary.kind == "llama"
-    name = vocabulary.setting("pre", "")
-    if vocabulary.kind == "gpt2" and name in PRE_TOKENIZERS:
-        by_default = PRE_TOKENIZERS[name].adds_bos
+    if vocabulary.kind == "gpt2" and vocabulary.rule in PRE_TOKENIZERS:
+        by_default = PRE_TOKENIZERS[vocabulary.rule].adds_bos
     return bool(vocabulary.setting("add_bos_token", by_default))
 
 
@@ -94,8 +93,7 @@ def _settings(vocabulary: Vocabulary) -> dict[str, Any]:
     else:
         settings["model_input_names"] = ["input_ids", "attention_mask"]
 
-    architecture = vocabulary.metadata.get("general.architecture")
-    context_length = vocabulary.metadata.get(f"{architecture}.context_length")
+    context_length = vocabulary.metadata.get(f"{vocabulary.architecture}.context_length")
     if type(context_length) is int and context_length > 0:
         settings["model_max_length"] = context_length
 

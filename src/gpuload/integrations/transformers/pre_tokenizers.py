@@ -99,7 +99,6 @@ _SPARK = _either(_DEEPSEEK3_WORDS, r" ?[\p{P}\p{S}]+", r"[\r\n]", _SPACES)
 # Each key lists, with spaces between them, the names that share a rule.
 _BY_NAMES = {
     # After GPT-2
-    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, _NUMBER, "[0-9]{3}")),
     "gpt-2 phi-2 mpt olmo jais trillion granite-docling": PreTokenizer((_GPT2,)),
     "gigachat a.x-4.0 mellum modern-bert exaone4": PreTokenizer((_GPT2,)),
     "roberta-bpe jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code": PreTokenizer((_GPT2,)),

@@ -3,13 +3,13 @@
 Each builder gives a `tokenizers.Tokenizer` that can normalize, cut, encode and decode, but has no special tokens yet.
 """
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from gpuload.errors import warn
 from gpuload.integrations.transformers.pre_tokenizers import OF_CHARACTERS, PRE_TOKENIZERS, PreTokenizer
 from gpuload.integrations.transformers.vocabulary import BYTE, NORMAL, Vocabulary
 
@@ -23,7 +23,7 @@ _TRIE_HEADER_BYTES = 4
 
 def _byte_level_bpe(vocabulary: Vocabulary) -> Tokenizer:
     """GPT-2's: cut the text into words, and merge each word's bytes."""
-    if vocabulary.setting("pre", "") in OF_CHARACTERS:
+    if vocabulary.rule in OF_CHARACTERS:
         return _gemma4(vocabulary)
     rule = _pre_tokenizer(vocabulary)
     ids = vocabulary.ids_by_token()
@@ -37,11 +37,9 @@ def _byte_level_bpe(vocabulary: Vocabulary) -> Tokenizer:
 
 
 def _pre_tokenizer(vocabulary: Vocabulary) -> PreTokenizer:
-    name = vocabulary.setting("pre", "")
+    name = vocabulary.rule
     if not name:
-        cause = "it names no pre-tokenizer, so text is cut by llama.cpp's default, which may not be the model's way"
-        warn(f"{vocabulary.file}: {cause}; the original model's tokenizer is safer")
-        name = "default"
+        raise vocabulary.refusal("it names no pre-tokenizer, so the way in which its model cuts words is not known")
     if name not in PRE_TOKENIZERS:
         raise vocabulary.refusal(f"its pre-tokenizer, '{name}', is not one that gpuload knows")
     return PRE_TOKENIZERS[name]
@@ -54,7 +52,8 @@ def _gemma4(vocabulary: Vocabulary) -> Tokenizer:
 
 def _sentencepiece_bpe(vocabulary: Vocabulary) -> Tokenizer:
     ids = vocabulary.ids_by_token()
-    leading_space = vocabulary.setting("add_space_prefix", True)
+    is_gemma = vocabulary.architecture.startswith("gemma")  # none has a leading space, and Ollama does not say so
+    leading_space = vocabulary.setting("add_space_prefix", not is_gemma)
     return _character_bpe(vocabulary, ids, _merges_from_scores(vocabulary, ids), leading_space)
 
 
@@ -162,8 +161,8 @@ def _merges_from_scores(vocabulary: Vocabulary, ids: Mapping[str, int]) -> Merge
     scores = vocabulary.by_token("scores", float, int)
     normal_ids = [token_id for token_id, token_type in enumerate(vocabulary.types) if token_type == NORMAL]
     if not scores or len({scores[token_id] for token_id in normal_ids}) == 1:
-        # The converter had no scores. Tokens are then in the order in which they are merged.
-        scores = [-token_id for token_id in range(len(ids))]
+        # The converter had no scores. Tokens are in the order in which they are merged, but runs of spaces come last.
+        scores = [-token_id if token.strip(_SPACE) else -math.inf for token_id, token in enumerate(vocabulary.tokens)]
 
     ranked = []
     for token_id in normal_ids:

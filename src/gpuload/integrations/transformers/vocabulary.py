@@ -27,6 +27,19 @@ _DEFAULT_IDS = {
     "bert": {"pad": 0, "unk": 100, "cls": 101, "sep": 102, "mask": 103},
     "t5": {"pad": 0, "eos": 1, "unk": 2},
 }
+# Old files name no rule for cutting words, and Ollama's converter writes "default" for one that it does not know. Each
+# of these architectures was published with one rule.
+_RULES_BY_ARCHITECTURE = {
+    **dict.fromkeys(("gptoss", "gpt-oss", "llama4"), "gpt-4o"),
+    **dict.fromkeys(("qwen2moe", "qwen25vl", "qwen3", "qwen3moe", "qwen3next", "qwen3vl", "qwen3vlmoe"), "qwen2"),
+    **dict.fromkeys(("qwen35", "qwen35moe"), "qwen35"),
+    **dict.fromkeys(("gpt2", "phi2", "gptneox", "olmo"), "gpt-2"),
+    **{name: name for name in ("bloom", "command-r", "dbrx", "falcon")},
+    "mistral3": "tekken",
+    "starcoder2": "starcoder",
+}
+# Other architectures have several, and a vocabulary may show which by the id of a token.
+_RULES_BY_TOKEN = {("<|begin_of_text|>", 128000): "llama-bpe", ("<|im_start|>", 151644): "qwen2"}
 _NO_ID = -1
 _MOST_SHOWN = 80  # characters of a token, in a message
 _MARKUP = re.compile(r"<.+>|\[.+\]")
@@ -39,6 +52,7 @@ class Vocabulary:
 
     Attributes:
         kind: `tokenizer.ggml.model`, such as "gpt2".
+        rule: `tokenizer.ggml.pre`, which names the way in which text is cut into words. Empty if that is not known.
         tokens: The text of each token, by id.
         types: The type of each token, such as NORMAL, by id.
         special_ids: The ids of the special tokens, by role, such as "eos".
@@ -48,6 +62,7 @@ class Vocabulary:
     def __init__(self, metadata: Mapping[str, Any], file: object) -> None:
         self.metadata = metadata
         self.file = file
+        self.architecture = str(metadata.get("general.architecture"))
         self.kind: str = self.setting("model", "none")
         listed = self.array("tokens", str)
         if self.kind in ("none", "no_vocab") or not listed:
@@ -55,6 +70,9 @@ class Vocabulary:
         # An empty token needs some text, or the ids after it could not be kept.
         self.tokens: list[str] = [token or f"[EMPTY_{token_id}]" for token_id, token in enumerate(listed)]
         self.require_distinct()
+        self.rule = self._find_rule()
+        if self.kind == "llama" and self.rule == "gemma4" and self.array("merges", str):
+            self.kind = "gemma4"  # Ollama's, whose scores are only the ids
         self.types: list[int] = self.by_token("token_type", int) or [NORMAL] * len(self.tokens)
         self.special_ids = self._find_special_ids()
         self._mend_types()
@@ -106,6 +124,17 @@ class Vocabulary:
         if not all(isinstance(template, str) for template in templates.values()):
             raise self.refusal("its chat template is not text")
         return templates
+
+    def _find_rule(self) -> str:
+        named: str = self.setting("pre", "")
+        if named not in ("", "default"):
+            return named
+        if self.architecture in _RULES_BY_ARCHITECTURE:
+            return _RULES_BY_ARCHITECTURE[self.architecture]
+        for (token, token_id), rule in _RULES_BY_TOKEN.items():
+            if self.tokens[token_id : token_id + 1] == [token]:
+                return rule
+        return ""
 
     def _find_special_ids(self) -> dict[str, int]:
         defaults = _DEFAULT_IDS.get(self.kind, {})

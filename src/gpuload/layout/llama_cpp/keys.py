@@ -16,21 +16,24 @@ _REPEAT_A_SHAPE = """
     attention.value_length_mla attention.value_length_swa attention.recurrent_layers full_attention_interval
     expert_feed_forward_length expert_shared_feed_forward_length expert_shared_count leading_dense_block_count
     interleave_moe_layer_step ssm.inner_size altup.num_inputs ssm.v_head_reordered vocab_size_unpadded
+    max_position_embeddings
 """
-# These say what a runtime does with the model's output: pooling, classifying and sampling.
+# These bear on training, or say what a runtime does with the model's output: pooling, classifying and sampling.
 _AFTER_THE_MODEL = """
     pooling_type normalize_embeddings classifier.* dense_2_* dense_3_* classifier_free_guidance
-    decision.type decision.labels decision.max_head_tokens decision.temperature.*
+    decision.type decision.labels decision.max_head_tokens decision.temperature.* altup.lr_multiplier
 """
 # These change nothing for text.
 _IMAGES_AND_SOUND = """
     vision.* audio.* mm.* n_deepstack_layers image_token_id vision_start_token_id vision_end_token_id
     rope.dimension_sections rope.mrope_section mrope_sections rope.mrope_interleaved rope.section_order
+    mrope_interleaved image_token_index spatial_merge_size
 """
 # These are used if RoPE is scaled, and mean nothing otherwise.
 _DETAILS_OF_SCALING = """
     rope.scaling.finetuned rope.scaling.original_context_length rope.scaling.yarn_beta_fast rope.scaling.yarn_beta_slow
-    rope.scaling.yarn_truncate
+    rope.scaling.yarn_truncate rope.scaling.beta_fast rope.scaling.beta_slow rope.scaling.mscale
+    rope.scaling.mscale_all_dim
 """
 _HARMLESS = (_REPEAT_A_SHAPE + _AFTER_THE_MODEL + _IMAGES_AND_SOUND + _DETAILS_OF_SCALING).split()
 

@@ -15,8 +15,10 @@ from gpuload.layout.llama_cpp.settings import gguf_settings
 _ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 # Heads that llama.cpp applies after pooling. The model's own output does not pass through them.
 _POOLED_HEADS = ("cls.", "dense_2.", "dense_3.")
+_OLLAMAS_PREDICTION_LAYER = "mtp."  # transformers builds no such layer
 # Keys with this prefix mark weights that are right only if the activations are rotated as they were.
 _ROTATION_KEYS = "prism.hadamard."
+_ALWAYS_SCALED = ("NVFP4", "F8_E4M3")
 _MOST_LISTED = 3  # names in a warning
 
 
@@ -41,7 +43,7 @@ def hugging_face_form(tensors: Tensors, metadata: Mapping[str, Any], file: objec
         if required:
             cause = f"its Hugging Face form is not known: {error}"
             raise fault(file, f"{cause}; names='stored' gives the file's own") from None
-        _warn_of_stored_form(tensors, file, error)
+        _account_for_stored_form(tensors, file, error)
         return None
     if converted.left_out:
         left_out = listing(converted.left_out, _MOST_LISTED)
@@ -63,13 +65,15 @@ def family_of(metadata: Mapping[str, Any]) -> Family:
     return FAMILIES[architecture]
 
 
-def _warn_of_stored_form(tensors: Tensors, file: object, cause: UnknownConversionError) -> None:
-    # A diffusion model's GGUF already has its original names, and needs no warning.
-    if any(name == "token_embd.weight" or name.startswith("blk.") for name in tensors):
+def _account_for_stored_form(tensors: Tensors, file: object, cause: UnknownConversionError) -> None:
+    """A diffusion model's GGUF already has its original names, among which a `.scale` may be a parameter."""
+    has_llama_cpps_names = any(name == "token_embd.weight" or name.startswith("blk.") for name in tensors)
+    for name in scales.weight_scales(tensors):
+        if has_llama_cpps_names or tensors[scales.weight_of(name)].format in _ALWAYS_SCALED:
+            problem = f"it may be its weight's scale, and is not applied, as {cause}"
+            raise fault(file, f"{problem}; names='stored' gives both tensors, for you to multiply", name)
+    if has_llama_cpps_names:
         warn(f"{file}: keeping llama.cpp's names and layout, as {cause}; names='stored' pins them")
-    unapplied = scales.weight_scales(tensors)
-    if unapplied:
-        warn(f"{file}: scales are not applied; multiply each weight by its own: {listing(unapplied, _MOST_LISTED)}")
 
 
 def _convert_files(tensors: Tensors, metadata: Mapping[str, Any]) -> _Converted:
@@ -82,7 +86,9 @@ def _convert_files(tensors: Tensors, metadata: Mapping[str, Any]) -> _Converted:
     image_tensors: Tensors = {}
     for name, tensor in tensors.items():
         is_image = name.startswith(towers.IMAGE_PREFIXES)
-        if name.startswith(towers.AUDIO_PREFIXES + _POOLED_HEADS) or (is_image and tower is None):
+        if name.startswith((*towers.AUDIO_PREFIXES, *_POOLED_HEADS, _OLLAMAS_PREDICTION_LAYER)) or (
+            is_image and tower is None
+        ):
             converted.left_out.append(name)
         elif is_image:
             image_tensors[name] = tensor

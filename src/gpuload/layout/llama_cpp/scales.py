@@ -16,7 +16,7 @@ _ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
 
 def weight_scales(names: Collection[str]) -> list[str]:
     """Each "X.scale" among the names that has an "X.weight" beside it."""
-    return [name for name in names if name.endswith(".scale") and _weight_of(name) in names]
+    return [name for name in names if name.endswith(".scale") and weight_of(name) in names]
 
 
 def apply_scales(layer: Layer, parameters: Collection[str]) -> None:
@@ -26,11 +26,11 @@ def apply_scales(layer: Layer, parameters: Collection[str]) -> None:
             del layer[name]
     for name in weight_scales(layer):
         if name not in parameters:
-            weight_name = _weight_of(name)
+            weight_name = weight_of(name)
             layer[weight_name] = _scaled(layer[weight_name], layer.pop(name))
 
 
-def _weight_of(scale_name: str) -> str:
+def weight_of(scale_name: str) -> str:
     return scale_name.removesuffix(".scale") + ".weight"
 
 

@@ -11,11 +11,25 @@ from gpuload.lazy import LazyTensor
 _FLOAT32_DIGITS = 9  # enough to tell any two apart
 _FLOAT32_RANGE = 1e38
 _MOST_FLOATS = 1 << 16  # more than any model has experts or RoPE frequencies
+# Ollama's converter has its own keys for some of llama.cpp's.
+_OLLAMAS_KEYS = {
+    "attention.chunk_size": "attention.sliding_window",
+    "head_dim": "attention.key_length",
+    "norm_top_k_prob": "expert_weights_norm",
+    "rope.freq_base_local": "rope.freq_base_swa",
+    "rope.scaling.extrapolation_factor": "rope.scaling.yarn_ext_factor",
+}
+# It also writes these where the original's configuration has no value.
+_OLLAMAS_BLANKS = {"rope.scaling.type": ("", "default"), "rope.scaling.original_context_length": (0,)}
 
 
 def gguf_settings(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """The architecture's metadata, without its prefix: "llama.block_count" becomes "block_count"."""
-    return settings_under(f"{metadata.get('general.architecture')}.", metadata)
+    settings = settings_under(f"{metadata.get('general.architecture')}.", metadata)
+    for theirs, ours in _OLLAMAS_KEYS.items():
+        if theirs in settings:
+            settings.setdefault(ours, settings.pop(theirs))
+    return {key: value for key, value in settings.items() if value not in _OLLAMAS_BLANKS.get(key, ())}
 
 
 def settings_under(prefix: str, metadata: Mapping[str, Any]) -> dict[str, Any]:

@@ -31,6 +31,8 @@ def _gpt_oss_rope(model: Model) -> rope.Rope:
     parameters = rope.whole_heads(model, scaling=likely_scaling)
     if parameters["rope_type"] == "yarn":
         parameters.setdefault("truncate", False)
+        if "original_max_position_embeddings" not in parameters:
+            parameters["original_max_position_embeddings"] = round(model["context_length"] / parameters["factor"])
     return parameters
 
 
@@ -71,6 +73,11 @@ _OLLAMAS_GPT_OSS = replace(
 _MAVERICK_EXPERTS = 128  # the one published model with no Q and K norms
 _LLAMA4_PERIOD = 4  # the last layer of each does not rotate
 _llama4_chunk = getters.optional("attention.sliding_window", 8192)
+
+
+def _llama4_has_qk_norm(model: Model) -> Any:
+    """Only Ollama records it."""
+    return model.get("use_qk_norm", model.get("expert_count") != _MAVERICK_EXPERTS)
 
 
 def _llama4_layer_types(model: Model) -> Any:
@@ -135,7 +142,7 @@ FAMILIES = {
             "attention_chunk_size": _llama4_chunk,
             "layer_types": _llama4_layer_types,
             "no_rope_layers": _llama4_rotating_layers,
-            "use_qk_norm": lambda model: model.get("expert_count") != _MAVERICK_EXPERTS,
+            "use_qk_norm": _llama4_has_qk_norm,
         },
         steps=undo.TRANSPOSED_EXPERTS,
         layer_names={

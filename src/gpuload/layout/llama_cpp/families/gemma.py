@@ -171,6 +171,7 @@ FAMILIES = {
             "activation_sparsity_pattern": _activation_sparsities,
             "num_kv_shared_layers": lambda model: int(model["attention.shared_kv_layers"]),  # once written as a float
             "altup_active_idx": setting("altup.active_idx"),
+            "altup_correct_scale": setting("altup.correct_scale", True),  # only Ollama records it
             "altup_num_inputs": _altup_inputs,
             "laurel_rank": getters.rows("laurel_l.weight"),
             **_LAYER_INPUT_FIELDS,

@@ -54,6 +54,8 @@ def _split_delta_rule(layer: Layer) -> None:
         beta, alpha = lazy.split(layer.pop("ssm_beta_alpha.weight"), 0, [value_heads, value_heads])
         layer.add("ssm_beta.weight", beta)
         layer.add("ssm_alpha.weight", alpha)
+    if "ssm_dt" in layer:  # Ollama's name
+        layer.add("ssm_dt.bias", layer.pop("ssm_dt"))
     if "ssm_a" in layer:  # in the other layers, `attn_qkv` is full attention's, and is to be split
         undo.rename(layer, "attn_qkv", "ssm_qkv")
 
