@@ -5,6 +5,7 @@ import email.utils
 import hashlib
 import json
 import os
+import select
 import threading
 import time
 from datetime import timedelta
@@ -38,7 +39,9 @@ class Request(NamedTuple):
 
 
 class Server(ThreadingHTTPServer):
-    """`fault(request)` may return a status to answer with, a URL to redirect to, "cut", "stall" or "ignore range"."""
+    """`fault(request)` may return a status to answer with, alone or with headers, a URL to redirect to, "cut",
+    "stall", "drip" or "ignore range".
+    """
 
     request_queue_size = 256
 
@@ -63,6 +66,7 @@ class Server(ThreadingHTTPServer):
         self.requests = []
         self.body_sizes = []
         self.stopping = threading.Event()
+        self.hung_up = threading.Event()  # a client has dropped a request that stalled or dripped
 
     @property
     def bytes_served(self):
@@ -184,7 +188,9 @@ class _Handler(BaseHTTPRequestHandler):
 
         fault = self.server.fault(request)
         if fault == "stall":
-            self.server.stopping.wait()
+            self.linger(b"")
+        elif isinstance(fault, tuple):
+            self.reply(fault[0], headers=fault[1])
         elif isinstance(fault, int):  # like S3, it quotes the request
             self.reply(fault, f"<Error><Message>{self.path} {headers}</Message></Error>".encode())
         elif fault and "://" in fault:
@@ -197,6 +203,14 @@ class _Handler(BaseHTTPRequestHandler):
             self.listing(request.query)
 
     do_HEAD = do_GET
+
+    def linger(self, drop):
+        """Send a drop now and then, until the client hangs up."""
+        self.close_connection = True
+        while not self.server.stopping.is_set():
+            if select.select([self.connection], [], [], 0.02)[0]:
+                return self.server.hung_up.set()
+            self.wfile.write(drop)
 
     def begin(self, status, length, headers):
         self.send_response(status)
@@ -262,6 +276,8 @@ class _Handler(BaseHTTPRequestHandler):
                 return self.reply(416)
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
         self.begin(status, stop - start, headers)
+        if fault == "drip":
+            return self.linger(b"\0")
         if fault == "cut":
             stop = (start + stop) // 2
             self.close_connection = True

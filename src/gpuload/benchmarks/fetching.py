@@ -13,7 +13,8 @@ from gpuload.readers.locate import matching
 from gpuload.readers.sidecars import SIDECARS
 from gpuload.storage.remote import Prefix
 from gpuload.storage.service import Chunks
-from gpuload.storage.store import Blob, concurrently
+from gpuload.storage.store import Blob
+from gpuload.storage.waiting import concurrently
 from gpuload.transfer import settings
 from gpuload.weights import load
 

@@ -1,7 +1,8 @@
 """Layout reads a few bytes of some tensors, one after another. From a remote store, they are fetched together first."""
 
 from gpuload.readers.source import Contents
-from gpuload.storage.store import PAGE, concurrently
+from gpuload.storage.store import PAGE
+from gpuload.storage.waiting import concurrently
 
 # For each kind of file, how the names of those tensors end.
 _READ_BY_LAYOUT = {

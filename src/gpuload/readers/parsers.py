@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from gpuload.errors import fault, listing
 from gpuload.readers import filenames, gguf, safetensors, sniff
 from gpuload.readers.header import Header
-from gpuload.storage.store import Blob, Store, concurrently
+from gpuload.storage.store import Blob, Store
+from gpuload.storage.waiting import concurrently
 
 MOST_MISSING_LISTED = 1000
 

@@ -15,7 +15,8 @@ from gpuload.readers.locate import Location, PathLike, locate, locate_files
 from gpuload.readers.parsers import all_present, read_headers
 from gpuload.readers.sidecars import Sidecars
 from gpuload.storage.access import DEFAULT_ACCESS, Access
-from gpuload.storage.store import Blob, Store, concurrently
+from gpuload.storage.store import Blob, Store
+from gpuload.storage.waiting import concurrently
 
 
 class Origin(NamedTuple):

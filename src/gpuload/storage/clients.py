@@ -4,16 +4,10 @@ import importlib.util
 import os
 import re
 from collections.abc import Mapping
-from datetime import timedelta
 from typing import Any
 
 # obstore's own default is 30 s for a whole body, which a slow link shared by 32 requests would miss.
 _TIMEOUTS = {"read_timeout": "30s", "timeout": "30m"}
-_RETRIES = {
-    "max_retries": 10,
-    "retry_timeout": timedelta(minutes=1),
-    "backoff": {"init_backoff": timedelta(milliseconds=100), "max_backoff": timedelta(seconds=15), "base": 2},
-}
 
 # obstore's S3 settings, in lower case and without "aws_".
 _CREDENTIAL_SETTINGS = {"access_key_id", "skip_signature", "web_identity_token_file", "credential_provider"}
@@ -63,7 +57,7 @@ def _with_defaults(url: str, storage_options: Mapping[str, Any]) -> dict[str, An
     options = dict(storage_options)
     allow_http = not url.startswith("https://")  # a bucket's endpoint is plain HTTP only if the user sets one that is
     options["client_options"] = {"allow_http": allow_http} | _TIMEOUTS | dict(options.get("client_options") or {})
-    options["retry_config"] = _RETRIES | dict(options.get("retry_config") or {})
+    options["retry_config"] = {"max_retries": 0}  # ours can be counted and cancelled
     return options
 
 

@@ -20,8 +20,13 @@ class RangeIgnoredError(OSError):
     """The server answered with other bytes than those asked for."""
 
 
-class CutShortError(ConnectionError):
-    """A body ended early."""
+class TransientError(Exception):
+    """A failure that may pass. `error` is what the user gets if it does not."""
+
+    def __init__(self, error: OSError, retry_after: float = 0, is_unreachable: bool = False) -> None:
+        self.error = error
+        self.retry_after = retry_after  # the seconds that the server asked for
+        self.is_unreachable = is_unreachable  # a wrong address would fail in the same way
 
 
 def failure(kind: type[OSError], subject: object, cause: str) -> OSError:
@@ -53,14 +58,28 @@ _CONNECTION_FAILURE = re.compile(r"ConnectionRefused|ConnectionReset|dns error|I
 _OTHER_FAILURES: dict[str, tuple[type[OSError], str]] = {
     "RangeNotSupported|NotPartial|UnexpectedRange|ContentRange": (RangeIgnoredError, IGNORES_RANGE),
     "kind: Timeout": (TimeoutError, "the request timed out; try again, or raise client_options' read_timeout"),
-    "kind: Body": (CutShortError, "the connection keeps breaking before the data ends; try again later"),
+    "kind: Body": (ConnectionError, "the connection keeps breaking before the data ends; try again later"),
     "BareRedirect": (OSError, "the bucket is in another region; set AWS_REGION, or region in storage_options"),
     "Could not parse path": (FileNotFoundError, "this is not a valid name for an object"),
 }
 
 
-def from_obstore(subject: str, error: Exception) -> OSError:
+def is_transient(status: int) -> bool:
+    return status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS) or status >= 500
+
+
+def from_obstore(subject: str, error: BaseException) -> OSError | TransientError:
     """For whatever a request through obstore raised."""
+    text = str(error)
+    reported = _reported(subject, error)
+    if status := _STATUS.search(text):
+        return TransientError(reported) if is_transient(int(status.group(1))) else reported
+    if isinstance(reported, ConnectionError | TimeoutError) or _INSTANCE_METADATA.search(text):
+        return TransientError(reported, is_unreachable=not re.search("kind: Body|Reset|Incomplete", text))
+    return reported
+
+
+def _reported(subject: str, error: BaseException) -> OSError:
     text = str(error)
     if _INSTANCE_METADATA.search(text):  # the last place where a client looks for credentials
         remedy = "set the cloud's environment variables or storage_options, or skip_signature for a public bucket"

@@ -21,7 +21,7 @@ from gpuload.errors import printable
 from gpuload.storage.access import Access
 from gpuload.storage.failures import causes, failure, from_status
 from gpuload.storage.local import Folder
-from gpuload.storage.store import concurrently
+from gpuload.storage.waiting import concurrently
 
 _DOWNLOADS_AT_ONCE = 8
 

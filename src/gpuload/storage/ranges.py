@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuload.storage.service import Chunks
 from gpuload.storage.store import Blob
+from gpuload.storage.waiting import Waiter
 
 if TYPE_CHECKING:
     from gpuload.storage.remote import Prefix
@@ -17,19 +18,23 @@ class RangeReader:
     """A `Reader` that makes one request for each read."""
 
     direct = False
-    retries = 0
 
     def __init__(self, store: Prefix, blob: Blob) -> None:
         self.store = store
         self.blob = blob
+        self.waiter = Waiter()
+
+    @property
+    def retries(self) -> int:
+        return self.waiter.retries
 
     def read(self, offset: int, buffers: list[memoryview], tensor: str) -> None:
         stop = min(offset + sum(map(len, buffers)), self.blob.size)
         if offset < stop:
-            self.store.fetch(self.blob, offset, stop, lambda chunks: _scatter(chunks, buffers), tensor)
+            self.store.fetch(self.blob, offset, stop, lambda chunks: _scatter(chunks, buffers), tensor, self.waiter)
 
     def cancel(self) -> None:
-        pass
+        self.waiter.cancel()
 
     def close(self) -> None:
         """Connections belong to the service, which keeps them for the next load."""

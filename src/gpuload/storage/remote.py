@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from gpuload.errors import fault
-from gpuload.storage.failures import IGNORES_RANGE, ChangedError, CutShortError, RangeIgnoredError, failure
+from gpuload.storage.failures import IGNORES_RANGE, ChangedError, RangeIgnoredError, TransientError, failure
 from gpuload.storage.service import Chunks, Service, Span, Version
-from gpuload.storage.store import PAGE, Blob, CannotListError, Reader, Result, Tuning, concurrently, visible_from
+from gpuload.storage.store import PAGE, Blob, CannotListError, Reader, Tuning, visible_from
+from gpuload.storage.waiting import Result, Waiter, concurrently
 
 _FIRST_REQUEST_BYTES = 64 << 10  # enough for most safetensors headers
-_ATTEMPTS = 3  # at a range whose body is cut. Within each, obstore resumes the body if there is an ETag.
 
 
 @dataclass(frozen=True)
@@ -110,17 +109,18 @@ class Prefix:
             raise failure(FileNotFoundError, self.location(name), "there is no such object")
         pin = self.service.pins.get(key)
         if pin is None:
-            pin = _retry_if_cut(lambda: self._first_request(key))
+            waiter = Waiter()
+            pin = self.service.retry(lambda: self._first_request(key, waiter), waiter)
             pin = self.service.pins.setdefault(key, pin)  # if another thread was quicker, its version counts
         return Blob(self.location(name), pin.version.size, pin, self, name)
 
-    def _first_request(self, key: str) -> Pin:
+    def _first_request(self, key: str, waiter: Waiter) -> Pin:
         """A GET rather than a HEAD: it saves a request, and a presigned URL allows nothing else."""
         location = self.service.location(key)
         try:
-            response = self.service.get(key, Span(0, _FIRST_REQUEST_BYTES))
+            response = self.service.get(key, Span(0, _FIRST_REQUEST_BYTES), waiter)
         except (ChangedError, RangeIgnoredError):  # an empty object has no range, and a small one may come whole
-            response = self.service.get(key, None)
+            response = self.service.get(key, None, waiter)
         version = response.version
         head_bytes = min(version.size, _FIRST_REQUEST_BYTES)
         if response.span != Span(0, head_bytes):
@@ -135,23 +135,32 @@ class Prefix:
 
     # Reading them
 
-    def fetch(self, blob: Blob, start: int, stop: int, take: Callable[[Chunks], Result], tensor: str | None) -> Result:
+    def fetch(
+        self,
+        blob: Blob,
+        start: int,
+        stop: int,
+        take: Callable[[Chunks], Result],
+        tensor: str | None,
+        waiter: Waiter | None = None,
+    ) -> Result:
         """Give `take` the range's bytes. After a cut it is called again, from the range's start."""
+        waiter = waiter or Waiter()
         try:
-            return _retry_if_cut(lambda: take(self._pinned_range(blob, Span(start, stop))))
+            return self.service.retry(lambda: take(self._pinned_range(blob, Span(start, stop), waiter)), waiter)
         except ChangedError:
             cause = "the object changed after its header was read; open it again once it is complete"
             raise fault(blob, cause, tensor) from None
 
-    def _pinned_range(self, blob: Blob, span: Span) -> Chunks:
+    def _pinned_range(self, blob: Blob, span: Span, waiter: Waiter) -> Chunks:
         """Exactly these bytes, of the version that the blob was opened at."""
         key = self._key(blob.name)
         pinned = _pin_of(blob).version
         if self.service.is_immutable:
-            response = self.service.get(key, span)
+            response = self.service.get(key, span, waiter)
             has_changed = response.version.size != pinned.size
         else:
-            response = self.service.get(key, span, if_match=pinned.etag)
+            response = self.service.get(key, span, waiter, if_match=pinned.etag)
             has_changed = response.version != pinned  # not every server heeds If-Match
         if has_changed:
             raise ChangedError(blob.location)
@@ -217,11 +226,4 @@ def _counted(location: str, chunks: Chunks, nbytes: int) -> Chunks:
         yield chunk
     if remaining:
         cause = "the server keeps sending less than the range asked for; try again later"
-        raise failure(CutShortError, location, cause)
-
-
-def _retry_if_cut(request: Callable[[], Result]) -> Result:
-    for _ in range(_ATTEMPTS - 1):
-        with suppress(CutShortError):
-            return request()
-    return request()
+        raise TransientError(failure(ConnectionError, location, cause))

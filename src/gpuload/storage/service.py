@@ -5,19 +5,20 @@ A *key* is the full name of an object within a service.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gpuload.storage import clients, failures
-from gpuload.storage.store import Result
+from gpuload.storage import clients, failures, retrying
+from gpuload.storage.waiting import Result, Waiter
 
 if TYPE_CHECKING:
     from gpuload.storage.remote import Pin
 
 Chunks = Iterator[Any]  # a response's body, as buffers
 
-_CHUNK_BYTES = 256 << 10  # small enough to stay in the CPU's cache until it has been copied out
+_CHUNK_BYTES = 1 << 20  # each costs some Python, and larger ones leave the CPU's cache before they are copied out
 
 
 class Span(NamedTuple):
@@ -64,6 +65,8 @@ class Service:
     listings: dict[str, Listing] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
+        self.policy = retrying.read_policy(self.options.get("retry_config"))
+        self.was_reached = False
         self._client: Any = None
         self.client()  # before threads race to make it
 
@@ -90,40 +93,56 @@ class Service:
             self._client = clients.connect(self.label, self.url, self.options)
         return self._client
 
-    def get(self, key: str, span: Span | None, if_match: str | None = None) -> Response:
+    def retry(self, request: Callable[[], Result], waiter: Waiter) -> Result:
+        return retrying.retry(request, self.policy, waiter, lambda: self.was_reached)
+
+    def get(self, key: str, span: Span | None, waiter: Waiter, if_match: str | None = None) -> Response:
         """Request a range, or with no span the whole object. The body is read as its chunks are asked for."""
-        options: dict[str, Any] = {}
+        options: Any = {}
         if span is not None:
             options["range"] = tuple(span)
         if if_match and not if_match.startswith("W/"):  # a weak ETag never satisfies If-Match
             options["if_match"] = if_match
         client = self.client()
-        result = self._request(key, lambda: client.get(key, options=options))
+        import obstore
+
+        result = self._request(key, lambda: obstore.get_async(client, key, options=options), waiter)
 
         etag = result.meta["e_tag"]
         modified = 0 if etag else result.meta["last_modified"].timestamp()
         version = Version(result.meta["size"], etag, modified)
-        return Response(version, Span(*result.range), self._chunks(key, result))
+        return Response(version, Span(*result.range), self._chunks(key, result, waiter))
 
-    def _chunks(self, key: str, result: Any) -> Chunks:
-        stream = iter(result.stream(_CHUNK_BYTES))
-        while (chunk := self._request(key, lambda: next(stream, None))) is not None:
+    def _chunks(self, key: str, result: Any, waiter: Waiter) -> Chunks:
+        stream = result.stream(_CHUNK_BYTES)
+        start, stop = result.range
+        while start < stop and (chunk := self._request(key, stream.__anext__, waiter)) is not None:
+            start += len(chunk)
             yield chunk
 
     def listing(self, folder: str) -> Listing:
         """One level of a bucket. It is requested only once."""
         if folder not in self.listings:
             client = self.client()
-            result = self._request(folder, lambda: client.list_with_delimiter(folder or None))
+            import obstore
+
+            waiter = Waiter()
+            start = functools.partial(obstore.list_with_delimiter_async, client, folder or None)
+            result = self.retry(lambda: self._request(folder, start, waiter), waiter)
             files = {entry["path"] for entry in result["objects"]}
             files.discard(folder)  # some tools mark a folder with an empty object of its name
             self.listings[folder] = Listing(frozenset(files), tuple(result["common_prefixes"]))
         return self.listings[folder]
 
-    def _request(self, key: str, call: Callable[[], Result]) -> Result:
+    def _request(self, key: str, start: Callable[[], Any], waiter: Waiter) -> Any:
         """Call obstore, and raise our own errors in place of its, which quote signed URLs."""
-        try:
-            return call()
-        except Exception as error:
-            failure = failures.from_obstore(self.location(key), error)
-        raise failure  # out here, so that it does not carry obstore's error as its context
+        from gpuload.storage import native  # asyncio is slow to import
+
+        future = native.finish(start, waiter)
+        error = future.exception()
+        if isinstance(error, StopAsyncIteration):
+            return None
+        if error:
+            raise failures.from_obstore(self.location(key), error)
+        self.was_reached = True
+        return future.result()

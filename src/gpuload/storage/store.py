@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
 
 PAGE = 4096  # direct reads are aligned to this, in the blob and in memory
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class CannotListError(OSError):
@@ -69,7 +65,10 @@ class Reader(Protocol):
     """An open blob, for one thread. `tensor` is the name that an error is to carry."""
 
     direct: bool  # whether it reads around the page cache
-    retries: int  # how many of its requests failed, and were made again
+
+    @property
+    def retries(self) -> int:
+        """How many of its requests failed, and were made again."""
 
     def read(self, offset: int, buffers: list[memoryview], tensor: str) -> None:
         """Fill the buffers in turn from one range, which may reach past the end of the blob."""
@@ -133,11 +132,3 @@ def visible_from(folder: str, names: Iterable[str]) -> list[str]:
         if depth == 0 or (depth == 1 and not name.startswith(".")):
             visible.append(name)
     return visible
-
-
-def concurrently(function: Callable[[Item], Result], items: Sequence[Item], at_once: int) -> list[Result]:
-    """Each item's result, in order. The first error in that order is raised, and cancels the items not yet begun."""
-    if at_once == 1 or len(items) <= 1:
-        return [function(item) for item in items]
-    with ThreadPoolExecutor(at_once, thread_name_prefix="gpuload") as pool:
-        return list(pool.map(function, items))
