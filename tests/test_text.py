@@ -61,7 +61,7 @@ MISTAKES = {
 def test_errors(mistake, path):
     with pytest.raises((ValueError, KeyError)) as caught:
         MISTAKES[mistake](gpuload.open(path))
-    assert_harmless(caught.value.args[0])
+    assert_harmless(str(caught.value))
 
 
 def test_prefixes_that_fit_equally_well(tmp_path):

@@ -61,6 +61,7 @@ class _Opening(NamedTuple):
     options: Options
     has_stored_names: bool  # as asked, or because "auto" knew no better ones
     stored: Tensors  # a GGUF's tensors under its own names
+    is_whole: bool = True  # nothing has been selected, renamed or cut since
 
 
 class _KnowsItsCheckpoint:
@@ -194,6 +195,16 @@ def settings_of(checkpoint: Checkpoint) -> Mapping[str, Any]:
     return origin.sidecars.settings()
 
 
+def has_stored_names(checkpoint: Checkpoint) -> bool:
+    """Whether its tensors are as its files have them, with no experts stacked and no quantized weight joined."""
+    return checkpoint._opening.has_stored_names
+
+
+def is_whole(checkpoint: Checkpoint) -> bool:
+    """Whether it is still the model that the configuration beside its files describes."""
+    return checkpoint._opening.is_whole and checkpoint._opening.options.names != "llama"
+
+
 def gguf_tensors(checkpoint: Checkpoint) -> Tensors:
     """A GGUF's tensors as its files have them, whatever was selected or renamed since."""
     return checkpoint._opening.stored
@@ -201,7 +212,7 @@ def gguf_tensors(checkpoint: Checkpoint) -> Tensors:
 
 def with_tensors(checkpoint: Checkpoint, tensors: Tensors) -> Checkpoint:
     """Other tensors, from the same files."""
-    return Checkpoint(tensors, checkpoint._opening)
+    return Checkpoint(tensors, checkpoint._opening._replace(is_whole=False))
 
 
 def with_experts(checkpoint: Checkpoint, layout: str) -> Checkpoint:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import difflib
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +15,7 @@ from gpuload.checkpoint import Checkpoint
 from gpuload.quant.tensor import QuantTensor
 from gpuload.readers.locate import PathLike
 from gpuload.runtime.devices import DTYPES
-from gpuload.saving import write_weights
+from gpuload.saving import maps
 from gpuload.transfer.report import Report
 
 Named = tuple[str, torch.Tensor]
@@ -27,6 +27,22 @@ def _format_name(tensor: torch.Tensor) -> str:
     if isinstance(tensor, QuantTensor):
         return tensor.format
     return _FORMAT_NAMES.get(tensor.dtype, str(tensor.dtype))
+
+
+class _NoTensorError(KeyError):
+    """Near names are sought only if the error is shown. That is slow, and a loop may try for many optional keys."""
+
+    def __init__(self, name: object, names: Sequence[object] = ()) -> None:
+        super().__init__(name)
+        self._names = names
+
+    def __str__(self) -> str:
+        (name,) = self.args
+        message = f"no tensor {name!r}"
+        near = difflib.get_close_matches(str(name), list(map(str, self._names)), n=3)
+        if near:
+            message += f"; did you mean {' or '.join(map(repr, near))}?"
+        return message
 
 
 class WeightMap(dict[str, torch.Tensor]):
@@ -48,7 +64,7 @@ class WeightMap(dict[str, torch.Tensor]):
     @property
     def nbytes(self) -> int:
         """The memory that the tensors take, packed ones as packed."""
-        return sum(tensor.nbytes for tensor in self.values())
+        return sum(tensor.nbytes for tensor in self.values() if isinstance(tensor, torch.Tensor))
 
     def dense(self) -> WeightMap:
         """The entries that are not packed."""
@@ -75,18 +91,13 @@ class WeightMap(dict[str, torch.Tensor]):
         return WeightMap(below, self.metadata)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write the tensors as safetensors, under their names here. Packed weights are written decoded.
+        """Write a safetensors checkpoint that works: experts apart, packed weights decoded, and config.json true.
 
         Args:
             path: A `.safetensors` file, or a folder for shards.
             overwrite: Replace a checkpoint that is there. Otherwise that raises `FileExistsError`.
         """
-        sizes = {name: tensor.numel() * tensor.itemsize for name, tensor in self.items()}
-
-        def fetch(names: list[str]) -> dict[str, torch.Tensor]:
-            return {name: self[name] for name in names}
-
-        write_weights(path, sizes, fetch, overwrite=overwrite)
+        maps.save(self, self.metadata, source_of(self), path, overwrite)
 
     def copy(self) -> WeightMap:
         """Another map of the same tensors."""
@@ -102,17 +113,16 @@ class WeightMap(dict[str, torch.Tensor]):
         return OrderedDict, (), None, None, iter(self.items())
 
     def __missing__(self, name: str) -> NoReturn:
-        message = f"no tensor {name!r}"
-        near = difflib.get_close_matches(str(name), self, n=3)
-        if near:
-            message += f"; did you mean {' or '.join(map(repr, near))}?"
-        raise KeyError(message)
+        raise _NoTensorError(name, list(self))
 
     def _rows(self) -> list[manifest.Row]:
         rows = []
         for name, tensor in self.items():
-            format_and_device = f"{_format_name(tensor)} {tensor.device}"
-            rows.append(manifest.Row(name, 1, format_and_device, tuple(tensor.shape), tensor.nbytes))
+            if isinstance(tensor, torch.Tensor):
+                format_and_device = f"{_format_name(tensor)} {tensor.device}"
+                rows.append(manifest.Row(str(name), 1, format_and_device, tuple(tensor.shape), tensor.nbytes))
+            else:
+                rows.append(manifest.Row(str(name), 1, type(tensor).__name__, (), 0))
         return rows
 
     def __repr__(self) -> str:

@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 import gpuload
 from files import assert_same
 from gpuload.cli.main import main
-from gpuload.saving import write_weights
+from gpuload.saving import writing
 
 STEPS = ("mkdir", "link", "symlink", "rename", "replace", "unlink", "rmdir")  # all that changes a name in a folder
 COMPANIONS = ("generation_config.json", "*_Pooling/*")
@@ -40,9 +40,8 @@ class Version:
             before_shard()
             return {name: self.tensors[name] for name in names}
 
-        sizes = dict.fromkeys(self.tensors, 16)
-        options = {"shard_bytes": self.shard_bytes, "extras": self.files, "companions": COMPANIONS}
-        write_weights(folder, sizes, fetch, overwrite=overwrite, **options)
+        shards = writing.shards(folder, "model", dict.fromkeys(self.tensors, 16), self.shard_bytes)
+        writing.write_weights(folder, shards, fetch, overwrite, extras=self.files, companions=COMPANIONS)
 
     def is_in(self, folder):
         """By gpuload's reading, and by one that follows transformers' rules with the standard library alone."""

@@ -9,7 +9,7 @@ from gpuload.cli import options
 from gpuload.errors import printable
 from gpuload.integrations.transformers.convert import convert
 from gpuload.manifest import size_text
-from gpuload.saving import SHARD_BYTES
+from gpuload.saving.writing import SHARD_BYTES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

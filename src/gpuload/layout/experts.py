@@ -35,6 +35,7 @@ _STACKED = re.compile(
 _LLAMA_NAMES = _Projections(gate="gate_proj", up="up_proj", down="down_proj")
 _MIXTRAL_NAMES = _Projections(gate="w1", up="w3", down="w2")
 _FUSED_SUFFIXES = {"weight": "", "bias": "_bias"}
+_FUSED_NAMES = ("experts.down_proj", "experts.down_proj_bias")  # those that begin as a stacked name does
 _COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 _MOST_LISTED = 20  # of the missing experts, in a message
 
@@ -110,7 +111,27 @@ def _stacked(tensors: Tensors, configured: int) -> Iterator[_Entry]:
         yield f"{experts}.{rest}", stack_numbered(members, counts[experts], template, "experts='separate'")
 
 
-def _match_stacked(tensors: Tensors, name: str) -> re.Match[str] | None:
+def numbered_name(stacked_name: str, number: int) -> str:
+    """The name of one expert of a stack."""
+    before, experts, rest = f".{stacked_name}".rpartition(".experts.")
+    return f"{before}{experts}{number}.{rest}".removeprefix(".")
+
+
+def was_stacked(name: str, tensor: LazyTensor) -> bool:
+    """Whether a safetensors checkpoint stores this tensor expert by expert, whatever its layer is called."""
+    stored = NUMBERED.fullmatch(tensor.pieces[0].name) if tensor.pieces else None
+    if stored is None or NUMBERED.fullmatch(name):
+        return False
+    stored_layer, _, _ = stored["rest"].partition(".")
+    return f"{name}.".startswith(f"{stored['experts']}.{stored_layer}.") and not name.endswith(_FUSED_NAMES)
+
+
+def looks_stacked(name: str, tensors: Mapping[str, Any]) -> bool:
+    """The same by names and shapes alone, which know only the usual layers. The tensors may be lazy or torch's."""
+    return _match_stacked(tensors, name) is not None
+
+
+def _match_stacked(tensors: Mapping[str, Any], name: str) -> re.Match[str] | None:
     """The parts of the name, if the tensor has one entry for each expert of a stacked weight."""
     match = _STACKED.fullmatch(name)
     if match is None:
@@ -123,12 +144,12 @@ def _match_stacked(tensors: Tensors, name: str) -> re.Match[str] | None:
 
 def _separate(tensors: Tensors) -> Iterator[_Entry]:
     for name, tensor in tensors.items():
-        match = _match_stacked(tensors, name)
-        if match is None or 0 in tensor.shape or tensor.stored_as.kind == "unknown":
+        is_stacked = "experts." in name and (looks_stacked(name, tensors) or was_stacked(name, tensor))
+        if not is_stacked or 0 in tensor.shape or tensor.stored_as.kind == "unknown":
             yield name, tensor
             continue
         for number, expert in enumerate(lazy.unbind(tensor)):
-            yield f"{match['experts']}.{number}.{match['projection']}.{match['attribute']}", expert
+            yield numbered_name(name, number), expert
 
 
 def _fused(tensors: Tensors) -> Iterator[_Entry]:

@@ -4,9 +4,10 @@
 `leftovers.py` then refuses whatever the method left that could change a weight.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpuload.errors import CheckpointError, fault
+from gpuload.errors import CheckpointError, fault, listing, warn
 from gpuload.formats import DENSE
 from gpuload.layout import Tensors, leftovers
 from gpuload.layout.schemes import DESCRIPTIONS, awq, comfy, method_of, parts, self_described_method
@@ -17,7 +18,16 @@ from gpuload.layout.schemes.stored import stored_of
 from gpuload.lazy import LazyTensor, Stored
 from gpuload.readers.source import Origin
 
-__all__ = ["configured", "grouped", "is_activation_part", "is_scaled", "uncast", "variation"]
+__all__ = [
+    "activation_parts",
+    "configured",
+    "grouped",
+    "is_activation_part",
+    "is_scaled",
+    "uncast",
+    "variation",
+    "without_descriptions",
+]
 
 # In a checkpoint with no configuration, and no list in its metadata, only these show that weights are quantized.
 _SIGNS = (comfy.MARKER, *DESCRIPTIONS)
@@ -115,6 +125,27 @@ def _as_checkpoint_error(error: Exception, file: object, tensor: str | None = No
 def is_scaled(tensor: LazyTensor) -> bool:
     """Whether any of the tensor is decoded from codes and scales."""
     return any(format.kind == "scaled" for format in tensor.stored_as.ingredients)
+
+
+def activation_parts(tensors: Mapping[str, LazyTensor]) -> list[str]:
+    """The scales of quantized activations and caches, for which a model has no place once its weights are decoded."""
+    quantized_layers = {layer_of(name) for name, tensor in tensors.items() if is_scaled(tensor)}
+    if not quantized_layers:
+        return []
+    names = [name for name in tensors if is_activation_part(name)]
+    # Only its name says that such a tensor is a cache's scale, and not a parameter of a model's own code.
+    doubtful = [name for name in names if layer_of(name) not in quantized_layers]
+    if doubtful:
+        cause = f"{listing(doubtful)} look like the scales of quantized activations, and are left out"
+        remedy = "if the dense model needs them, gpuload.load(...).save('all.safetensors') keeps them"
+        warn(f"{stored_of(tensors[doubtful[0]]).blob}: {cause}; {remedy}")
+    return names
+
+
+def without_descriptions(metadata: Mapping[str, str]) -> dict[str, str]:
+    """A file's metadata, less what says how its weights are quantized."""
+    described = {comfy.METADATA_KEY, "quantization_config"}
+    return {key: value for key, value in metadata.items() if key not in described}
 
 
 def uncast(tensors: Tensors) -> Tensors:

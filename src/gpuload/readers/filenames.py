@@ -19,7 +19,7 @@ _NUMBERING = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
-_EXTENSIONS = re.compile(r"\.(safetensors|index|json|gguf)(?=\.|$)")
+_EXTENSIONS = re.compile(r"\.(safetensors|index|json|gguf)(?=\.|$)", re.IGNORECASE)
 # As in model.safetensors.index.json, with a variant in any place.
 _INDEX = re.compile(r"\.safetensors\b.*\.index\b.*\.json$|\.index\b.*\.safetensors\.json$")
 _CAT_PART = re.compile(r"\.gguf(\.part\d+of\d+|-split-[a-z]+)$", re.IGNORECASE)
@@ -61,7 +61,7 @@ def candidates(names: Iterable[str]) -> list[Candidate]:
             continue
         numbering = _NUMBERING.search(lower)
         total = int(numbering["total"]) if numbering else 0
-        groups[kind, _label(lower), total].append(name)
+        groups[kind, label_of(lower), total].append(name)
     return [Candidate(kind, label, total, members) for (kind, label, total), members in groups.items()]
 
 
@@ -77,7 +77,8 @@ def _kind(name: str) -> str | None:
     return None
 
 
-def _label(name: str) -> str:
+def label_of(name: str) -> str:
+    """A file's name without its numbering and extensions."""
     label = _RANK_PREFIX.sub("shard-", name)
     label = _NUMBERING.sub("", label)
     return _EXTENSIONS.sub("", label)

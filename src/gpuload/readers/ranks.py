@@ -16,7 +16,7 @@ from gpuload.readers.header import REDOWNLOAD, Header, is_shape
 from gpuload.readers.sidecars import parse_json
 from gpuload.storage.store import CannotListError
 
-_KEY = "DCP_SHARDING_INFO"
+METADATA_KEY = "DCP_SHARDING_INFO"
 
 Corner = tuple[int, ...]  # an index for each dimension
 
@@ -45,15 +45,15 @@ class Assembled(NamedTuple):
 
 
 def is_of_a_rank(header: Header) -> bool:
-    return _KEY in header.metadata
+    return METADATA_KEY in header.metadata
 
 
 def boxes_of(headers: Sequence[Header]) -> Boxes:
     """A tensor of which its file says nothing is taken to be whole."""
     boxes = defaultdict(list)
     for header in headers:
-        text = header.metadata.get(_KEY, "{}")
-        entries = parse_json(header.blob, text.encode(errors="replace"), f"its {_KEY}")
+        text = header.metadata.get(METADATA_KEY, "{}")
+        entries = parse_json(header.blob, text.encode(errors="replace"), f"its {METADATA_KEY}")
         for name, stored in header.tensors.items():
             entry = entries.get(name, {"saved_offsets": []})
             boxes[name].append(Box(_corner(stored, entry), stored))
@@ -67,7 +67,7 @@ def _corner(stored: Stored, entry: object) -> Corner:
             return (0,) * len(stored.shape)
         if len(offsets) == len(stored.shape):
             return tuple(offsets)
-    raise fault(stored.blob, f"{_KEY} does not say where it belongs; {REDOWNLOAD}", stored.name)
+    raise fault(stored.blob, f"{METADATA_KEY} does not say where it belongs; {REDOWNLOAD}", stored.name)
 
 
 def has_slices(boxes: Boxes) -> bool:

@@ -1,5 +1,6 @@
 """`gpuload convert` writes a folder that works, and not only its weights."""
 
+import functools
 import json
 import shutil
 
@@ -13,6 +14,7 @@ from files import assert_same, randn, write_json, write_safetensors
 from gpuload.cli.main import main
 from llama_cpp import logits
 from servers import serving
+from tiny_models import saved_router
 
 CHAT = [{"role": "user", "content": "Hello"}]
 
@@ -212,3 +214,20 @@ def test_a_tokenizer_that_transformers_would_override_is_reported(converted, con
     assert "as a Qwen2Tokenizer, which gives other ids" in convert(file)
     remedy = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "out")
     assert remedy.tokenize("a b") == ["▁a", "▁", "b"]
+
+
+def test_what_a_model_keeps_in_float32_is_not_rounded(convert, tmp_path):
+    source = saved_router(tmp_path / "in")
+    convert(source, "--dtype", "bfloat16")
+    load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.bfloat16)
+    assert_same(load(tmp_path / "out").state_dict(), load(source).state_dict())
+    wide = [name for name, t in load_file(tmp_path / "out/model.safetensors").items() if t.dtype == torch.float32]
+    assert set(wide) == {name for name, t in load(source).state_dict().items() if t.dtype == torch.float32}
+
+
+def test_an_unknown_model_keeps_what_its_maker_stored_wider(convert, tmp_path):
+    stored = {"w": randn(8, 8).half(), "bias": randn(8)} | {f"experts.{n}.fc.weight": randn(2).half() for n in range(2)}
+    write_safetensors(tmp_path / "in/diffusion_pytorch_model.safetensors", stored, {"_class_name": "Novel"})
+    convert(tmp_path / "in", "--dtype", "bfloat16")
+    expected = {name: tensor if name == "bias" else tensor.bfloat16() for name, tensor in stored.items()}
+    assert_same(load_file(tmp_path / "out/diffusion_pytorch_model.safetensors"), expected)

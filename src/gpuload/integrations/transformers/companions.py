@@ -1,11 +1,11 @@
 """The files that belong with a model, besides its weights and its config.json."""
 
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from gpuload.readers.locate import matching
+from gpuload.saving.sidecars import as_json
 from gpuload.storage.store import Store
 
 Files = dict[str, bytes]  # contents, by path within a folder
@@ -48,10 +48,6 @@ def read_files(folder: Store, globs: Sequence[str]) -> Files:
             blob = folder.blob(name)
             files[name] = blob.read(0, blob.size)
     return files
-
-
-def as_json(content: object) -> bytes:
-    return json.dumps(content, indent=2).encode()
 
 
 def pooling_files(metadata: Mapping[str, Any]) -> Files:

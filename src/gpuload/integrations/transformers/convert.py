@@ -3,34 +3,31 @@
 import copy
 import json
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from gpuload import checkpoint as checkpoints
-from gpuload.checkpoint import Checkpoint, origin_of, settings_of, with_experts, with_tensors
-from gpuload.errors import listing, warn
-from gpuload.integrations.transformers import classes, companions, configuration
-from gpuload.integrations.transformers.companions import Files, as_json, read_files
+from gpuload.checkpoint import Checkpoint, origin_of, settings_of, with_experts
+from gpuload.integrations.transformers import building, classes, companions, configuration, gguf_models
+from gpuload.integrations.transformers.companions import Files, read_files
 from gpuload.integrations.transformers.convert_companions import companion_files
 from gpuload.integrations.transformers.fitting import fit_empty_model
-from gpuload.integrations.transformers.models import default_dtype
-from gpuload.layout.quantized import is_activation_part, is_scaled
-from gpuload.layout.schemes.companions import layer_of
+from gpuload.integrations.transformers.models import default_dtype, require_no_adapter
+from gpuload.layout import quantized
 from gpuload.lazy import LazyTensor
+from gpuload.modules.fit import fit
 from gpuload.readers import locate
 from gpuload.readers.sidecars import QUANTIZATION_SIDECARS
 from gpuload.readers.source import read
-from gpuload.saving import checked_destination, is_single_file, write_weights
+from gpuload.saving import destination, sidecars, writing
+from gpuload.saving.sidecars import as_json
 from gpuload.storage.access import Access
-from gpuload.storage.local import Folder
-from gpuload.transfer.targets import decoded_dtype, result_dtype
+from gpuload.transfer.targets import configured_dtype, decoded_dtype, result_dtype, target
 from gpuload.weight_map import WeightMap
-from gpuload.weights import load
-
-# Fields of config.json that describe the source's files, and would be untrue of the new ones.
-_STALE_FIELDS = ("quantization_config", "compression_config", "torch_dtype", "transformers_weights")
+from gpuload.weights import load_targets
 
 
 def convert(
@@ -56,75 +53,90 @@ def convert(
         shard_bytes: The most that one file is to hold.
         overwrite: Whether to replace a checkpoint that `out` holds.
     """
-    out = checked_destination(out)
-    if is_single_file(out):
+    out = destination.checked_destination(out)
+    if destination.is_single_file(out):
         raise ValueError(f"{out} looks like a file, but convert writes a folder")
     contents = read(locate.locate(source, variant, access, also=companions.ALL))
     checkpoint = checkpoints.laid_out(contents, checkpoints.Options(names="hf", variant=variant, access=access))
-    _require_another_folder(checkpoint, out)
-
-    config_files = _config_files(checkpoint, config, dtype or default_dtype(checkpoint, "", None))
-    fields = json.loads(config_files["config.json"])
-    extras = companion_files(origin_of(checkpoint), config, fields) | config_files
-
-    tensors = _saved_tensors(checkpoint)
-    decoded = decoded_dtype(checkpoint)
-    sizes = {}
-    for name, tensor in tensors.items():
-        sizes[name] = math.prod(tensor.shape) * result_dtype(tensor.stored_as, dtype, decoded).itemsize
-
-    def load_shard(names: list[str]) -> WeightMap:
-        shard = with_tensors(checkpoint, {name: tensors[name] for name in names})
-        return load(shard, "cpu", dtype)
-
-    stale = (*companions.APPLIED, *QUANTIZATION_SIDECARS)
-    write_weights(out, sizes, load_shard, overwrite=overwrite, shard_bytes=shard_bytes, extras=extras, companions=stale)
-    return sum(sizes.values())
-
-
-def _require_another_folder(checkpoint: Checkpoint, out: Path) -> None:
-    """A GGUF may be converted where it lies. safetensors files would be replaced as they are read."""
     origin = origin_of(checkpoint)
-    beside = origin.sidecars.store
-    if origin.kind != "gguf" and isinstance(beside, Folder) and beside.path.resolve() == out.resolve():
+    require_no_adapter(source, checkpoint)
+    if destination.is_from(origin, out):  # a GGUF may be converted where it lies, but these would be replaced
         raise ValueError(f"{out} is the source's own folder; name another")
 
+    config_files = _config_files(checkpoint, config, dtype)
+    fields = json.loads(config_files["config.json"])
+    extras = companion_files(origin, config, fields) | config_files
 
-def _saved_tensors(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
-    """As transformers saves them: each expert apart, and no scales for activations, which a dense model lacks."""
-    tensors = dict(with_experts(checkpoint, "separate"))
-    quantized_layers = {layer_of(name) for name, tensor in tensors.items() if is_scaled(tensor)}
-    if not quantized_layers:
-        return tensors
-    left_out = [name for name in tensors if is_activation_part(name)]
-    # Only its name says that such a tensor is a cache's scale, and not a parameter of a model's own code.
-    doubtful = [name for name in left_out if layer_of(name) not in quantized_layers]
-    if doubtful:
-        cause = f"{listing(doubtful)} look like the scales of quantized activations, and are left out"
-        warn(f"{origin_of(checkpoint).blob}: {cause}; if the dense model needs them, gpuload.load(...).save keeps them")
-    for name in left_out:
+    tensors = dict(with_experts(checkpoint, "separate"))  # as transformers saves them
+    for name in quantized.activation_parts(tensors):
         del tensors[name]
-    return tensors
+    dtypes = _dtypes(checkpoint, tensors, config, dtype)
+    sizes = {name: math.prod(tensor.shape) * dtypes[name].itemsize for name, tensor in tensors.items()}
+
+    def load_shard(names: list[str]) -> WeightMap:
+        targets = [target(name, tensors[name], torch.device("cpu"), dtypes[name]) for name in names]
+        return load_targets(targets, "auto", progress=None)
+
+    label = destination.DIFFUSION if "_class_name" in fields else destination.MODEL
+    shards = writing.shards(out, label, sizes, shard_bytes)
+    metadata = writing.kept_metadata(checkpoint.metadata, is_raw=False)
+    stale = (*companions.APPLIED, *QUANTIZATION_SIDECARS)
+    writing.write_weights(out, shards, load_shard, overwrite, metadata, extras, companions=stale)
+    return shards.nbytes
 
 
-def _config_files(checkpoint: Checkpoint, given: str | None, dtype: torch.dtype) -> Files:
+def _dtypes(
+    checkpoint: Checkpoint, tensors: dict[str, LazyTensor], given: str | None, asked: torch.dtype | None
+) -> dict[str, torch.dtype]:
+    """What each tensor is written as."""
+    decoded = decoded_dtype(checkpoint)
+    kept = _kept_in_float32(checkpoint, given, asked) if asked is not None and asked.itemsize < 4 else set()
+    dtypes = {}
+    for name, tensor in tensors.items():
+        is_kept = any(piece.name in kept for piece in tensor.pieces)
+        dtypes[name] = result_dtype(tensor.stored_as, torch.float32 if is_kept else asked, decoded)
+    return dtypes
+
+
+def _kept_in_float32(checkpoint: Checkpoint, given: str | None, dtype: torch.dtype) -> set[str]:
+    """The stored names of the tensors that a model in `dtype` holds in float32, such as a router's bias."""
+    wide: list[LazyTensor] = []
+    with suppress(ImportError, ValueError):
+        config = configuration.model_config(checkpoint, given)
+        model_class = classes.default_class(config)
+        model = building.build(model_class, classes.config_for(model_class, config), dtype)
+        assignments = fit(model, gguf_models.adapted(model, checkpoint), options={}).assignments
+        wide = [each.tensor for slot, each in assignments.items() if slot.tensor.dtype == torch.float32]
+        return {piece.name for tensor in wide for piece in tensor.pieces}
+
+    # transformers does not know the model. Its maker had a reason for what it stored wider than the rest.
+    if default_dtype(checkpoint, "", None) != torch.float32:
+        wide = [tensor for tensor in checkpoint.values() if tensor.format == "F32"]
+    return {piece.name for tensor in wide for piece in tensor.pieces}
+
+
+def _config_files(checkpoint: Checkpoint, given: str | None, dtype: torch.dtype | None) -> Files:
     """config.json, and generation_config.json if there is one."""
     if settings_of(checkpoint) and given is None:
         return _copied_config_files(checkpoint, dtype)
     return _built_config_files(checkpoint, given, dtype)
 
 
-def _copied_config_files(checkpoint: Checkpoint, dtype: torch.dtype) -> Files:
+def _copied_config_files(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Files:
     """The source's own. transformers has no part in this, so models that it does not know convert too."""
     fields = dict(checkpoint.config)
+    settings = settings_of(checkpoint)
+    configured = configured_dtype(settings) if "dtype" in settings else None
+    dtype = dtype or default_dtype(checkpoint, str(settings.get("model_type")), configured)
     _describe_dense(fields, dtype)
     generation_files = read_files(origin_of(checkpoint).sidecars.store, companions.GENERATION)
     return {"config.json": as_json(fields), **generation_files}
 
 
-def _built_config_files(checkpoint: Checkpoint, given: str | None, dtype: torch.dtype) -> Files:
+def _built_config_files(checkpoint: Checkpoint, given: str | None, dtype: torch.dtype | None) -> Files:
     """Those of the model that `from_pretrained` would build. Raises if the weights do not fit it."""
     config = configuration.model_config(checkpoint, given)
+    dtype = dtype or default_dtype(checkpoint, config.model_type, config.dtype)
     model_class = classes.default_class(config)
     own_config = classes.config_for(model_class, copy.deepcopy(config))  # building changes it
     model: Any = fit_empty_model(checkpoint, model_class, own_config, dtype).module
@@ -140,10 +152,9 @@ def _built_config_files(checkpoint: Checkpoint, given: str | None, dtype: torch.
 
 
 def _describe_dense(fields: dict[str, Any], dtype: torch.dtype) -> None:
-    """Make config.json true of dense weights of this dtype, here and in the parts of a multimodal model."""
-    for key in _STALE_FIELDS:
+    """Make config.json true of dense weights of this dtype, under the usual names."""
+    sidecars.copy_quantization(fields, {})
+    for key in "torch_dtype", "transformers_weights":
         fields.pop(key, None)
-    fields["dtype"] = str(dtype).removeprefix("torch.")
-    for key, part in fields.items():
-        if isinstance(part, dict) and (key == "text_config" or "dtype" in part or "torch_dtype" in part):
-            _describe_dense(part, dtype)
+    fields["dtype"] = None
+    sidecars.set_dtype(fields, dtype)

@@ -7,10 +7,11 @@ from typing import Any
 
 from gpuload.errors import CheckpointError, listing, warn
 from gpuload.integrations.transformers import companions, tokenizer
-from gpuload.integrations.transformers.companions import Files, as_json, read_files
+from gpuload.integrations.transformers.companions import Files, read_files
 from gpuload.readers import locate
 from gpuload.readers.sidecars import read_json
 from gpuload.readers.source import Origin
+from gpuload.saving.sidecars import as_json
 from gpuload.storage.store import Store
 
 # A text on which the usual rules for cutting words disagree.

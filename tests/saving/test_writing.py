@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import gpuload
 from files import assert_same, randn, write_safetensors
 from gpuload.cli.main import main
-from gpuload.saving import write_weights
+from gpuload.saving import writing
 
 
 def test_a_file_that_lands_meanwhile_is_not_replaced(tmp_path):
@@ -21,7 +21,7 @@ def test_a_file_that_lands_meanwhile_is_not_replaced(tmp_path):
         return {"mine": torch.zeros(1)}
 
     with pytest.raises(FileExistsError):
-        write_weights(path, {"mine": 4}, fetch, overwrite=False)
+        writing.write_weights(path, writing.shards(path, "a", {"mine": 4}), fetch, overwrite=False)
     assert list(load_file(path)) == ["other"] and os.listdir(tmp_path) == [path.name]
 
 

@@ -1,0 +1,184 @@
+"""What a weight map becomes on disk. Its experts have been stacked since they were stored, and its weights decoded."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from gpuload.checkpoint import Checkpoint, has_stored_names, is_whole, origin_of
+from gpuload.errors import printable
+from gpuload.layout import experts, quantized
+from gpuload.layout.schemes.companions import PART_NAMES
+from gpuload.readers.filenames import candidates
+from gpuload.readers.locate import PathLike
+from gpuload.readers.sidecars import QUANTIZATION_SIDECARS, Sidecars
+from gpuload.runtime.devices import DTYPES
+from gpuload.saving import destination, sidecars, writing
+from gpuload.storage.local import Folder
+
+Weights = Mapping[str, torch.Tensor]
+
+_MODEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_NAMES_A_MODEL = ("model_type", "_class_name")  # in transformers' config.json, and in diffusers'
+
+
+class _Entry(NamedTuple):
+    """A tensor of the file: one of the map's, or one expert of it."""
+
+    tensor: torch.Tensor
+    expert: int | None = None
+
+    @property
+    def nbytes(self) -> int:
+        shape = self.tensor.shape if self.expert is None else self.tensor.shape[1:]
+        return math.prod(shape) * self.tensor.itemsize
+
+
+class _Sidecars(NamedTuple):
+    """What a save does to the other files of its folder."""
+
+    new: dict[str, bytes]
+    amended: dict[str, bytes]  # the folder's own, which stay what they were but for a few fields
+    removed: tuple[str, ...] = ()
+
+
+def save(
+    weights: Weights, metadata: Mapping[str, Any], source: Checkpoint | None, path: PathLike, overwrite: bool
+) -> None:
+    """`WeightMap.save`. `source` is the checkpoint that the weights were loaded from, if that is known."""
+    for name, tensor in weights.items():
+        if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
+            raise TypeError(printable(f"only tensors can be saved, and {name!r} is of type {type(tensor).__name__}"))
+    path = destination.checked_destination(path)
+    origin = None if source is None else origin_of(source)
+    label = destination.label_for(path, origin)
+    is_raw = _holds_parts(weights) if source is None else has_stored_names(source)
+    is_the_folders_model = _is_the_folders_model(path, source, is_raw)
+
+    entries = _entries(weights, source)
+    if is_the_folders_model and source is not None:
+        for name in quantized.activation_parts(source):
+            entries.pop(name, None)
+    shards = writing.shards(path, label, {name: entry.nbytes for name, entry in entries.items()})
+    others = _Sidecars({}, {})
+    if is_the_folders_model:
+        others = _sidecars(path, shards, weights, source, is_raw)
+
+    def fetch(names: list[str]) -> Weights:
+        return {name: _tensor_of(entries[name]) for name in names}
+
+    kept_metadata = writing.kept_metadata(metadata, is_raw)
+    writing.write_weights(
+        path, shards, fetch, overwrite, kept_metadata, others.new, others.amended, companions=others.removed
+    )
+
+
+def _holds_parts(weights: Weights) -> bool:
+    """Whether there are codes and scales as a file stores them."""
+    return any(name.rpartition(".")[2] in PART_NAMES for name in weights)
+
+
+def _is_the_folders_model(path: Path, source: Checkpoint | None, is_raw: bool) -> bool:
+    """Whether the folder's configuration is to describe what is written."""
+    if not destination.is_single_file(path) or destination.has_a_loaders_label(path):
+        return True
+    if source is None or not destination.is_from(origin_of(source), path.parent):
+        return False
+    if path.name != origin_of(source).blob.basename:
+        return False
+    is_a_shard = any(found.total > 1 for found in candidates([path.name]))
+    if is_a_shard and not is_raw and any(map(quantized.is_scaled, source.values())):
+        cause = "it is one shard of a quantized checkpoint, and the others would not fit decoded weights"
+        raise ValueError(printable(f"{path}: {cause}; load and save the whole folder, or load with names='stored'"))
+    return not is_a_shard
+
+
+def _entries(weights: Weights, source: Checkpoint | None) -> dict[str, _Entry]:
+    """With each expert apart again, as transformers and vLLM read them."""
+    entries: dict[str, _Entry] = {}
+    for name, tensor in weights.items():
+        parts = {name: _Entry(tensor)}
+        if _is_stacked(name, weights, source):
+            parts = {experts.numbered_name(name, number): _Entry(tensor, number) for number in range(len(tensor))}
+        for part_name, entry in parts.items():
+            if entries.setdefault(part_name, entry) is not entry:
+                raise ValueError(printable(f"the map holds '{part_name}' both alone and stacked; remove one"))
+    return entries
+
+
+def _is_stacked(name: str, weights: Weights, source: Checkpoint | None) -> bool:
+    if "experts." not in name or not weights[name].dim():
+        return False
+    if source is not None and has_stored_names(source):
+        return False
+    if source is not None and name in source and origin_of(source).kind != "gguf":
+        return experts.was_stacked(name, source[name])
+    return experts.looks_stacked(name, weights)
+
+
+def _tensor_of(entry: _Entry) -> torch.Tensor:
+    return entry.tensor if entry.expert is None else entry.tensor[entry.expert]
+
+
+def _sidecars(
+    path: Path, shards: writing.Shards, weights: Weights, source: Checkpoint | None, is_raw: bool
+) -> _Sidecars:
+    """A folder keeps its own configuration, unless that is another model's. One with none gets the source's."""
+    own = Sidecars(Folder(destination.folder_of(path)))
+    theirs = None if source is None or origin_of(source).kind == "gguf" else origin_of(source).sidecars
+    is_all_of_it = source is not None and is_whole(source) and source.keys() <= weights.keys()
+    may_copy = theirs is not None and is_all_of_it and not destination.is_single_file(path)
+
+    def copied(names: Iterable[str]) -> dict[str, bytes]:
+        """Those of the source's that differ from the folder's."""
+        contents = {name: theirs.get(name) for name in names} if theirs and may_copy else {}
+        return {name: sidecars.as_json(each) for name, each in contents.items() if each not in (None, own.get(name))}
+
+    if shards.label == destination.ADAPTER:  # a config.json beside it is its base model's
+        return _Sidecars(copied(["adapter_config.json"]), {})
+
+    held = own.get("config.json")
+    source_config = (theirs and theirs.get("config.json")) or {}
+    is_another_models = held is not None and any(held.get(key) != source_config.get(key) for key in _NAMES_A_MODEL)
+    takes_the_sources = may_copy and bool(source_config) and (held is None or is_another_models)
+    config = source_config if takes_the_sources else held
+    new = copied(["generation_config.json"]) if takes_the_sources else {}
+    if is_raw:
+        new |= copied(QUANTIZATION_SIDECARS)
+    removed = () if is_raw else QUANTIZATION_SIDECARS
+    if config is None:
+        return _Sidecars(new, {}, removed)
+
+    fields = copy.deepcopy(dict(config))
+    if not is_raw:
+        sidecars.copy_quantization(fields, {})
+    elif source_config:
+        sidecars.copy_quantization(fields, source_config)
+    dtype = _new_dtype(weights, source)
+    if dtype is not None and not (is_raw and _holds_parts(weights)):
+        sidecars.set_dtype(fields, dtype)
+    if "transformers_weights" in fields and "." not in shards.label:  # a variant is asked for by name
+        fields["transformers_weights"] = shards.entry
+
+    content = {"config.json": sidecars.as_json(fields)}
+    if takes_the_sources:
+        return _Sidecars(new | content, {}, removed)
+    return _Sidecars(new, {} if fields == config else content, removed)
+
+
+def _new_dtype(weights: Weights, source: Checkpoint | None) -> torch.dtype | None:
+    """That of most of the values. None if that is how the source stores them, and its configuration stands."""
+    written = Counter[torch.dtype]()
+    for tensor in weights.values():
+        if tensor.dtype in _MODEL_DTYPES:
+            written[tensor.dtype] += tensor.numel()
+    stored = Counter[torch.dtype | None]()
+    if source is not None and origin_of(source).kind != "gguf":
+        for lazy_tensor in source.values():
+            stored[DTYPES.get(lazy_tensor.format)] += math.prod(lazy_tensor.shape)
+    dtype = max(written, key=written.__getitem__, default=None)
+    return None if dtype == max(stored, key=stored.__getitem__, default=None) else dtype
