@@ -1,5 +1,7 @@
 """GGUF blocks to floats: the kernels that frame each type's decoder, and their launchers."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import torch
 import triton
@@ -133,6 +135,7 @@ def dequantize(format: str, blocks: torch.Tensor, out: torch.Tensor) -> None:
     _validate(format, blocks, out)
     if blocks.numel():
         launch(format, blocks, out)
+        torch.autograd.graph.increment_version(out)
 
 
 def launch(format: str, blocks: torch.Tensor, out: torch.Tensor, rows: int = ROWS, warps: int = WARPS) -> None:
@@ -164,11 +167,26 @@ def device_codebook(format: str, device: torch.device) -> torch.Tensor | None:
     entries = TYPES[format].codebook
     if entries is None:
         return None
-    if (format, device) not in _codebooks:
+    if (format, device) in _codebooks:
+        return _codebooks[format, device]
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        remedy = f"decode or wrap any {format} tensor on {device} before the capture"
+        raise RuntimeError(f"{format}'s codebook cannot be uploaded while a CUDA graph is being captured; {remedy}")
+
+    def upload() -> torch.Tensor:
         on_host = torch.from_numpy(np.array(entries(), np.int8).ravel())
-        # The copy blocks, so it is complete before another stream sees it. If two threads race, both use the first.
-        _codebooks.setdefault((format, device), on_host.to(device))
-    return _codebooks[format, device]
+        return on_host.to(device)  # the copy blocks, so it is complete before another stream sees it
+
+    # A MemPool takes its own thread's allocations, and its owner may discard it, as a server does to sleep.
+    with ThreadPoolExecutor(1) as other_thread:
+        uploaded = other_thread.submit(upload).result()
+    return _codebooks.setdefault((format, device), uploaded)  # if two threads race, both use the first
+
+
+def _is_allocated(tensor: torch.Tensor) -> bool:
+    """Whether a contiguous tensor still has its memory. FSDP and offloaders free it by resizing the storage."""
+    end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+    return not tensor.numel() or end <= tensor.untyped_storage().nbytes()
 
 
 def _validate(format: str, blocks: torch.Tensor, out: torch.Tensor) -> None:
@@ -186,6 +204,8 @@ def _validate(format: str, blocks: torch.Tensor, out: torch.Tensor) -> None:
         raise ValueError(f"out must be contiguous, not {_geometry(out)}")
     if blocks.device != out.device:
         raise ValueError(f"blocks are on {blocks.device}, but out is on {out.device}")
+    if not _is_allocated(blocks) or not _is_allocated(out):
+        raise ValueError("the storage of blocks or of out has been freed")
 
     kind = TYPES[format]
     count, extra_bytes = divmod(blocks.numel(), kind.nbytes)

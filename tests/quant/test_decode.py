@@ -7,10 +7,12 @@ import gpuload
 from files import Blocks, assert_same
 from gpuload import QuantTensor
 from gpuload.benchmarks.synthetic_blocks import random_blocks
+from gpuload.benchmarks.synthetic_scaled import SCALED_CASES
 from gpuload.formats import SCALED_NVFP4
 from gpuload.quant import decode as decoding
 from gpuload.quant.tensor import dequantize, wrap
 from quant.block_checks import assert_same_bits, reference
+from quant.weights import pair
 
 
 def test_nvfp4_times_a_scale_for_each_matrix(device, backend, monkeypatch):
@@ -64,3 +66,58 @@ def test_flushing_subnormals_does_not_change_a_decode():
     finally:
         torch.set_flush_denormal(False)
     assert_same(decoded, expected)
+
+
+def block_and_scaled_weights(device):
+    fp8 = SCALED_CASES["FP8"](8, 32, torch.Generator().manual_seed(0))
+    parts = {name: part[0].to(device) for name, part in fp8.parts.items()}
+    return [pair(device, 8, 32, format="Q8_0")[0], wrap(fp8.format, parts, (8, 32), (8, 32), torch.float32)]
+
+
+def test_autograd_learns_that_out_was_overwritten(device, backend):
+    for weight in block_and_scaled_weights(device):
+        out = torch.ones(8, 32, device=device)
+        loss = (torch.ones((), device=device, requires_grad=True) * out).sum()
+        dequantize(weight, out=out, backend=backend)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_freed_storage_is_refused(device, backend):
+    for weight in block_and_scaled_weights(device):
+        out = torch.ones(9, 32, device=device)[1:]
+        out.untyped_storage().resize_(out.nbytes)
+        with pytest.raises(ValueError, match="storage of out has been freed"):
+            dequantize(weight, out=out, backend=backend)
+
+        weight = weight.clone()
+        name, part = weight.parts.popitem()
+        part.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match=f"storage of {name} has been freed"):
+            dequantize(weight, backend=backend)
+
+
+@pytest.mark.cuda
+def test_a_codebook_stays_out_of_the_callers_pool(monkeypatch):
+    monkeypatch.setattr("gpuload_kernels.blocks._codebooks", {})
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        packed, dense = pair("cuda", 1, 256, format="IQ2_XS")
+        assert_same(packed.dequantize(), dense)
+        del packed, dense
+    states = {block["state"] for segment in pool.snapshot() for block in segment["blocks"]}
+    assert states == {"inactive"}
+
+
+@pytest.mark.cuda
+def test_no_codebook_is_made_during_a_capture(monkeypatch):
+    monkeypatch.setattr("gpuload_kernels.blocks._codebooks", codebooks := {})
+    monkeypatch.setattr("gpuload.quant.backends._first_use", {})
+    with monkeypatch.context() as capture:
+        capture.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        packed, dense = pair("cuda", 1, 256, format="IQ2_XS")
+        with pytest.raises(RuntimeError, match="before the capture"):
+            packed.dequantize()
+    assert not codebooks
+    assert_same(packed.dequantize(), dense)
+    assert codebooks  # so Triton was not given up

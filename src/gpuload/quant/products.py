@@ -43,7 +43,7 @@ def upload_codebook(weight: Packed) -> None:
     if format not in DECODABLE:
         return
     blocks = weight.parts["blocks"]
-    if type(blocks) in _PLAIN_TYPES and blocks.is_cuda:
+    if type(blocks) in _PLAIN_TYPES and blocks.is_cuda and not torch.cuda.is_current_stream_capturing():
         with contextlib.suppress(ImportError):  # without Triton, torch will decode it, and warn then
             backends.kernels("blocks").device_codebook(format, blocks.device)
 
