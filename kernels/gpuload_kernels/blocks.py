@@ -186,7 +186,7 @@ def device_codebook(format: str, device: torch.device) -> torch.Tensor | None:
 def _is_allocated(tensor: torch.Tensor) -> bool:
     """Whether a contiguous tensor still has its memory. FSDP and offloaders free it by resizing the storage."""
     end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
-    return not tensor.numel() or end <= tensor.untyped_storage().nbytes()
+    return bool(not tensor.numel() or end <= tensor.untyped_storage().nbytes())
 
 
 def _validate(format: str, blocks: torch.Tensor, out: torch.Tensor) -> None:

@@ -7,9 +7,7 @@ import triton
 import triton.language as tl
 
 from gpuload_kernels.block_type import BlockType
-from gpuload_kernels.words import centred, f16, own_byte, planar, u8, u16, words
-
-_TOP_BIT_OF_EACH_BYTE = tl.constexpr(0x80808080 - (1 << 32))  # as int32
+from gpuload_kernels.words import TOP_BIT_OF_EACH_BYTE, centred, f16, own_byte, planar, u8, u16, words
 
 
 @triton.jit
@@ -100,7 +98,7 @@ def q8_0(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl
     """half d; int8 qs[32]"""
     d = f16(block)
     qs = words(block + 2 + at, lane, ALIGN=2)
-    unsigned = qs ^ _TOP_BIT_OF_EACH_BYTE  # each code plus 128
+    unsigned = qs ^ TOP_BIT_OF_EACH_BYTE  # each code plus 128
     return d * centred(unsigned, lane, ZERO=128)
 
 

@@ -8,7 +8,18 @@ import triton.language as tl
 from numpy.typing import ArrayLike
 
 from gpuload_kernels.block_type import BlockType
-from gpuload_kernels.words import f16, f16_from_bits, field, own_byte, planar, u8, u16, word
+from gpuload_kernels.words import (
+    TOP_BIT_OF_EACH_BYTE,
+    centred,
+    f16,
+    f16_from_bits,
+    field,
+    pick_bytes,
+    planar,
+    u8,
+    u16,
+    word,
+)
 
 _SIGN_BIT = tl.constexpr(-(1 << 31))  # of a float32, as int32
 _IQ1_DELTA = tl.constexpr(0.125)
@@ -17,7 +28,13 @@ _IQ1_DELTA = tl.constexpr(0.125)
 @triton.jit
 def _levels(codebook: tl.tensor, codes: tl.tensor, lane: tl.tensor) -> tl.tensor:
     """Look up words of codes in a codebook whose entries are single values: ggml's kvalues."""
-    return tl.load(codebook + own_byte(codes, lane)).to(tl.float32)
+    # The sixteen entries fit in four registers. Each is made 128 too large, so that it is unsigned.
+    table = [word(codebook + 4 * i, ALIGN=4) ^ TOP_BIT_OF_EACH_BYTE for i in (0, 1, 2, 3)]
+    nibbles = pick_bytes(codes | (codes >> 4), 0, 0x4420)  # the four codes, side by side
+    from_first_half = pick_bytes(table[0], table[1], nibbles & 0x7777)
+    from_second_half = pick_bytes(table[2], table[3], nibbles & 0x7777)
+    entries = pick_bytes(from_first_half, from_second_half, 0x3210 | ((nibbles >> 1) & 0x4444))
+    return centred(entries, lane, ZERO=128)
 
 
 @triton.jit

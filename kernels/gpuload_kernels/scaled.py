@@ -34,6 +34,7 @@ _READ_BY_WORD = ["zeros", "groups", "global_scale", "column_scales"]
 class Scheme(Protocol):
     """The fields of `gpuload.formats.Scheme` that decoding reads."""
 
+    def __hash__(self) -> int: ...
     @property
     def code(self) -> str: ...
     @property

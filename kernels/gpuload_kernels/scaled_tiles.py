@@ -26,7 +26,7 @@ _SCALE_CODEBOOK_SIZE = tl.constexpr(256)
 
 
 @triton.jit
-def _e4m3(byte: tl.tensor) -> tl.tensor:
+def e4m3(byte: tl.tensor) -> tl.tensor:
     """sm_80 has no instruction for this."""
     SIGN: tl.constexpr = 1 << 31
     MAGNITUDE: tl.constexpr = 0x7F << 20  # with its three bits of mantissa at the top of float32's 23
@@ -37,7 +37,7 @@ def _e4m3(byte: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _e5m2(byte: tl.tensor) -> tl.tensor:
+def e5m2(byte: tl.tensor) -> tl.tensor:
     """It is the upper half of a float16."""
     return (byte.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
 
@@ -61,10 +61,10 @@ def _e8m0(byte: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scale(stored: tl.tensor, global_scale: tl.tensor, batch: tl.tensor, DIVIDES: tl.constexpr) -> tl.tensor:
+def widen_scale(stored: tl.tensor, global_scale: tl.tensor, batch: tl.tensor, DIVIDES: tl.constexpr) -> tl.tensor:
     """A stored scale as float32, with any global scale applied. E4M3 scales arrive as int8, and E8M0 as uint8."""
     if stored.dtype == tl.int8:
-        scale = _e4m3(stored)
+        scale = e4m3(stored)
     elif stored.dtype == tl.uint8:
         scale = _e8m0(stored)
     else:
@@ -76,7 +76,7 @@ def _scale(stored: tl.tensor, global_scale: tl.tensor, batch: tl.tensor, DIVIDES
 
 
 @triton.jit
-def _block_of(index: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def block_of(index: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """`index // BLOCK`, where a BLOCK of 0 holds everything. Unsigned division takes fewer instructions."""
     return (index.to(tl.uint32) // BLOCK).to(tl.int32) if BLOCK else index * 0
 
@@ -119,9 +119,9 @@ def _values_in_rows(
         if BITS == 4:
             code = tl.interleave(code.to(tl.int32) & 0xF, code.to(tl.int32) >> 4)
         if CODE == "e4m3":
-            value = _e4m3(code)
+            value = e4m3(code)
         elif CODE == "e5m2":
-            value = _e5m2(code)
+            value = e5m2(code)
         elif CODE == "e2m1":
             value = _e2m1(code)
         elif CODE == "int8":
@@ -133,13 +133,13 @@ def _values_in_rows(
 
 
 @triton.jit
-def _packed_zero(
+def packed_zero(
     zeros: tl.tensor, scale_row: tl.tensor, g: tl.tensor, G: tl.tensor, mask: tl.tensor, BITS: tl.constexpr
 ) -> tl.tensor:
     """A signed zero point, from int32 words [rows in words, G]. It is stored with an offset, as the codes are."""
     FIELD_MASK: tl.constexpr = (1 << BITS) - 1
     MIDDLE: tl.constexpr = 1 << (BITS - 1)
-    word_row = _block_of(scale_row, 32 // BITS)
+    word_row = block_of(scale_row, 32 // BITS)
     word = tl.load(zeros + g + word_row.to(tl.int64) * G, mask)
     field_start = (scale_row * BITS) & 31
     return ((word >> field_start) & FIELD_MASK) - MIDDLE
@@ -171,20 +171,20 @@ def rows_tile(
         g = tl.load(groups + batch * K + k, inside)
         g_inside = inside
     elif BLOCK_K % RUN:
-        g = _block_of(k, BLOCK_K)
+        g = block_of(k, BLOCK_K)
         g_inside = inside
     else:  # one scale serves the whole run
-        g = _block_of(run, BLOCK_K // RUN)
+        g = block_of(run, BLOCK_K // RUN)
         g_inside = n_inside & (run * RUN < K)
-    scale_row = _block_of(n0 + n, BLOCK_N)
+    scale_row = block_of(n0 + n, BLOCK_N)
     scale_index = batch * scale_rows * G + g + scale_row.to(tl.int64) * G
     if zeros is not None:
         if zeros.dtype.element_ty == tl.int8:  # they lie as the scales do
             zero = tl.load(zeros + scale_index, g_inside)
         else:
-            zero = _packed_zero(zeros + batch * zero_rows * G, scale_row, g, G, g_inside, BITS)
+            zero = packed_zero(zeros + batch * zero_rows * G, scale_row, g, G, g_inside, BITS)
         value -= zero.to(tl.float32)
-    value *= _scale(tl.load(scales + scale_index, g_inside), global_scale, batch, DIVIDES)
+    value *= widen_scale(tl.load(scales + scale_index, g_inside), global_scale, batch, DIVIDES)
     return value, n, k, inside
 
 
@@ -322,9 +322,9 @@ def columns_tile(
     if groups is not None:
         g = tl.load(groups + (batch * K + k0) + k, k_inside, other=0)
     elif BLOCK_K % TILE_K:
-        g = _block_of(tl.minimum(k0 + k, K - 1), BLOCK_K)
+        g = block_of(tl.minimum(k0 + k, K - 1), BLOCK_K)
     else:  # one group serves the whole tile
-        g = _block_of(k0 + tl.zeros((1, 1), tl.int32), BLOCK_K)
+        g = block_of(k0 + tl.zeros((1, 1), tl.int32), BLOCK_K)
 
     if zeros is not None:
         # GPTQ v1 took 1 from every field by one subtraction on the whole word, so borrows cross fields. Not at 3 bits.
@@ -340,5 +340,5 @@ def columns_tile(
         zero = 1 << (BITS - 1)
 
     scales += batch * G * N + n0
-    scale = _scale(tl.load(scales + n + g.to(tl.int64) * N, n_inside), global_scale, batch, DIVIDES)
+    scale = widen_scale(tl.load(scales + n + g.to(tl.int64) * N, n_inside), global_scale, batch, DIVIDES)
     return (code - zero).to(tl.float32) * scale, n, k, n_inside & k_inside

@@ -10,8 +10,11 @@ ALIGN is what an address is known to be a multiple of: 4 at most, and no more th
 import triton
 import triton.language as tl
 
+from gpuload_kernels.rounding import INTERPRETED
+
 # Multiplying a byte by this repeats it in every byte of a word.
 _EACH_BYTE = tl.constexpr(0x01010101)
+TOP_BIT_OF_EACH_BYTE = tl.constexpr(0x80808080 - (1 << 32))  # as int32
 # A float32 whose lowest mantissa bit is worth 1, and its bits.
 _TWO_TO_THE_23 = tl.constexpr(8388608.0)
 _TWO_TO_THE_23_BITS = tl.constexpr(0x4B000000)
@@ -87,10 +90,32 @@ def own_byte(codes: tl.tensor, lane: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
+    """A word of four bytes, picked from the eight of `low` and `high` by the selector's four nibbles, each 0 to 7.
+
+    On NVIDIA's GPUs this is one instruction, `prmt`, which the compiler seldom finds by itself.
+    """
+    if not INTERPRETED and tl.target_info.is_cuda():
+        ASM: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+        result = tl.inline_asm_elementwise(ASM, "=r,r,r,r", [low, high, selector], tl.int32, is_pure=True, pack=1)
+    else:
+        both = (tl.cast(high, tl.int64) << 32) | (tl.cast(low, tl.int64) & 0xFFFFFFFF)
+        result = 0
+        for i in tl.static_range(4):
+            start = ((selector >> (4 * i)) & 7) * 8
+            result |= ((both >> start).to(tl.int32) & 0xFF) << (8 * i)
+    return result
+
+
+@triton.jit
 def centred(codes: tl.tensor, lane: tl.tensor, ZERO: tl.constexpr) -> tl.tensor:
     """Each lane's byte of its word, minus ZERO, in float32."""
     # Written into the mantissa of 2^23, so that one addition both converts and subtracts.
-    biased = (own_byte(codes, lane) | _TWO_TO_THE_23_BITS).to(tl.float32, bitcast=True)
+    if not INTERPRETED and tl.target_info.is_cuda():
+        bits = pick_bytes(_TWO_TO_THE_23_BITS, codes, 0x3214 + lane % 4)
+    else:
+        bits = own_byte(codes, lane) | _TWO_TO_THE_23_BITS
+    biased = bits.to(tl.float32, bitcast=True)
     return biased - (_TWO_TO_THE_23 + ZERO)
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import mmap
+import runpy
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,7 +16,10 @@ triton = pytest.importorskip("triton")
 
 @pytest.fixture(scope="session")
 def compile_only():
-    """Inside `with compile_only(80) as kernels`, a launch compiles for that architecture and runs nothing."""
+    """Inside `with compile_only(80) as kernels`, a launch compiles for that architecture and runs nothing.
+
+    One of AMD's is named by text, such as "gfx942".
+    """
     from triton.backends.compiler import GPUTarget
 
     @contextlib.contextmanager
@@ -29,7 +34,9 @@ def compile_only():
         driver = SimpleNamespace(
             get_current_device=lambda: f"sm_{arch}",  # Triton keeps one cache for each device
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", arch, 32),
+            get_current_target=lambda: (
+                GPUTarget("hip", arch, 64) if isinstance(arch, str) else GPUTarget("cuda", arch, 32)
+            ),
         )
         with (
             mock.patch.object(triton.runtime.driver, "_active", driver),
@@ -38,6 +45,12 @@ def compile_only():
             yield kernels
 
     return divert
+
+
+@pytest.fixture(scope="session")
+def sass_bound():
+    """The script that counts a kernel's machine code."""
+    return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "bench/sass_bound.py")))
 
 
 @pytest.fixture

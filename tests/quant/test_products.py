@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import gpuload
 from files import Blocks, assert_same, randn
 from gpuload import QuantTensor
-from gpuload.formats import BLOCKS, DECODABLE
+from gpuload.formats import BLOCKS
 from gpuload.quant import backends, products, views
 from gpuload.quant.tensor import wrap
 from quant.weights import pair
@@ -26,7 +26,7 @@ def fusing(triton_device, monkeypatch):
     if triton_device.type == "cpu":
 
         def can_fuse(weight):
-            return weight.layout.format in DECODABLE and weight.layout.dtype in backends.KERNEL_DTYPES
+            return weight.layout.dtype in backends.KERNEL_DTYPES
 
         monkeypatch.setattr(products, "can_fuse", can_fuse)
         monkeypatch.setattr(views, "can_fuse", can_fuse)
@@ -136,7 +136,7 @@ def test_grouped_experts_need_nothing_from_the_host(transposed, decodes, monkeyp
 def test_a_grouped_product_decodes_only_the_experts_with_tokens(device, decodes):
     packed, dense = (weights.bfloat16() for weights in pair(device, 5, 8, 256))
     tokens, ends = randn(4, 256, dtype=torch.bfloat16).to(device), torch.tensor([0, 3, 3, 4, 4]).to(device, torch.int32)
-    tokens, ends = tokens.repeat(12, 1), ends * 12  # too many to fuse
+    tokens, ends = tokens.repeat(100, 1), ends * 100  # too many to fuse
     assert_same(*(F.grouped_mm(tokens, weights.mT, offs=ends) for weights in (packed, dense)))
     assert decodes == [2 * 8 * 256]
 
@@ -200,7 +200,7 @@ def test_autocast_is_fused_and_shares_the_blocks(decodes):
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
             y = F.linear(x, packed)
         assert_same(F.linear(x.detach(), packed), y)
-    torch.testing.assert_close(y, (x.bfloat16().double() @ dense.double().T).bfloat16())
+    torch.testing.assert_close(y, (x.bfloat16().double() @ dense.bfloat16().double().T).bfloat16())
     assert [tensor.parts["blocks"].data_ptr() for tensor in saved] == [packed.parts["blocks"].data_ptr()]
     assert not decodes
 

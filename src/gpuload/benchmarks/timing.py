@@ -60,6 +60,23 @@ def measure(call: Callable[[], object], device: torch.device, seconds: float = S
     return Timing(median, low, high)
 
 
+def measure_in_graph(call: Callable[[], object], calls: int, device: torch.device) -> Timing:
+    """Time a call as a server makes it: one of `calls` in a row, replayed from a CUDA graph."""
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize(device)
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream()):
+        call()  # cuBLAS makes a workspace for each new stream
+        torch.cuda.synchronize()
+        graph.capture_begin()  # `torch.cuda.graph` would also collect garbage, which takes longer than all of this
+        try:
+            for _ in range(calls):
+                call()
+        finally:
+            graph.capture_end()
+    replay = measure(graph.replay, device, seconds=0)
+    return Timing(*(seconds / calls for seconds in replay))
+
+
 def _host_seconds(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()

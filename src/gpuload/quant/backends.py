@@ -65,7 +65,8 @@ def with_triton(backend: str, device: torch.device, use: Callable[[], Result]) -
         if is_first_thread:
             warn(f"Triton cannot run on {device} ({cause}); decoding with torch, which is slower")
         return None
-    _first_use.setdefault(device, _WORKED)
+    if result is not None:  # else nothing was launched
+        _first_use.setdefault(device, _WORKED)
     return result
 
 

@@ -16,7 +16,8 @@ import torch
 from gpuload.quant.backends import KERNEL_DTYPES
 from gpuload.quant.decode import decode, exact_dtype
 from gpuload.quant.geometry import Layout, is_whole, reach
-from gpuload.quant.saved import format_from_text
+from gpuload.quant.saved import format_from_text, format_to_text
+from gpuload.quant.scaled_rows import can_pick_rows, pick_rows
 from gpuload.runtime import devices
 
 
@@ -63,7 +64,7 @@ def picked(
     `pick(part, flat_indices)` takes them from each part, and so decides what a negative index means.
     """
     layout = source.layout
-    if indices.dtype not in (torch.int32, torch.int64) or not can_cut_first_dim(layout):
+    if indices.dtype not in (torch.int32, torch.int64):
         return None
     entry_values = math.prod(layout.base[1:])
     shares_first_dim = layout.size[:1] == layout.base[:1] and layout.stride[:1] == (entry_values,)
@@ -72,7 +73,15 @@ def picked(
 
     flat_indices = indices.reshape(-1)
     count = flat_indices.numel()
-    parts = {name: pick(part, flat_indices) for name, part in source.parts.items()}
+    format = format_from_text(layout.format)
+    if can_cut_first_dim(layout):
+        parts = {name: pick(part, flat_indices) for name, part in source.parts.items()}
+    elif len(layout.base) == 2 and not layout.transposed and can_pick_rows(format):
+        rows = pick(torch.arange(layout.base[0], device=source.device), flat_indices)
+        format, parts = pick_rows(format, source.parts, layout.base, rows)
+        layout = layout._replace(format=format_to_text(format))
+    else:
+        return None
     layout = layout._replace(base=(count, *layout.base[1:]), size=(count, *layout.size[1:]))
     return Packed(parts, layout, origin=None)
 

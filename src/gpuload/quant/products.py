@@ -1,4 +1,4 @@
-"""Matrix products with a packed weight. On CUDA, a few tokens are multiplied by GGUF blocks with no decoded copy.
+"""Matrix products with a packed weight. On CUDA, a few tokens are multiplied by it with no decoded copy.
 
 Each function in `OPERATIONS` takes its operation's arguments, with a `Packed` for each QuantTensor. It may return None,
 to fall back on decoding the whole weight. It does so too when the arguments do not fit each other, so that torch raises
@@ -11,41 +11,39 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 
-from gpuload.formats import DECODABLE
+from gpuload.formats import Scheme
 from gpuload.quant import backends
-from gpuload.quant.decode import decode
+from gpuload.quant.decode import decode, undecodable
 from gpuload.quant.geometry import Layout, contiguous_strides, same_order
-from gpuload.quant.packed import Packed, picked, values
+from gpuload.quant.packed import Packed, part_names, picked, values
+from gpuload.quant.saved import format_from_text
 
 aten = torch.ops.aten
 
-# For each matrix. With more, decoding first and using the tensor cores should be faster.
-MOST_TOKENS = 8
 # The types of operands that a kernel can take. Any other tensor may be a compiler's stand-in, which has no memory.
 _PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter, type(None)}
 
 
 def can_fuse(weight: Packed) -> bool:
-    """Whether the kernel takes that format and dtype, on that device."""
-    layout = weight.layout
-    return layout.format in DECODABLE and layout.dtype in backends.KERNEL_DTYPES and weight.parts["blocks"].is_cuda
+    """Whether a kernel may take a weight of that dtype, on that device. Its format and shape may yet rule it out."""
+    return weight.layout.dtype in backends.KERNEL_DTYPES and next(iter(weight.parts.values())).is_cuda
 
 
 def upload_codebook(weight: Packed) -> None:
     """Call this when a weight reaches a device. By its first use a CUDA graph may be recording, which bars uploads."""
-    format = weight.layout.format
-    if format not in DECODABLE:
+    format = _kernel_format(weight.layout.format)
+    if format is None or not isinstance(format.arithmetic, str):
         return
     blocks = weight.parts["blocks"]
     if type(blocks) in _PLAIN_TYPES and blocks.is_cuda and not torch.cuda.is_current_stream_capturing():
         with contextlib.suppress(ImportError):  # without Triton, torch will decode it, and warn then
-            backends.kernels("blocks").device_codebook(format, blocks.device)
+            backends.kernels("blocks").device_codebook(format.arithmetic, blocks.device)
 
 
 def needs_dispatch(*operands: Any) -> bool:
@@ -61,15 +59,32 @@ def needs_dispatch(*operands: Any) -> bool:
     )
 
 
-def _blocks_shape(layout: Layout, summed_dim: int) -> tuple[int, ...] | None:
-    """The shape in which the kernel takes a view's blocks: [N, bytes of a row], or a stack of those.
+class _KernelFormat(NamedTuple):
+    """A format as the kernels take it."""
 
-    None unless the view shows all of its blocks in their stored order, with each row's blocks along `summed_dim`.
+    arithmetic: str | Scheme  # a GGUF type's name, or a scheme
+    names: dict[str, str]  # each part's name, by role
+
+
+@functools.cache
+def _kernel_format(format_text: str) -> _KernelFormat | None:
+    """None if the format cannot be decoded."""
+    format = format_from_text(format_text)
+    if undecodable(format):
+        return None
+    if format.kind == "blocks":
+        return _KernelFormat(format.name, {"codes": "blocks"})
+    return _KernelFormat(format.scheme or format.name, {part.role: part.name for part in format.parts})
+
+
+def _matrix_shape(layout: Layout, summed_dim: int) -> tuple[int, ...] | None:
+    """The shape in which the kernels take a view: [N, K], or a stack of those, with K along `summed_dim`.
+
+    None unless the view shows all of its values in their stored order.
     """
     if len(layout.size) not in (2, 3):
         return None
 
-    # See it as [N, K], or as [matrices, N, K].
     size = layout.size
     stride = layout.stride
     if summed_dim == -2:
@@ -79,54 +94,51 @@ def _blocks_shape(layout: Layout, summed_dim: int) -> tuple[int, ...] | None:
         size = size[1:]
         stride = stride[1:]
 
-    *matrices, rows, columns = size
-    format = DECODABLE[layout.format]
+    *_, rows, columns = size
+    format = format_from_text(layout.format)
     if math.prod(size) != math.prod(layout.base) or 0 in size or columns % format.block:
+        return None
+    # Blocks alone may be cut into rows in any way. Scales belong to the matrices that were stored.
+    if (layout.transposed or format.kind != "blocks") and (rows, columns) != layout.base[-2:]:
         return None
 
     stored_stride = contiguous_strides(size)
     if layout.transposed:  # the strides count in the transpose of each stored matrix
-        if (rows, columns) != layout.base[-2:]:
-            return None
         stored_stride = (*stored_stride[:-2], 1, rows)
-    if not same_order(size, stride, stored_stride):
-        return None
-    row_bytes = (columns // format.block) * format.block_bytes
-    return (*matrices, rows, row_bytes)
+    return size if same_order(size, stride, stored_stride) else None
 
 
-_cached_blocks_shape = functools.lru_cache(4096)(_blocks_shape)
+_cached_matrix_shape = functools.lru_cache(4096)(_matrix_shape)
 
 
 def _fused(x: Any, weight: Any, summed_dim: int, bias: Any = None, ends: Any = None) -> torch.Tensor | None:
     """Sum over the last dimension of `x` and dimension `summed_dim` of the weight, which is -1 or -2.
 
-    `ends` is `grouped_mm`'s `offs`. The result is None if the kernel cannot take these operands.
+    `ends` is `grouped_mm`'s `offs`. The result is None if no kernel takes these operands.
     """
     if not isinstance(weight, Packed) or not can_fuse(weight):
         return None
     layout = weight.layout
-    blocks = weight.parts["blocks"]
-    if type(blocks) in _PLAIN_TYPES:
-        shape = _cached_blocks_shape(layout, summed_dim)
+    part = next(iter(weight.parts.values()))
+    if type(part) in _PLAIN_TYPES:
+        shape = _cached_matrix_shape(layout, summed_dim)
     else:  # a compiler's symbolic sizes cannot be hashed
-        shape = _blocks_shape(layout, summed_dim)
+        shape = _matrix_shape(layout, summed_dim)
     if shape is None or (ends is not None and len(shape) != 3):
         return None
 
-    device = blocks.device
-    outputs = shape[-2]
-    if not _is_operand(x, layout.dtype, device) or x.shape[-1] != layout.size[summed_dim]:
+    device = part.device
+    outputs, inputs = shape[-2:]
+    if not _is_operand(x, layout.dtype, device) or x.shape[-1] != inputs:
         return None
     if bias is not None and not (_is_operand(bias, layout.dtype, device) and bias.shape == (outputs,)):
         return None
 
-    if blocks.shape != shape:
-        blocks = blocks.reshape(shape)
-    if {type(x), type(blocks), type(bias), type(ends)} <= _PLAIN_TYPES:
-        return _by_kernel(layout.format, x, blocks, bias, ends)
+    if {type(x), type(part), type(bias), type(ends)} <= _PLAIN_TYPES:
+        return _by_kernel(layout.format, shape, weight.parts, x, bias, ends)
     if torch._guards.detect_fake_mode() is not None:  # a compiler is tracing
-        return _product_op(layout.format, x, blocks, bias, ends)  # type: ignore[no-any-return]
+        parts = [weight.parts[name] for name in part_names(layout.format)]
+        return _product_op(layout.format, shape, parts, x, bias, ends)  # type: ignore[no-any-return]
     return None
 
 
@@ -138,31 +150,42 @@ def _is_operand(tensor: Any, dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def _by_kernel(
-    format: str, x: torch.Tensor, blocks: torch.Tensor, bias: torch.Tensor | None, ends: torch.Tensor | None
+    format_text: str,
+    shape: tuple[int, ...],
+    parts: dict[str, torch.Tensor],
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    ends: torch.Tensor | None,
 ) -> torch.Tensor | None:
-    """The fused product. None if there are no tokens or too many, or if Triton cannot run."""
-    matrices = blocks.shape[0] if blocks.dim() == 3 else 1
-    tokens = x.numel() // x.shape[-1]
-    if not 0 < tokens <= MOST_TOKENS * matrices:
+    """The fused product. None if there are no tokens, if it is better to decode first, or if Triton cannot run."""
+    format = _kernel_format(format_text)
+    if format is None or not x.numel():
         return None
+    by_role = {role: parts[name] for role, name in format.names.items()}
 
     def multiply() -> Any:
-        return backends.kernels("product").multiply(format, x, blocks, bias, ends)
+        return backends.kernels("matmul.plans").multiply(format.arithmetic, shape, by_role, x, bias, ends)
 
     return backends.with_triton("auto", x.device, multiply)
 
 
 @torch.library.custom_op("gpuload::product", mutates_args=())
 def _product_op(
-    format: str, x: torch.Tensor, blocks: torch.Tensor, bias: torch.Tensor | None, ends: torch.Tensor | None
+    format: str,
+    shape: list[int],
+    parts: list[torch.Tensor],
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    ends: torch.Tensor | None,
 ) -> torch.Tensor:
     """What `torch.compile` calls. It decides whether to fuse as it runs, so one graph serves any number of tokens."""
-    result = _by_kernel(format, x, blocks, bias, ends)
+    named_parts = dict(zip(part_names(format), parts, strict=True))
+    result = _by_kernel(format, tuple(shape), named_parts, x, bias, ends)
     if result is not None:
         return result
 
-    weight = x.new_empty((*blocks.shape[:-1], x.shape[-1]))
-    decode(DECODABLE[format], {"blocks": blocks}, weight, "auto")
+    weight = x.new_empty(shape)
+    decode(format_from_text(format), named_parts, weight, "auto")
     with torch.autocast(x.device.type, enabled=False):  # the graph has made its casts
         if ends is not None:
             return F.grouped_mm(x, weight.mT, offs=ends).contiguous()
@@ -173,9 +196,14 @@ def _product_op(
 
 @_product_op.register_fake
 def _(
-    format: str, x: torch.Tensor, blocks: torch.Tensor, bias: torch.Tensor | None, ends: torch.Tensor | None
+    format: str,
+    shape: list[int],
+    parts: list[torch.Tensor],
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    ends: torch.Tensor | None,
 ) -> torch.Tensor:
-    outputs = blocks.shape[-2]
+    outputs = shape[-2]
     return x.new_empty((*x.shape[:-1], outputs))
 
 

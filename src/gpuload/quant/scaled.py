@@ -92,10 +92,10 @@ def decode_scaled(
         block_of_column = None if is_regular else columns.of_each
         by_block = values.view(*values.shape[:2], scale.shape[2], -1) if is_regular else values
         if zeros is not None:
-            zero = _zero_points(scheme, zeros[box.matrices, :, columns.touched], rows.touched)
+            zero = zero_points(scheme, zeros[box.matrices, :, columns.touched], rows.touched)
             by_block -= _spread(zero, rows.of_each, block_of_column, spare)
         elif scheme.code == "uint":
-            values -= _middle(scheme)
+            values -= middle_code(scheme)
         by_block *= _spread(scale, rows.of_each, block_of_column, spare)
 
         if column_scales is not None:
@@ -111,7 +111,7 @@ def _chunk(out: Tensor) -> int:
     return _CPU_CHUNK if out.is_cpu else _DEVICE_CHUNK
 
 
-def _middle(scheme: Scheme) -> int:
+def middle_code(scheme: Scheme) -> int:
     """The unsigned code that stands for zero, unless a zero point says otherwise."""
     return 1 << (scheme.bits - 1)
 
@@ -170,7 +170,7 @@ def _decode_codes(scheme: Scheme, codes: Tensor, box: _Box, values: Tensor, spar
     elif scheme.code == "e2m1_rows":
         fields = _paired_fields(codes[:, :, box.columns], box.rows, spare)
     elif scheme.code in ("uint", "e2m1"):
-        fields = _fields(codes[:, box.rows], box.columns, scheme.bits)
+        fields = bit_fields(codes[:, box.rows], box.columns, scheme.bits)
     else:
         fields = codes[:, box.rows, box.columns]
 
@@ -187,13 +187,13 @@ def _decode_codes(scheme: Scheme, codes: Tensor, box: _Box, values: Tensor, spar
     torch.index_select(table, 0, indices.view(-1), out=values.view(-1))
 
 
-def _zero_points(scheme: Scheme, zeros: Tensor, rows: slice) -> Tensor:
+def zero_points(scheme: Scheme, zeros: Tensor, rows: slice) -> Tensor:
     """The zero points of some rows of blocks, as float32 to subtract from what `_decode_codes` gives."""
     if zeros.dtype == torch.int8:
         signed = zeros[:, rows].float()
-        return signed + _middle(scheme) if scheme.code == "uint" else signed
+        return signed + middle_code(scheme) if scheme.code == "uint" else signed
     unsigned = _zero_fields(scheme, zeros, rows).float()
-    return unsigned if scheme.code == "uint" else unsigned - _middle(scheme)
+    return unsigned if scheme.code == "uint" else unsigned - middle_code(scheme)
 
 
 def _zero_fields(scheme: Scheme, words: Tensor, rows: slice) -> Tensor:
@@ -203,12 +203,12 @@ def _zero_fields(scheme: Scheme, words: Tensor, rows: slice) -> Tensor:
         return _awq_fields(words, rows, words.new_empty(matrices, rows.stop - rows.start, groups))
     field_mask = (1 << scheme.bits) - 1
     if not scheme.zeros_minus_one:
-        fields = _fields(words.mT, rows, scheme.bits)
+        fields = bit_fields(words.mT, rows, scheme.bits)
     elif scheme.bits == 3:
-        fields = (_fields(words.mT, rows, scheme.bits) + 1) & field_mask
+        fields = (bit_fields(words.mT, rows, scheme.bits) + 1) & field_mask
     else:  # GPTQ v1 took 1 from every field by one subtraction on the whole word, so borrows cross fields
         one_in_each_field = 0xFFFFFFFF // field_mask
-        fields = _fields(words.mT, rows, scheme.bits, add=one_in_each_field)
+        fields = bit_fields(words.mT, rows, scheme.bits, add=one_in_each_field)
     return fields.mT
 
 
@@ -232,7 +232,7 @@ def _awq_fields(words: Tensor, rows: slice, out: Tensor) -> Tensor:
     return out.bitwise_and_(0xF)
 
 
-def _fields(words: Tensor, span: slice, bits: int, add: int = 0) -> Tensor:
+def bit_fields(words: Tensor, span: slice, bits: int, add: int = 0) -> Tensor:
     """A span of the bit fields that are packed along dimension 2, as uint8. Each word gains `add` first."""
     word_bits = 8 * words.itemsize
     first_field = span.start - span.start % _WORD_RUN
@@ -260,7 +260,7 @@ def _split_bytes(data: Tensor, width: int) -> Tensor:
 def _three_bits_to_nibbles(data: Tensor) -> Tensor:
     """Each three bytes hold eight fields. They become four bytes, with a field in each nibble."""
     padding = -data.shape[2] % 3
-    triples = torch.nn.functional.pad(data, (0, padding)).unflatten(2, (-1, 3))
+    triples = torch.nn.functional.pad(data, (0, padding)).unflatten(2, ((data.shape[2] + padding) // 3, 3))
     low, middle, high = triples.unbind(3)
     word = low.int() | (middle.int() << 8) | (high.int() << 16)
     # Each step moves the upper half of every group of fields away from its lower half.
@@ -274,7 +274,7 @@ def _as_bytes(words: Tensor) -> Tensor:
     """`words.view(torch.uint8)`, whatever the strides."""
     # By way of one dimension: `contiguous` leaves any stride on a dimension of size 1, and `view` then refuses.
     flat = words.contiguous().as_strided((words.numel(),), (1,))
-    return flat.view(torch.uint8).view(*words.shape[:2], -1)
+    return flat.view(torch.uint8).view(*words.shape[:2], words.shape[2:].numel() * words.itemsize)
 
 
 # Table codes, whose blocks run on from one row into the next.

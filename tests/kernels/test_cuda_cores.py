@@ -1,18 +1,14 @@
-"""The fused product agrees with float64, whichever way it runs."""
+"""The matmul on the CUDA cores agrees with float64, whichever way it runs."""
 
 import math
-import re
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
-import triton
 
 from files import randn
 from gpuload.benchmarks.synthetic_blocks import random_blocks, reference_values
 from gpuload.formats import DECODABLE
-from gpuload_kernels import product
+from gpuload_kernels.matmul import cuda_cores, plans
 
 LEANEST = ("Q4_0", "Q4_K", "Q6_K", "Q8_0")  # the common types, whose machine code has a tighter limit
 
@@ -25,6 +21,10 @@ def operands(name, *shape, device="cpu"):
     return torch.from_numpy(blocks).view(*shape[:-1], -1).to(device), values.view(shape).double()
 
 
+def multiply(name, x, blocks, bias=None, ends=None):
+    return plans.multiply(name, (*blocks.shape[:-1], x.shape[-1]), {"codes": blocks}, x, bias, ends, "cuda cores")
+
+
 def assert_near(got, exact):
     """Within 1e-5 of the largest value, and then rounded once."""
     rounding = 0 if got.dtype == torch.float32 else torch.finfo(got.dtype).eps / 2
@@ -35,7 +35,7 @@ def check(name, tokens, rows, columns, dtype=torch.float32, device="cpu"):
     blocks, weight = operands(name, rows, columns, device=device)
     x = randn(tokens, columns, dtype=dtype)
     bias = (randn(rows, seed=1) * weight.std()).to(dtype)
-    got = product.multiply(name, x.to(device), blocks, bias.to(device))
+    got = multiply(name, x.to(device), blocks, bias.to(device))
     assert got.dtype == dtype
     assert_near(got, x.double() @ weight.T + bias.double())
 
@@ -73,18 +73,18 @@ def test_operands_at_any_address_and_stride(triton_device):
     values = randn(200).to(triton_device)
     for x in values[:64], values[1:65], values[:128:2]:  # later calls launch the compiled kernel directly
         bias = values[1:7:2]
-        assert_near(product.multiply("Q4_1", x, shifted, bias), weight @ x.cpu().double() + bias.cpu())
+        assert_near(multiply("Q4_1", x, shifted, bias), weight @ x.cpu().double() + bias.cpu())
 
 
 def test_spare_columns_do_not_turn_infinity_into_nan(triton_device):
     blocks = torch.tensor([[0x00, 0x7C] + [1] * 32], dtype=torch.uint8, device=triton_device)
-    assert product.multiply("Q8_0", torch.ones(32, device=triton_device), blocks).tolist() == [float("inf")]
+    assert multiply("Q8_0", torch.ones(32, device=triton_device), blocks).tolist() == [float("inf")]
 
 
 def test_a_stack_of_matrices(triton_device):
     blocks, weight = operands("Q5_0", 2, 5, 96, device=triton_device)
     x = randn(2, 2, 96)
-    assert_near(product.multiply("Q5_0", x.to(triton_device), blocks), x.double() @ weight.mT)
+    assert_near(multiply("Q5_0", x.to(triton_device), blocks), x.double() @ weight.mT)
 
 
 def check_experts(device="cpu"):
@@ -94,7 +94,7 @@ def check_experts(device="cpu"):
     ends = torch.tensor([0, 2, 2, 3, 4], dtype=torch.int32, device=device)
     exact = torch.einsum("tk,tnk->tn", x.double(), weight[[1, 1, 3, 4, 4]])
     exact[4] = 0  # no expert has it
-    assert_near(product.multiply("Q8_0", x.to(device), blocks, ends=ends), exact)
+    assert_near(multiply("Q8_0", x.to(device), blocks, ends=ends), exact)
 
 
 def test_tokens_sorted_by_expert(triton_device):
@@ -110,7 +110,7 @@ def test_an_expert_more_than_two_gibibytes_in(triton_device, sparse):
     ends = torch.zeros(experts, dtype=torch.int32)
     ends[-1] = 1
     x = randn(1, 1024)
-    assert_near(product.multiply("Q8_0", x, blocks, ends=ends), x.double() @ weight.T)
+    assert_near(multiply("Q8_0", x, blocks, ends=ends), x.double() @ weight.T)
 
 
 @pytest.mark.cuda
@@ -119,24 +119,13 @@ def test_on_a_device_that_is_not_the_current_one(second_gpu):
         check("IQ4_NL", 1, 3, 64, device=second_gpu)
 
 
-def loop_instructions(kernel, folder):
-    """The length of the one loop in a kernel's machine code, where an instruction is 16 bytes."""
-    tools = Path(triton.__file__).parent / "backends/nvidia/bin"
-    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-    command = [tools / "cuobjdump", "-sass", folder / "kernel.cubin"]
-    text = subprocess.run(command, env={"PATH": str(tools)}, capture_output=True, text=True, check=True).stdout
-    branches = re.findall(r"/\*([0-9a-f]{4,})\*/[^;]*BRA[^;]*0x([0-9a-f]+)", text)
-    distances = [int(place, 16) - int(target, 16) for place, target in branches]
-    (back,) = [distance for distance in distances if distance > 0]
-    return back // 16 + 1
-
-
 @pytest.mark.compiled
 class TestCompiled:
-    def test_compiles_for_sm_80(self, compile_only):
-        with compile_only(80) as compiled:
-            product.multiply("IQ3_S", randn(2, 256, dtype=torch.float16), operands("IQ3_S", 1, 256)[0])
-        assert ".target sm_80" in compiled[0].asm["ptx"]
+    @pytest.mark.parametrize("arch", [75, 80])
+    def test_compiles_for_older_gpus(self, compile_only, arch):
+        with compile_only(arch) as compiled:
+            multiply("IQ3_S", randn(2, 256, dtype=torch.float16), operands("IQ3_S", 1, 256)[0])
+        assert f".target sm_{arch}" in compiled[0].asm["ptx"]
 
     def test_experts(self, ptx_run):
         with ptx_run.emulated():
@@ -145,12 +134,11 @@ class TestCompiled:
     @pytest.mark.parametrize(
         "name", [name if name in LEANEST else pytest.param(name, marks=pytest.mark.slow) for name in DECODABLE]
     )
-    def test_values_and_machine_code(self, ptx_run, name, tmp_path):
+    def test_values_and_machine_code(self, ptx_run, sass_bound, name):
         with ptx_run.emulated() as launches:
             check(name, 1, 5, 4096 - DECODABLE[name].block, torch.bfloat16)
-        cost = launches[0].cost(elements_per_program=product.ROWS * 1024)
-        in_loop = loop_instructions(launches[0].kernel, tmp_path) / (product.ROWS * 8)
-        print(name, f"{in_loop:.1f} instructions a weight, {cost.registers} registers")
+        cost = launches[0].cost(elements_per_program=cuda_cores.ROWS * 1024)
+        in_loop = sum(sass_bound.count(launches[0].kernel, cuda_cores.ROWS * 8).opcodes.values())
         assert cost.spills == 0
         assert in_loop <= (13 if name in LEANEST else 22)
 

@@ -1,0 +1,249 @@
+"""Check and time packed matmuls under CUDA graphs: the table's choices, and the tiles that might replace them.
+
+python bench/product_sweep.py --json FILE [--seconds N] [--toy]
+
+Other processes first compile each variant and try it on a small weight, so that one which faults costs only itself.
+"""
+
+import argparse
+import functools
+import itertools
+import json
+import math
+import multiprocessing
+import os
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+STARTED = time.monotonic()
+
+import torch  # noqa: E402
+import torch.nn.functional as F  # noqa: E402
+
+from gpuload.benchmarks import report as reports  # noqa: E402
+from gpuload.benchmarks import timing  # noqa: E402
+from gpuload.benchmarks.cases import DTYPES, TYPES, make_case  # noqa: E402
+from gpuload.quant.decode import decode  # noqa: E402
+from gpuload_kernels.matmul.plans import multiply  # noqa: E402
+from gpuload_kernels.matmul.tensor_cores import Tile  # noqa: E402
+
+DEVICE = torch.device("cuda", 0)
+SQUARE = (4096, 4096)
+TALL = (14336, 4096)
+WIDE = (4096, 14336)
+EXPERTS = (128, 768, 2048)  # as in Qwen3-30B-A3B
+TOKENS = (1, 8, 32, 64)
+FEWEST_CALLS = 24  # in a graph
+COMPILING_SHARE = 0.5  # of the time
+MOST_ERROR = 1.5  # times the dense product's
+
+
+class Variant(NamedTuple):
+    type: str
+    way: object  # a choice, "auto" for the table's, "dense" or "decode first"
+    tokens: tuple[int, ...]
+    shapes: tuple[tuple[int, ...], ...] = (SQUARE, TALL)
+    dtype: str = "bfloat16"
+
+
+def tiles(name, tokens, settings, shapes=(SQUARE, TALL)):
+    """Variants for tiles of so many tokens. A setting is the rest of a `Tile`."""
+    counts = {8: (1, 8), 16: (16,), 32: (32, 64), 64: (64,)}[tokens]
+    return [Variant(name, Tile(tokens, *setting), counts, shapes) for setting in settings]
+
+
+def variants():
+    """The most wanted come first."""
+    # Each way to feed a tile: whether x is direct, the prefetch, and the stages.
+    feeds = [(False, 0, 1), (True, 0, 1), (False, 0, 2), (False, 0, 3), (True, 128, 1), (False, 128, 1), (True, 1, 1)]
+    more_feeds = [(True, 32, 1), (True, 0, 2), (False, 128, 2)]
+
+    def settings(sizes, some_feeds=feeds):
+        return [(*size, *feed) for size in sizes for feed in some_feeds]
+
+    found = [Variant("Q4_K", "dense", (1, 8, 16, 32, 64), (SQUARE, TALL, WIDE))]
+    found += [Variant(name, "auto", TOKENS) for name in ("Q4_K", "Q4_0", "Q6_K", "Q8_0", "AWQ4", "GPTQ4", "FP8")]
+    found += [Variant("Q4_K", "decode first", (1, 64)), Variant("Q4_K", "cuda cores", (1, 2))]
+    found += tiles("Q4_K", 8, settings([(16, 4), (16, 8), (32, 4), (32, 8), (16, 2)], feeds + more_feeds))
+    found += tiles("Q4_K", 32, settings([(32, 4), (32, 2), (64, 2), (64, 4), (32, 8), (16, 4)], feeds[:5]))
+    found += [Variant("Q4_K", way, (8, 64, 1024), (EXPERTS,)) for way in ("dense", "auto")]
+    for name in "Q6_K", "Q8_0", "Q4_0", "FP8":
+        found += tiles(name, 8, settings([(16, 4), (16, 8)], feeds[:5]))
+    found += tiles("AWQ4", 8, settings([(32, 4), (32, 8), (64, 4), (64, 8)], feeds[:2]))
+    found += tiles("GPTQ4", 8, settings([(16, 4), (16, 8), (32, 4), (32, 8)], feeds[:2]))
+    found += tiles("Q4_K", 16, settings([(16, 4), (32, 4), (32, 8)], feeds[:5]))
+    found += tiles("Q4_K", 64, settings([(32, 2), (32, 4)], feeds[:3]))
+    found += tiles("Q4_K", 8, settings([(16, 4), (16, 8), (32, 8)], feeds[:5]), (WIDE,))
+    for name in "Q3_K", "IQ4_XS", "IQ2_XS", "MXFP4", "Q5_0":
+        found += [Variant(name, "cuda cores", (1, 2)), Variant(name, "decode first", (1, 64))]
+        found += tiles(name, 8, settings([(16, 4), (16, 8)], [feeds[0], feeds[4]]))
+        found += tiles(name, 32, [(16, 4), (32, 4)])
+    for name in "Q6_K", "Q8_0", "FP8", "AWQ4":
+        found += tiles(name, 32, settings([(32, 4), (32, 2)], feeds[:3]))
+    found += [Variant("Q4_K", way, (1, 32), (SQUARE,), "float16") for way in ("dense", "auto")]
+    found += [Variant(name, "auto", (1, 8, 32), (SQUARE,)) for name in TYPES if name != "NF4"]
+    return found
+
+
+def toy_variants():
+    shapes = ((32, 256),)
+    found = [Variant("Q4_K", way, (1, 9), shapes) for way in ("dense", "auto", "decode first")]
+    found += [Variant("Q4_K", "auto", (5,), ((3, 16, 256),)), Variant("AWQ4", "auto", (2,), shapes)]
+    return found + tiles("Q4_K", 8, [(16, 2, True, 128), (16, 3)], shapes)  # three warps cannot compile
+
+
+@functools.cache
+def weight_of(name, shape):
+    return make_case(name, (math.prod(shape[:-1]), shape[-1]), DEVICE)
+
+
+@functools.cache
+def operands(name, shape, tokens, dtype):
+    """The tokens, where each expert's end, the float64 result, and the norm of the dense product's error."""
+    generator = torch.Generator().manual_seed(tokens)
+    x = torch.randn(tokens, shape[-1], generator=generator).to(DEVICE, DTYPES[dtype])
+    matrices = weight_of(name, shape).reference.view(-1, *shape[-2:])
+    counts = torch.randint(len(matrices), (tokens,), generator=generator).bincount(minlength=len(matrices))
+    pairs = [(own, matrix) for own, matrix in zip(x.split(counts.tolist()), matrices, strict=True) if len(own)]
+    exact = torch.cat([own.double() @ matrix.double().T for own, matrix in pairs])
+    dense = torch.cat([own.double() @ matrix.to(x.dtype).double().T for own, matrix in pairs]).to(x.dtype)
+    ends = counts.cumsum(0).to(DEVICE, torch.int32) if len(shape) == 3 else None
+    return x, ends, exact, float((dense - exact).norm())
+
+
+@functools.cache
+def copies_of(name, shape, dense_dtype):
+    """Enough copies of the weight's parts to outsize the cache. With a dtype, the one part is the dense weight."""
+    case = weight_of(name, shape)
+    parts = {"dense": case.reference.view(shape).to(dense_dtype)} if dense_dtype else case.parts
+    count = timing.copies_to_outsize_cache(sum(part.nbytes for part in parts.values()), DEVICE)
+    count = min(count, 2) if math.prod(shape) < 1 << 20 else count  # a trial's weight is not timed in earnest
+    return [{key: part.clone() for key, part in parts.items()} for _ in range(count)]
+
+
+def product(variant, shape, parts, x, ends):
+    format = weight_of(variant.type, shape).format
+    if variant.way == "dense":
+        return F.linear(x, parts["dense"]) if ends is None else F.grouped_mm(x, parts["dense"].mT, offs=ends)
+    if variant.way != "decode first":
+        by_role = {part.role: parts[part.name] for part in format.parts} or {"codes": parts["blocks"]}
+        result = multiply(format.scheme or format.name, shape, by_role, x, None, ends, variant.way)
+        if result is not None:
+            return result
+    dense = x.new_empty(shape)
+    decode(format, parts, dense, "triton")
+    return F.linear(x, dense)
+
+
+def check_and_time(variant, shape, tokens, in_graph):
+    x, ends, exact, dense_error = operands(variant.type, shape, tokens, variant.dtype)
+    copies = copies_of(variant.type, shape, x.dtype if variant.way == "dense" else None)
+    error = float((product(variant, shape, copies[0], x, ends) - exact).norm()) / dense_error
+    turns = itertools.cycle(copies)
+
+    def call():
+        product(variant, shape, next(turns), x, ends)
+
+    if in_graph:
+        calls = len(copies) * math.ceil(FEWEST_CALLS / len(copies))
+        timed = timing.measure_in_graph(call, calls, DEVICE)
+    else:
+        timed = timing.measure(call, DEVICE, seconds=0)
+    return {"error": round(error, 3), "us": round(timed.median * 1e6, 2), "us_high": round(timed.high * 1e6, 2)}
+
+
+def describe(error):
+    return f"{type(error).__name__}: {str(error)[-300:]}"
+
+
+def trial(variant):
+    """In another process: compile a variant, by running it on a weight of few rows. The cause, if that fails."""
+    torch.set_num_threads(1)
+    try:
+        for shape, tokens in itertools.product(variant.shapes, variant.tokens):
+            small = (*shape[:-2], min(shape[-2], 16 if len(shape) == 3 else 64), shape[-1])
+            x = torch.ones(tokens, shape[-1], dtype=DTYPES[variant.dtype], device=DEVICE)
+            ends = torch.full(shape[:1], tokens, dtype=torch.int32, device=DEVICE) if len(shape) == 3 else None
+            product(variant, small, weight_of(variant.type, small).parts, x, ends)
+        torch.cuda.synchronize()
+    except Exception as error:
+        if "illegal" in str(error) or "misaligned" in str(error):  # the context is lost, so the pool must replace it
+            print(variant, describe(error), flush=True)
+            os._exit(1)
+        return describe(error)
+    return None
+
+
+def compile_all(wanted, deadline):
+    """For each variant, why it cannot be timed, or None. Meanwhile this process makes the weights."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["gpuload.benchmarks.cases", "gpuload.quant.decode", "gpuload_kernels.matmul.plans"])
+    with context.Pool(max(1, len(os.sched_getaffinity(0)) - 1)) as pool:
+        trials = {variant: pool.apply_async(trial, [variant]) for variant in wanted if variant.way != "dense"}
+        for variant in wanted:
+            for shape in variant.shapes if time.monotonic() < deadline else ():
+                weight_of(variant.type, shape)
+        for result in trials.values():
+            result.wait(max(0, deadline - time.monotonic()))
+        return {variant: result.get() if result.ready() else "not compiled" for variant, result in trials.items()}
+
+
+def summarize(rows):
+    """For each type, shape and number of tokens: dense, the table's choice, and the best way."""
+    timed = [row for row in rows if "us" in row]
+    dense = {(row["shape"], row["tokens"], row["dtype"]): row["us"] for row in timed if row["way"] == "dense"}
+    cases = {}
+    for row in timed:
+        if row["way"] != "dense":
+            cases.setdefault((row["type"], row["shape"], row["tokens"], row["dtype"]), []).append(row)
+    for (name, *case), ways in cases.items():
+        best = min(ways, key=lambda row: row["us"])
+        table = next((row["us"] for row in ways if row["way"] == "auto"), None)
+        print(name, *case, f"dense {dense.get(tuple(case))} µs, table {table}, best {best['us']}: {best['way']}")
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here as they come")
+    parser.add_argument("--seconds", type=float, default=100, help="stop after so long (default: %(default)s)")
+    parser.add_argument("--toy", action="store_true", help="tiny weights and no graphs, for the software driver")
+    args = parser.parse_args(argv)
+
+    wanted = toy_variants() if args.toy else variants()
+    obstacles = compile_all(wanted, STARTED + args.seconds * COMPILING_SHARE)
+    rows = []
+    report = {"hardware": reports.hardware(DEVICE), "versions": reports.versions("torch", "triton"), "results": rows}
+    report["compiled_after"] = time.monotonic() - STARTED
+
+    in_graph = not args.toy
+    for variant in wanted:
+        if time.monotonic() > STARTED + args.seconds - 2:
+            break
+        for shape, tokens in itertools.product(variant.shapes, variant.tokens):
+            row = {"type": variant.type, "way": str(variant.way), "dtype": variant.dtype}
+            row |= {"shape": shape, "tokens": tokens}
+            rows.append(row)
+            if obstacle := obstacles.get(variant):
+                row["failed"] = obstacle
+                break
+            try:
+                row |= check_and_time(variant, shape, tokens, in_graph)
+            except Exception as error:
+                row["failed"] = describe(error)
+                if in_graph and not any("us" in other for other in rows):  # if graphs are at fault, do without
+                    in_graph = False
+        report["in_graph"] = in_graph
+        if args.json:
+            args.json.write_text(json.dumps(report))
+        torch.cuda.empty_cache()
+
+    summarize(rows)
+    wrong = [row for row in rows if not args.toy and not row.get("error", 0) <= MOST_ERROR]
+    failed = [row for row in rows if "failed" in row]
+    print(f"{len(rows)} rows: {len(wrong)} with too large an error, and {len(failed)} that failed or did not compile")
+    return 1 if wrong else 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

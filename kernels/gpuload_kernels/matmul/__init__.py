@@ -1,0 +1,1 @@
+"""Tokens times a packed weight, which is decoded in registers and never written out. `plans.multiply` is the way in."""

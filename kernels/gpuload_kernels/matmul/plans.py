@@ -1,0 +1,153 @@
+"""Launching a matmul. A model asks for the same few at every token, so all that follows from shapes is kept."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from gpuload_kernels.blocks import device_codebook
+from gpuload_kernels.launching import DirectLaunch, launching
+from gpuload_kernels.matmul import cuda_cores, tensor_cores
+from gpuload_kernels.matmul.choice import Choice, choose
+from gpuload_kernels.matmul.problem import Call, Problem
+from gpuload_kernels.rounding import INTERPRETED
+from gpuload_kernels.scaled import SCALE_VIEWS, Scheme
+
+_WIDEST_LOAD = 16  # bytes
+
+
+def multiply(
+    format: str | Scheme,
+    shape: tuple[int, ...],
+    parts: Mapping[str, torch.Tensor],
+    x: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    ends: torch.Tensor | None = None,
+    choice: Choice | Literal["auto"] = "auto",
+) -> torch.Tensor | None:
+    """`x @ weight.mT + bias`, summed in float32, on the current stream. None if it is better to decode first.
+
+    The caller has checked that shapes, dtypes and devices agree, and that nothing is empty.
+
+    Args:
+        format: A GGUF type's name, or a scaled format's `Scheme`.
+        shape: That of the weight's values: [N, K], or [matrices, N, K].
+        parts: The weight's parts by role, in their stored dtype and orientation. GGUF blocks are "codes".
+        x: [..., K] for one matrix, [matrices, tokens, K] for a stack, or [tokens, K] with `ends`. It is float32,
+            float16 or bfloat16.
+        bias: [N], in the dtype of `x`.
+        ends: int32, [matrices]: where each matrix's tokens end, as in `grouped_mm`. Tokens after the last give zero.
+        choice: For tests and sweeps, what to use in place of the table's choice. It must suit the weight.
+    """
+    codes = parts["codes"]
+    address = codes.data_ptr()
+    sizes = tuple([(role, part.dtype, part.numel()) for role, part in parts.items()])
+    is_aligned = address % _WIDEST_LOAD == 0
+    plan = _plan(
+        format, shape, sizes, is_aligned, x.dtype, x.device, x.shape, bias is not None, ends is not None, choice
+    )
+    if plan is None:
+        return None
+
+    tensors = dict(plan.other_parts)
+    for role, part in parts.items():
+        tensors[role] = part.contiguous()
+    if address % plan.call.alignment:
+        tensors["codes"] = codes.clone(memory_format=torch.contiguous_format)
+    if not x.is_contiguous() or x.data_ptr() % _WIDEST_LOAD:
+        x = x.clone(memory_format=torch.contiguous_format)
+    if bias is not None:
+        bias = bias.contiguous()
+    if ends is not None:
+        ends = ends.contiguous()
+    out = x.new_empty(plan.out_shape)
+    plan.launch(x, bias, ends, out, tensors)
+    return out
+
+
+@dataclass(slots=True)
+class _Plan:
+    call: Call
+    out_shape: tuple[int, ...]
+    other_parts: dict[str, torch.Tensor | None]  # for each of the call's roles, in order: a codebook, or None
+    direct: DirectLaunch | None = None  # set by the first launch on CUDA
+
+    def launch(
+        self,
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+        ends: torch.Tensor | None,
+        out: torch.Tensor,
+        parts: dict[str, torch.Tensor | None],
+    ) -> None:
+        call = self.call
+        if self.direct is None:
+            views = [_as_kernels_take(role, part) for role, part in parts.items()]
+            with launching((call.constants, x.dtype), x):
+                compiled = call.kernel[(call.programs,)](
+                    x, bias, ends, out, *views, *call.sizes, *call.constants, num_warps=call.warps
+                )
+                if x.is_cuda and not INTERPRETED:
+                    self.direct = DirectLaunch(compiled)
+            return
+
+        # This runs for every layer of every token, so it avoids torch.cuda's slower public functions.
+        device = x.get_device()
+        if device != torch._C._cuda_getDevice():
+            with torch.cuda.device(device):
+                return self.launch(x, bias, ends, out, parts)
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        addresses = [None if tensor is None else tensor.data_ptr() for tensor in (x, bias, ends, out, *parts.values())]
+        self.direct.launch(call.programs, stream, *addresses, *call.sizes, *call.constants)
+
+
+def _as_kernels_take(role: str, part: torch.Tensor | None) -> torch.Tensor | None:
+    if part is not None and role == "codes":
+        return part.view(-1).view(torch.uint8)
+    if part is not None and role == "scales":
+        return part.view(SCALE_VIEWS[part.dtype])
+    return part
+
+
+@functools.lru_cache(4096)
+def _plan(
+    format: str | Scheme,
+    shape: tuple[int, ...],
+    part_sizes: tuple[tuple[str, torch.dtype, int], ...],
+    is_aligned: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+    x_shape: torch.Size,
+    has_bias: bool,  # the compiled kernel depends on it
+    has_ends: bool,
+    choice: Choice | Literal["auto"],
+) -> _Plan | None:
+    """The plan for the operands that `multiply` describes. Each part has its role, dtype and number of elements."""
+    *stack_shape, rows, columns = shape
+    matrices = math.prod(stack_shape)
+    counts = {role: count for role, _, count in part_sizes}
+    problem = Problem(
+        format=format,
+        roles=frozenset(counts),
+        dtype=dtype,
+        tokens=math.prod(x_shape[:-1]),
+        matrices=matrices,
+        rows=rows,
+        columns=columns,
+        has_ends=has_ends,
+        scales=counts.get("scales", 0) // matrices,
+        is_aligned=is_aligned and counts["codes"] % _WIDEST_LOAD == 0,
+    )
+    if choice == "auto":
+        choice = choose(problem, device)
+    if choice is None:
+        return None
+
+    call = cuda_cores.prepare(problem) if choice == "cuda cores" else tensor_cores.prepare(problem, choice)
+    other_parts: dict[str, torch.Tensor | None] = dict.fromkeys(call.roles)
+    if isinstance(format, str):
+        other_parts["codebook"] = device_codebook(format, device)
+    return _Plan(call, (*x_shape[:-1], rows), other_parts)
