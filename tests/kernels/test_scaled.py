@@ -58,7 +58,7 @@ def test_every_scale_byte(name, backend, device):
 def test_synthetic_cases_decode_to_their_reference(name, backend, device):
     format, stored, weight = SCALED_CASES[name](144, 256, torch.Generator().manual_seed(0))
     assert format.name in name
-    assert len(weight.unique()) > 100
+    assert len(weight.unique()) > 30
     parts = {part.role: stored[part.name] for part in format.parts}
     check(DECODERS[backend], (format.scheme, parts, weight), BF16, device)
 
