@@ -1,75 +1,103 @@
-"""Rank tile sizes and warp counts for the GGUF kernels, decoding to bfloat16.
+"""Rank tiles and warp counts for the decoding kernels, in bfloat16, against a copy of the device's memory.
 
-python bench/dequant_sweep.py --json FILE [--toy]
+python bench/dequant_sweep.py --json FILE [--seconds N] [--toy]
 """
 
 import argparse
+import functools
 import itertools
-import os
+import time
+from typing import NamedTuple
+from unittest import mock
 
 import torch
 
-from gpuload.benchmarks.cases import Case, make_case
+from gpuload.benchmarks.cases import TYPES, make_case
+from gpuload.benchmarks.compiling import compile_variants, describe
 from gpuload.benchmarks.dequant import check_and_time
-from gpuload.benchmarks.report import Row
 from gpuload.cli import options, output
 from gpuload.formats import DECODABLE
+from gpuload.quant.decode import decode
 from gpuload.runtime.devices import resolve_device
+from gpuload_kernels import blocks, scaled
 
-# One of each way to read: by 2 bytes, by 4, from two fields, and through a codebook.
-TYPES = ["Q4_0", "Q4_K", "Q6_K", "IQ2_XS"]
-THREADS_A_WARP = 32
-
-# Pairs of a number of warps, and the rows of a tile for each of their threads.
-SETTINGS = list(itertools.product((2, 4, 8), (1, 2, 4, 8)))
-TOY_SETTINGS = [(8, 4), (8, 8)]  # the interpreter is quickest with few tiles
+SHAPE = (8192, 4096)
+SMALL_SHAPE = (256, 256)
+COMPILING_SHARE = 0.55  # of the time
+SECONDS_EACH = 0.005
 
 
-def try_setting(case: Case, rows: int, warps: int) -> Row:
-    from gpuload_kernels.blocks import ROWS, WARPS, launch  # late, because Triton reads TRITON_INTERPRET on import
-
-    def decoder(format, parts, out):
-        launch(format.name, parts["blocks"], out, rows, warps)
-
-    figures = check_and_time(case, torch.bfloat16, decoder)
-    return {"rows": rows, "warps": warps, "default": (rows, warps) == (ROWS, WARPS), **figures}
+class Variant(NamedTuple):
+    type: str
+    tile: tuple[int, ...] = ()  # the rows of a GGUF kernel, or a scaled kernel's rows and columns; () is the default
+    warps: int = 0
 
 
-def describe(row: Row) -> str:
-    setting = f"{row['type']:8}{row['rows']:5} rows {row['warps']} warps"
-    result = f"{row['gbps']:7.1f} GB/s {row['share']:4.0%} of ceiling" if row["exact"] else "WRONG"
-    note = " (default)" if row["default"] else ""
-    return f"{setting} {result}{note}"
+def variants():
+    """The most wanted come first."""
+    found = [Variant(name) for name in TYPES]
+    for name in "AWQ4", "GPTQ4":
+        tiles = [(32, 128), (64, 64), (32, 64), (64, 128), (128, 64), (32, 256)]
+        found += [Variant(name, tile, warps) for tile, warps in itertools.product(tiles, (4, 8))]
+    # One of each way to read: by 2 bytes, by 4, from two fields, by single bytes, and through a codebook.
+    for name in "Q4_0", "Q4_K", "Q6_K", "MXFP4", "IQ3_S":
+        found += [Variant(name, (32 * warps * each,), warps) for warps, each in itertools.product((4, 8), (1, 2, 4, 8))]
+    for name in "FP8", "INT4", "HF_NVFP4", "NF4":
+        found += [Variant(name, tile, 4) for tile in [(8, 256), (4, 512), (8, 512), (4, 1024), (32, 256)]]
+    return found
 
 
-def sweep(types, shape, settings, device, json_path) -> int:
-    """Returns 1 if any setting gave a wrong result."""
-    backend = "triton" if device.type == "cuda" else "triton, interpreted"
-    report = output.begin_kernel_report(device, backend, json_path)
-    for name in types:
-        case = make_case(name, shape, device)
-        for warps, rows_a_thread in settings:
-            rows = warps * THREADS_A_WARP * rows_a_thread
-            row = {"type": name, "shape": shape, **try_setting(case, rows, warps)}
-            output.record(report, row, json_path)
-            print(describe(row), flush=True)
-    return 0 if all(row["exact"] for row in report["results"]) else 1
+def run(variant, format, parts, out):
+    if not variant.tile:
+        decode(format, parts, out, "triton")
+    elif variant.type in DECODABLE:
+        blocks.launch(format.name, parts["blocks"], out, *variant.tile, variant.warps)
+    else:
+        with mock.patch.multiple(scaled, tile_shape=lambda *_: variant.tile, warps_for=lambda *_: variant.warps):
+            decode(format, parts, out, "triton")
 
 
-def main(argv: list[str] | None = None) -> int:
+def run_small(variant):
+    case = make_case(variant.type, SMALL_SHAPE, resolve_device("cuda"))
+    run(variant, case.format, case.parts, torch.empty_like(case.reference, dtype=torch.bfloat16))
+
+
+def main(argv=None):
+    """Returns 1 if any variant gave a wrong result."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     options.add_json(parser)
-    parser.add_argument("--toy", action="store_true", help="a few seconds under the interpreter; times mean nothing")
-    parser.add_argument("--types", nargs="+", choices=DECODABLE, metavar="TYPE", help=f"default: {' '.join(TYPES)}")
-    parser.add_argument("--size", type=options.size, metavar="ROWSxCOLS", help="default: 8192x8192")
+    parser.add_argument("--seconds", type=float, default=26, help="stop after so long (default: %(default)s)")
+    parser.add_argument("--toy", action="store_true", help="a few tiny weights; it also runs on Triton's interpreter")
     args = parser.parse_args(argv)
 
-    if args.toy:
-        os.environ["TRITON_INTERPRET"] = "1"
-        return sweep(args.types or ["Q4_0"], args.size or (256, 256), TOY_SETTINGS, resolve_device("cpu"), args.json)
-    if not torch.cuda.is_available():
-        parser.error("the sweep needs a CUDA device; --toy runs it under Triton's interpreter")
-    return sweep(args.types or TYPES, args.size or (8192, 8192), SETTINGS, resolve_device("cuda"), args.json)
+    started = time.monotonic()
+    device = resolve_device(None if args.toy else "cuda")
+    wanted = [Variant("Q4_0"), Variant("Q4_0", (2048,), 8), Variant("FP8", (32, 256), 4)] if args.toy else variants()
+    case_of = functools.cache(lambda name: make_case(name, SMALL_SHAPE if args.toy else SHAPE, device))
+    obstacles = {}
+    if device.type == "cuda":
+        deadline = started + args.seconds * COMPILING_SHARE
+        obstacles = compile_variants(run_small, wanted, deadline, lambda: [case_of(each.type) for each in wanted])
+
+    report = output.begin_kernel_report(device, "triton" if device.type == "cuda" else "triton, interpreted", args.json)
+    for variant in wanted:
+        if time.monotonic() > started + args.seconds and not args.toy:
+            break
+        row = variant._asdict()
+        if obstacle := obstacles.get(variant):
+            row["failed"] = obstacle
+        else:
+            try:
+                row |= check_and_time(
+                    case_of(variant.type), torch.bfloat16, functools.partial(run, variant), SECONDS_EACH
+                )
+            except Exception as error:
+                row["failed"] = describe(error)
+        output.record(report, row, args.json)
+        copy_gbps = report["ceilings_gbps"]["copy"]
+        result = f"{row['gbps'] / copy_gbps:.0%} of a copy" if "gbps" in row else row.get("failed", "WRONG")
+        print(variant.type, variant.tile or "default", variant.warps or "", result, flush=True)
+    return 0 if all(row.get("exact", True) for row in report["results"]) else 1
 
 
 if __name__ == "__main__":

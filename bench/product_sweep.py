@@ -1,8 +1,6 @@
 """Check and time packed matmuls under CUDA graphs: the table's choices, and the tiles that might replace them.
 
 python bench/product_sweep.py --json FILE [--seconds N] [--toy]
-
-Other processes first compile each variant and try it on a small weight, so that one which faults costs only itself.
 """
 
 import argparse
@@ -10,8 +8,6 @@ import functools
 import itertools
 import json
 import math
-import multiprocessing
-import os
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +20,7 @@ import torch.nn.functional as F  # noqa: E402
 from gpuload.benchmarks import report as reports  # noqa: E402
 from gpuload.benchmarks import timing  # noqa: E402
 from gpuload.benchmarks.cases import DTYPES, TYPES, make_case  # noqa: E402
+from gpuload.benchmarks.compiling import compile_variants, describe  # noqa: E402
 from gpuload.quant.decode import decode  # noqa: E402
 from gpuload_kernels.matmul.plans import multiply  # noqa: E402
 from gpuload_kernels.matmul.tensor_cores import Tile  # noqa: E402
@@ -153,40 +150,20 @@ def check_and_time(variant, shape, tokens, in_graph):
     return {"error": round(error, 3), "us": round(timed.median * 1e6, 2), "us_high": round(timed.high * 1e6, 2)}
 
 
-def describe(error):
-    return f"{type(error).__name__}: {str(error)[-300:]}"
+def run_small(variant):
+    """Compile a variant, by running it on a weight of few rows."""
+    for shape, tokens in itertools.product(variant.shapes, variant.tokens):
+        small = (*shape[:-2], min(shape[-2], 16 if len(shape) == 3 else 64), shape[-1])
+        x = torch.ones(tokens, shape[-1], dtype=DTYPES[variant.dtype], device=DEVICE)
+        ends = torch.full(shape[:1], tokens, dtype=torch.int32, device=DEVICE) if len(shape) == 3 else None
+        product(variant, small, weight_of(variant.type, small).parts, x, ends)
 
 
-def trial(variant):
-    """In another process: compile a variant, by running it on a weight of few rows. The cause, if that fails."""
-    torch.set_num_threads(1)
-    try:
-        for shape, tokens in itertools.product(variant.shapes, variant.tokens):
-            small = (*shape[:-2], min(shape[-2], 16 if len(shape) == 3 else 64), shape[-1])
-            x = torch.ones(tokens, shape[-1], dtype=DTYPES[variant.dtype], device=DEVICE)
-            ends = torch.full(shape[:1], tokens, dtype=torch.int32, device=DEVICE) if len(shape) == 3 else None
-            product(variant, small, weight_of(variant.type, small).parts, x, ends)
-        torch.cuda.synchronize()
-    except Exception as error:
-        if "illegal" in str(error) or "misaligned" in str(error):  # the context is lost, so the pool must replace it
-            print(variant, describe(error), flush=True)
-            os._exit(1)
-        return describe(error)
-    return None
-
-
-def compile_all(wanted, deadline):
-    """For each variant, why it cannot be timed, or None. Meanwhile this process makes the weights."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["gpuload.benchmarks.cases", "gpuload.quant.decode", "gpuload_kernels.matmul.plans"])
-    with context.Pool(max(1, len(os.sched_getaffinity(0)) - 1)) as pool:
-        trials = {variant: pool.apply_async(trial, [variant]) for variant in wanted if variant.way != "dense"}
-        for variant in wanted:
-            for shape in variant.shapes if time.monotonic() < deadline else ():
+def make_weights(wanted, deadline):
+    for variant in wanted:
+        for shape in variant.shapes:
+            if time.monotonic() < deadline:
                 weight_of(variant.type, shape)
-        for result in trials.values():
-            result.wait(max(0, deadline - time.monotonic()))
-        return {variant: result.get() if result.ready() else "not compiled" for variant, result in trials.items()}
 
 
 def summarize(rows):
@@ -211,7 +188,9 @@ def main(argv=None):
     args = parser.parse_args(argv)
 
     wanted = toy_variants() if args.toy else variants()
-    obstacles = compile_all(wanted, STARTED + args.seconds * COMPILING_SHARE)
+    deadline = STARTED + args.seconds * COMPILING_SHARE
+    packed = [variant for variant in wanted if variant.way != "dense"]
+    obstacles = compile_variants(run_small, packed, deadline, lambda: make_weights(wanted, deadline))
     rows = []
     report = {"hardware": reports.hardware(DEVICE), "versions": reports.versions("torch", "triton"), "results": rows}
     report["compiled_after"] = time.monotonic() - STARTED

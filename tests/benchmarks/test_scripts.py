@@ -45,7 +45,7 @@ def test_dequant_sweep(tmp_path, fixed_clock):
     pytest.importorskip("triton")
     report = toy_report("dequant_sweep.py", tmp_path)
     assert report["backend"] == "triton, interpreted"
-    assert [(row["rows"], row["exact"]) for row in report["results"]] == [(1024, True), (2048, True)]
+    assert [(row["tile"], row["exact"]) for row in report["results"]] == [([], True), ([2048], True), ([32, 256], True)]
 
 
 @pytest.fixture

@@ -57,7 +57,7 @@ def results(name: str, shape: Shape, dtypes: Iterable[str], device: torch.device
         yield {"type": name, "shape": shape, "dtype": dtype, **figures}
 
 
-def check_and_time(case: Case, dtype: torch.dtype, decoder: Decoder) -> Row:
+def check_and_time(case: Case, dtype: torch.dtype, decoder: Decoder, seconds: float = timing.SECONDS) -> Row:
     """Whether the decoder is bit-exact, and if it is, its speed on buffers that are not in the cache."""
     device = case.reference.device
     out = empty(case.reference.shape, dtype, device).fill_(math.nan)
@@ -68,5 +68,5 @@ def check_and_time(case: Case, dtype: torch.dtype, decoder: Decoder) -> Row:
 
     inputs = timing.rotation(case.parts)
     outputs = timing.rotation({"out": out})
-    timed = timing.measure(lambda: decoder(case.format, next(inputs), next(outputs)["out"]), device)
+    timed = timing.measure(lambda: decoder(case.format, next(inputs), next(outputs)["out"]), device, seconds)
     return {"exact": True, **timed.rates(case.bytes_moved(dtype))}
