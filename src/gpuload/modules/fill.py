@@ -88,15 +88,24 @@ def load_into(
         fitting = fit(module, source, open_options)
         fitting.conflicts += hooks.conflicts(module, fitting.unexpected)
         if strict:
-            can_be_left_out = not fitting.missing and fitting.are_in_unloaded_children(fitting.unexpected)
-            advice = "pass strict=False to leave these out" if can_be_left_out else ""
-            fitting.check(fitting.missing, fitting.unexpected, advice)
+            fitting.check(fitting.missing, fitting.unexpected, _advice(fitting))
         else:
             fitting.check()
         fill(fitting, request, progress=progress, group=ranks, started=started)
         loaded_keys = {key for slot in fitting.assignments for key in slot.keys}
         hooks.run(module, loaded_keys, fitting.unexpected)
     return LoadResult(fitting.missing, fitting.unexpected)
+
+
+def _advice(fitting: Fitting) -> str:
+    """The likely way past a fitting's missing and unexpected keys."""
+    if not fitting.missing:
+        return "pass strict=False to leave these out" if fitting.are_in_unloaded_children(fitting.unexpected) else ""
+    is_under_other_names = fitting.unexpected and len(fitting.missing) > len(fitting.assignments)
+    if is_under_other_names and hasattr(fitting.module, "from_single_file"):
+        call = f"{type(fitting.module).__name__}.from_single_file(gpuload.load(...), config=...)"
+        return f"if the file has the names of the model's original code, which only diffusers translates, call {call}"
+    return ""
 
 
 @contextmanager
