@@ -1,9 +1,14 @@
 import functools
+import gc
 import importlib.util
 import os
 from pathlib import Path
 
 import pytest
+
+# OpenMP reads this as torch is imported. Its idle threads would otherwise spin, on the cores of pytest's other workers.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import torch
 
 # Triton reads this on import. `make test` runs once more with 0, for the tests marked `compiled`.
@@ -36,6 +41,10 @@ def can_run(item):
 def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
     items[:] = filter(can_run, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that torch and transformers made on import
 
 
 def pytest_terminal_summary(terminalreporter):

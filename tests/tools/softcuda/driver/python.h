@@ -86,6 +86,8 @@ const char* softcuda_reachable(int device) {
 const char* softcuda_counters() {
   std::lock_guard lock(state.mutex);
   std::map<string, size_t> counters = state.counters;
+  counters.try_emplace("spinning waits", 0);
+  counters.try_emplace("blocking waits", 0);
   counters["faults"] = state.faults;
   counters["GIL nanoseconds"] = gil_nanoseconds;
   counters["GIL takes"] = gil_takes;

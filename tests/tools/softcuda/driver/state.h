@@ -94,7 +94,7 @@ struct State {
   std::vector<CUstream> streams;             // first the devices' default streams
   Clock waited;                              // what any thread of the host has waited for
   std::map<const void*, const char*> kernel_names;
-  std::map<string, size_t> counters = {{"spinning waits", 0}, {"blocking waits", 0}};
+  std::map<string, size_t> counters;
   size_t faults = 0;
   Emulator emulator = nullptr;
 
