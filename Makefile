@@ -1,17 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-PYTEST_FLAGS = -q -n auto --maxprocesses 4
+PYTEST_FLAGS = -q -n auto --maxprocesses 4 --dist worksteal --durations 10
 PYTEST = $(BIN)/pytest $(PYTEST_FLAGS)
 CUDA_TESTS ?= cuda
 SOFTCUDA = tests/tools/softcuda/run.py
 PEERS = instanttensor fastsafetensors runai-model-streamer safetensors==0.9.0rc1 vllm-gguf-plugin==0.0.3 diffusers
 TOOLS = gguf regex obstore peft humanize accelerate psutil rich markdown-it-py mdurl pygments pytest pluggy iniconfig importlib-metadata zipp
 
-.PHONY: demo test test-slow test-scripts test-cuda lint test-triton-3.6 test-oldest test-vllm host-costs wheels
+.PHONY: demo demo-cuda test test-slow test-scripts test-cuda test-driver lint host-costs wheels
+.PHONY: test-triton-3.6 test-triton-3.9 test-oldest test-newest test-vllm
 
 demo: $(VENV)/.installed
 	$(BIN)/gpuload demo
+
+demo-cuda: $(VENV)/.installed
+	@echo "The software driver executes the kernels' PTX on the CPU. Its times are not a GPU's."
+	$(BIN)/python $(SOFTCUDA) --devices 1 --counters -- -m gpuload demo --device cuda --backend triton
 
 # Triton is either interpreted or compiled for the life of a process, hence two passes.
 test: $(VENV)/.installed-dev
@@ -33,19 +38,27 @@ test-cuda: $(VENV)/.installed-dev
 		$(BIN)/python $(SOFTCUDA) --devices 2 -- -m pytest $(PYTEST_FLAGS) -m "$(CUDA_TESTS)"; \
 	fi
 
+test-driver: $(VENV)/.installed-dev
+	$(BIN)/python tests/tools/softcuda/selftest.py
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-test-triton-3.6: $(VENV)/.installed-dev
-	test -d $(VENV)/triton-3.6 || $(BIN)/pip install -q --no-deps --target $(VENV)/triton-3.6 'triton==3.6.*'
-	PYTHONPATH=$(abspath $(VENV))/triton-3.6 $(PYTEST) tests/kernels -m "not compiled and not slow"
-	PYTHONPATH=$(abspath $(VENV))/triton-3.6 TRITON_INTERPRET=0 $(PYTEST) tests/kernels -m "compiled and not slow"
+test-triton-3.6 test-triton-3.9: test-triton-%: $(VENV)/.installed-dev
+	test -d $(VENV)/triton-$* || $(BIN)/pip install -q --no-deps --target $(VENV)/triton-$* 'triton==$*.*'
+	PYTHONPATH=$(abspath $(VENV))/triton-$* $(PYTEST) tests/kernels -m "not compiled and not slow"
+	PYTHONPATH=$(abspath $(VENV))/triton-$* TRITON_INTERPRET=0 $(PYTEST) tests/kernels -m "compiled and not slow"
 
 test-oldest:
 	$(MAKE) test test-slow test-cuda PYTHON=python3.12 VENV=.venv-oldest PINS="'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'"
+
+# The newest releases that install together, and the newest Triton, which torch does not yet allow.
+test-newest:
+	rm -rf .venv-newest
+	$(MAKE) test test-driver test-cuda test-triton-3.9 VENV=.venv-newest PINS= CUDA_TESTS="cuda and not slow"
 
 # vLLM pins its own torch. Its wheel has no CPU kernels, so a plug-in stands in for the few that generating needs.
 test-vllm:
