@@ -353,6 +353,8 @@ def _from_safetensors(contents: Contents, options: Options) -> Tensors:
         folded = alike.folded(contents.tensors, configured, quantized.variation(quantization))
     tensors = quantized.grouped({**_whole(folded.tensors), **contents.sliced}, quantization)
     tensors = alike.unfolded(tensors, folded.alike)
+    if options.experts != "separate" and contents.origin.sidecars.settings().get("model_type") == "gpt_oss":
+        tensors = expert_layouts.gpt_oss_lists_joined(tensors, configured)
     return expert_layouts.arranged(tensors, options.experts, configured)
 
 

@@ -62,3 +62,20 @@ def test_experts_of_different_floats_lose_nothing(tmp_path):
     stored = {"experts.0.w": randn(4, dtype=torch.float16), "experts.1.w": randn(4, dtype=torch.bfloat16)}
     weights = gpuload.load(write_safetensors(tmp_path / "m.safetensors", stored))
     assert_same(weights["experts.w"], torch.stack([tensor.float() for tensor in stored.values()]))
+
+
+def test_unsloths_lists_of_gpt_oss_experts(converted, tmp_path):
+    model = converted("gpt-oss")
+    stored = {}
+    for name, tensor in model.saved.items():
+        if ".experts." not in name:
+            stored[name.replace(".router.", ".router.linear.")] = tensor
+            continue
+        for number, expert in enumerate(tensor):
+            if name.endswith("_bias"):
+                stored[f"{name.removesuffix('_bias')}s.{number}.bias"] = expert.clone()
+            else:
+                stored[f"{name}s.{number}.weight"] = expert.T.clone()
+    write_safetensors(tmp_path / "model.safetensors", stored, {"model_type": "gpt_oss"})
+    assert_same(gpuload.load(tmp_path, "cpu"), model.saved)
+    assert_same(gpuload.load(tmp_path, "cpu", experts="separate"), stored)

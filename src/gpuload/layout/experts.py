@@ -32,6 +32,10 @@ NUMBERED = re.compile(r"(?P<experts>(?:.*\.)?experts)\.(?P<number>0|[1-9][0-9]{0
 _STACKED = re.compile(
     r"(?P<experts>(?:.*\.)?experts)\.(?P<projection>gate_proj|up_proj|down_proj|w1|w2|w3)\.(?P<attribute>.+)"
 )
+# Unsloth gives gpt-oss a list of Linear layers for each of its experts' two parameters, so that they can be quantized.
+_LISTED = re.compile(
+    r"(?P<parameter>.*experts\.(?:gate_up|down)_proj)s\.(?P<number>[0-9]{1,9})\.(?P<attribute>weight|bias)"
+)
 _LLAMA_NAMES = _Projections(gate="gate_proj", up="up_proj", down="down_proj")
 _MIXTRAL_NAMES = _Projections(gate="w1", up="w3", down="w2")
 _FUSED_SUFFIXES = {"weight": "", "bias": "_bias"}
@@ -51,7 +55,7 @@ def configured_count(settings: Mapping[str, Any]) -> int:
 
 def layout_of(names: Collection[str]) -> str:
     """The layout in which these names hold their experts."""
-    if any(NUMBERED.fullmatch(name) for name in names):
+    if any(NUMBERED.fullmatch(name) or _LISTED.fullmatch(name) for name in names):
         return "separate"
     if any(name.endswith("experts.gate_up_proj") for name in names):
         return "fused"
@@ -66,6 +70,24 @@ def arranged(tensors: Tensors, layout: str, configured: int = 0) -> Tensors:
     entries = _separate(tensors) if layout == "separate" else _stacked(tensors, configured)
     result = gate_up.marked(collected(entries))
     return collected(_fused(result)) if layout == "fused" else result
+
+
+def gpt_oss_lists_joined(tensors: Tensors, configured: int) -> Tensors:
+    """A gpt-oss's tensors, with Unsloth's lists as the parameters that transformers has: [E, in, out] and [E, out]."""
+    lists: dict[tuple[str, str], dict[int, LazyTensor]] = defaultdict(dict)
+    entries = []
+    for name, tensor in tensors.items():
+        if match := _LISTED.fullmatch(name):
+            lists[match["parameter"], match["attribute"]][int(match["number"])] = tensor
+        else:
+            entries.append((name.replace(".router.linear.", ".router."), tensor))
+    for (parameter, attribute), members in lists.items():
+        count = max(configured, max(members) + 1)
+        stack = stack_numbered(members, count, f"{parameter}s.{{}}.{attribute}", "experts='separate'")
+        entries.append(
+            (parameter + _FUSED_SUFFIXES[attribute], lazy.transpose(stack) if len(stack.shape) == 3 else stack)
+        )
+    return collected(entries)
 
 
 def collected(entries: Iterable[_Entry]) -> Tensors:

@@ -85,6 +85,8 @@ def grouped(tensors: Tensors, quantization: Quantization | None) -> Tensors:
 
     rest = dict(tensors)
     weights = _take_weights(rest, quantization.method)
+    if weights and all(weight.stored_as.kind == "dense" for weight in weights.values()):  # saved uncompressed
+        rest = {name: tensor for name, tensor in rest.items() if not is_activation_part(name)}
     if quantization.config:
         leftovers.refuse_unclaimed_parts(rest, weights, quantization.config)
     elif weights:

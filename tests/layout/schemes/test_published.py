@@ -290,7 +290,7 @@ REFUSALS = {
     "no quantization_config": changed(comfy_marked, "unet.scaled_fp8"),
     "scale_weight is not 1": changed(comfy_marked, **{"unet.kept.scale_weight": randn(1)}),
     "format='nvfp4'": changed(comfy_described, **{"a.comfy_quant": text({"format": "nvfp4"})}),
-    "convrot=True": changed(comfy_described, **{"b.comfy_quant": text({"format": "int8_tensorwise", "convrot": True})}),
+    "convrot": changed(comfy_described, **{"b.comfy_quant": text({"format": "int8_tensorwise", "convrot": True})}),
     "far too many": changed(comfy_described, **{"a.comfy_quant": text([0] * 30000)}),
     "malformed": changed(comfy_described, **{"a.comfy_quant": torch.ones(3).byte()}),
     "not the codes of 1099511627776 x 32": bitsandbytes(shape=[2**40, 32]),

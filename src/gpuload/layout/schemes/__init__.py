@@ -3,15 +3,27 @@
 configuration.py   finds the configuration, and settings.py reads its values
 layer.py           `Method`, `Layer` and `Recipe`
 parts.py           checks a recipe's tensors, and makes the weight
+rotations.py       refuses any setting that names a rotation
 companions.py      which names are parts of a weight, and which are harmless
 """
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gpuload.layout.schemes import auto_round, awq, bitsandbytes, comfy, compressed_tensors, fp8, gptq, modelopt, mxfp4
+from gpuload.layout.schemes import (
+    auto_round,
+    awq,
+    bitsandbytes,
+    comfy,
+    compressed_tensors,
+    fp8,
+    gptq,
+    modelopt,
+    mxfp4,
+)
 from gpuload.layout.schemes.companions import foreign_format, is_narrow
 from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError
+from gpuload.layout.schemes.rotations import refuse_rotations
 from gpuload.lazy import LazyTensor
 
 # By `quant_method`.
@@ -27,6 +39,8 @@ METHODS: dict[str, Callable[[Config], Method]] = {
     "modelopt": modelopt.method,
     "bitsandbytes": bitsandbytes.method,
 }
+# These methods tell for themselves whether the rotations under this key are folded into the weights.
+_OWN_ROTATIONS = {"compressed-tensors": ["transform_config"]}
 # How the names of the tensors end that describe one weight in JSON.
 DESCRIPTIONS = (comfy.DESCRIPTION, *bitsandbytes.STATES.values())
 
@@ -40,6 +54,7 @@ def method_of(config: Config) -> Method:
     """The method that a configuration names."""
     name = config["quant_method"]
     if name in METHODS:
+        refuse_rotations(config, known=_OWN_ROTATIONS.get(name, ()))
         return METHODS[name](config)
     unsupported = f"the quantization method {name[:_MOST_QUOTED]} is not supported"
     if name not in _UNREAD_METHODS:

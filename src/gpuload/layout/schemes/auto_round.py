@@ -23,7 +23,6 @@ _PATTERN_MARKS = re.compile(r"[*+?^$()\[\]{}|\\]")
 
 
 def method(config: Config) -> Method:
-    _refuse_rotations(config)
     overrides: dict[str, Config] = config.get("extra_config") or {}
     pattern_keys = [key for key in overrides if _PATTERN_MARKS.search(key)]
     patterns = Patterns([_from_the_start(key) for key in pattern_keys])
@@ -43,17 +42,10 @@ def method(config: Config) -> Method:
             make_recipe = _fp8_recipe
         else:
             return None
-        settings = overridden(config, overrides_of(layer.name))
-        _refuse_rotations(settings)
-        return make_recipe(settings, layer)
+        return make_recipe(overridden(config, overrides_of(layer.name)), layer)
 
     variation = variation_by_layer(overrides_of, "qweight", *_FP8_SCALES) if overrides else None
     return Method(recipe, variation)
-
-
-def _refuse_rotations(settings: Config) -> None:
-    if settings.get("rotation_config") or settings.get("spinquant_config"):
-        raise UnsupportedError("rotations are not supported")
 
 
 def _from_the_start(pattern: str) -> str:
@@ -72,7 +64,7 @@ def _integer_recipe(settings: Config, layer: Layer) -> Recipe | None:
     data_type = str(settings.get("data_type") or "int")
     if "int" not in data_type or "dq" in data_type:  # "dq" has quantized scales, as GGUF's K types do
         raise _wrong_data_type(data_type, layer)
-    common = {key: settings[key] for key in ("bits", "group_size", "sym") if key in settings}
+    common = {key: settings[key] for key in ("bits", "group_size", "sym", "desc_act") if key in settings}
     if packing == "awq":
         return awq.recipe(common, layer)
     return gptq.recipe({**common, "checkpoint_format": packing}, layer)

@@ -42,6 +42,7 @@ def _require_gemm(config: Config) -> None:
     if str(config.get("backend")).lower() in ("llm-awq", "llm_awq"):
         raise UnsupportedError("the llm-awq layout is not supported")
     setting(config, "bits", 4, default=4)
+    setting(config, "adapter", None)  # GPTQModel's low-rank correction, which lies in another file
 
 
 def _activation_divisor(layer: Layer) -> str | None:

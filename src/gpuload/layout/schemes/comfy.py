@@ -11,7 +11,8 @@ from typing import Any
 
 from gpuload.formats import WIDE_FLOATS, Scheme
 from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError, ancestors, variation_by_layer
-from gpuload.layout.schemes.settings import by_row_or_tensor, require_off, setting
+from gpuload.layout.schemes.rotations import refuse_rotations
+from gpuload.layout.schemes.settings import by_row_or_tensor, setting
 from gpuload.layout.schemes.stored import read_bytes, read_json
 
 MARKER = "scaled_fp8"
@@ -63,8 +64,7 @@ def _is_marked(layer: Layer) -> bool:
 
 def _described_recipe(description: Config, layer: Layer) -> Recipe | None:
     format = setting(description, "format", *_FORMATS)
-    require_off(description, "convrot")  # a rotation
-    require_off(description.get("params") or {}, "convrot")
+    refuse_rotations(description)
     if layer.codes.format not in (_FORMATS[format], *WIDE_FLOATS):
         raise UnsupportedError(f"it is {layer.codes.format}, but is described as {format}")
     if layer.codes.format != "I8" and not layer.has("weight_scale"):  # ComfyUI takes the scale to be 1

@@ -3,19 +3,31 @@
 Each of its `config_groups` has `targets`, which pick layers, and `weights`, which says how those are quantized.
 """
 
+import re
 import struct
 
-from gpuload.formats import Scheme
+from gpuload.formats import WIDE_FLOATS, Scheme
 from gpuload.layout.schemes import fp4
 from gpuload.layout.schemes.layer import Config, Layer, Method, Parts, Recipe, UnsupportedError
 from gpuload.layout.schemes.patterns import Patterns
 from gpuload.layout.schemes.settings import BY_ROW, BY_TENSOR, block_size, group_size, setting
 from gpuload.layout.schemes.stored import stored_of
-from gpuload.lazy import Stored
+from gpuload.lazy import LazyTensor, Stored
 
 # The values of `format` for which the codes are in `weight`.
 _UNPACKED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
 _IMPLIED_STRATEGIES = {None: "tensor", -1: "channel"}  # by `group_size`; any other implies "group"
+_FOLDED_LOCATIONS = ("weight_input", "weight_output")  # of a transform; the others need a hook at run time
+# What the format "dense" keeps beside a weight of floats, so that it can be compressed later.
+_UNUSED_PARTS = ("weight_scale", "weight_zero_point", "weight_g_idx", "weight_global_scale")
+# Targets name layers as transformers holds them, and it saves many under their older names.
+_RESPELLINGS = (
+    (r"^language_model\.model\.", "model.language_model."),
+    (r"^language_model\.lm_head$", "lm_head"),
+    (r"^model\.(?=layers\.|embed_tokens$)", "model.language_model."),
+    (r"^(?=(vision_tower|vision_model|visual|multi_modal_projector)\.)", "model."),
+    (r"\.block_sparse_moe\.", ".mlp."),
+)
 _UNSET_INDEX = struct.pack("<i", -1)
 _TWO_INTEGERS = {"I64": struct.Struct("<2q"), "I32": struct.Struct("<2i")}
 
@@ -49,23 +61,25 @@ class _ConfigGroups:
 
     def find(self, layer_name: str) -> Config | None:
         """An exact name beats a pattern, and a pattern beats a class, which can only be guessed from the name."""
-        if layer_name in self._by_name:
-            return self._by_name[layer_name]
-        number = self._patterns.first_match(layer_name)
-        if number is not None:
-            return self._by_pattern_number[number]
+        spellings = dict.fromkeys([layer_name, *(re.sub(old, new, layer_name) for old, new in _RESPELLINGS)])
+        for spelling in spellings:
+            if spelling in self._by_name:
+                return self._by_name[spelling]
+        numbers = [number for number in map(self._patterns.first_match, spellings) if number is not None]
+        if numbers:
+            return self._by_pattern_number[min(numbers)]
         if "embed" in layer_name:
             return self._for_embeddings or self._for_other_classes
         return self._for_other_classes or self._for_embeddings
 
 
 def method(config: Config) -> Method:
-    if config.get("transform_config"):
-        raise UnsupportedError("rotations (transform_config) are not supported")
+    _require_folded(config.get("transform_config") or {})
+    setting(config.get("moe_sparsity_config") or {}, "method", "prune", default="prune")
     setting(config.get("sparsity_config") or {}, "format", "dense", default="dense")
     groups = _ConfigGroups(config)
 
-    def recipe(layer: Layer) -> Recipe | None:
+    def recipe(layer: Layer) -> Recipe | LazyTensor | None:
         if layer.attribute == "weight_packed":
             formats = tuple(_PACKED_RECIPES)
         elif layer.attribute == "weight" and layer.has("weight_scale"):
@@ -73,9 +87,13 @@ def method(config: Config) -> Method:
         else:
             return None
         group = groups.find(layer.name)
+        if layer.codes.format in WIDE_FLOATS and "dense" in (config.get("format"), group and group.get("format")):
+            return _uncompressed_weight(layer)
         if group is None:
             raise UnsupportedError("no group of config_groups targets its layer")
         format = setting(group, "format", *formats, default=config.get("format"))
+        for key in "sub_block_structure", "scale_block_structure":
+            setting(group["weights"], key, None)
         make_recipe = _PACKED_RECIPES.get(format, _unpacked_recipe)
         return make_recipe(group["weights"], layer)
 
@@ -90,6 +108,22 @@ def method(config: Config) -> Method:
         return None
 
     return Method(recipe, variation)
+
+
+def _require_folded(transforms: Config) -> None:
+    """A rotation of weights alone was applied before they were quantized, and needs nothing now."""
+    for name, scheme in (transforms["config_groups"] if transforms else {}).items():
+        locations = [str(step.get("location")).lower() for step in scheme.get("apply") or ()]
+        if not locations or scheme.get("requires_grad") or not set(locations) <= set(_FOLDED_LOCATIONS):
+            raise UnsupportedError(
+                f"rotations that are applied at run time (transform_config's {name}) are not supported"
+            )
+
+
+def _uncompressed_weight(layer: Layer) -> LazyTensor:
+    for attribute in filter(layer.has, _UNUSED_PARTS):
+        layer.take(attribute)
+    return layer.take("weight")
 
 
 def mxfp4_recipe(weights: Config, layer: Layer) -> Recipe:
@@ -120,10 +154,10 @@ _PACKED_RECIPES = {
 
 
 def _unpacked_recipe(weights: Config, layer: Layer) -> Recipe:
-    """A byte for each value, even for integers of 4 bits."""
+    """A byte for each value, even for narrower integers."""
     block = _block(weights)
     if setting(weights, "type", "int", "float", default="int") == "int":
-        setting(weights, "num_bits", 4, 8, default=8)
+        setting(weights, "num_bits", *range(2, 9), default=8)
         parts = _take_parts(weights, layer, has_zeros=_has_zeros(weights, layer))
         return layer.recipe("INT8", Scheme("int8", 8, "rows", block), layer.codes_shape(), parts)
     setting(weights, "num_bits", 8, default=8)

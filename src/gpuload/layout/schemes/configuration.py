@@ -68,7 +68,8 @@ def _in_own_file(sidecars: Sidecars) -> Config | None:
     if config:
         is_awq = "w_bit" in config or "zero_point" in config
         renamed = {_OLD_AWQ_KEYS.get(key, key): value for key, value in config.items()}
-        return {"quant_method": "awq" if is_awq else "gptq", **renamed}
+        method = config.get("method") or ("awq" if is_awq else "gptq")  # "method" is GPTQModel's newer key
+        return {"quant_method": method, **renamed}
     exported = sidecars.get(_MODELOPT_FILE)
     if exported:
         return {"quant_method": "modelopt", **exported, **_modelopt_settings(exported)}

@@ -58,5 +58,5 @@ def _checkpoint_format(config: Config) -> str:
     setting(config, "format", version, default=version)  # its newer name, which must agree
     require_off(config, "is_marlin_format")
     setting(config, "pack_dtype", "int32", default="int32")
-    setting(config, "rotation", None)
+    setting(config, "adapter", None)  # EoRA's low-rank correction, which lies in another file
     return version
