@@ -12,7 +12,7 @@ import gpuload
 from files import bits
 from tiny_models import everything
 
-MOST_PARAMETERS = 20_000_000
+MOST_PARAMETERS = 40_000_000
 # The largest value for each field of a configuration that sizes its model. The first pattern that matches counts.
 LIMITS = {
     r"(num|n)_(\w+_)?layers?|\w+coder_layers|depth|num_blocks": 2,
@@ -28,7 +28,30 @@ LAYERS, VOCABULARY = list(LIMITS)[:2]
 # From the boldest. Some classes insist on their layers' pattern, or on their sizes' ratios.
 RECIPES = [list(LIMITS), list(LIMITS)[1:], [LAYERS, VOCABULARY, *list(LIMITS)[4::3]], [LAYERS, VOCABULARY], []]
 # Tensors that may differ, by model type: a pattern for their names, and why that is right.
-EXPLAINED = {}
+EXPLAINED = {
+    "chinese_clip": (
+        "word_embeddings",
+        "transformers zeroes the stored row of the padding token, and gpuload keeps it",
+    ),
+}
+# For the classes whose defaults are incomplete, or whose sizes must agree in ways that LIMITS does not know.
+MAMBA = {"mamba_n_heads": 2, "mamba_d_head": 64, "mamba_d_ssm": 128}
+OWN_FIELDS = {
+    **dict.fromkeys(["bamba", "falcon_h1", "granitemoehybrid"], MAMBA),
+    **{name: {"head_dim": 32} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "hunyuan_vl_text", "ministral")},
+    **{name: {"prediction_length": 2} for name in ("autoformer", "informer", "time_series_transformer")},
+    "chameleon": {"vocabulary_map": {"<image>": 3}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4}, "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 48}},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 1},
+    "esm": {"vocab_size": 64, "pad_token_id": 1},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "glm5_next_text": {"index_topk": 16},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "attention_layers": ["global", "local"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mamba2": {"head_dim": 64, "n_groups": 1},
+    "nemotron": {"num_key_value_heads": 2},
+    "xlnet": {"d_head": 32},
+}
 
 
 def shrunk(fields, patterns):
@@ -65,7 +88,7 @@ def saved_by_transformers(model_type, folder):
         try:
             model_class = model_class_of(model_type)
             config_class = transformers.CONFIG_MAPPING[model_type]
-            config = config_class.from_dict(shrunk(config_class().to_dict(), patterns))
+            config = config_class.from_dict(shrunk(config_class().to_dict(), patterns) | OWN_FIELDS.get(model_type, {}))
             with torch.device("meta"):
                 if sum(tensor.numel() for tensor in everything(model_class(config)).values()) > MOST_PARAMETERS:
                     continue
@@ -74,7 +97,7 @@ def saved_by_transformers(model_type, folder):
                 if parameter.is_floating_point():
                     parameter.data.uniform_()
             model.save_pretrained(folder)
-            return model_class.from_pretrained(folder)
+            return model_class.from_pretrained(folder, use_kernels=False)
         except Exception:  # each class refuses in its own way
             continue
     return None
