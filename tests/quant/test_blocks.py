@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encount
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("name", ["Q5_0", "Q4_K", "IQ4_NL"])
+@pytest.mark.parametrize("name", ["Q5_0", "Q4_K", "MXFP4", "IQ3_S"])
 def test_in_several_chunks(device, name, mode, threads, monkeypatch):
     monkeypatch.setattr(blocks, "CPU_CHUNK", 768)
     monkeypatch.setattr(blocks, "DEVICE_CHUNK", 768)

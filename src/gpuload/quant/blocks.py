@@ -6,25 +6,28 @@ and as `gpuload_kernels.linear` lists them. Codes are unpacked to a byte each, a
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gpuload.formats import Format
 from gpuload.runtime.native import CAN_RUN_ALONE, run_alone
 
-# Values decoded at a time. On a CPU the temporaries should stay in cache; elsewhere, launches should be few.
-CPU_CHUNK = 1 << 19
+# Values decoded at a time: enough to repay some forty calls of torch, and on a CPU few enough to stay in cache.
+CPU_CHUNK = 1 << 20
 DEVICE_CHUNK = 1 << 23
 _MOST_THREADS = 8  # they share the GIL between operations
 
 _EACH_BYTE = 0x0101010101010101  # multiplying a byte by this repeats it in every byte of a word
 _BIT_K_OF_BYTE_K = 0x8040201008040201 - (1 << 64)  # as int64
+_EVERY_BYTE = np.arange(256, dtype=np.uint8)
 
 
 class Fields(NamedTuple):
@@ -39,6 +42,8 @@ def decode_blocks(format: Format, blocks: Tensor, out: Tensor) -> None:
     """Decode flat uint8 `blocks` into contiguous `out`, as `gguf.quants` does, rounding once."""
     blocks = blocks.view(-1, format.block_bytes)
     out = out.view(len(blocks), format.block)
+    if not len(blocks):
+        return
     threads = min(torch.get_num_threads(), out.numel() // CPU_CHUNK, _MOST_THREADS)
     if not out.is_cpu or threads < 2 or not CAN_RUN_ALONE:
         _decode_in_chunks(format, blocks, out)
@@ -57,22 +62,22 @@ def _decode_in_chunks(format: Format, blocks: Tensor, out: Tensor) -> None:
     """`blocks` is [n, block_bytes], and `out` is [n, block]."""
     chunk_values = CPU_CHUNK if out.is_cpu else DEVICE_CHUNK
     chunk_blocks = chunk_values // format.block
-    scratch = out.new_empty(out[:chunk_blocks].shape, dtype=torch.float32)
-    for start in range(0, len(blocks), chunk_blocks):
-        chunk = slice(start, start + chunk_blocks)
-        if format.name in DECODERS:
-            values = _by_torch(format, blocks[chunk], scratch)
+    scratch = None if out.dtype == torch.float32 else torch.empty_like(out[:chunk_blocks], dtype=torch.float32)
+    for some_blocks, some_out in zip(blocks.split(chunk_blocks), out.split(chunk_blocks), strict=True):
+        if format.name not in DECODERS:
+            some_out.copy_(_by_gguf(format, some_blocks))
+        elif scratch is None:
+            _by_torch(format, some_blocks, some_out)
         else:
-            values = _by_gguf(format, blocks[chunk])
-        out[chunk].copy_(values)
+            some_out.copy_(_by_torch(format, some_blocks, scratch[: len(some_out)]))
 
 
-def _by_torch(format: Format, blocks: Tensor, scratch: Tensor) -> Tensor:
-    """The blocks' float32 values, in the first rows of `scratch`."""
+def _by_torch(format: Format, blocks: Tensor, values: Tensor) -> Tensor:
+    """Fill float32 `values` from the blocks, and return it."""
     if blocks.data_ptr() % 2 or blocks.storage_offset() % 2:
         blocks = blocks.clone()  # decoders view pairs of bytes as 16-bit numbers
     fields = DECODERS[format.name](blocks)
-    values = scratch[: len(blocks)].copy_(fields.codes)
+    values.copy_(fields.codes)
     groups = values.view(*fields.scales.shape, -1)
     groups *= fields.scales.unsqueeze(2)
     if fields.offsets is not None:
@@ -131,6 +136,24 @@ def _centred(words: Tensor, zero: int) -> Tensor:
     if zero:
         codes -= zero
     return codes
+
+
+def _look_up(table: NDArray[Any], indices: Tensor) -> Tensor:
+    """`table[indices]`, by the fastest of torch's ways."""
+    entries = torch.from_numpy(table).to(indices.device)
+    return entries.index_select(0, indices.int().reshape(-1)).view(indices.shape)
+
+
+def _levels(words: Tensor, kvalues: tuple[int, ...]) -> Tensor:
+    """The int8 entries of a codebook of 16 for the bytes of `words`. Each lookup serves two."""
+    return _look_up(_pairs_of(kvalues), words.view(torch.int16)).view(torch.int8)
+
+
+@functools.cache
+def _pairs_of(kvalues: tuple[int, ...]) -> NDArray[np.int16]:
+    every_pair = np.arange(0x0F0F + 1, dtype=np.int16).view(np.uint8)
+    entries: NDArray[np.int8] = np.array(kvalues, np.int8)[every_pair & 0xF]
+    return entries.view(np.int16)
 
 
 def _scales_and_offsets(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -236,6 +259,35 @@ def _q6_k(blocks: Tensor) -> Fields:
     return Fields(_centred(codes, zero=32), scales=d * scales)
 
 
+def _iq4_nl(blocks: Tensor) -> Fields:
+    qs = _planar(blocks[:, 2:], bits=4, plane=16)
+    return Fields(_levels(qs, gguf.quants.IQ4_NL.kvalues), scales=_half(blocks, 0))
+
+
+def _iq4_xs(blocks: Tensor) -> Fields:
+    # [8 groups, n], because operations along short rows are slow.
+    d_and_scales_h, scales_l = _gathered(blocks[:, :8]).view(torch.int32).T.contiguous()
+    group = torch.arange(8, dtype=torch.int32, device=blocks.device).unsqueeze(1)
+    low = (scales_l >> (4 * group)) & 0xF
+    high = (d_and_scales_h >> (16 + 2 * group)) & 3
+    scales = ((low | (high << 4)) - 32).T.contiguous()
+    qs = _planar(blocks[:, 8:], bits=4, plane=16)
+    return Fields(_levels(qs, gguf.quants.IQ4_NL.kvalues), scales=_half(blocks, 0) * scales)
+
+
+def _mxfp4(blocks: Tensor) -> Fields:
+    """The codebook is E2M1 doubled, so the scale is halved."""
+    scales = _look_up(gguf.quants.MXFP4.e8m0_to_fp32_half(_EVERY_BYTE), blocks[:, :1])
+    aligned = blocks[:, 1:].clone(memory_format=torch.contiguous_format)
+    return Fields(_levels(_planar(aligned, bits=4, plane=16), gguf.quants.MXFP4.kvalues), scales)
+
+
+def _nvfp4(blocks: Tensor) -> Fields:
+    scales = _look_up(gguf.quants.NVFP4.ue4m3_to_fp32(_EVERY_BYTE), blocks[:, :4])
+    qs = _planar(blocks[:, 4:], bits=4, plane=8)
+    return Fields(_levels(qs, gguf.quants.NVFP4.kvalues), scales)
+
+
 # The other types go through gguf.quants, on the host.
 DECODERS: dict[str, Callable[[Tensor], Fields]] = {
     "Q1_0": _q1_0,
@@ -250,4 +302,8 @@ DECODERS: dict[str, Callable[[Tensor], Fields]] = {
     "Q4_K": _q4_k,
     "Q5_K": _q5_k,
     "Q6_K": _q6_k,
+    "IQ4_NL": _iq4_nl,
+    "IQ4_XS": _iq4_xs,
+    "MXFP4": _mxfp4,
+    "NVFP4": _nvfp4,
 }
