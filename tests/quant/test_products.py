@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import gpuload
 from files import Blocks, assert_same, randn
 from gpuload import QuantTensor
+from gpuload.benchmarks.synthetic_scaled import SCALED_CASES
 from gpuload.formats import BLOCKS
 from gpuload.quant import backends, products, views
 from gpuload.quant.tensor import wrap
@@ -139,6 +140,20 @@ def test_a_grouped_product_decodes_only_the_experts_with_tokens(device, decodes)
     tokens, ends = tokens.repeat(100, 1), ends * 100  # too many to fuse
     assert_same(*(F.grouped_mm(tokens, weights.mT, offs=ends) for weights in (packed, dense)))
     assert decodes == [2 * 8 * 256]
+
+
+@pytest.mark.parametrize("tokens", [3, 200])
+def test_a_scaled_gate_and_up_are_one_matrix(tokens, decodes, fusing):
+    format, parts, values = SCALED_CASES["GPTQ4"](8, 128, torch.Generator().manual_seed(0))
+    parts = {name: torch.cat([part, part * 2 if name == "scales" else part]).to(fusing) for name, part in parts.items()}
+    packed = wrap(format, parts, (2, 8, 128), (16, 128), torch.float16)
+    dense = torch.cat([values[0], 2 * values[0]]).to(fusing, torch.float16)
+    x, bias = randn(tokens, 128).to(fusing, torch.float16), randn(16).to(fusing, torch.float16)
+    torch.compiler.reset()
+    for linear in F.linear, torch.compile(F.linear, backend="aot_eager", fullgraph=True):
+        torch.testing.assert_close(linear(x, packed, bias), F.linear(x, dense, bias), rtol=2e-3, atol=2e-3)
+    assert bool(decodes) == (tokens == 200)
+    torch.testing.assert_close(x[:, :64] @ packed.view(32, 64).T, x[:, :64] @ dense.view(32, 64).T)
 
 
 def test_blocks_that_run_down_the_columns(decodes, fusing):

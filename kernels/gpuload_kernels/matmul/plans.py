@@ -27,6 +27,7 @@ def multiply(
     bias: torch.Tensor | None = None,
     ends: torch.Tensor | None = None,
     choice: Choice | Literal["auto"] = "auto",
+    pieces: int = 1,
 ) -> torch.Tensor | None:
     """`x @ weight.mT + bias`, summed in float32, on the current stream. None if it is better to decode first.
 
@@ -41,13 +42,14 @@ def multiply(
         bias: [N], in the dtype of `x`.
         ends: int32, [matrices]: where each matrix's tokens end, as in `grouped_mm`. Tokens after the last give zero.
         choice: For tests and sweeps, what to use in place of the table's choice. It must suit the weight.
+        pieces: How many stored matrices, one below the other, make each matrix of a scaled weight.
     """
     codes = parts["codes"]
     address = codes.data_ptr()
     sizes = tuple([(role, part.dtype, part.numel()) for role, part in parts.items()])
     is_aligned = address % _WIDEST_LOAD == 0
     plan = _plan(
-        format, shape, sizes, is_aligned, x.dtype, x.device, x.shape, bias is not None, ends is not None, choice
+        format, shape, pieces, sizes, is_aligned, x.dtype, x.device, x.shape, bias is not None, ends is not None, choice
     )
     if plan is None:
         return None
@@ -116,6 +118,7 @@ def _as_kernels_take(role: str, part: torch.Tensor | None) -> torch.Tensor | Non
 def _plan(
     format: str | Scheme,
     shape: tuple[int, ...],
+    pieces: int,
     part_sizes: tuple[tuple[str, torch.dtype, int], ...],
     is_aligned: bool,
     dtype: torch.dtype,
@@ -138,7 +141,8 @@ def _plan(
         rows=rows,
         columns=columns,
         has_ends=has_ends,
-        scales=counts.get("scales", 0) // matrices,
+        pieces=pieces,
+        scales=counts.get("scales", 0) // (matrices * pieces),
         is_aligned=is_aligned and counts["codes"] % _WIDEST_LOAD == 0,
     )
     if choice == "auto":

@@ -22,7 +22,8 @@ class Problem(NamedTuple):
     rows: int  # N, of each matrix
     columns: int  # K
     has_ends: bool  # whether a tensor says where each matrix's tokens end; if not, all have equally many
-    scales: int = 0  # how many each matrix has, in a scaled format
+    pieces: int = 1  # of a matrix, each stored with scales of its own, as a gate's rows and then an up projection's are
+    scales: int = 0  # how many each piece has, in a scaled format
     is_aligned: bool = True  # whether the codes start and end on multiples of 16 bytes
 
 

@@ -225,7 +225,7 @@ def has_span(problem: Problem) -> bool:
         return False
     if "groups" in problem.roles and (scheme.code != "uint" or scheme.packing == "awq"):
         return False
-    return scheme.packing != "awq" or problem.rows % 8 == 0
+    return scheme.packing != "awq" or problem.rows % (8 * problem.pieces) == 0
 
 
 def span_of(scheme: Scheme) -> tuple[Any, ScaledFormat]:

@@ -195,17 +195,21 @@ def tensor_core_matmul(
     x: tl.tensor, bias: tl.tensor, ends: tl.tensor, out: tl.tensor,
     codes: tl.tensor, codebook: tl.tensor, scales: tl.tensor, zeros: tl.tensor, groups: tl.tensor,
     global_scale: tl.tensor,
-    tokens: tl.int32, tiles: tl.int32, matrices: tl.int32, N: tl.int32, G: tl.int32, K: tl.constexpr,
+    tokens: tl.int32, tiles: tl.int32, matrices: tl.int32, N: tl.int32, G: tl.int32,
+    K: tl.constexpr, PIECES: tl.constexpr,
     SPAN: tl.constexpr, ORDER: tl.constexpr, FORMAT: tl.constexpr, DECODER: tl.constexpr, DIVIDES: tl.constexpr,
     TILE: tl.constexpr, ADJACENT: tl.constexpr, EXPERTS: tl.constexpr, STEP_BYTES: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[token, row] = x[token, :] . matrix[row, :] + bias[row], where each matrix has a run of the tokens.
 
+    A matrix is PIECES stored ones, of N rows each.
+
     The tokens make `tiles` tiles. Those of the same rows run side by side, so that they meet in the L2 cache. DECODER
     is an argument of its own, because Triton's cache would not see an edit to a function inside FORMAT.
     """
     tile = tl.program_id(0) % tiles
-    first_row = (tl.program_id(0) // tiles) * TILE.rows
+    piece = (tl.program_id(0) // tiles) % PIECES
+    first_row = (tl.program_id(0) // (tiles * PIECES)) * TILE.rows
     if ends is not None:
         matrix, first_token, end = _find_expert(ends, matrices, tokens, tile, TILE.tokens, EXPERTS)
         if first_token >= end:
@@ -221,9 +225,9 @@ def tensor_core_matmul(
         first_token = matrix * tokens_each + (tile % tiles_each) * TILE.tokens
         end = (matrix + 1) * tokens_each
     has_matrix = matrix < matrices
-    matrix = tl.minimum(matrix, matrices - 1).to(tl.int64)
+    matrix = tl.minimum(matrix, matrices - 1).to(tl.int64) * PIECES + piece
     x += first_token.to(tl.int64) * K
-    out += first_token.to(tl.int64) * N
+    out += (first_token.to(tl.int64) * PIECES + piece) * N
     own_tokens = end - first_token
     if TILE.prefetch >= 2 and STEP_BYTES:
         row_bytes: tl.constexpr = K * STEP_BYTES // 256
@@ -249,8 +253,8 @@ def tensor_core_matmul(
     row = _row_at(first_row, tl.arange(0, TILE.rows)[:, None], N, ADJACENT)
     token = tl.arange(0, TILE.tokens)[None, :]
     if bias is not None:
-        total += widened(tl.load(bias + row))
-    tl.store(out + token.to(tl.int64) * N + row, rounded(total, out.dtype.element_ty), token < own_tokens)
+        total += widened(tl.load(bias + piece * N + row))
+    tl.store(out + token.to(tl.int64) * (PIECES * N) + row, rounded(total, out.dtype.element_ty), token < own_tokens)
 
 
 def is_tuned(problem: Problem) -> bool:
@@ -260,6 +264,7 @@ def is_tuned(problem: Problem) -> bool:
 
 def prepare(problem: Problem, tile: Tile) -> Call:
     """The launch of this kernel, for a GGUF type or for a scheme that `scaled_spans.has_span`."""
+    rows = problem.rows // problem.pieces
     adjacent = 1
     format: BlockFormat | scaled_spans.ScaledFormat
     if isinstance(problem.format, str):
@@ -275,7 +280,7 @@ def prepare(problem: Problem, tile: Tile) -> Call:
         scheme = problem.format
         span, format = scaled_spans.span_of(scheme)
         order, decoder, alignment, divides = gguf_spans.in_order, None, 16, scheme.global_divides
-        scale_rows = triton.cdiv(problem.rows, format.block_n or problem.rows)
+        scale_rows = triton.cdiv(rows, format.block_n or rows)
         groups = problem.scales // scale_rows
         step_bytes = 32 * scheme.bits if scheme.packing == "rows" else 0
         if scheme.packing == "awq":
@@ -289,10 +294,22 @@ def prepare(problem: Problem, tile: Tile) -> Call:
         experts = 1 if problem.matrices == 1 else 0
     return Call(
         kernel=tensor_core_matmul,
-        programs=tiles * triton.cdiv(problem.rows, tile.rows),
+        programs=tiles * problem.pieces * triton.cdiv(rows, tile.rows),
         warps=tile.warps,
         roles=("codes", "codebook", "scales", "zeros", "groups", "global_scale"),
         alignment=alignment,
-        sizes=(problem.tokens, tiles, problem.matrices, problem.rows, groups),
-        constants=(problem.columns, span, order, format, decoder, divides, tile, adjacent, experts, step_bytes),
+        sizes=(problem.tokens, tiles, problem.matrices, rows, groups),
+        constants=(
+            problem.columns,
+            problem.pieces,
+            span,
+            order,
+            format,
+            decoder,
+            divides,
+            tile,
+            adjacent,
+            experts,
+            step_bytes,
+        ),
     )

@@ -77,11 +77,15 @@ def _kernel_format(format_text: str) -> _KernelFormat | None:
     return _KernelFormat(format.scheme or format.name, {part.role: part.name for part in format.parts})
 
 
-def _matrix_shape(layout: Layout, summed_dim: int) -> tuple[int, ...] | None:
-    """The shape in which the kernels take a view: [N, K], or a stack of those, with K along `summed_dim`.
+class _Matrices(NamedTuple):
+    """A weight as the kernels take it."""
 
-    None unless the view shows all of its values in their stored order.
-    """
+    shape: tuple[int, ...]  # [N, K], or a stack of those
+    pieces: int  # how many stored matrices make each, as a scaled gate and up projection do
+
+
+def _as_matrices(layout: Layout, summed_dim: int) -> _Matrices | None:
+    """A view as matrices with K along `summed_dim`. None unless it shows all of its values in their stored order."""
     if len(layout.size) not in (2, 3):
         return None
 
@@ -98,17 +102,22 @@ def _matrix_shape(layout: Layout, summed_dim: int) -> tuple[int, ...] | None:
     format = format_from_text(layout.format)
     if math.prod(size) != math.prod(layout.base) or 0 in size or columns % format.block:
         return None
-    # Blocks alone may be cut into rows in any way. Scales belong to the matrices that were stored.
-    if (layout.transposed or format.kind != "blocks") and (rows, columns) != layout.base[-2:]:
-        return None
+    pieces = 1
+    if format.kind != "blocks" and not layout.transposed:  # scales belong to the matrices that were stored
+        stored_rows, stored_columns = layout.base[-2:]
+        if rows % stored_rows or columns != stored_columns:
+            return None
+        pieces = rows // stored_rows
 
     stored_stride = contiguous_strides(size)
     if layout.transposed:  # the strides count in the transpose of each stored matrix
+        if (rows, columns) != layout.base[-2:]:
+            return None
         stored_stride = (*stored_stride[:-2], 1, rows)
-    return size if same_order(size, stride, stored_stride) else None
+    return _Matrices(size, pieces) if same_order(size, stride, stored_stride) else None
 
 
-_cached_matrix_shape = functools.lru_cache(4096)(_matrix_shape)
+_cached_as_matrices = functools.lru_cache(4096)(_as_matrices)
 
 
 def _fused(x: Any, weight: Any, summed_dim: int, bias: Any = None, ends: Any = None) -> torch.Tensor | None:
@@ -121,24 +130,24 @@ def _fused(x: Any, weight: Any, summed_dim: int, bias: Any = None, ends: Any = N
     layout = weight.layout
     part = next(iter(weight.parts.values()))
     if type(part) in _PLAIN_TYPES:
-        shape = _cached_matrix_shape(layout, summed_dim)
+        matrices = _cached_as_matrices(layout, summed_dim)
     else:  # a compiler's symbolic sizes cannot be hashed
-        shape = _matrix_shape(layout, summed_dim)
-    if shape is None or (ends is not None and len(shape) != 3):
+        matrices = _as_matrices(layout, summed_dim)
+    if matrices is None or (ends is not None and len(matrices.shape) != 3):
         return None
 
     device = part.device
-    outputs, inputs = shape[-2:]
+    outputs, inputs = matrices.shape[-2:]
     if not _is_operand(x, layout.dtype, device) or x.shape[-1] != inputs:
         return None
     if bias is not None and not (_is_operand(bias, layout.dtype, device) and bias.shape == (outputs,)):
         return None
 
     if {type(x), type(part), type(bias), type(ends)} <= _PLAIN_TYPES:
-        return _by_kernel(layout.format, shape, weight.parts, x, bias, ends)
+        return _by_kernel(layout.format, matrices, weight.parts, x, bias, ends)
     if torch._guards.detect_fake_mode() is not None:  # a compiler is tracing
         parts = [weight.parts[name] for name in part_names(layout.format)]
-        return _product_op(layout.format, shape, parts, x, bias, ends)  # type: ignore[no-any-return]
+        return _product_op(layout.format, *matrices, parts, x, bias, ends)  # type: ignore[no-any-return]
     return None
 
 
@@ -151,7 +160,7 @@ def _is_operand(tensor: Any, dtype: torch.dtype, device: torch.device) -> bool:
 
 def _by_kernel(
     format_text: str,
-    shape: tuple[int, ...],
+    matrices: _Matrices,
     parts: dict[str, torch.Tensor],
     x: torch.Tensor,
     bias: torch.Tensor | None,
@@ -164,7 +173,8 @@ def _by_kernel(
     by_role = {role: parts[name] for role, name in format.names.items()}
 
     def multiply() -> Any:
-        return backends.kernels("matmul.plans").multiply(format.arithmetic, shape, by_role, x, bias, ends)
+        plans = backends.kernels("matmul.plans")
+        return plans.multiply(format.arithmetic, matrices.shape, by_role, x, bias, ends, "auto", matrices.pieces)
 
     return backends.with_triton("auto", x.device, multiply)
 
@@ -173,6 +183,7 @@ def _by_kernel(
 def _product_op(
     format: str,
     shape: list[int],
+    pieces: int,
     parts: list[torch.Tensor],
     x: torch.Tensor,
     bias: torch.Tensor | None,
@@ -180,12 +191,12 @@ def _product_op(
 ) -> torch.Tensor:
     """What `torch.compile` calls. It decides whether to fuse as it runs, so one graph serves any number of tokens."""
     named_parts = dict(zip(part_names(format), parts, strict=True))
-    result = _by_kernel(format, tuple(shape), named_parts, x, bias, ends)
+    result = _by_kernel(format, _Matrices(tuple(shape), pieces), named_parts, x, bias, ends)
     if result is not None:
         return result
 
     weight = x.new_empty(shape)
-    decode(format_from_text(format), named_parts, weight, "auto")
+    decode(format_from_text(format), named_parts, weight.unflatten(-2, (pieces, -1)), "auto")
     with torch.autocast(x.device.type, enabled=False):  # the graph has made its casts
         if ends is not None:
             return F.grouped_mm(x, weight.mT, offs=ends).contiguous()
@@ -198,6 +209,7 @@ def _product_op(
 def _(
     format: str,
     shape: list[int],
+    pieces: int,
     parts: list[torch.Tensor],
     x: torch.Tensor,
     bias: torch.Tensor | None,
