@@ -1,12 +1,14 @@
 import json
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from gpuload import QuantTensor
-from gpuload.benchmarks import matmul, timing, vllm_plugin
+from gpuload.benchmarks import matmul, peers, timing
 from gpuload.cli.main import main
+from gpuload.formats import DECODABLE
 
 pytestmark = pytest.mark.usefixtures("fixed_clock")
 
@@ -42,8 +44,7 @@ def test_a_wrong_product_fails_the_run(factor, monkeypatch, capsys):
 
 
 def test_a_plugin_without_the_kernel_costs_the_others_nothing(monkeypatch, capsys):
-    monkeypatch.setattr(vllm_plugin, "obstacle", lambda name, device: None)
-    monkeypatch.setattr(vllm_plugin, "load", lambda: None)
+    monkeypatch.setattr(peers, "_load_vllm_plugin", lambda format, device: None)
     monkeypatch.setattr(torch.ops, "_C_gguf", SimpleNamespace(), raising=False)
     assert main([*ARGUMENTS, "--device", "cpu"]) == 0
     assert "Q4_K, vllm-gguf-plugin: AttributeError" in capsys.readouterr().out
@@ -56,4 +57,22 @@ def test_a_plugin_without_the_kernel_costs_the_others_nothing(monkeypatch, capsy
 def test_the_plugin_gets_the_kernel_that_it_would_pick(name, rows, tokens, kernel, monkeypatch):
     kernels = SimpleNamespace(ggml_mul_mat_vec_a8=lambda *_: "vector", ggml_mul_mat_a8=lambda *_: "matrix")
     monkeypatch.setattr(torch.ops, "_C_gguf", kernels, raising=False)
-    assert vllm_plugin.linear(torch.empty(tokens, 0), torch.empty(rows, 0), name) == kernel
+    monkeypatch.setattr(peers, "_load_vllm_plugin", lambda format, device: None)
+    assert peers.vllm_plugin_linear(DECODABLE[name], torch.empty(tokens, 0), rows)(torch.empty(rows, 0)) == kernel
+
+
+def test_scaled_formats_by_names_in_any_case(tmp_path):
+    arguments = ["--types", "awq4", "Nf4", "--sizes", "256x256", "--tokens", "1", "--json", str(tmp_path / "r.json")]
+    assert main(["bench", "matmul", *arguments, "--device", "cpu"]) == 0
+    rows = json.loads((tmp_path / "r.json").read_text())["results"]
+    assert [row["type"] for row in rows if row["way"] == "packed" and "seconds" in row] == ["AWQ4", "NF4"]
+
+
+@pytest.mark.skipif("softcuda" in sys.modules, reason="the software driver has no graphs")
+@pytest.mark.cuda
+def test_in_a_cuda_graph(monkeypatch):
+    monkeypatch.setattr(timing, "measure", lambda call, device, seconds: call() or timing.Timing(1, 1, 1))
+    total = torch.zeros((), device="cuda")
+    assert timing.measure_in_graph(lambda: total.add_(1), 4, total.device).median == 1 / 4
+    assert total.item() == 1 + 4  # once to warm up, and one replay
+    assert main([*ARGUMENTS, "--cuda-graphs"]) == 0

@@ -10,9 +10,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
-
-from gpuload.benchmarks.cases import make_case
 
 BENCH = Path(__file__).parents[2] / "bench"
 
@@ -24,20 +21,6 @@ def script(name):
 def toy_report(name, tmp_path):
     assert script(name).main(["--toy", "--json", str(tmp_path / "report.json")]) == 0
     return json.loads((tmp_path / "report.json").read_text())
-
-
-def test_dequant_peers(tmp_path, capsys, fixed_clock):
-    rows = {row["peer"]: row for row in toy_report("dequant_peers.py", tmp_path)["results"]}
-    assert rows["gpuload"]["exact"] and rows["gguf.quants"]["exact"]
-    assert rows["gguf.quants"]["times_gpuload"] == rows["gguf.quants"]["seconds"] / rows["gpuload"]["seconds"]
-    assert f"skipped: {rows['vllm-gguf-plugin']['skipped']}" in capsys.readouterr().out
-
-
-def test_a_wrong_or_broken_peer_is_reported_and_not_timed():
-    contend = script("dequant_peers.py").contend
-    case = make_case("Q4_0", (256, 256), torch.device("cpu"))
-    assert contend(lambda case: lambda blocks: -case.reference, case, 0) == {"failed": "wrong result: relative error 2"}
-    assert contend(lambda case: 1 / 0, case, 0) == {"failed": "ZeroDivisionError: division by zero"}
 
 
 @pytest.mark.skipif(os.environ["TRITON_INTERPRET"] != "1", reason="--toy needs Triton's interpreter")

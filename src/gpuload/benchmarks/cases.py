@@ -1,13 +1,18 @@
 """The weights that the kernels' benchmarks work on, each with the values that it must decode to."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
 from gpuload.benchmarks.synthetic_blocks import random_blocks, reference_values
 from gpuload.benchmarks.synthetic_scaled import SCALED_CASES
+from gpuload.checkpoint import Checkpoint
 from gpuload.formats import DECODABLE, Format
+from gpuload.quant.decode import decode, undecodable
+from gpuload.quant.tensor import QuantTensor
+from gpuload.weights import load
 
 Shape = tuple[int, int]  # rows and columns
 Parts = dict[str, torch.Tensor]
@@ -17,19 +22,31 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 
 # Blocks repeat after this many, so that the reference is cheap at any size. As it is prime, a misplaced tile shows.
 _PERIOD = 4099
+_MOST_VALUES = 1 << 28  # of a checkpoint's matrix of blocks, whose check takes some ten bytes for each
 
 
 class Case(NamedTuple):
     """One packed matrix, on the device."""
 
+    name: str
     format: Format
     parts: Parts  # by stored name; a GGUF type has only "blocks", which is flat
     reference: torch.Tensor  # float32, [1, rows, cols]
+
+    @property
+    def shape(self) -> Shape:
+        _, rows, cols = self.reference.shape
+        return rows, cols
 
     def bytes_moved(self, dtype: torch.dtype) -> int:
         """What one decode to that dtype reads and writes."""
         bytes_read = sum(part.nbytes for part in self.parts.values())
         return bytes_read + self.reference.numel() * dtype.itemsize
+
+
+def type_name(text: str) -> str:
+    """A type's name as `TYPES` spells it, or "all", from that name in any case."""
+    return "all" if text.lower() == "all" else text.upper()
 
 
 def make_case(name: str, shape: Shape, device: torch.device) -> Case:
@@ -39,11 +56,46 @@ def make_case(name: str, shape: Shape, device: torch.device) -> Case:
     return _block_case(name, shape, device)
 
 
+def cases_of(checkpoint: Checkpoint, device: torch.device) -> Iterator[Case]:
+    """A case for each quantized format and shape of matrix in a checkpoint.
+
+    Blocks are made up, so only the headers are read. A scaled format has too many forms for that, so one weight is.
+    """
+    first_names: dict[tuple[Format, tuple[int, ...]], str] = {}
+    for name, tensor in checkpoint.items():
+        format = tensor.stored_as
+        is_quantized = format.kind in ("blocks", "scaled") and not undecodable(format)
+        if is_quantized and len(tensor.shape) >= 2 and 0 not in tensor.shape:
+            first_names.setdefault((format, tensor.shape[-2:]), name)
+    if not first_names:
+        raise ValueError("the checkpoint has no quantized matrix to decode")
+
+    for (format, (rows, cols)), name in first_names.items():
+        if format.kind == "blocks":
+            if (rows * cols) % format.block == 0:
+                yield _block_case(format.name, (min(rows, _MOST_VALUES // cols), cols), device)
+            continue
+        weight = load(checkpoint.select(name.__eq__), "cpu", dequantize=False, progress=False)[name]
+        if isinstance(weight, QuantTensor):  # a few weights cannot stay packed
+            yield _stored_case(weight, device)
+
+
+def _stored_case(weight: QuantTensor, device: torch.device) -> Case:
+    """The weight's first matrix. Its reference is from the torch decoder, on the CPU."""
+    format = weight._format()
+    *stack_shape, rows, cols = weight._packed().layout.base
+    first = (0,) * len(stack_shape)
+    parts = {name: part[first][None].clone() for name, part in weight.parts.items()}
+    reference = torch.empty(1, rows, cols, dtype=torch.float32)
+    decode(format, parts, reference, "torch")
+    return Case(format.name, format, {name: part.to(device) for name, part in parts.items()}, reference.to(device))
+
+
 def _scaled_case(name: str, shape: Shape, device: torch.device) -> Case:
     rows, cols = shape
     scaled = SCALED_CASES[name](rows, cols, torch.Generator().manual_seed(0))
     parts = {key: part.to(device) for key, part in scaled.parts.items()}
-    return Case(scaled.format, parts, scaled.weight.to(device))
+    return Case(name, scaled.format, parts, scaled.weight.to(device))
 
 
 def _block_case(name: str, shape: Shape, device: torch.device) -> Case:
@@ -56,4 +108,4 @@ def _block_case(name: str, shape: Shape, device: torch.device) -> Case:
 
     blocks = repeated(torch.from_numpy(distinct))
     values = repeated(torch.from_numpy(reference_values(name, distinct)))
-    return Case(format, {"blocks": blocks.view(-1)}, values.view(1, *shape))
+    return Case(name, format, {"blocks": blocks.view(-1)}, values.view(1, *shape))

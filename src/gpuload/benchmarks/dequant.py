@@ -1,4 +1,4 @@
-"""Check a decoder against its reference, and then time it."""
+"""Check a decoder against its reference, and then time it, beside any peers."""
 
 import functools
 import math
@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from gpuload.benchmarks import timing
-from gpuload.benchmarks.cases import DTYPES, TYPES, Case, Parts, Shape, make_case
+from gpuload.benchmarks import peers, timing
+from gpuload.benchmarks.cases import DTYPES, TYPES, Case, Parts, Shape
 from gpuload.benchmarks.report import Row
 from gpuload.benchmarks.synthetic_scaled import SCALED_CASES
 from gpuload.formats import DECODABLE, Format
@@ -17,6 +17,9 @@ from gpuload.quant.decode import decode
 from gpuload.runtime.devices import empty
 
 Decoder = Callable[[Format, Parts, torch.Tensor], object]  # fills the tensor from the parts
+
+_PEER_TOLERANCE = 1e-2  # of the error's norm over the weight's, since some peers compute in float16
+_CPU_SECONDS = 0.5  # for one measurement, as a CPU's times scatter
 
 
 def working_backend(backend: str, device: torch.device) -> str:
@@ -48,13 +51,35 @@ def default_shapes(backend: str, device: torch.device) -> list[Shape]:
     return [(4096, 4096)]
 
 
-def results(name: str, shape: Shape, dtypes: Iterable[str], device: torch.device, backend: str) -> Iterator[Row]:
-    """A row for each dtype that one weight of this type and shape is decoded to."""
-    case = make_case(name, shape, device)
-    decoder = functools.partial(decode, backend=backend)
+def results(case: Case, dtypes: Iterable[str], backend: str, peer_names: Iterable[str] = ()) -> Iterator[Row]:
+    """For each dtype that the weight is decoded to, gpuload's row, and then one for each peer. Peers have only GGUF."""
+    seconds = _CPU_SECONDS if case.reference.is_cpu else timing.SECONDS
     for dtype in dtypes:
-        figures = check_and_time(case, DTYPES[dtype], decoder)
-        yield {"type": name, "shape": shape, "dtype": dtype, **figures}
+        labels = {"type": case.name, "shape": case.shape, "dtype": dtype}
+        ours = check_and_time(case, DTYPES[dtype], functools.partial(decode, backend=backend), seconds)
+        yield {**labels, "decoder": "gpuload", **ours}
+        for name in peer_names if case.format.kind == "blocks" else ():
+            try:
+                theirs = _check_and_time_peer(name, case, DTYPES[dtype], seconds)
+            except peers.Absent as why:
+                theirs = {"skipped": str(why)}
+            except Exception as error:  # a peer of another version must not cost the others their results
+                theirs = {"failed": f"{type(error).__name__}: {error}"}
+            if "seconds" in ours and "seconds" in theirs:
+                theirs["times_gpuload"] = theirs["seconds"] / ours["seconds"]
+            yield {**labels, "decoder": name, **theirs}
+
+
+def _check_and_time_peer(name: str, case: Case, dtype: torch.dtype, seconds: float) -> Row:
+    decoder = peers.DECODERS[name](case.format, case.reference.device)
+    expected = case.reference.to(dtype)
+    out = torch.empty_like(expected)
+    values = decoder(case.parts["blocks"], out).view(expected.shape)
+    error = float((values.float() - expected.float()).norm() / case.reference.norm())
+    if not error < _PEER_TOLERANCE:  # NaN too
+        return {"failed": f"wrong result: relative error {error:.2g}"}
+    speed = _time(case, out, lambda _, parts, target: decoder(parts["blocks"], target), seconds)
+    return {"exact": torch.equal(values, expected), **speed}
 
 
 def check_and_time(case: Case, dtype: torch.dtype, decoder: Decoder, seconds: float = timing.SECONDS) -> Row:
@@ -65,8 +90,11 @@ def check_and_time(case: Case, dtype: torch.dtype, decoder: Decoder, seconds: fl
     expected = case.reference.to(dtype)
     if not torch.equal(out.view(torch.int16), expected.view(torch.int16)):
         return {"exact": False}
+    return {"exact": True, **_time(case, out, decoder, seconds)}
 
+
+def _time(case: Case, out: torch.Tensor, decoder: Decoder, seconds: float) -> Row:
     inputs = timing.rotation(case.parts)
     outputs = timing.rotation({"out": out})
-    timed = timing.measure(lambda: decoder(case.format, next(inputs), next(outputs)["out"]), device, seconds)
-    return {"exact": True, **timed.rates(case.bytes_moved(dtype))}
+    timed = timing.measure(lambda: decoder(case.format, next(inputs), next(outputs)["out"]), out.device, seconds)
+    return timed.rates(case.bytes_moved(out.dtype))

@@ -1,36 +1,38 @@
 """Check and time a product with a packed weight, beside the other ways to get it."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from gpuload.benchmarks import timing, vllm_plugin
-from gpuload.benchmarks.cases import DTYPES, Case, Shape, make_case
+from gpuload.benchmarks import peers, timing
+from gpuload.benchmarks.cases import DTYPES, Case, Parts, Shape, make_case
 from gpuload.benchmarks.report import Row
-from gpuload.quant.tensor import QuantTensor
+from gpuload.quant.tensor import wrap
 
 # Of the error's norm over the result's. It admits bfloat16, and a peer that rounds the tokens to 8 bits.
 _TOLERANCE = 3e-2
+_FEWEST_CALLS = 24  # in a graph, so that launching it counts for little
 
 
 class Way(NamedTuple):
     """One way to multiply the tokens by a weight. Only `multiply` is timed."""
 
-    stored: torch.Tensor  # the weight's bytes, as this way keeps them
-    prepare: Callable[[torch.Tensor], torch.Tensor]  # from a copy of `stored` to what `multiply` takes
-    multiply: Callable[[torch.Tensor], torch.Tensor]
+    stored: Parts  # the weight, as this way keeps it
+    prepare: Callable[[Parts], Any]  # from a copy of `stored` to what `multiply` takes
+    multiply: Callable[[Any], torch.Tensor]
 
 
 def results(
-    name: str, shape: Shape, dtypes: Iterable[str], token_counts: Iterable[int], device: torch.device
+    name: str, shape: Shape, dtypes: Iterable[str], token_counts: Iterable[int], device: torch.device, in_graph: bool
 ) -> Iterator[Row]:
     """For one weight of this type and shape, a row for each dtype, number of tokens and way."""
     case = make_case(name, shape, device)
     for dtype, tokens in itertools.product(dtypes, token_counts):
-        by_way = _compare(case, tokens, DTYPES[dtype])
+        by_way = _compare(case, tokens, DTYPES[dtype], in_graph)
         packed = by_way["packed"]
         for way, figures in by_way.items():
             row = {"type": name, "shape": shape, "dtype": dtype, "tokens": tokens, "way": way, **figures}
@@ -39,51 +41,64 @@ def results(
             yield row
 
 
-def _compare(case: Case, tokens: int, dtype: torch.dtype) -> dict[str, Row]:
-    """For each way, its error and its time, or why it failed."""
+def _compare(case: Case, tokens: int, dtype: torch.dtype, in_graph: bool) -> dict[str, Row]:
+    """For each way that can run, its error and its time, or why it failed."""
     weight = case.reference[0]
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(tokens, weight.shape[1], generator=generator).to(weight.device, dtype)
     expected = x.double() @ weight.double().T
 
     by_way: dict[str, Row] = {}
-    for name, way in _ways(case, x).items():
+    for name, make_way in _WAYS.items():
         try:
-            by_way[name] = _check_and_time(way, expected)
+            by_way[name] = _check_and_time(make_way(case, x), expected, in_graph)
+        except peers.Absent:
+            pass
         except Exception as error:  # a peer of another version must not cost the others their results
             by_way[name] = {"failed": f"{type(error).__name__}: {error}"}
     return by_way
 
 
-def _ways(case: Case, x: torch.Tensor) -> dict[str, Way]:
-    name = case.format.name
-    weight = case.reference[0]
-    blocks = case.parts["blocks"].view(len(weight), -1)
-
-    def as_packed(copy: torch.Tensor) -> torch.Tensor:
-        return QuantTensor.from_blocks(copy, name, weight.shape).to(x.dtype)
-
-    def for_plugin(copy: torch.Tensor) -> torch.Tensor:
-        vllm_plugin.load()
-        return copy
-
-    ways = {
-        "packed": Way(blocks, as_packed, lambda packed: F.linear(x, packed)),
-        "dense": Way(weight.to(x.dtype), lambda copy: copy, lambda dense: F.linear(x, dense)),
-        "decoding first": Way(blocks, as_packed, lambda packed: F.linear(x, packed.dequantize())),
-    }
-    if vllm_plugin.obstacle(name, x.device) is None:
-        ways["vllm-gguf-plugin"] = Way(blocks, for_plugin, lambda copy: vllm_plugin.linear(x, copy, name))
-    return ways
+def _packed(case: Case, x: torch.Tensor) -> Way:
+    rows, _ = case.shape
+    is_blocks = case.format.kind == "blocks"
+    parts = {name: part.view(rows, -1) if is_blocks else part[0] for name, part in case.parts.items()}
+    return Way(
+        parts, lambda copy: wrap(case.format, copy, case.shape, case.shape, x.dtype), lambda packed: F.linear(x, packed)
+    )
 
 
-def _check_and_time(way: Way, expected: torch.Tensor) -> Row:
+def _dense(case: Case, x: torch.Tensor) -> Way:
+    return Way({"weight": case.reference[0].to(x.dtype)}, lambda copy: copy["weight"], lambda dense: F.linear(x, dense))
+
+
+def _decoding_first(case: Case, x: torch.Tensor) -> Way:
+    return _packed(case, x)._replace(multiply=lambda packed: F.linear(x, packed.dequantize()))
+
+
+def _vllm_plugin(case: Case, x: torch.Tensor) -> Way:
+    if case.format.kind != "blocks":
+        raise peers.Absent("has only GGUF types")
+    rows, _ = case.shape
+    return Way(case.parts, lambda copy: copy["blocks"].view(rows, -1), peers.vllm_plugin_linear(case.format, x, rows))
+
+
+_WAYS = {"packed": _packed, "dense": _dense, "decoding first": _decoding_first, "vllm-gguf-plugin": _vllm_plugin}
+
+
+def _check_and_time(way: Way, expected: torch.Tensor, in_graph: bool) -> Row:
     product = way.multiply(way.prepare(way.stored))
     error = float((product - expected).norm() / expected.norm())
     if not error < _TOLERANCE:  # NaN too
         return {"failed": f"wrong result: relative error {error:.2g}"}
 
-    copies = timing.copies_to_outsize_cache(way.stored.nbytes, expected.device)
-    weights = itertools.cycle([way.prepare(way.stored.clone()) for _ in range(copies)])
-    timed = timing.measure(lambda: way.multiply(next(weights)), expected.device)
-    return {"error": error, **timed.rates(way.stored.nbytes)}
+    nbytes = sum(part.nbytes for part in way.stored.values())
+    count = timing.copies_to_outsize_cache(nbytes, expected.device)
+    copies = itertools.islice(timing.rotation(way.stored), count)
+    weights = itertools.cycle([way.prepare(copy) for copy in copies])
+    if in_graph:
+        calls = count * math.ceil(_FEWEST_CALLS / count)
+        timed = timing.measure_in_graph(lambda: way.multiply(next(weights)), calls, expected.device)
+    else:
+        timed = timing.measure(lambda: way.multiply(next(weights)), expected.device)
+    return {"error": error, **timed.rates(nbytes)}

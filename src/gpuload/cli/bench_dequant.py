@@ -7,20 +7,28 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from gpuload.benchmarks import dequant
-from gpuload.benchmarks.cases import TYPES
+from gpuload import checkpoint as checkpoints
+from gpuload.benchmarks import dequant, peers
+from gpuload.benchmarks.cases import TYPES, cases_of, make_case, type_name
 from gpuload.benchmarks.report import Report, Row
 from gpuload.cli import options, output
+from gpuload.errors import printable
 from gpuload.runtime.devices import resolve_device
 
 _GROUP_WIDTH = 0.8  # of one type's bars together, where the types are 1 apart
+_USUAL_PEERS = {"cpu": ["ggml"], "cuda": ["vllm-gguf-plugin"]}
 _CEILING_STYLES = {"fill": "--", "copy": ":"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
+        "source", nargs="?", metavar="PATH", help="a checkpoint, whose own types and shapes are then measured"
+    )
+    parser.add_argument("--variant", help="which of a folder's checkpoints, such as Q4_K_M")
+    parser.add_argument(
         "--types",
         nargs="+",
+        type=type_name,
         choices=["all", *TYPES],
         metavar="TYPE",
         help=f"'all', or any of {', '.join(TYPES)} (default: all; on torch, those that it decodes itself)",
@@ -35,6 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtypes", nargs="+", choices=options.DTYPES, default=["bfloat16"], help="of the output (default: bfloat16)"
     )
+    parser.add_argument(
+        "--peers",
+        nargs="*",
+        type=str.lower,
+        choices=peers.DECODERS,
+        metavar="PEER",
+        help=f"also time these: {', '.join(peers.DECODERS)} (with no name: ggml on a CPU, vllm-gguf-plugin on CUDA)",
+    )
     options.add_device(parser)
     options.add_backend(parser)
     options.add_json(parser)
@@ -42,51 +58,61 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Returns 1 if any result was wrong."""
+    """Returns 1 if any of gpuload's results was wrong."""
+    if args.source and (args.types or args.sizes):
+        raise ValueError("a checkpoint has its own types and sizes; leave out --types and --sizes, or the checkpoint")
     if args.plot:
         output.require_matplotlib()
     device = resolve_device(args.device)
     backend = dequant.working_backend(args.backend, device)
-    types = args.types or dequant.default_types(backend)
-    if "all" in types:
-        types = TYPES
-    shapes = args.sizes or dequant.default_shapes(backend, device)
+    if args.source:
+        cases = cases_of(checkpoints.open(args.source, variant=args.variant), device)
+    else:
+        types = args.types or dequant.default_types(backend)
+        shapes = args.sizes or dequant.default_shapes(backend, device)
+        pairs = itertools.product(TYPES if "all" in types else types, shapes)
+        cases = (make_case(name, shape, device) for name, shape in pairs)
+    peer_names = [] if args.peers is None else args.peers or _USUAL_PEERS[device.type]
 
     backend_label = "triton, interpreted" if dequant.is_interpreted(backend, device) else backend
     report = output.begin_kernel_report(device, backend_label, args.json)
-    cases = list(itertools.product(types, shapes))
-    for name, shape in tqdm(cases, unit="case", leave=False, disable=None):
-        for row in dequant.results(name, shape, args.dtypes, device, backend):
+    for case in tqdm(cases, unit="case", leave=False, disable=None):
+        for row in dequant.results(case, args.dtypes, backend, peer_names):
             output.record(report, row, args.json)
 
+    rows = report["results"]
     output.print_table(
-        ("Type", "Size", "Output"),
-        ("ms", "GB/s", "Quartiles", "Of ceiling"),
-        map(_cells, report["results"]),
+        ("Type", "Size", "Output", "Decoder"),
+        ("ms", "GB/s", "Quartiles", "Of ceiling", "× gpuload")[: 5 if peer_names else 4],
+        [_cells(row) for row in rows if "exact" in row],
         "Medians. GB/s counts bytes read plus bytes written.",
     )
+    notes = [f"{row['decoder']}: {row.get('skipped') or row['failed']}" for row in rows if "exact" not in row]
+    for note in dict.fromkeys(notes):
+        print(printable(note))
     if args.plot:
         _plot(report, args.plot)
-    return 0 if all(row["exact"] for row in report["results"]) else 1
+    return 0 if all(row["exact"] for row in rows if row["decoder"] == "gpuload") else 1
 
 
 def _cells(row: Row) -> list[str]:
-    labels = [row["type"], output.shape_text(row), row["dtype"]]
-    if not row["exact"]:
+    labels = [row["type"], output.shape_text(row), row["dtype"], row["decoder"]]
+    if "seconds" not in row:
         return [*labels, "WRONG"]
     quartiles = f"{row['gbps_low']:.1f}-{row['gbps_high']:.1f}"
-    return [*labels, f"{row['seconds'] * 1e3:.3f}", f"{row['gbps']:.1f}", quartiles, f"{row['share']:.0%}"]
+    ratio = [f"{row['times_gpuload']:.2f}"] if "times_gpuload" in row else []
+    return [*labels, f"{row['seconds'] * 1e3:.3f}", f"{row['gbps']:.1f}", quartiles, f"{row['share']:.0%}", *ratio]
 
 
 def _plot(report: Report, path: Path) -> None:
-    """A group of bars for each type, with a bar for each size and dtype, under the two ceilings."""
+    """A group of bars for each type, with a bar for each size, dtype and decoder, under the two ceilings."""
     from matplotlib.figure import Figure
 
-    rows = [row for row in report["results"] if row["exact"]]
+    rows = [row for row in report["results"] if "seconds" in row]
     types = list(dict.fromkeys(row["type"] for row in rows))
     series: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
-        series[f"{output.shape_text(row)} {row['dtype']}"].append(row)
+        series[f"{output.shape_text(row)} {row['dtype']} {row['decoder']}"].append(row)
 
     figure = Figure(figsize=(max(7, 4 + 0.4 * len(types)), 4.5), layout="constrained")
     axes = figure.subplots()

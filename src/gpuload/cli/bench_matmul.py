@@ -6,11 +6,11 @@ import itertools
 from tqdm import tqdm
 
 from gpuload.benchmarks import matmul
+from gpuload.benchmarks.cases import TYPES, type_name
 from gpuload.benchmarks.dequant import working_backend
 from gpuload.benchmarks.report import Row
 from gpuload.cli import options, output
 from gpuload.errors import printable
-from gpuload.formats import DECODABLE
 from gpuload.runtime.devices import resolve_device
 
 _USUAL_TYPES = ["Q4_0", "Q4_K", "Q6_K", "Q8_0"]
@@ -20,18 +20,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--types",
         nargs="+",
-        choices=["all", *DECODABLE],
+        type=type_name,
+        choices=["all", *TYPES],
         default=_USUAL_TYPES,
         metavar="TYPE",
-        help=f"'all', or any of {', '.join(DECODABLE)} (default: {' '.join(_USUAL_TYPES)})",
+        help=f"'all', or any of {', '.join(TYPES)} (default: {' '.join(_USUAL_TYPES)})",
     )
     parser.add_argument(
         "--sizes", nargs="+", type=options.size, default=[(4096, 4096)], metavar="ROWSxCOLS", help="default: 4096x4096"
     )
-    parser.add_argument("--tokens", nargs="+", type=options.count, default=[1, 8], metavar="COUNT", help="default: 1 8")
+    parser.add_argument(
+        "--tokens", nargs="+", type=options.count, default=[1, 8, 32, 64], metavar="COUNT", help="default: 1 8 32 64"
+    )
     parser.add_argument(
         "--dtypes", nargs="+", choices=options.DTYPES, default=["bfloat16"], help="of the tokens (default: bfloat16)"
     )
+    parser.add_argument("--cuda-graphs", action="store_true", help="time the products as replays of a CUDA graph")
     options.add_device(parser)
     options.add_json(parser)
 
@@ -39,15 +43,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if a packed product failed."""
     device = resolve_device(args.device)
+    if args.cuda_graphs and device.type != "cuda":
+        raise ValueError("--cuda-graphs needs a CUDA device")
     backend = working_backend("auto", device)
     report = output.begin_kernel_report(device, backend, args.json)
     if backend != "triton":
         print("Products are fused only by Triton on CUDA, so here a packed weight decodes first.")
 
-    types = list(DECODABLE) if "all" in args.types else args.types
+    types = TYPES if "all" in args.types else args.types
     cases = list(itertools.product(types, args.sizes))
     for name, shape in tqdm(cases, unit="case", leave=False, disable=None):
-        for row in matmul.results(name, shape, args.dtypes, args.tokens, device):
+        for row in matmul.results(name, shape, args.dtypes, args.tokens, device, args.cuda_graphs):
             output.record(report, row, args.json)
 
     output.print_table(
