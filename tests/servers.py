@@ -36,6 +36,7 @@ class Request(NamedTuple):
     range: tuple[int, int] | None  # start and stop
     query: dict
     headers: dict  # in lower case
+    target: str  # the path and the query, as they were sent
 
 
 class Server(ThreadingHTTPServer):
@@ -45,12 +46,14 @@ class Server(ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, folder, delay=0.0, bytes_per_second=None):
+    def __init__(self, folder, delay=0.0, bytes_per_second=None, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.folder = Path(folder)
         self.delay = delay  # before each response
         self.bytes_per_second = bytes_per_second  # of each connection
-        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.url = f"{self.endpoint}/{BUCKET}"
         self.s3_options = {
             "endpoint": self.endpoint,
@@ -61,6 +64,7 @@ class Server(ThreadingHTTPServer):
         self.revisions = {"main": "a" * 40}  # the Hub's branches
         self.commits = {"a" * 40: self.folder}
         self.validators = {"ETag": '"{}"', "Last-Modified": "{}"}  # the headers that tell a file's version
+        self.odd_keys = []  # listed, though no file can have such a name
         self.honours_if_match = True
         self.fault = lambda request: None
         self.requests = []
@@ -182,7 +186,7 @@ class _Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         repo, revision, name = _route(url.path)
         headers = {key.lower(): value for key, value in self.headers.items()}
-        request = Request(self.command, name, _span(headers), dict(parse_qsl(url.query)), headers)
+        request = Request(self.command, name, _span(headers), dict(parse_qsl(url.query)), headers, self.path)
         self.server.requests.append(request)
         time.sleep(self.server.delay)
 
@@ -204,6 +208,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_POST(self):
+        """An exchange of tokens, as for Google's Workload Identity Federation."""
+        form = dict(parse_qsl(self.rfile.read(int(self.headers["Content-Length"])).decode()))
+        self.commit = None
+        self.reply(200, json.dumps({"access_token": f"for-{form['subject_token']}", "expires_in": 3600}).encode())
+
     def linger(self, drop):
         """Send a drop now and then, until the client hangs up."""
         self.close_connection = True
@@ -223,7 +233,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def reply(self, status, body=b"", headers=None):
         self.begin(status, len(body), headers or {})
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
     def hub(self, repo, revision, request, fault):
@@ -241,7 +251,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def listing(self, query):
         prefix = query.get("prefix", "")
-        files = {name: path for name, path in _files(self.server.folder).items() if name.startswith(prefix)}
+        keys = _files(self.server.folder) | dict.fromkeys(self.server.odd_keys, self.server.folder)
+        files = {name: path for name, path in keys.items() if name.startswith(prefix)}
         below = {name: name.removeprefix(prefix) for name in files}
         folders = sorted({escape(prefix + rest.partition("/")[0]) for rest in below.values() if "/" in rest})
         sizes = {escape(name): files[name].stat().st_size for name, rest in below.items() if "/" not in rest}

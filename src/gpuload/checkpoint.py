@@ -20,10 +20,10 @@ from gpuload.layout.roles import parse_name
 from gpuload.layout.selection import Names, Pattern
 from gpuload.lazy import LazyTensor
 from gpuload.readers import source as sources
-from gpuload.readers.header import collector_paused
 from gpuload.readers.locate import PathLike
 from gpuload.readers.source import Contents, Origin
 from gpuload.storage.access import DEFAULT_ACCESS, Access
+from gpuload.storage.collector import collector_paused
 
 NAMES = ("auto", "hf", "stored", "llama")
 EXPERTS = ("stacked", "fused", "separate")

@@ -150,5 +150,6 @@ def test_the_collector_is_left_as_it_was(tmp_path):
         assert not gc.isenabled()
     finally:
         gc.enable()
+    thresholds = gc.get_threshold()
     gpuload.open(path)
-    assert gc.isenabled()
+    assert gc.isenabled() and gc.get_threshold() == thresholds

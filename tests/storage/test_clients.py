@@ -1,5 +1,6 @@
 """Where credentials come from, and clients in other processes."""
 
+import json
 import os
 import pickle
 import subprocess
@@ -86,3 +87,50 @@ def test_a_server_hides_the_users_own_credentials_and_metadata_service(tmp_path,
         for variable in "AWS_SECRET_ACCESS_KEY", "AZURE_STORAGE_SAS_KEY", "GOOGLE_BEARER_TOKEN":
             assert "dummy" in os.environ[variable]
     assert own.items() <= os.environ.items()
+
+
+@pytest.mark.parametrize("status", [301, 400])
+@pytest.mark.parametrize("given", [{}, {"aws_region": "us-west-2"}, {"config": {"region": "us-west-2"}}], ids=str)
+def test_a_bucket_is_found_in_the_region_that_s3_names(given, status, server):
+    write_safetensors(server.folder / "m/model.safetensors", A)
+    elsewhere = (status, {"x-amz-bucket-region": "eu-west-1"})
+    server.fault = lambda request: None if "/eu-west-1/" in request.headers.get("authorization", "") else elsewhere
+    checkpoint = gpuload.open("s3://bucket/m", storage_options=given)
+    server.reset()
+    assert_same(gpuload.load(pickle.loads(pickle.dumps(checkpoint)), "cpu"), A)
+    assert not any(map(server.fault, server.requests))
+
+
+def test_workload_identity_federation(server, tmp_path, monkeypatch):
+    pytest.importorskip("google.auth")
+    write_safetensors(server.folder / "m/model.safetensors", A)
+    (tmp_path / "token").write_text("the-pod")
+    account = {"type": "external_account", "audience": "dummy", "token_url": f"{server.endpoint}/token"}
+    account |= {"subject_token_type": "jwt", "credential_source": {"file": str(tmp_path / "token")}}
+    (tmp_path / "account.json").write_text(json.dumps(account))
+    monkeypatch.delenv("GOOGLE_BEARER_TOKEN")
+    monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "dummy")
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "account.json"))
+    assert_same(gpuload.load("gs://bucket/m", "cpu"), A)
+    assert {request.headers["authorization"] for request in server.requests} == {"Bearer for-the-pod"}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "variable"),
+    [("s3", "AWS_PROXY_URL"), ("s3", "http_proxy"), ("http", "http_proxy"), ("az", "http_proxy")],
+)
+def test_a_proxy_from_the_environment(scheme, variable, server, monkeypatch):
+    write_safetensors(server.folder / "m.safetensors", A)
+    for name in "no_proxy", "NO_PROXY":
+        monkeypatch.delenv(name, raising=False)
+    with serving(server.folder) as proxy:
+        monkeypatch.setenv(variable, proxy.endpoint)
+        os.environ["AWS_ENDPOINT_URL"] = server.endpoint
+        assert_same(gpuload.load(server.open(scheme, "m.safetensors"), "cpu"), A)
+        assert not server.requests and all(request.target.startswith(server.url) for request in proxy.requests)
+
+        proxy.reset()
+        monkeypatch.setenv("no_proxy", "example.invalid, 127.0.0.0/8")
+        monkeypatch.setenv("AWS_PROXY_EXCLUDES", "127.0.0.0/8")
+        assert_same(gpuload.load(server.open(scheme, "m.safetensors"), "cpu"), A)
+        assert not proxy.requests

@@ -2,6 +2,7 @@
 
 import logging
 import traceback
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ from files import (
     randn,
     write_safetensors,
 )
+from gpuload.storage.urls import without_secrets
 from servers import SCHEMES
 
 # Each is larger than the first request for a file.
@@ -64,7 +66,7 @@ def test_a_closed_port(server):
     assert_no_secret(caught.value)
 
 
-def test_a_bucket_in_another_region(server):
+def test_a_bucket_that_does_not_say_its_region(server):
     server.fault = lambda request: 301
     with pytest.raises(OSError, match="set AWS_REGION"):
         server.open("s3", "m")
@@ -76,3 +78,19 @@ def test_a_listed_name_stays_text_in_an_error(server):
     with pytest.raises(PermissionError) as caught:
         server.open("s3", "")
     assert str(caught.value).startswith(r"s3://bucket/\x9b31m\u202e.safetensors: ")
+
+
+@pytest.mark.parametrize("mangle", [Path, " {}".format, '"{}"'.format, "./{}".format, lambda url: Path(url).absolute()])
+@pytest.mark.parametrize("login", ["me:dummy-secret", "dummy-token", "me:dummy-/?x"])
+def test_a_url_that_became_a_path_shows_no_secret(login, mangle, server):
+    source = mangle(f"{server.url}/m.safetensors?signature=dummy-query".replace("//", f"//{login}@"))
+    for given in source, [source]:
+        with pytest.raises(ValueError, match=r"/bucket/m\.safetensors' is neither a path here nor a URL") as caught:
+            gpuload.open(given)
+        assert_no_secret(caught.value)
+    assert not server.requests
+
+
+@pytest.mark.parametrize("text", ["what?/a@b.gguf", "hf://org/name@main/m.gguf", "http://127.0.0.1:80/a@b"])
+def test_what_is_no_secret_is_shown(text):
+    assert without_secrets(text) == text

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 
 import huggingface_hub
 import pytest
@@ -15,7 +16,8 @@ from files import assert_same, randn, write_gguf, write_json, write_safetensors,
 from gpuload.cli.main import main
 from gpuload.readers.locate import companions, matching
 from gpuload.storage.access import Access
-from servers import serving
+from gpuload.storage.waiting import watched
+from servers import IMPATIENT, serving
 
 A, B = {"a": randn(2)}, {"b": randn(3)}
 LARGE, OTHER_LARGE = ({"w": randn(512, 512, seed=seed)} for seed in (0, 1))
@@ -210,7 +212,7 @@ def test_a_failing_hub_is_not_a_missing_repository(fault, kind, message, server,
     with monkeypatch.context() as impatient:
         impatient.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
         with pytest.raises(OSError, match=message) as caught:
-            gpuload.open("org/name", token="dummy-token")
+            gpuload.open("org/name", token="dummy-token", storage_options=IMPATIENT)
     assert type(caught.value) is kind and caught.value.__context__ is None and "dummy" not in str(caught.value)
 
     server.fault = lambda request: None
@@ -263,3 +265,86 @@ def test_real_models_give_their_librarys_outputs(repo, kind):
     assert gpuload.load_into(module, repo, device="cpu") == ([], [])
     with torch.no_grad():
         assert_same(*(model(torch.arange(1000, 1012)[None])[0] for model in (module, reference)))
+
+
+def resolves(server):
+    return [request for request in server.requests if "/resolve/" in request.target]
+
+
+@pytest.fixture
+def cdn(server, monkeypatch):
+    """The Hub redirects to it, with a signature that holds until `cdn.signature` changes."""
+    monkeypatch.setenv("GPULOAD_STAGING_BYTES", "131072")  # so that a file takes many requests
+    write_safetensors(server.folder / "model.safetensors", LARGE)
+    with serving(server.folder) as cdn:
+        cdn.signature = "first"
+        cdn.fault = lambda request: None if request.query["signature"] == cdn.signature else 403
+        server.fault = lambda request: request.name and f"{cdn.url}/{request.name}?signature={cdn.signature}"
+        yield cdn
+
+
+def test_a_file_is_resolved_once_and_again_when_its_url_expires(server, cdn):
+    checkpoint = gpuload.open("hf://org/name")
+    assert_same(gpuload.load(checkpoint, "cpu"), LARGE)
+    assert len(resolves(server)) == 1 and len(cdn.requests) > 4
+    cdn.signature = "second"
+    assert_same(gpuload.load(checkpoint, "cpu"), LARGE)
+    assert [request.range for request in resolves(server)] == [None, None]
+
+
+def test_a_mirror_that_signs_for_one_method(server, cdn):
+    server.fault = lambda request: request.name and f"{cdn.url}/{request.name}?signature={request.method}"
+    cdn.signature = "GET"
+    assert_same(gpuload.load("hf://org/name", "cpu"), LARGE)
+    assert len(resolves(server)) == 3
+
+
+@pytest.mark.parametrize("limited", ["/api/", "/resolve/"])
+def test_the_rate_limit_is_waited_out(limited, server, clock):
+    write_safetensors(server.folder / "model.safetensors", LARGE)
+    refusal = (429, {"RateLimit": '"resolvers";r=0;t=280'})
+    server.fault = lambda request: refusal if limited in request.target and clock.now < 280 else None
+    assert_same(gpuload.load("hf://org/name", "cpu"), LARGE)
+    assert len(clock.sleeps) == 1 and 280 <= clock.now < 281
+
+
+def test_a_gated_repository_says_so(server):
+    write_safetensors(server.folder / "model.safetensors", A)
+    server.fault = lambda request: request.name and (403, {"X-Error-Code": "GatedRepo"})
+    for source in "org/name", "hf://org/name":
+        with pytest.raises(OSError, match="gated"):
+            gpuload.open(source, token="dummy-token")
+
+
+@pytest.mark.parametrize("code", ["RepoNotFound", "GatedRepo"])
+def test_a_private_repository_in_the_cache_needs_no_token(code, server):
+    write_safetensors(server.folder / "model.safetensors", A)
+    server.fault = lambda request: None if "authorization" in request.headers else (401, {"X-Error-Code": code})
+    with pytest.raises(OSError, match=r"that you can read|gated"):
+        gpuload.open("org/name")
+    gpuload.open("org/name", token="dummy-token")
+    assert_same(gpuload.load("org/name", "cpu"), A)
+
+
+@pytest.mark.parametrize("source", ["org/name", "hf://org/name"])
+@pytest.mark.parametrize("stalled", ["/api/", "/resolve/"])
+def test_a_watcher_ends_a_wait_for_the_hub(stalled, source, server):
+    write_safetensors(server.folder / "model.safetensors", A)
+    is_stalled, is_over = threading.Event(), threading.Event()
+
+    def stall(request):
+        if stalled in request.target:
+            is_stalled.set()
+            is_over.wait(20)
+
+    def watcher():
+        if is_stalled.is_set():
+            raise TimeoutError("the deadline")
+
+    server.fault = stall
+    with watched(watcher), pytest.raises(TimeoutError, match="the deadline"):
+        gpuload.open(source)
+    is_over.set()
+    for thread in threading.enumerate():
+        if thread.name == "gpuload-open":  # a download that was left behind must end while its Hub is there
+            thread.join(20)

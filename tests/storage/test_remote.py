@@ -19,7 +19,7 @@ from files import (
     write_shards,
 )
 from gpuload.benchmarks import fetching
-from servers import SCHEMES, serving
+from servers import IMPATIENT, SCHEMES, serving
 
 # Each is larger than the first request for a file.
 A, B, C = ({name: randn(256, 256, seed=seed)} for seed, name in enumerate("abc"))
@@ -168,3 +168,17 @@ def test_the_benchmarks_rivals_fetch_the_same_checkpoint(server):
     server.reset()
     bare()
     assert server.bytes_served == sum(path.stat().st_size for path in server.folder.glob("*.safetensors"))
+
+
+def test_a_list_of_objects_is_requested_at_once(server):
+    shards = [{f"w{n}": randn(4, seed=n)} for n in range(5)]
+    write_shards(server.folder, shards)
+    barrier = threading.Barrier(4, timeout=20)
+
+    def wait(request):
+        if "of-00005" in request.name and "00001" not in request.name:
+            barrier.wait()
+
+    server.fault = wait
+    urls = [f"s3://bucket/{path.name}" for path in sorted(server.folder.glob("*.safetensors"))]
+    assert len(gpuload.open(urls, storage_options=IMPATIENT)) == 5

@@ -1,5 +1,7 @@
 """What a URL names, and what of it is shown."""
 
+from urllib.parse import unquote
+
 import pytest
 
 import gpuload
@@ -109,3 +111,33 @@ def test_urls_that_differ_only_in_their_queries_are_different_files(server, monk
     server.fault = redirect
     checkpoint = gpuload.open([f"{server.url}/get?id=1", f"{server.url}/get?id=2"])
     assert_same(gpuload.load(checkpoint, "cpu"), A | B)
+
+
+@pytest.mark.parametrize("spelling", ["m%2Fmodel.safetensors", "m/base%2Blora.safetensors", "m/a+b%3d%7E.safetensors"])
+def test_a_url_is_requested_as_it_was_spelt(spelling, server):
+    write_safetensors(server.folder / unquote(spelling), A)
+    assert_same(gpuload.load(f"{server.url}/{spelling}?sig=a%2Fb+c", "cpu"), A)
+    targets = [request.target for request in server.requests if request.name.endswith(".safetensors")]
+    assert len(targets) > 1 and set(targets) == {f"/bucket/{spelling}?sig=a%2Fb+c"}
+
+
+def test_the_siblings_of_a_name_with_escaped_slashes(server):
+    write_shards(server.folder / "m", [A, B])
+    assert_same(gpuload.load(f"{server.url}/m%2Fmodel.safetensors.index.json?alt=media", "cpu"), A | B)
+    assert all(request.target.startswith("/bucket/m%2F") for request in server.requests)
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
+@pytest.mark.parametrize("key", ["run//log.txt", "run/logs//0.txt", "run/./log.txt", "run/logs/../0.txt", "run/a\tb"])
+def test_an_odd_key_does_not_hide_the_model_beside_it(key, scheme, server):
+    write_shards(server.folder / "run", [A, B])
+    server.odd_keys = [key]
+    assert_same(gpuload.load(server.open(scheme, "run"), "cpu"), A | B)
+
+
+def test_an_odd_key_beside_a_model_of_an_unusual_name(server):
+    write_gguf(server.folder / "run/m.gguf", A)
+    server.odd_keys = ["run//log.txt"]
+    with pytest.raises(OSError, match=r"s3://bucket/run: a key below it holds '//'.*name a file"):
+        server.open("s3", "run")
+    assert_same(gpuload.load(server.open("s3", "run/m.gguf"), "cpu"), A)

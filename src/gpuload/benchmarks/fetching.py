@@ -11,8 +11,8 @@ from gpuload import checkpoint as checkpoints
 from gpuload.benchmarks.trial import Load, Tensors, blobs_of
 from gpuload.readers.locate import matching
 from gpuload.readers.sidecars import SIDECARS
+from gpuload.storage.messages import Chunks
 from gpuload.storage.remote import Prefix
-from gpuload.storage.service import Chunks
 from gpuload.storage.store import Blob
 from gpuload.storage.waiting import concurrently
 from gpuload.transfer import settings

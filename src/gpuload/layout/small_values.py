@@ -2,7 +2,7 @@
 
 from gpuload.readers.source import Contents
 from gpuload.storage.store import PAGE
-from gpuload.storage.waiting import concurrently
+from gpuload.storage.waiting import REQUESTS_AT_ONCE, concurrently
 
 # For each kind of file, how the names of those tensors end.
 _READ_BY_LAYOUT = {
@@ -12,11 +12,10 @@ _READ_BY_LAYOUT = {
 
 
 def prefetch(contents: Contents) -> None:
-    """Read one byte of each page that holds such a tensor. A remote store keeps the page for the reads to come."""
-    at_once = contents.origin.blob.store.tuning.headers_at_once
-    if at_once == 1:  # as for local files, where it would gain nothing
+    """Read one byte of each page that holds such a tensor. The store or the kernel keeps it for the reads to come."""
+    if contents.origin.blob.store.is_local:
         return
     endings = _READ_BY_LAYOUT[contents.origin.kind]
     wanted = [stored for name, stored in contents.tensors.items() if name.endswith(endings)]
     one_for_each_page = {(stored.blob.location, stored.offset // PAGE): stored for stored in wanted}
-    concurrently(lambda stored: stored.blob.read(stored.offset, 1), list(one_for_each_page.values()), at_once)
+    concurrently(lambda stored: stored.blob.read(stored.offset, 1), list(one_for_each_page.values()), REQUESTS_AT_ONCE)

@@ -1,8 +1,6 @@
 """What both header parsers share: their result, their limits, and their messages."""
 
-import gc
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 from gpuload.errors import CheckpointError, fault
@@ -22,19 +20,6 @@ class Header(NamedTuple):
     blob: Blob
     metadata: Mapping[str, Any]
     tensors: dict[str, Stored]  # in file order
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Pause the garbage collector, which would search the whole heap again and again as a header's records are made."""
-    if not gc.isenabled():  # whoever paused it, perhaps on another thread, will resume it
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def is_shape(value: object) -> TypeGuard[list[int]]:

@@ -16,6 +16,7 @@ from gpuload.readers.sidecars import SIDECARS
 from gpuload.storage import local, urls
 from gpuload.storage.access import DEFAULT_ACCESS, Access
 from gpuload.storage.store import CannotListError, Found, Store, visible_from
+from gpuload.storage.waiting import REQUESTS_AT_ONCE, concurrently
 
 PathLike = str | os.PathLike[str]
 
@@ -68,7 +69,14 @@ def locate_headers(source: PathLike, variant: str | None, access: Access) -> Loc
 def locate_files(paths: Iterable[PathLike], variant: str | None, access: Access) -> list[Location]:
     """Where the files of a list are, each once. None is taken for a Hub id."""
     roots: urls.Roots = {}
-    locations = [_find(_Source(os.fspath(path), variant), access, roots) for path in paths]
+    sources = [_Source(os.fspath(path), variant) for path in paths]
+
+    def find(source: _Source) -> Location:
+        return _find(source, access, roots)
+
+    # In a bucket each takes a request. The first makes the client that the others share.
+    at_once = REQUESTS_AT_ONCE if all(urls.is_in_a_bucket(source.path) for source in sources) else 1
+    locations = [*map(find, sources[:1]), *concurrently(find, sources[1:], at_once)]
     return list(dict.fromkeys(locations))
 
 
@@ -98,7 +106,7 @@ def _parse(source: PathLike, variant: str | None) -> _Source:
     """Only a string can be a Hub id, and only if no local path is meant by it."""
     path = os.fspath(source)
     hub_id = _HUB_ID.fullmatch(path)
-    if hub_id is None or not isinstance(source, str) or os.path.exists(path):
+    if hub_id is None or not isinstance(source, str) or local.exists(path):
         return _Source(path, variant)
 
     repo = hub_id["repo"]
@@ -106,11 +114,11 @@ def _parse(source: PathLike, variant: str | None) -> _Source:
         if variant and variant.lower() != hub_id["variant"].lower():
             raise ValueError(f"'{path}' names one variant, and variant='{variant}' another")
         variant = hub_id["variant"]
-    if os.path.exists(repo):  # a local folder, with a variant after it
+    if local.exists(repo):  # a local folder, with a variant after it
         return _Source(repo, variant)
 
     # A mistyped path must not fetch a stranger's weights.
-    is_mistyped_path = os.path.exists(hub_id["owner"]) or (path == repo and repo.endswith(_FILE_ENDINGS))
+    is_mistyped_path = local.exists(hub_id["owner"]) or (path == repo and repo.endswith(_FILE_ENDINGS))
     if is_mistyped_path:
         return _Source(path, variant)
     return _Source(repo, variant, is_hub_id=True)
@@ -128,6 +136,7 @@ def _find(source: _Source, access: Access, roots: urls.Roots) -> Location:
         store, name = urls.find(source.path, access, roots)
     else:
         store, name = _find_local(source.path)
+        store = roots.setdefault(str(store), store)  # which then looks up its mount only once
 
     is_on_the_hub = source.path.lower().startswith("hf://")
     if access.revision not in (None, "main") and not is_on_the_hub:
@@ -139,6 +148,7 @@ def _find(source: _Source, access: Access, roots: urls.Roots) -> Location:
 
 
 def _find_local(path: str) -> Found:
+    urls.require_intact(path)
     try:
         return local.find(path)
     except FileNotFoundError as error:

@@ -1,16 +1,36 @@
 """From the names of files to their headers, each parsed as the file's content demands."""
 
-from collections.abc import Sequence
+import resource
+from collections.abc import Callable, Iterable, Sequence
 
 from gpuload.errors import fault, listing
 from gpuload.readers import filenames, gguf, safetensors, sniff
 from gpuload.readers.header import Header
+from gpuload.storage.collector import collector_paused
 from gpuload.storage.store import Blob, Store
-from gpuload.storage.waiting import concurrently
+from gpuload.storage.waiting import REQUESTS_AT_ONCE, Item, Result, concurrently
 
 MOST_MISSING_LISTED = 1000
+_MOST_SLEEPS = 3
 
 _PARSERS = {"gguf": gguf.read_header, "safetensors": safetensors.read_header}
+
+
+def for_each_file(function: Callable[[Item], Result], items: Sequence[Item], stores: Iterable[Store]) -> list[Result]:
+    """Each item's result, in order. Threads only slow cached files down, so local ones get them once they wait."""
+    results = []
+    if all(store.is_local for store in set(stores)):
+        sleeps_before = _sleeps()
+        for item in items:
+            results.append(function(item))
+            if _sleeps() - sleeps_before > _MOST_SLEEPS:
+                break
+    return results + concurrently(function, items[len(results) :], REQUESTS_AT_ONCE)
+
+
+def _sleeps() -> int:
+    """How often this thread has had to wait, as for a disk. A clock would also count the turns of other processes."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
 def all_present(store: Store, names: Sequence[str]) -> list[Blob]:
@@ -22,7 +42,7 @@ def all_present(store: Store, names: Sequence[str]) -> list[Blob]:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    blobs = concurrently(if_present, names, store.tuning.headers_at_once)
+    blobs = for_each_file(if_present, names, [store])
     missing = [name for name, blob in zip(names, blobs, strict=True) if blob is None]
     if missing:
         count = f"{len(missing)} of its {len(names)} files are missing"
@@ -31,12 +51,10 @@ def all_present(store: Store, names: Sequence[str]) -> list[Blob]:
 
 
 def read_headers(blobs: Sequence[Blob]) -> list[Header]:
-    """In order, and as many at once as their store likes."""
-    if not blobs:
-        return []
-    return concurrently(_read_header, blobs, blobs[0].store.tuning.headers_at_once)
+    return for_each_file(_read_header, blobs, [blob.store for blob in blobs])
 
 
+@collector_paused()
 def _read_header(blob: Blob) -> Header:
     if filenames.is_cat_part(blob.name):
         raise fault(blob, filenames.JOIN_PARTS)

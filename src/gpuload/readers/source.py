@@ -9,14 +9,20 @@ from typing import Any, NamedTuple
 from gpuload.errors import CheckpointError, fault, listing
 from gpuload.lazy import LazyTensor, Stored
 from gpuload.readers import choose, filenames, ranks, sniff, splits
-from gpuload.readers.header import Header, collector_paused
+from gpuload.readers.header import Header
 from gpuload.readers.index import read_index
 from gpuload.readers.locate import Location, PathLike, locate, locate_files
-from gpuload.readers.parsers import all_present, read_headers
+from gpuload.readers.parsers import all_present, for_each_file, read_headers
 from gpuload.readers.sidecars import Sidecars
 from gpuload.storage.access import DEFAULT_ACCESS, Access
-from gpuload.storage.store import Blob, Store
-from gpuload.storage.waiting import concurrently
+from gpuload.storage.collector import collector_paused
+from gpuload.storage.store import Blob, CannotListError, Store
+
+_USUAL_NAMES = [
+    f"{label}.safetensors{ending}"
+    for label in ("model", "diffusion_pytorch_model", "adapter_model")
+    for ending in ("", ".index.json")
+]
 
 
 class Origin(NamedTuple):
@@ -58,14 +64,14 @@ def _read_named_files(files: list[Location]) -> Contents:
     if not files:
         raise ValueError("the list of files is empty")
     first = files[0]
-    blobs = concurrently(lambda file: file.store.blob(file.name), files, first.store.tuning.headers_at_once)
+    blobs = for_each_file(lambda file: file.store.blob(file.name), files, [file.store for file in files])
     contents = _read_files(blobs, complete=False)
     choose.require_variant(contents.origin.blob, first.variant)
     return contents
 
 
 def _read_folder(store: Store, variant: str | None) -> Contents:
-    names = store.names()
+    names = _names_in(store, variant)
     chosen = choose.choose(store, names, variant, lambda: store)
     if chosen is None:
         blob = _only_file_by_content(store, names)
@@ -75,6 +81,17 @@ def _read_folder(store: Store, variant: str | None) -> Contents:
         index, *lone_files = chosen.names
         return _read_indexed(store.blob(index), lone_files)
     return _read_files(all_present(store, _files_to_read(store, chosen)), complete=True)
+
+
+def _names_in(store: Store, variant: str | None) -> list[str]:
+    """Where a folder cannot be listed, the usual names are tried."""
+    try:
+        return store.names()
+    except CannotListError:
+        usual = [name for name in _USUAL_NAMES if variant is None and store.lists(name)]
+        if not usual:
+            raise
+        return usual
 
 
 def _files_to_read(store: Store, chosen: filenames.Candidate) -> list[str]:

@@ -1,19 +1,15 @@
-"""Make an obstore client: its timeouts, its retries and its credentials. Only this module imports obstore."""
+"""Make an obstore client, with its timeouts and its route: straight to one host, or through the user's proxy."""
 
-import importlib.util
+import ipaddress
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
-# obstore's own default is 30 s for a whole body, which a slow link shared by 32 requests would miss.
-_TIMEOUTS = {"read_timeout": "30s", "timeout": "30m"}
-
-# obstore's S3 settings, in lower case and without "aws_".
-_CREDENTIAL_SETTINGS = {"access_key_id", "skip_signature", "web_identity_token_file", "credential_provider"}
-_REGION_SETTINGS = {"region", "default_region"}
-_ENDPOINT_SETTINGS = {"endpoint", "endpoint_url", "endpoint_url_s3"}
-
+# obstore's own default is 30 s for a whole body, which a slow link shared by many requests would miss.
+_TIMEOUTS = {"connect_timeout": "5s", "read_timeout": "30s", "timeout": "30m"}
 _SHORTEST_SECRET = 4  # blanking out a shorter value would only garble a message
 
 _owner_pid: int | None = None  # the process that started obstore's threads
@@ -28,69 +24,80 @@ def refuse_forked_child() -> None:
     _owner_pid = os.getpid()
 
 
-def is_http(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
+def client_options(url: str, storage_options: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's, over the defaults."""
+    allow_http = not url.startswith("https://")  # a bucket's endpoint is plain HTTP only if the user sets one that is
+    return {"allow_http": allow_http} | _TIMEOUTS | dict(storage_options.get("client_options") or {})
 
 
-def connect(label: str, url: str, storage_options: Mapping[str, Any]) -> Any:
-    """A client for a bucket or a web folder. `label` names it in messages, since the other two may hold secrets."""
+def is_true(setting: object) -> bool:
+    """A setting may be a bool, or text from the environment."""
+    return str(setting).lower() in ("true", "1", "yes", "y", "on")
+
+
+def connect(label: str, url: str, options: Mapping[str, Any]) -> Any:
+    """A client for a bucket or a web address. `label` names it in messages, since the other two may hold secrets."""
     try:
         from obstore import store as stores
     except ImportError as error:
         raise ImportError("reading a URL needs obstore: pip install 'gpuload[remote]'") from error
 
-    options = _with_defaults(url, storage_options)
+    keywords: dict[str, Any] = {**options, "retry_config": {"max_retries": 0}}  # ours can be counted and cancelled
     try:
-        if is_http(url):  # `from_url` would take a cloud's host for a bucket, and look for credentials
-            return stores.HTTPStore.from_url(url, **options)
-        if url.startswith("s3://"):
-            options = _from_aws_profile(options) | options
-        return stores.from_url(url, **options)
+        if url.startswith(("http://", "https://")):  # `from_url` would take a cloud's host for a bucket
+            return stores.HTTPStore.from_url(url, **keywords)
+        return stores.from_url(url, **keywords)
     except Exception as error:
-        first_line, _, _ = str(error).partition("\n")
-        cause = _without_secrets(first_line, [url, *storage_options.values()])
-    # Raised out here, the error does not carry obstore's own as its context.
-    raise ValueError(f"{label}: check storage_options and the environment: {cause}")
+        reported = invalid_settings(label, error, [url, options])
+    raise reported  # out here, so that it does not carry obstore's error as its context
 
 
-def _with_defaults(url: str, storage_options: Mapping[str, Any]) -> dict[str, Any]:
-    options = dict(storage_options)
-    allow_http = not url.startswith("https://")  # a bucket's endpoint is plain HTTP only if the user sets one that is
-    options["client_options"] = {"allow_http": allow_http} | _TIMEOUTS | dict(options.get("client_options") or {})
-    options["retry_config"] = {"max_retries": 0}  # ours can be counted and cancelled
-    return options
+def invalid_settings(label: str, error: Exception, secrets: Iterable[object]) -> ValueError:
+    """Our own error for a library's complaint about its settings."""
+    cause, _, _ = str(error).partition("\n")
+    for secret in _strings_in(secrets):
+        if len(secret) >= _SHORTEST_SECRET:
+            cause = cause.replace(secret, "...")
+    cause = re.sub(r"\?\S+", "?...", cause)
+    return ValueError(f"{label}: check storage_options and the environment: {cause}")
 
 
-def _without_secrets(text: str, secrets: list[object]) -> str:
-    for secret in secrets:
-        if isinstance(secret, str) and len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "...")
-    return re.sub(r"\?\S+", "?...", text)
+def _strings_in(values: Iterable[object]) -> list[str]:
+    strings = []
+    for value in values:
+        if isinstance(value, Mapping):
+            strings += _strings_in(value.values())
+        elif isinstance(value, str):
+            strings.append(value)
+    return strings
 
 
-def _from_aws_profile(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings in ~/.aws, which obstore reads only through boto3. Options and the environment come first."""
-    given = _given_s3_settings(options)
-    if given & _CREDENTIAL_SETTINGS or not importlib.util.find_spec("boto3"):
-        return {}
-    import botocore.session  # type: ignore[import-untyped, unused-ignore]
-    from obstore.auth.boto3 import Boto3CredentialProvider
+def confined(options: Mapping[str, Any], hosts: Iterable[str]) -> dict[str, Any]:
+    """Client options with which a request can reach only these hosts, and fails with RedirectedError otherwise.
 
-    session = botocore.session.Session()
-    profile = session.get_scoped_config()
-    if not profile or session.get_credentials() is None:
-        return {}
-    settings = {"credential_provider": Boto3CredentialProvider(session)}
-    if "region" in profile and not given & _REGION_SETTINGS:
-        settings["region"] = profile["region"]
-    if "endpoint_url" in profile and not given & _ENDPOINT_SETTINGS:
-        settings["endpoint"] = profile["endpoint_url"]
-    return settings
+    obstore follows every redirect, with the old URL's query as `Referer` and with any header but `Authorization`, and
+    has no setting against that. So all other hosts get a proxy of a kind that it refuses, on a port that cannot exist.
+    """
+    return {**options, "proxy_url": "socks4://127.0.0.1:0", "proxy_excludes": ",".join(hosts)}
 
 
-def _given_s3_settings(options: Mapping[str, Any]) -> set[str]:
-    """The names of the settings that the options or the environment already hold."""
-    keys = list(options)
-    keys += options.get("config") or []
-    keys += [variable for variable in os.environ if variable.startswith("AWS_")]
-    return {key.lower().removeprefix("aws_") for key in keys}
+def proxy_for(url: str, options: Mapping[str, Any]) -> str | None:
+    """The proxy that the client options, or else the environment, name for a URL."""
+    from urllib.request import getproxies_environment  # slow to import
+
+    parts = urlsplit(url)
+    if options.get("proxy_url"):
+        proxy, excluded = options["proxy_url"], options.get("proxy_excludes", "")
+    else:
+        proxies = getproxies_environment()
+        proxy, excluded = proxies.get(parts.scheme) or proxies.get("all"), proxies.get("no", "")
+    if not proxy or any(_covers(entry.strip(), parts.hostname or "") for entry in excluded.split(",")):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _covers(entry: str, host: str) -> bool:
+    """Whether an entry of NO_PROXY names the host: as itself, by its domain, or by its network."""
+    with suppress(ValueError):
+        return ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False)
+    return entry == "*" or f".{host}".endswith(f".{entry.lstrip('.').lower()}")

@@ -4,12 +4,19 @@ They quote nothing of a request, of a response or of another library's error, si
 """
 
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from http import HTTPStatus
 
 from gpuload.errors import printable
+from gpuload.storage.store import CannotListError
 
 IGNORES_RANGE = "the server ignores Range requests; download the file, and load that"
+TIMED_OUT = "the request timed out; try again, or raise client_options' read_timeout"
+KEEPS_BREAKING = "the connection keeps breaking before the data ends; try again later"
+
+_GATED = "the repository is gated; ask for access on its page on the Hub, and pass token= or set HF_TOKEN"
 
 
 class ChangedError(OSError):
@@ -18,6 +25,10 @@ class ChangedError(OSError):
 
 class RangeIgnoredError(OSError):
     """The server answered with other bytes than those asked for."""
+
+
+class RedirectedError(OSError):
+    """The server redirects to another host, where obstore would have taken a secret."""
 
 
 class TransientError(Exception):
@@ -34,70 +45,107 @@ def failure(kind: type[OSError], subject: object, cause: str) -> OSError:
     return kind(printable(f"{subject}: {cause}"))
 
 
-def from_status(subject: str, status: int) -> OSError:
-    """For an HTTP status that outlasted any retries."""
+def from_status(subject: str, status: int, headers: Mapping[str, str]) -> OSError | TransientError:
+    """For an HTTP status other than success. The headers are asked for in lower case."""
+    kind, cause = _meaning(status)
+    if headers.get("x-error-code") == "GatedRepo":
+        kind, cause = PermissionError, _GATED
+    error = failure(kind, subject, cause.format(f"HTTP {status}"))
+    vars(error)["status"] = status
+    if status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS) or status >= 500:
+        return TransientError(error, _seconds_asked_for(status, headers))
+    return error
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status that one of these errors stands for."""
+    return vars(error).get("status")
+
+
+def _meaning(status: int) -> tuple[type[OSError], str]:
     if status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
-        return failure(FileNotFoundError, subject, f"the server has no such object (HTTP {status})")
+        return FileNotFoundError, "the server has no such object ({})"
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-        remedy = "check the credentials, and that they have not expired"
-        return failure(PermissionError, subject, f"the server refused access (HTTP {status}); {remedy}")
+        return PermissionError, "the server refused access ({}); check the credentials, and that they have not expired"
+    if status in (HTTPStatus.PRECONDITION_FAILED, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE):
+        return ChangedError, "the object has changed ({})"
     if status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.GATEWAY_TIMEOUT):
-        return failure(TimeoutError, subject, f"the request timed out (HTTP {status}); try again later")
+        return TimeoutError, "the request timed out ({}); try again later"
     if status == HTTPStatus.TOO_MANY_REQUESTS:
-        return failure(OSError, subject, "the server is limiting the rate of requests (HTTP 429); try again later")
+        return OSError, "the server is limiting the rate of requests ({}); try again later"
+    if status == HTTPStatus.MOVED_PERMANENTLY:
+        return OSError, "the bucket is in another region ({}); set AWS_REGION, or region in storage_options"
     if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
-        return failure(OSError, subject, f"the server keeps failing (HTTP {status}); try again later")
-    remedy = "check the URL, endpoint and region"
-    return failure(OSError, subject, f"the server rejected the request (HTTP {status}); {remedy}")
+        return OSError, "the server keeps failing ({}); try again later"
+    return OSError, "the server rejected the request ({}); check the URL, endpoint and region"
+
+
+def _seconds_asked_for(status: int, headers: Mapping[str, str]) -> float:
+    """By `Retry-After`, which is a count or a date, or by the Hub's `RateLimit: "resolvers";r=0;t=SECONDS`."""
+    reset = re.search(r"\bt=(\d{1,9})", headers.get("ratelimit", ""))
+    if reset and status == HTTPStatus.TOO_MANY_REQUESTS:  # the Hub sends it with other statuses too
+        return int(reset[1])
+    retry_after = headers.get("retry-after", "").strip()
+    if re.fullmatch(r"\d+(\.\d+)?", retry_after):
+        return float(retry_after)
+    return max(timestamp(retry_after) - time.time(), 0)
+
+
+def timestamp(http_date: str) -> float:
+    """0 if it is no date."""
+    from email.utils import parsedate_to_datetime  # slow to import
+
+    with suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(http_date).timestamp()
+    return 0
 
 
 # obstore has one class for most failures, and tells them apart only in its text.
 _STATUS = re.compile(r"status code: (\d{3})")
 _INSTANCE_METADATA = re.compile(r"/latest/(api/token|meta-data)|/computeMetadata/|/metadata/identity/")
 _CONNECTION_FAILURE = re.compile(r"ConnectionRefused|ConnectionReset|dns error|InvalidCertificate|MissingContentLength")
-_OTHER_FAILURES: dict[str, tuple[type[OSError], str]] = {
+_PROVIDER_FAILURE = re.compile(r"External \w+ credential provider: (\w+)")
+_LASTING_FAILURES: dict[str, tuple[type[OSError], str]] = {
     "RangeNotSupported|NotPartial|UnexpectedRange|ContentRange": (RangeIgnoredError, IGNORES_RANGE),
-    "kind: Timeout": (TimeoutError, "the request timed out; try again, or raise client_options' read_timeout"),
-    "kind: Body": (ConnectionError, "the connection keeps breaking before the data ends; try again later"),
-    "BareRedirect": (OSError, "the bucket is in another region; set AWS_REGION, or region in storage_options"),
-    "Could not parse path": (FileNotFoundError, "this is not a valid name for an object"),
+    "unsupported scheme socks4": (  # see `clients.confined`
+        RedirectedError,
+        "the server redirects to another host, which must not see the credentials; make that host the endpoint",
+    ),
+    r"InvalidPath \{|EmptySegment|BadSegment": (
+        CannotListError,
+        "a key below it holds '//', '/./' or a control character, so it cannot be listed; name a file or an index",
+    ),
 }
-
-
-def is_transient(status: int) -> bool:
-    return status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS) or status >= 500
 
 
 def from_obstore(subject: str, error: BaseException) -> OSError | TransientError:
     """For whatever a request through obstore raised."""
     text = str(error)
-    reported = _reported(subject, error)
-    if status := _STATUS.search(text):
-        return TransientError(reported) if is_transient(int(status.group(1))) else reported
-    if isinstance(reported, ConnectionError | TimeoutError) or _INSTANCE_METADATA.search(text):
-        return TransientError(reported, is_unreachable=not re.search("kind: Body|Reset|Incomplete", text))
-    return reported
-
-
-def _reported(subject: str, error: BaseException) -> OSError:
-    text = str(error)
     if _INSTANCE_METADATA.search(text):  # the last place where a client looks for credentials
         remedy = "set the cloud's environment variables or storage_options, or skip_signature for a public bucket"
-        return failure(PermissionError, subject, f"no credentials were found; {remedy}")
+        reported = failure(PermissionError, subject, f"no credentials were found; {remedy}")
+        return TransientError(reported, is_unreachable=True)
+    if provider := _PROVIDER_FAILURE.search(text):
+        reported = failure(PermissionError, subject, f"fetching the credentials failed ({provider[1]}); log in again")
+        return TransientError(reported, is_unreachable=True)
 
-    if quoted_status := _STATUS.search(text):
-        status = int(quoted_status.group(1))
-        if status in (HTTPStatus.PRECONDITION_FAILED, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE):
-            return failure(ChangedError, subject, f"the object has changed (HTTP {status})")
-        return from_status(subject, status)
-
-    for pattern, (kind, cause) in _OTHER_FAILURES.items():
+    if status := _STATUS.search(text):
+        return from_status(subject, int(status[1]), {})
+    if "BareRedirect" in text:
+        return from_status(subject, HTTPStatus.MOVED_PERMANENTLY, {})
+    if isinstance(error, ValueError) and "Could not parse path" in text:
+        return failure(FileNotFoundError, subject, "this is not a valid name for an object")
+    for pattern, (kind, cause) in _LASTING_FAILURES.items():
         if re.search(pattern, text):
             return failure(kind, subject, cause)
 
+    if "kind: Timeout" in text:
+        return TransientError(failure(TimeoutError, subject, TIMED_OUT), is_unreachable=True)
+    if "kind: Body" in text:
+        return TransientError(failure(ConnectionError, subject, KEEPS_BREAKING))
     known = _CONNECTION_FAILURE.search(text)
-    reason = known.group() if known else type(error).__name__
-    return failure(ConnectionError, subject, f"the request failed ({reason})")
+    reported = failure(ConnectionError, subject, f"the request failed ({known[0] if known else type(error).__name__})")
+    return TransientError(reported, is_unreachable=not re.search("ConnectionReset|IncompleteMessage", text))
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -1,7 +1,7 @@
 """Repositories on the Hugging Face Hub: one commit's file names, and its files by way of the Hub's cache."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -19,9 +19,10 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from gpuload.errors import printable
 from gpuload.storage.access import Access
-from gpuload.storage.failures import causes, failure, from_status
+from gpuload.storage.failures import TransientError, causes, failure, from_status
 from gpuload.storage.local import Folder
-from gpuload.storage.waiting import concurrently
+from gpuload.storage.retrying import make_retrier
+from gpuload.storage.waiting import Result, Waiter, concurrently, in_background
 
 _DOWNLOADS_AT_ONCE = 8
 
@@ -45,20 +46,36 @@ def headers(access: Access) -> dict[str, str]:
 
 
 def commit_or_cache(repo: str, access: Access) -> Commit | Folder:
-    """The commit that the revision names now. When the Hub cannot be asked, whatever its cache holds."""
+    """The commit that the revision names now. When the Hub cannot or will not say, whatever its cache holds."""
+    return _with_retries(lambda: _commit_or_cache(repo, access), access)
+
+
+def _with_retries(call: Callable[[], Result], access: Access) -> Result:
+    """The library's calls cannot be cancelled, so an early end leaves them behind on their thread."""
+    return make_retrier(access.storage_options).run(lambda _: in_background(call), Waiter())
+
+
+def _commit_or_cache(repo: str, access: Access) -> Commit | Folder:
+    reported: Exception
     try:
         return _commit(repo, access)
-    except GatedRepoError:  # its message says how to ask for access
-        raise
-    except (RepositoryNotFoundError, HFValidationError):
-        reported: OSError = FileNotFoundError(f"'{repo}' is neither a path here nor a Hub repository that you can read")
+    except HFValidationError:
+        raise _no_such_repository(repo) from None
+    except GatedRepoError as error:  # its message says how to ask for access
+        reported = error
+    except RepositoryNotFoundError:  # or a private one, which someone with a token may have put in the cache
+        reported = _no_such_repository(repo)
     except RevisionNotFoundError:
-        reported = FileNotFoundError(f"the Hub repository '{repo}' has no revision '{access.revision}'")
+        raise FileNotFoundError(f"the Hub repository '{repo}' has no revision '{access.revision}'") from None
     except Exception as error:  # offline mode, or any failure of whichever HTTP client the library uses
-        if cached := _cached(repo, access):
-            return cached
         reported = _from_library(f"'{repo}' is not a path here, and is not in the Hub's cache", error)
+    if cached := _cached(repo, access):
+        return cached
     raise reported  # out here, so that it does not carry the library's error as its context
+
+
+def _no_such_repository(repo: str) -> OSError:
+    return FileNotFoundError(f"'{repo}' is neither a path here nor a Hub repository that you can read")
 
 
 def _commit(repo: str, access: Access) -> Commit:
@@ -101,6 +118,10 @@ def download(commit: Commit, names: Sequence[str], access: Access) -> Folder:
 
 
 def _download_file(repo: str, revision: str | None, name: str, access: Access) -> Path:
+    return _with_retries(lambda: _download_once(repo, revision, name, access), access)
+
+
+def _download_once(repo: str, revision: str | None, name: str, access: Access) -> Path:
     try:
         path = hub.hf_hub_download(repo, name, revision=revision, token=access.token, cache_dir=_cache_dir(access))
         return Path(path).absolute()
@@ -108,15 +129,17 @@ def _download_file(repo: str, revision: str | None, name: str, access: Access) -
         raise
     except Exception as error:
         reported = _from_library(f"{repo}/{name}", error)
+    if isinstance(reported, ConnectionError | TimeoutError):  # the Hub has just answered, so this is an outage
+        raise TransientError(reported)
     raise reported
 
 
-def _from_library(subject: str, error: Exception) -> OSError:
+def _from_library(subject: str, error: Exception) -> OSError | TransientError:
     """Our own error for one of huggingface_hub's, whose messages quote URLs that may be signed."""
     for cause in causes(error):
         response = getattr(cause, "response", None)
         if response is not None:
-            return from_status(subject, response.status_code)
+            return from_status(subject, response.status_code, response.headers)
         if isinstance(cause, OfflineModeIsEnabled):
             return failure(FileNotFoundError, subject, "HF_HUB_OFFLINE or local_files_only forbids fetching it")
         if "Timeout" in type(cause).__name__:

@@ -4,63 +4,95 @@ from __future__ import annotations
 
 import errno
 import functools
+import hashlib
 import os
 import random
 import stat
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Concatenate, NamedTuple, ParamSpec
 
 from gpuload.errors import fault
 from gpuload.storage.disk import open_without_blocking
+from gpuload.storage.mounts import LOCAL_FILE_SYSTEMS, SHARED_FILE_SYSTEMS, boot_id, file_system_of, interruptibly
 from gpuload.storage.store import PAGE, Blob, Found, Tuning
 from gpuload.storage.switching import is_placeholder
+from gpuload.storage.waiting import Result, in_background
+
+Rest = ParamSpec("Rest")
 
 _MOST_BUFFERS = 1024  # IOV_MAX
 _LEAST_PROBED_BYTES = 16 << 20  # a smaller file is read about as soon as it is probed
 _PROBES = 8  # random places at which a file is tested for being in the page cache
+_SAMPLES = 8  # places at which a file whose ctime has changed is compared with what it was
+_SAMPLE_BYTES = 512
 _DIRECT_REFUSALS = (errno.EINVAL, errno.EFAULT)  # how a file system, and pinned memory, refuse O_DIRECT
 
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-_MOUNTS = Path("/proc/self/mounts")
-_LOCAL_FILE_SYSTEMS = {"btrfs", "erofs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
-# With FUSE, which is named "fuse.PROGRAM", the path may also lead to a private disk, but then the times differ.
-_SHARED_FILE_SYSTEMS = {"beegfs", "ceph", "cifs", "fuse", "gpfs", "lustre", "nfs", "nfs4", "smb3", "wekafs"}
+
+class _Version(NamedTuple):
+    """What tells that a file has changed."""
+
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+    inode: int
+    attributes: tuple[int, ...]  # those that change its ctime and none of its bytes
+    samples: bytes | None  # a digest of some of its bytes
 
 
-def _file_system_of(path: Path) -> str:
-    """Its type, such as "ext4". "" where the system does not say."""
-    device = os.stat(path).st_dev
-    return _file_system_at(os.path.realpath(path), device)
+def _version(status: os.stat_result, samples: bytes | None = None) -> _Version:
+    attributes = (status.st_mode, status.st_uid, status.st_gid, status.st_nlink)
+    return _Version(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, attributes, samples)
 
 
-@functools.lru_cache(maxsize=1024)
-def _file_system_at(real_path: str, device: int) -> str:
-    """`device` makes a new mount miss the cache."""
-    kinds = {}  # by mount point; a later mount hides an earlier one
-    with suppress(OSError):
-        for line in _MOUNTS.read_text(errors="surrogateescape").splitlines():
-            _, mount_point, kind, *_ = line.split(" ")
-            kinds[Path(mount_point.replace("\\040", " "))] = kind.partition(".")[0]
-    path = Path(real_path)
-    return next((kinds[above] for above in (path, *path.parents) if above in kinds), "")
+def _sample(location: str, size: int) -> bytes:
+    """A digest of a few hundred bytes at each of some places from the file's start to its end."""
+    digest = hashlib.sha256()
+    last = max(size - _SAMPLE_BYTES, 0)
+    descriptor = open_without_blocking(location, os.O_RDONLY)
+    try:
+        for number in range(_SAMPLES):
+            digest.update(os.pread(descriptor, _SAMPLE_BYTES, last * number // (_SAMPLES - 1)))
+    finally:
+        os.close(descriptor)
+    return digest.digest()
 
 
-def _version(status: os.stat_result) -> tuple[int, int, int]:
-    """What tells that a file has changed. `cp -p` over a file changes only its ctime.
-
-    The inode is left out, as some FUSE mounts renumber files that have not changed.
-    """
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _is_unchanged(blob: Blob, now: _Version) -> bool:
+    """A new ctime alone may be from `chmod`, or from `cp -p` of another file with the same size and date."""
+    then = blob.version
+    assert isinstance(then, _Version)
+    if (now.size, now.mtime_ns) != (then.size, then.mtime_ns):
+        return False
+    if now.ctime_ns == then.ctime_ns:  # whatever the inode, as some FUSE mounts renumber files
+        return True
+    # Two files share a date to the nanosecond only on purpose. Archives and builds give many the same whole second.
+    is_date_common = then.mtime_ns % 10**9 == 0
+    if now.inode != then.inode or (is_date_common and now.attributes == then.attributes):
+        return False
+    return then.samples is not None and then.samples == _sample(blob.location, blob.size)
 
 
 def _require_unchanged(blob: Blob, status: os.stat_result, tensor: str | None) -> None:
-    if _version(status) == blob.version:
+    if _is_unchanged(blob, _version(status)):
         return
     change = "changed"
     if status.st_size < blob.size:
         change = f"shrank from {blob.size} to {status.st_size} bytes"
     raise fault(blob, f"the file {change} after its header was read; open it again once it is complete", tensor)
+
+
+def _interruptible(method: Callable[Concatenate[Folder, Rest], Result]) -> Callable[Concatenate[Folder, Rest], Result]:
+    """As `interruptibly`, without a look at the mounts for each call."""
+
+    @functools.wraps(method)
+    def call(folder: Folder, /, *arguments: Rest.args, **keywords: Rest.kwargs) -> Result:
+        if folder.is_local:
+            return method(folder, *arguments, **keywords)
+        return in_background(lambda: method(folder, *arguments, **keywords))
+
+    return call
 
 
 @dataclass(frozen=True)
@@ -79,8 +111,9 @@ class Folder:
         return str(self.path / name)
 
     def below(self, folder: str) -> Folder:
-        return Folder(self.path / folder)
+        return Folder(self.path / folder) if folder else self
 
+    @_interruptible
     def names(self) -> list[str]:
         names = []
         with os.scandir(self.path) as entries:
@@ -91,9 +124,11 @@ class Folder:
                     names += [f"{entry.name}/{name}" for name in os.listdir(entry)]
         return [name for name in names if not is_placeholder(self.path / name)]
 
+    @_interruptible
     def lists(self, name: str) -> bool:
         return os.path.lexists(self.path / name) and not is_placeholder(self.path / name)
 
+    @_interruptible
     def blob(self, name: str) -> Blob:
         location = self.location(name)
         try:
@@ -104,8 +139,11 @@ class Folder:
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), location)
         if not stat.S_ISREG(status.st_mode):  # opening a pipe would block
             raise fault(location, "this is not a regular file; save it to disk first")
-        return Blob(location, status.st_size, _version(status), self, name)
+        # Through FUSE each sample may be a request to a bucket, and a large one. Buckets have no modes to change.
+        samples = None if self._file_system == "fuse" else _sample(location, status.st_size)
+        return Blob(location, status.st_size, _version(status, samples), self, name)
 
+    @_interruptible
     def read(self, blob: Blob, offset: int, nbytes: int) -> bytes:
         with open(blob.location, "rb", opener=open_without_blocking) as file:
             _require_unchanged(blob, os.fstat(file.fileno()), None)
@@ -115,22 +153,28 @@ class Folder:
             _require_unchanged(blob, os.fstat(file.fileno()), None)
         return data
 
+    @_interruptible
     def require_unchanged(self, blob: Blob, tensor: str) -> None:
         _require_unchanged(blob, os.stat(blob.location), tensor)
 
+    @functools.cached_property
+    def _file_system(self) -> str:
+        return file_system_of(self.path)
+
     @property
     def is_local(self) -> bool:
-        return _file_system_of(self.path) in _LOCAL_FILE_SYSTEMS
+        return self._file_system in LOCAL_FILE_SYSTEMS
 
+    @_interruptible
     def identity(self, blob: Blob) -> str:
         """Only one kernel's inode is sure to be one file. Other machines know a shared file by its path and times."""
         status = os.stat(blob.location)
         _require_unchanged(blob, status, None)
-        if _file_system_of(Path(blob.location)) in _SHARED_FILE_SYSTEMS:
+        if file_system_of(Path(blob.location)) in SHARED_FILE_SYSTEMS:
             return f"{os.path.realpath(blob.location)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        boot = _BOOT_ID.read_text().strip()
-        return f"{boot} {status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns}"
+        return f"{boot_id()} {status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns}"
 
+    @_interruptible
     def is_cached(self, blob: Blob) -> bool | None:
         if blob.size < _LEAST_PROBED_BYTES or not hasattr(os, "RWF_NOWAIT"):
             return None
@@ -215,6 +259,14 @@ class FileReader:
 def find(path: str | os.PathLike[str]) -> Found:
     """The file or folder that a path names, as a user typed it."""
     absolute = Path(os.path.expanduser(path)).absolute()
+    return interruptibly(lambda: _find(absolute), absolute)
+
+
+def exists(path: str) -> bool:
+    return interruptibly(lambda: os.path.exists(path), path)
+
+
+def _find(absolute: Path) -> Found:
     if absolute.is_dir():
         return Found(Folder(absolute), "")
     if absolute.exists():

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpuload.storage.service import Chunks
+from gpuload.storage.messages import Chunks
 from gpuload.storage.store import Blob
 from gpuload.storage.waiting import Waiter
 

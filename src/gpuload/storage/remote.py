@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from gpuload.errors import fault
 from gpuload.storage.failures import IGNORES_RANGE, ChangedError, RangeIgnoredError, TransientError, failure
-from gpuload.storage.service import Chunks, Service, Span, Version
+from gpuload.storage.identity import identify
+from gpuload.storage.messages import Chunks, Request, Span, Version
+from gpuload.storage.service import Service
 from gpuload.storage.store import PAGE, Blob, CannotListError, Reader, Tuning, visible_from
-from gpuload.storage.waiting import Result, Waiter, concurrently
+from gpuload.storage.waiting import REQUESTS_AT_ONCE, Result, Waiter, concurrently
 
 _FIRST_REQUEST_BYTES = 64 << 10  # enough for most safetensors headers
+_LEAST_BULK_BYTES = 1 << 20  # of a range that no `Reader` asks for
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Pin:
     version: Version
     head: bytes = field(repr=False, compare=False)  # what the first request brought
     pages: dict[int, bytes] = field(default_factory=dict, repr=False, compare=False)  # of small reads, by offset
+    nonce: bytes = field(default_factory=lambda: os.urandom(16), repr=False, compare=False)  # tells this opening apart
 
 
 @dataclass(frozen=True)
@@ -70,18 +74,14 @@ class Prefix:
         return names
 
     def _list_two_levels(self) -> frozenset[str]:
-        if not self.service.can_list:
-            raise failure(
-                CannotListError, self, "HTTP cannot list a folder; name a file, an index, or a split's first part"
-            )
         top = self.service.listing(self.path)
-        in_subfolders = concurrently(self._files_if_readable, top.folders, self.tuning.headers_at_once)
+        in_subfolders = concurrently(self._files_if_readable, top.folders, REQUESTS_AT_ONCE)
         return top.files.union(*in_subfolders)
 
     def _files_if_readable(self, folder: str) -> frozenset[str]:
         try:
             return self.service.listing(folder).files
-        except PermissionError:
+        except (PermissionError, CannotListError):
             return frozenset()
 
     def _known_keys(self, key: str) -> frozenset[str] | None:
@@ -110,7 +110,7 @@ class Prefix:
         pin = self.service.pins.get(key)
         if pin is None:
             waiter = Waiter()
-            pin = self.service.retry(lambda: self._first_request(key, waiter), waiter)
+            pin = self.service.retrier.run(lambda _: self._first_request(key, waiter), waiter)
             pin = self.service.pins.setdefault(key, pin)  # if another thread was quicker, its version counts
         return Blob(self.location(name), pin.version.size, pin, self, name)
 
@@ -118,9 +118,9 @@ class Prefix:
         """A GET rather than a HEAD: it saves a request, and a presigned URL allows nothing else."""
         location = self.service.location(key)
         try:
-            response = self.service.get(key, Span(0, _FIRST_REQUEST_BYTES), waiter)
+            response = self.service.backend.get(Request(key, location, Span(0, _FIRST_REQUEST_BYTES)), waiter)
         except (ChangedError, RangeIgnoredError):  # an empty object has no range, and a small one may come whole
-            response = self.service.get(key, None, waiter)
+            response = self.service.backend.get(Request(key, location, None), waiter)
         version = response.version
         head_bytes = min(version.size, _FIRST_REQUEST_BYTES)
         if response.span != Span(0, head_bytes):
@@ -144,29 +144,33 @@ class Prefix:
         tensor: str | None,
         waiter: Waiter | None = None,
     ) -> Result:
-        """Give `take` the range's bytes. After a cut it is called again, from the range's start."""
+        """Give `take` the range's bytes. After a failure it is called again, from the range's start."""
+        is_bulk = waiter is not None or stop - start >= _LEAST_BULK_BYTES
         waiter = waiter or Waiter()
+        if_match = None if self.service.is_immutable else _pin_of(blob).version.strong_etag
+        request = Request(self._key(blob.name), blob.location, Span(start, stop), if_match)
+
+        def attempt(retries: int) -> Result:
+            return take(self._pinned_range(blob, request._replace(is_bulk=is_bulk and not retries), waiter))
+
         try:
-            return self.service.retry(lambda: take(self._pinned_range(blob, Span(start, stop), waiter)), waiter)
+            return self.service.retrier.run(attempt, waiter)
         except ChangedError:
             cause = "the object changed after its header was read; open it again once it is complete"
             raise fault(blob, cause, tensor) from None
 
-    def _pinned_range(self, blob: Blob, span: Span, waiter: Waiter) -> Chunks:
+    def _pinned_range(self, blob: Blob, request: Request, waiter: Waiter) -> Chunks:
         """Exactly these bytes, of the version that the blob was opened at."""
-        key = self._key(blob.name)
         pinned = _pin_of(blob).version
-        if self.service.is_immutable:
-            response = self.service.get(key, span, waiter)
-            has_changed = response.version.size != pinned.size
-        else:
-            response = self.service.get(key, span, waiter, if_match=pinned.etag)
+        response = self.service.backend.get(request, waiter)
+        has_changed = response.version.size != pinned.size
+        if not self.service.is_immutable:
             has_changed = response.version != pinned  # not every server heeds If-Match
         if has_changed:
             raise ChangedError(blob.location)
-        if response.span != span:
+        if response.span != request.span:
             raise failure(RangeIgnoredError, blob, "the server sent another range than the one asked for")
-        return _counted(blob.location, response.chunks, span.stop - span.start)
+        return _counted(blob.location, response.chunks, response.span.stop - response.span.start)
 
     def read(self, blob: Blob, offset: int, nbytes: int) -> bytes:
         stop = min(offset + nbytes, blob.size)
@@ -197,10 +201,9 @@ class Prefix:
         return False
 
     def identity(self, blob: Blob) -> str:
-        """The address that the user gave may hold a secret, and may name another server on another machine."""
-        version = _pin_of(blob).version
-        facts = (blob.location, self.service.url, version.size if self.service.is_immutable else version)
-        return hashlib.sha256(repr(facts).encode() + _pin_of(blob).head).hexdigest()
+        pin = _pin_of(blob)
+        url = self.service.backend.url(self._key(blob.name))
+        return identify(url, pin.version, pin.head, self.service.is_immutable) or pin.nonce.hex()
 
     def is_cached(self, blob: Blob) -> bool:
         return False

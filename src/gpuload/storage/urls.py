@@ -1,22 +1,25 @@
 """From a URL to a store. Only the part before `?`, less any password, is ever shown."""
 
-import base64
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
+from gpuload.errors import printable
 from gpuload.storage.access import Access
 from gpuload.storage.remote import Prefix
+from gpuload.storage.retrying import make_retrier
 from gpuload.storage.service import Service
-from gpuload.storage.store import Found, Store
+from gpuload.storage.store import CannotListError, Found, Store
 
 # The top folders of the buckets, web folders and repositories that one call has reached so far, by their URLs. The
 # files of a list share them, and so share a connection, and a commit.
 Roots = dict[str, Store]
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")  # one letter would be a drive
+_MANGLED_URL = re.compile(r"(?<![a-z])(s3|gs|az|hf|https?|ftp):/+", re.IGNORECASE)
 _BUCKET = re.compile(r"[\w.-]+")
 _HUB_URL = re.compile(
     r"""
@@ -31,6 +34,28 @@ _FILE_ENDINGS = (".safetensors", ".gguf", ".json")
 
 def is_url(text: str) -> bool:
     return bool(_SCHEME.match(text))
+
+
+def is_in_a_bucket(text: str) -> bool:
+    scheme, _, _ = text.partition("://")
+    return _FINDERS.get(scheme.lower()) is _in_a_bucket
+
+
+def require_intact(path: str) -> None:
+    """Raise for a URL that was mangled into a path. To say that there is no such file would show its secrets."""
+    if _MANGLED_URL.search(path) and not os.path.exists(path):
+        remedy = "pass a URL as a str, with nothing before it; pathlib.Path drops one of its slashes"
+        raise ValueError(printable(f"'{without_secrets(path)}' is neither a path here nor a URL; {remedy}"))
+
+
+def without_secrets(text: object) -> str:
+    """A path or a URL, however mangled, as a message may show it."""
+    path = str(text)
+    scheme = _MANGLED_URL.search(path)
+    if scheme is None:
+        return path
+    address = re.sub(r"^[^/]*@|^[^/]*:(?!\d+/)[^@]*@", "", path[scheme.end() :])  # a password may hold "/" or "?"
+    return path[: scheme.end()] + re.split("[?#]", address)[0]
 
 
 def find(url: str, access: Access, roots: Roots) -> Found:
@@ -63,6 +88,8 @@ def file_or_folder(root: Store, key: str) -> Found:
             return Found(folder, "")
     except (FileNotFoundError, NotADirectoryError):
         pass
+    except CannotListError:  # for the sake of one odd key, so something lies below it
+        return Found(folder, "")
     except PermissionError:  # it may still be an object, and to read one takes no right to list
         if not looks_like_a_file and not parent.lists(name):
             raise
@@ -77,27 +104,39 @@ def _in_a_bucket(url: str, access: Access, roots: Roots) -> Found:
         raise ValueError(f"such a URL has the form {scheme}://bucket/key; pass credentials in storage_options")
     root_url = f"{scheme}://{bucket}"
     if root_url not in roots:
-        service = Service(label=root_url, url=root_url, options=dict(access.storage_options or {}))
-        roots[root_url] = Prefix(service, "")
+        from gpuload.storage.bucket import Bucket  # slow to import
+
+        retrier = make_retrier(access.storage_options)
+        service = Service(root_url, Bucket(root_url, access.storage_options or {}), retrier)
+        roots.setdefault(root_url, Prefix(service, ""))  # if another thread was quicker, its own counts
     return file_or_folder(roots[root_url], key)
 
 
 def _on_the_web(url: str, access: Access, roots: Roots) -> Found:
     """The URL's query and login are sent with each request, also for the file's siblings."""
+    from gpuload.storage.http_client import basic_login, escaped  # slow to import
+    from gpuload.storage.web import Web
+
     parts = _split_web_url(url)
     login, _, host = parts.netloc.rpartition("@")
     folder, _, name = parts.path.rpartition("/")
     label = f"{parts.scheme}://{host}{folder}"
-    folder_url = f"{label}?{parts.query}" if parts.query else label
+    folder_url = f"{parts.scheme}://{host}" + escaped(f"{folder}?{parts.query}" if parts.query else folder)
 
     root_key = f"{label} {parts.query} {login}"
     if root_key not in roots:
         # A load tells blobs apart by their locations, so "get?id=1" and "get?id=2" must not share one.
         namesakes = sum(key.startswith(f"{label} ") for key in roots)
         suffix = f" (query {namesakes + 1})" if namesakes else ""
-        options = _with_headers(access.storage_options, _basic_authorization(login))
-        roots[root_key] = Prefix(Service(label, folder_url, options, suffix=suffix), "")
-    return Found(roots[root_key], unquote(name))
+        options = _with_headers(access.storage_options, {"authorization": basic_login(login)} if login else {})
+        service = Service(label, Web(label, folder_url, options), make_retrier(options), suffix=suffix)
+        roots[root_key] = Prefix(service, "")
+
+    root = roots[root_key]
+    assert isinstance(root, Prefix) and isinstance(root.service.backend, Web)
+    key = unquote(name)
+    root.service.backend.remember_spelling(key, escaped(name))
+    return Found(root, key)
 
 
 def _split_web_url(url: str) -> SplitResult:
@@ -108,14 +147,6 @@ def _split_web_url(url: str) -> SplitResult:
     except ValueError:  # whose message may quote a password
         pass
     raise ValueError("the URL has no valid host and port; percent-encode any password in it")
-
-
-def _basic_authorization(login: str) -> dict[str, str]:
-    """The header for "user:password", if the URL has that."""
-    if not login:
-        return {}
-    encoded = base64.b64encode(unquote(login).encode()).decode()
-    return {"authorization": f"Basic {encoded}"}
 
 
 def _with_headers(storage_options: Mapping[str, Any] | None, headers: dict[str, str]) -> dict[str, Any]:
@@ -146,12 +177,15 @@ def _on_the_hub(url: str, access: Access, roots: Roots) -> Found:
 def _repository(repo: str, access: Access) -> Store:
     """One commit of a repository, or its folder in the cache if the Hub cannot be asked."""
     from gpuload.storage import hub  # slow to import
+    from gpuload.storage.web import HubCommit
 
     commit = hub.commit_or_cache(repo, access)
     if not isinstance(commit, hub.Commit):
         return commit
     options = _with_headers(access.storage_options, hub.headers(access))
-    service = Service(f"hf://{repo}@{commit.sha}", commit.url, options, commit_keys=commit.names)
+    label = f"hf://{repo}@{commit.sha}"
+    retrier = replace(make_retrier(options), was_reached=True)
+    service = Service(label, HubCommit(label, commit.url, options), retrier, commit_keys=commit.names)
     return Prefix(service, "")
 
 

@@ -11,7 +11,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
+from gpuload.storage.collector import collector_paused, is_collector_paused
+
 TICK_SECONDS = 0.1
+REQUESTS_AT_ONCE = 32  # while opening
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -59,6 +62,9 @@ class Waiter:
 
     def wait(self, is_done: Callable[[], bool], seconds: float = math.inf) -> None:
         """Return once `is_done()`, which is asked after each post, or after so many seconds."""
+        if is_collector_paused():
+            with collector_paused(False):
+                return self.wait(is_done, seconds)
         end = time.monotonic() + seconds
         watch = _watch.get()
         while True:
