@@ -55,15 +55,17 @@ def test_float64_is_rounded_once(dtype, ulp, tmp_path, device):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy
-def test_float16_overflow_warns_of_that_tensor_alone(tmp_path, device, backend):
+def test_float16_overflow_is_refused_but_infinities_in_the_file_are_not(tmp_path, device, backend):
     tensors = {
         "big": torch.tensor([1.0, float("nan"), 1e6]),
         "mask": torch.tensor([0.0, -float("inf")]),
         "ok": randn(3),
     }
-    with pytest.warns(UserWarning, match="'big' overflows float16") as caught:
-        gpuload.load(write_safetensors(tmp_path / "m.safetensors", tensors), device, torch.float16, backend=backend)
-    assert [warning.category for warning in caught].count(UserWarning) == 1
+    checkpoint = gpuload.open(write_safetensors(tmp_path / "m.safetensors", tensors))
+    with pytest.raises(gpuload.CheckpointError, match="tensor 'big': it overflows float16; use bfloat16"):
+        gpuload.load(checkpoint, device, torch.float16, backend=backend)
+    others = gpuload.load(checkpoint.select("mask", "ok"), device, torch.float16, backend=backend)
+    assert_same(others, {name: tensors[name].half() for name in ("mask", "ok")})
 
 
 @pytest.fixture

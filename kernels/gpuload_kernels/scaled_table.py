@@ -126,6 +126,17 @@ def _table_kernel(
     store_rounded(row, pointers, values, inside)
 
 
+class MatrixLayout(NamedTuple):
+    """A job's sizes, in the order of their columns in the table."""
+
+    rows: int
+    columns: int
+    row_bytes: int  # of the codes
+    groups: int  # in a row of scales
+    row_stride: int  # of the target, in elements
+    column_stride: int
+
+
 class ScaledKernel(NamedTuple):
     """One compiled variant, and the way to write its table."""
 
@@ -135,20 +146,19 @@ class ScaledKernel(NamedTuple):
     address_slots: tuple[int, ...]  # for each part after the codes, which of a row's addresses is its own
 
     def row(
-        self, first_tile: int, codes: int, target: int, n: int, k: int, layout: Sequence[int], parts: Sequence[int]
+        self, first_tile: int, codes: int, target: int, layout: MatrixLayout, parts: Sequence[int]
     ) -> tuple[bytes, int]:
-        """The row of a job of `n` rows and `k` columns, and how many tiles the job has.
+        """A job's row of the table, and how many tiles the job has.
 
-        `layout` is the pitch, G and the target's two strides. `parts` are the addresses of the parts after the codes,
-        each contiguous, in the order that `table_kernel` was given them.
+        `parts` are the addresses of the parts after the codes, each contiguous, in the order that `table_kernel` had.
         """
         addresses = [0] * _ADDRESSES
         for slot, address in zip(self.address_slots, parts, strict=True):
             addresses[slot] = address
-        tiles_down = (n + self.tile_n - 1) // self.tile_n
-        tiles_across = (k + self.tile_k - 1) // self.tile_k
+        tiles_down = (layout.rows + self.tile_n - 1) // self.tile_n
+        tiles_across = (layout.columns + self.tile_k - 1) // self.tile_k
         overflowed = 0
-        row = _ROW.pack(first_tile, overflowed, codes, target, n, k, *layout, *addresses)
+        row = _ROW.pack(first_tile, overflowed, codes, target, *layout, *addresses)
         return row, tiles_down * tiles_across
 
 

@@ -120,6 +120,17 @@ class Launcher:
             self.kernel[(tiles,)](table, jobs, *self.constants, **self.options)
 
 
+class RunLoops(NamedTuple):
+    """The three nested loops that place a job's runs, with strides in bytes. The outermost needs no size."""
+
+    step: int = 1  # from one value of a run to the next in the target, in elements
+    inner_size: int = 1
+    inner_stride: int = 0
+    middle_size: int = 1
+    middle_stride: int = 0
+    outer_stride: int = 0
+
+
 class RunsKernel(NamedTuple):
     """A table kernel whose jobs are runs of dense values or of blocks."""
 
@@ -128,7 +139,7 @@ class RunsKernel(NamedTuple):
     codebook: int = 0  # its address
 
     def row(
-        self, first_tile: int, source: int, target: int, values: int, run: int, loops: Sequence[int]
+        self, first_tile: int, source: int, target: int, values: int, run: int, loops: RunLoops
     ) -> tuple[bytes, int]:
         """A job's row of the table, and how many tiles the job has.
 
@@ -138,7 +149,7 @@ class RunsKernel(NamedTuple):
             target: The address at which its first value lands.
             values: How many it has in all.
             run: How many are in each run.
-            loops: The step, the inner size and stride, the middle size and stride, and the outer stride.
+            loops: Where the runs land.
         """
         tiles_in_run = (run + self.tile - 1) // self.tile
         row = _RUNS_ROW.pack(first_tile, 0, source, target, run, *loops, self.codebook)  # 0: it has not overflowed

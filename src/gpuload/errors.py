@@ -46,9 +46,15 @@ def listing(items: Iterable[object], most: int = 12) -> str:
 
 
 def clear_frames(error: BaseException | None) -> None:
-    """Drop the locals of the frames that an error has left. A notebook keeps the traceback, and so would keep them."""
+    """Drop the locals of the frames that an error has left. A notebook keeps the traceback, and so would keep them.
+
+    The frames above gpuload's are the user's. One may be a suspended generator, which clearing would close.
+    """
     while error is not None:
-        traceback.clear_frames(error.__traceback__)
+        entry = error.__traceback__
+        while entry and not entry.tb_frame.f_code.co_filename.startswith(_OWN_FILES):
+            entry = entry.tb_next
+        traceback.clear_frames(entry)
         error = error.__context__
 
 

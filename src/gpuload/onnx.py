@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -100,8 +101,9 @@ class Session:
             # onnxruntime does not wait for torch's stream, and it copies some inputs as soon as they are bound.
             torch.cuda.current_stream(self.device).synchronize()
         try:
-            binding = self._bind(inputs)
-            self._session.run_with_iobinding(binding)
+            with _keeping_the_current_gpu(self.device):
+                binding = self._bind(inputs)
+                self._session.run_with_iobinding(binding)
         except Exception as error:  # onnxruntime's exceptions share no other base
             raise RuntimeError(printable(f"{self._path}: the run failed: {error}")) from error
 
@@ -247,8 +249,14 @@ def _new_session(path: Path, provider: object, threads: int | None) -> Any:
     return onnxruntime.InferenceSession(str(path), options, [provider], enable_fallback=0)
 
 
+def _keeping_the_current_gpu(device: torch.device) -> AbstractContextManager[object]:
+    """The CUDA provider selects its own GPU and leaves it selected, which would change what "cuda" means."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
 def _cuda_session(path: Path, device: torch.device, threads: int | None) -> Any:
-    session = _new_session(path, (_CUDA_PROVIDER, {"device_id": device.index}), threads)
+    with _keeping_the_current_gpu(device):
+        session = _new_session(path, (_CUDA_PROVIDER, {"device_id": device.index}), threads)
     # A provider that fails to load leaves a working CPU session and no error.
     if _CUDA_PROVIDER not in session.get_providers():
         raise RuntimeError("its CUDA provider did not load; check the CUDA and cuDNN versions that it needs")

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Generator, Sequence
-from contextlib import closing
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gpuload.checkpoint import Checkpoint, Source, opened
-from gpuload.errors import clear_frames
 from gpuload.layout.quantized import is_scaled
 from gpuload.lazy import LazyTensor
 from gpuload.quant.backends import check_backend
 from gpuload.readers.sidecars import Sidecars
 from gpuload.runtime.devices import Device, resolve_device
-from gpuload.transfer.executor import Call, Named, transfer
-from gpuload.transfer.progress import Progress, check_progress
-from gpuload.transfer.ranks import together
+from gpuload.transfer.call import Call, calling
+from gpuload.transfer.plan.targets import Target, check_dtype, configured_dtype, decoded_dtype, result_dtype, target
+from gpuload.transfer.progress import Progress
 from gpuload.transfer.report import Report
-from gpuload.transfer.targets import Target, check_dtype, configured_dtype, decoded_dtype, result_dtype, target
+from gpuload.transfer.run.load import Load, Named
 from gpuload.weight_map import WeightMap
 
 
@@ -42,26 +39,17 @@ def _targets(
     return checkpoint, targets
 
 
-def load_targets(
-    targets: Sequence[Target], backend: str, progress: Progress, group: Any = None, started: float | None = None
-) -> WeightMap:
-    """Load them all, or none.
-
-    `started` is the `perf_counter` at the user's call. Without it the load is gpuload's own, and is not logged.
-    """
-    opening_seconds = None if started is None else time.perf_counter() - started
+def load_targets(targets: Sequence[Target], call: Call, backend: str = "auto") -> WeightMap:
+    """Load them all, or none."""
     weights = WeightMap()
     try:
-        with closing(transfer(targets, Call(backend, progress, group, opening_seconds))) as tensors:
-            while True:  # a `for` loop would drop the report that the generator returns
-                weights.update([next(tensors)])
-    except StopIteration as end:
-        weights.report = end.value
-        return weights
-    except BaseException as error:
+        with Load(targets, call, backend) as load:
+            weights.update(load)
+    except BaseException:
         weights.clear()  # a notebook keeps the traceback, and with it this frame
-        clear_frames(error)
         raise
+    weights.report = load.report
+    return weights
 
 
 def load_part(
@@ -80,7 +68,7 @@ def load_part(
         decoded = configured_dtype(Sidecars(file.folder).settings())
     name = whole.pieces[0].name if whole.pieces else ""
     wanted = target(name, part, resolve_device(device), result_dtype(whole.stored_as, dtype, decoded))
-    loaded = load_targets([wanted], "auto", progress=False)[name]
+    loaded = load_targets([wanted], Call())[name]
     with _disable_current_modes():
         if loaded.numel() > math.prod(shape):
             loaded = loaded[index].flatten().clone()
@@ -112,11 +100,10 @@ def load(
         group: A process group whose ranks all make this call, and so read each byte once between them.
         open_options: Those of `gpuload.open`.
     """
-    started = time.perf_counter()
-    with together(group, device) as ranks:
-        check_progress(progress)
-        checkpoint, targets = _targets(source, device, dtype, dequantize, backend, **open_options)
-        weights = load_targets(targets, backend, progress, ranks, started)
+    with calling(progress, group, device) as call:
+        with call.opening():
+            checkpoint, targets = _targets(source, device, dtype, dequantize, backend, **open_options)
+        weights = load_targets(targets, call, backend)
     weights.metadata = checkpoint.metadata
     return weights
 
@@ -139,9 +126,17 @@ def stream(
 
     The arguments are those of `gpuload.load`.
     """
-    started = time.perf_counter()
-    with together(group, device) as ranks:
-        check_progress(progress)
-        _, targets = _targets(source, device, dtype, dequantize, backend, **open_options)
-    opening_seconds = time.perf_counter() - started
-    return transfer(targets, Call(backend, progress, ranks, opening_seconds, streaming=True))
+
+    def generate() -> Generator[Any, None, Report]:
+        with calling(progress, group, device) as call:
+            with call.opening():
+                _, targets = _targets(source, device, dtype, dequantize, backend, **open_options)
+            yield None
+            with Load(targets, call, backend, streaming=True) as load:
+                yield from load
+        return load.report
+
+    # Opened now, its errors come from this call, and the other ranks hear if it is dropped before its first tensor.
+    tensors = generate()
+    next(tensors)
+    return tensors

@@ -7,6 +7,7 @@ import shutil
 import sys
 import time
 import warnings
+from contextlib import closing, suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -17,11 +18,13 @@ from safetensors.torch import load_file
 import gpuload
 from files import Blocks, assert_equal_values, assert_same, randn, write_gguf, write_shards
 from gpuload.storage import local
-from gpuload.transfer import plan, ranks, staging
+from gpuload.transfer.group import division, ranks
+from gpuload.transfer.plan import batches
 
 FOLDER, DEVICE, WORLD = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 URL = sys.argv[4]
 GPTQ = Path(__file__).parents[1] / "data/gptq_v2_3bit_g64_asym_ragged"
+AWQ = Path(__file__).parents[1] / "data/awq_g128"
 DENSE = {f"t{n:02}": randn(64 + n, 257, seed=n) for n in range(12)} | {"one row": randn(1, 8), "none": randn(0)}
 BLOCKS = {"q": Blocks.random("Q4_K", 24, 512), "q8": Blocks.random("Q8_0", 40, 128)}
 SCENARIOS = {}
@@ -47,8 +50,7 @@ def stream(source=FOLDER / "dense", **options):
 
 def share_read(source, patch):
     """By the calls to the system, and by the report."""
-    counts, preadv = [], os.preadv
-    patch(os, "preadv", lambda *args: counts.append(got := preadv(*args)) or got)
+    counts = count_reads(patch)
     weights = load(source)
     assert_same(weights, DENSE)
     report = weights.report
@@ -68,12 +70,19 @@ def replicas(rank, patch):
 
 
 @scenario
-def copies_on_each_host_with_settings_of_their_own(rank, patch):
-    os.environ.update(GPULOAD_THREADS=str(2 + rank), GPULOAD_STAGING_BYTES=str(9000 + rank))
-    os.environ["GPULOAD_IO"] = ["direct", "buffered"][rank % 2]
+def copies_on_each_host(rank, patch):
     weights = load(shutil.copytree(FOLDER / "dense", FOLDER / f"copy{rank}"))
     assert_same(weights, DENSE)
-    return [weights.report.ranks, weights.report.lanes]
+    return weights.report.ranks
+
+
+@scenario
+def settings_of_their_own(rank, patch):
+    os.environ.update(GPULOAD_THREADS=str(2 + rank), GPULOAD_STAGING_BYTES=str(9000 + rank))
+    os.environ["GPULOAD_IO"] = ["direct", "buffered"][rank % 2]
+    weights = load()
+    assert_same(weights, DENSE)
+    return weights.report.ranks
 
 
 @scenario
@@ -98,17 +107,6 @@ def gathered_on_the_gpu(rank, patch):
     return quantized(rank, patch)
 
 
-@scenario
-def staging_bytes(rank, patch):
-    sizes, allocate = [], staging.Staging.allocate
-    patch(
-        staging.Staging, "allocate", lambda self: sizes.append(self.sizes.lanes * self.sizes.buffer) or allocate(self)
-    )
-    load()
-    gpuload.load(FOLDER / "dense", DEVICE)
-    return sizes
-
-
 def with_collectives_between(tensors):
     names = []
     for name, _ in tensors:
@@ -119,17 +117,82 @@ def with_collectives_between(tensors):
 
 @scenario
 def stream_order(rank, patch):
-    patch(plan, "STREAM_BATCH", 150_000)
+    patch(batches, "STREAM_BATCH", 150_000)
     shard = gpuload.open(FOLDER / "dense").shard({"*": 0}, rank=rank, world_size=WORLD)
     alone = [name for name, _ in gpuload.stream(shard, DEVICE)]
     return [alone, with_collectives_between(stream(shard)), with_collectives_between(stream())]
 
 
+def count_reads(patch):
+    counts, preadv = [], os.preadv
+    patch(os, "preadv", lambda *args: counts.append(got := preadv(*args)) or got)
+    return counts
+
+
+def layout_read(mine, rank, patch, **options):
+    """The bytes that this rank read for its part, which must come out as it does alone, loaded and streamed."""
+    alone = gpuload.load(mine, DEVICE, **options | {"dequantize": True})
+    patch(batches, "STREAM_BATCH", 150_000)
+    assert_same(dict(stream(mine, **options)), alone)
+    counts = count_reads(patch)
+    assert_same(load(mine, **options), alone)
+    return sum(counts)
+
+
+def dense_shards(dims, rank):
+    return gpuload.open(FOLDER / "dense").shard(dims, rank=rank, world_size=WORLD)
+
+
 @scenario
-def own_shards(rank, patch):
-    weights = load(gpuload.open(FOLDER / "dense").shard({"t*": 1}, rank=rank, world_size=WORLD))
-    assert_same(weights["t03"], DENSE["t03"].chunk(WORLD, 1)[rank])
-    return weights.report.ranks
+def rows(rank, patch):
+    return layout_read(dense_shards({"t*": 0}, rank), rank, patch)
+
+
+@scenario
+def columns(rank, patch):
+    return layout_read(dense_shards({"t*": 1}, rank), rank, patch)
+
+
+@scenario
+def rows_columns_and_whole_tensors(rank, patch):
+    os.environ["GPULOAD_STAGING_BYTES"] = "9000"
+    return layout_read(dense_shards({"t0[0-3]": 0, "t0[4-9]": 1}, rank), rank, patch, dtype=torch.bfloat16)
+
+
+@scenario
+def stages_that_share_a_tensor(rank, patch):
+    own = [f"t{n:02}" for n in range(12) if n * WORLD // 12 == rank]
+    return layout_read(gpuload.open(FOLDER / "dense").select("t00", *own), rank, patch)
+
+
+@scenario
+def scaled_shards_in_batches_that_differ(rank, patch):
+    os.environ["GPULOAD_STAGING_BYTES"] = "9000"
+    patch(batches, "SIDE_BYTES", 200 * (1 + rank))
+    checkpoint = gpuload.open(AWQ / "checkpoint")
+    mine = checkpoint if rank else checkpoint.select(*list(checkpoint)[1:])
+    return layout_read(mine, rank, patch, dequantize=rank != 1) > 0
+
+
+@scenario
+def no_memory_to_hold_what_comes(rank, patch):
+    os.environ["GPULOAD_STAGING_BYTES"] = "9000"
+    fit = division.schedule.fit
+    patch(division.schedule, "fit", lambda *args: fit(*args)._replace(host_buffers=[4, 24][rank % 2]))
+    return layout_read(dense_shards({"t*": 1}, rank), rank, patch) > 0
+
+
+@scenario
+def one_rank_wants_nothing(rank, patch):
+    checkpoint = gpuload.open(FOLDER / "dense")
+    return layout_read(checkpoint.select("none") if rank == 0 else checkpoint, rank, patch)
+
+
+@scenario
+def files_that_differ_in_a_small_tensor(rank, patch):
+    folder = FOLDER / ("nudged" if rank == 1 else "dense")
+    assert_same(load(folder), gpuload.load(folder, DEVICE))
+    return "own values"
 
 
 @scenario
@@ -143,8 +206,7 @@ def own_experts_in_files_of_their_own(rank, patch):
 @scenario
 def filling_a_module(rank, patch):
     module = torch.nn.ParameterDict({name: torch.zeros_like(tensor, device=DEVICE) for name, tensor in DENSE.items()})
-    counts, preadv = [], os.preadv
-    patch(os, "preadv", lambda *args: counts.append(got := preadv(*args)) or got)
+    counts = count_reads(patch)
     gpuload.load_into(module, FOLDER / "dense", group=dist.group.WORLD)
     assert_same(module.state_dict(), DENSE)
     return sum(counts) / sum(tensor.nbytes for tensor in DENSE.values())
@@ -166,12 +228,12 @@ def fail_reads(rank, patch):
     turns, read = iter(range(10**6)), local.FileReader.read
 
     def unlucky(*args):
-        if rank == 1 and next(turns) == 20:
+        if rank == 1 and next(turns) == 10:
             raise OSError("the disk is gone")
         read(*args)
 
     patch(local.FileReader, "read", unlucky)
-    patch(plan, "STREAM_BATCH", 150_000)
+    patch(batches, "STREAM_BATCH", 150_000)
 
 
 @scenario
@@ -201,7 +263,7 @@ def failing_to_keep_the_file(rank, patch):
             time.sleep(0.02)  # file times move in ticks
             next(folder.glob("*.safetensors")).touch()
 
-    next(stream(folder, progress=touch))
+    list(stream(folder, progress=touch))
 
 
 @scenario
@@ -217,8 +279,53 @@ def left_early(rank, patch):
 
 
 @scenario
-def other_dtype(rank, patch):
-    load(dtype=torch.float16 if rank == 1 else None)
+def never_begun(rank, patch):
+    tensors = stream()
+    return tensors.close() if rank == 1 else list(tensors)
+
+
+@scenario
+def a_failure_does_not_pair_with_the_users_collective(rank, patch):
+    with suppress(KeyError, RuntimeError), closing(stream()) as tensors:
+        for name, _ in tensors:
+            if rank == 1 and name == "t02":
+                raise KeyError(name)
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    return total.item()
+
+
+@scenario
+def cancelled_while_waiting_for_the_others(rank, patch):
+    """Rank 1 comes only once rank 0 has given up."""
+
+    def give_up(done, total):
+        raise TimeoutError
+
+    if rank == 1:
+        dist.recv(torch.zeros(1), 0)
+    try:
+        load(progress=give_up if rank == 0 else None)
+    finally:
+        if rank == 0:
+            dist.send(torch.zeros(1), 1)
+
+
+@scenario
+def a_rank_falls_silent(rank, patch):
+    patch(ranks, "_SILENT_SECONDS", 0.5)
+    patch(ranks, "_BEAT_SECONDS", 99 if rank == 1 else 0.02)
+    tensors = stream()
+    try:
+        return None if rank == 1 else list(tensors)
+    finally:
+        dist.barrier()
+        tensors.close()
+
+
+@scenario
+def other_call(rank, patch):
+    dict(stream() if rank == 1 else load())
 
 
 @scenario
@@ -258,6 +365,9 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     write_dense(FOLDER / "dense", DENSE)
     write_dense(FOLDER / "tuned", DENSE | {"t09": -DENSE["t09"]})
+    nudged = DENSE["t09"].clone()
+    nudged[31, 7] += 1
+    write_dense(FOLDER / "nudged", DENSE | {"t09": nudged})
     write_shards(FOLDER / "experts", [{f"experts.{n}.w": randn(8, 8, seed=n)} for n in range(WORLD)])
     write_gguf(FOLDER / "m.gguf", BLOCKS)
     processes = [multiprocessing.get_context("fork").Process(target=run_rank, args=[rank]) for rank in range(WORLD)]

@@ -14,8 +14,11 @@ import gpuload
 from files import Blocks, assert_equal_values, assert_same, randn, write_gguf, write_safetensors
 from gpuload.quant import decode
 from gpuload.runtime import native
-from gpuload.transfer import lane, place, plan, schedule, tables
-from gpuload.transfer.windows import STAGED
+from gpuload.runtime.devices import DTYPES
+from gpuload.transfer.plan import batches, schedule
+from gpuload.transfer.plan.targets import target
+from gpuload.transfer.plan.windows import STAGED
+from gpuload.transfer.run import lane, place
 
 DATA = Path(__file__).parents[1] / "data"
 SCALED = sorted(path.parent for path in DATA.glob("*/ORIGIN.txt"))
@@ -30,17 +33,15 @@ def model(tmp_path):
     return write_gguf(tmp_path / "m.gguf", stored), expected
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """The name of the format, and the number of jobs, for each launch of a table kernel."""
-    seen, rows = [], tables.rows
+def planned_windows(path, device, dtype=None, into=None, backend="torch"):
+    checkpoint = gpuload.open(path)
+    targets = [target(name, t, device, dtype or own_dtype(t), into=into) for name, t in checkpoint.items()]
+    plan = schedule.plan(targets, backend, streaming=False)
+    return [window for phase in schedule.phases(plan) for window in schedule.windows_to_fetch(plan, phase)]
 
-    def spy(kernel, decoding, jobs, addresses):
-        seen.append((decoding.format.name, len(jobs)))
-        return rows(kernel, decoding, jobs, addresses)
 
-    monkeypatch.setattr(tables, "rows", spy)
-    return seen
+def own_dtype(tensor):
+    return DTYPES.get(tensor.format, torch.bfloat16)
 
 
 class LazyCopier(native.HostCopier):
@@ -82,15 +83,8 @@ def test_a_failing_lane_leaves_no_copy_in_flight(lazy_copiers, model, monkeypatc
     assert lazy_copiers and not any(copier.queued for copier in lazy_copiers)
 
 
-def test_quantized_bytes_cross_packed_and_dense_ones_skip_staging(model, device, monkeypatch):
-    copies, run = [], lane.Lane.run
-
-    def spy(self, window, *rest):
-        copies.extend(copy for read in window.reads for copy in read.copies)
-        run(self, window, *rest)
-
-    monkeypatch.setattr(lane.Lane, "run", spy)
-    gpuload.load(model[0], device)
+def test_quantized_bytes_cross_packed_and_dense_ones_skip_staging(model, device):
+    copies = [copy for window in planned_windows(model[0], device) for read in window.reads for copy in read.copies]
     assert sum(copy.nbytes for copy in copies if copy.destination == STAGED) == 64 * 2 * 144 + 40 * 4 * 34
 
 
@@ -99,25 +93,26 @@ def test_quantized_bytes_cross_packed_and_dense_ones_skip_staging(model, device,
     [(slice(0, 64), True), (slice(4, 68), True), (slice(1, 65), False), (slice(0, 128, 2), False)],
 )
 @pytest.mark.parametrize("width", [128, 129])
-def test_wide_stores_are_only_for_aligned_rows(width, columns, aligned, tmp_path, device, monkeypatch):
+def test_wide_stores_are_only_for_aligned_rows(width, columns, aligned, tmp_path, device):
     """On a GPU, a wide store to any other address is a fault."""
-    decodings, run = [], lane.Lane.run
-    monkeypatch.setattr(lane.Lane, "run", lambda *args: decodings.extend(args[1].jobs) or run(*args))
     blocks = Blocks.random("Q8_0", 4, 64)
     module = torch.nn.ParameterDict({"w": torch.zeros(4, width, device=device)[:, columns]})
-    gpuload.load_into(module, write_gguf(tmp_path / "m.gguf", {"w": blocks}))
+    path = write_gguf(tmp_path / "m.gguf", {"w": blocks})
+    gpuload.load_into(module, path)
     assert_same(module["w"].detach(), blocks.values)
-    assert [decoding.aligned for decoding in decodings] == [aligned and width == 128]
+    (window,) = planned_windows(path, device, torch.float32, into=module["w"].detach())
+    assert [decoding.aligned for decoding in window.jobs] == [aligned and width == 128]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_small_pieces_share_one_launch(dtype, tmp_path, triton_device, launches, monkeypatch):
+def test_small_pieces_share_one_launch(dtype, tmp_path, triton_device, monkeypatch):
     monkeypatch.setattr(schedule, "_FEW_COPIES", 39)
     tensors = {f"experts.{n}.w": randn(5, 7, seed=n) for n in range(40)}
     path = write_safetensors(tmp_path / "m.safetensors", tensors)
     weights = gpuload.load(path, triton_device, dtype, backend="triton")
     assert_same(weights["experts.w"], torch.stack(list(tensors.values())).to(dtype))
-    assert [jobs for _, jobs in launches] == [40]
+    (window,) = planned_windows(path, triton_device, dtype, backend="triton")
+    assert [len(jobs) for jobs in window.jobs.values()] == [40]
 
 
 @pytest.mark.parametrize("layout", ["stacked", "fused"])
@@ -135,7 +130,7 @@ def test_an_expert_is_decoded_straight_into_its_slot(layout, tmp_path, device, m
 @pytest.mark.parametrize("case", SCALED, ids=lambda path: path.name)
 def test_the_callers_thread_does_not_decode(case, device, backend, monkeypatch):
     threads = set()
-    for module, name in (lane, "place"), (tables, "rows"):
+    for module, name in (lane, "place"), (lane.Lane, "_launch"):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, f=real: threads.add(threading.current_thread()) or f(*args))
     gpuload.load(case / "checkpoint", device, backend=backend)
@@ -145,7 +140,7 @@ def test_the_callers_thread_does_not_decode(case, device, backend, monkeypatch):
 def test_scales_that_any_column_may_use_are_read_once(monkeypatch):
     source = DATA / "gptq_v2_3bit_g64_asym_ragged/checkpoint"
     whole = gpuload.load(source, "cpu").report.bytes_read
-    monkeypatch.setattr(plan, "SIDE_BYTES", 16)
+    monkeypatch.setattr(batches, "SIDE_BYTES", 16)
     assert gpuload.load(source, "cpu").report.bytes_read <= whole
 
 
@@ -207,8 +202,8 @@ def test_a_load_leaves_the_current_device_alone(model, second_gpu):
 FIRST_CALL = """
 import json, sys, gpuload
 gpuload.load(sys.argv[1], sys.argv[2])
-compiled = [decoding.format.name for decoding, _ in sys.modules["gpuload.transfer.tables"]._compiled]
-print(json.dumps(["triton" in sys.modules, sorted(compiled)]))
+tables = sys.modules.get("gpuload.transfer.run.tables")
+print(json.dumps(["triton" in sys.modules, tables.kernel_for.cache_info().currsize if tables else 0]))
 """
 
 
@@ -219,9 +214,9 @@ def first_call(path, device):
 
 def test_a_dense_load_does_not_import_triton(tmp_path, device):
     tensors = {f"layers.{n}.experts.{e}.w": randn(3, 3) for n in range(30) for e in range(100)}
-    assert first_call(write_safetensors(tmp_path / "m.safetensors", tensors), device) == [False, []]
+    assert first_call(write_safetensors(tmp_path / "m.safetensors", tensors), device) == [False, 0]
 
 
 @pytest.mark.cuda
 def test_a_load_compiles_only_what_it_uses(model):
-    assert first_call(model[0], "cuda") == [True, ["Q4_K", "Q8_0"]]
+    assert first_call(model[0], "cuda") == [True, 2]

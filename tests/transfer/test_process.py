@@ -79,8 +79,9 @@ def test_the_callers_modes_change_nothing(mode, tmp_path, device):
 
 
 FORKING = """
-import os, signal, sys, torch, gpuload
-from gpuload.transfer import plan, tables
+import os, signal, sys, threading, torch, gpuload
+from gpuload.runtime import host_buffers
+from gpuload.transfer.plan import batches
 
 def in_a_child(function):
     if not (child := os.fork()):
@@ -97,10 +98,13 @@ def loads_the_same():
     return all(bytes(again[name].untyped_storage()) == bytes(t.untyped_storage()) for name, t in first.items())
 
 torch.set_num_threads(2)
-plan.STREAM_BATCH = 1
+batches.STREAM_BATCH = 1
 first = gpuload.load(sys.argv[1], "cpu")
-with tables._compiling:
-    in_a_child(lambda: loads_the_same() and tables._compiling.acquire(blocking=False))
+holder = threading.Thread(target=host_buffers._lock.acquire)
+holder.start()
+holder.join()
+in_a_child(loads_the_same)
+host_buffers._forget_all()
 tensors = gpuload.stream(sys.argv[1], "cpu")
 next(tensors)
 in_a_child(lambda: next(tensors))

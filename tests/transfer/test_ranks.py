@@ -53,9 +53,28 @@ def test_load_into_shares_its_reads(outcomes):
     assert max(outcomes["filling_a_module"]) <= 1.1 / outcomes["world"]
 
 
-def test_ranks_settle_on_the_least_of_their_settings(outcomes):
+def test_ranks_with_settings_of_their_own_still_share(outcomes):
+    assert outcomes["settings_of_their_own"] == [outcomes["world"]] * outcomes["world"]
+
+
+def test_copies_are_never_mixed(outcomes):
     world = outcomes["world"]
-    assert outcomes["copies_on_each_host_with_settings_of_their_own"] == [[world, 2]] * world
+    assert outcomes["copies_on_each_host"] == [1] * world
+    assert outcomes["files_that_differ_in_a_small_tensor"] == ["own values"] * world
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["rows", "columns", "rows_columns_and_whole_tensors", "stages_that_share_a_tensor", "one_rank_wants_nothing"],
+)
+def test_each_byte_is_read_once_whatever_each_rank_wants(layout, outcomes):
+    stored = outcomes["replicas"][0]["stored"]
+    assert 0.999 * stored < sum(outcomes[layout]) < 1.01 * stored, outcomes[layout]
+
+
+@pytest.mark.parametrize("scenario", ["scaled_shards_in_batches_that_differ", "no_memory_to_hold_what_comes"])
+def test_ranks_that_cannot_keep_in_step_still_get_their_values(scenario, outcomes):
+    assert outcomes[scenario] == [True] * outcomes["world"]
 
 
 def test_quantized_weights_are_shared_too(outcomes):
@@ -64,18 +83,13 @@ def test_quantized_weights_are_shared_too(outcomes):
     assert outcomes["gathered_on_the_gpu"] == [world if outcomes["device"] == "cuda" else None] * world
 
 
-def test_staging_is_that_of_one_rank_alone(outcomes):
-    for together, alone in outcomes["staging_bytes"]:
-        assert together == alone
-
-
 def test_all_ranks_yield_in_one_order(outcomes):
     orders = [order for rank in outcomes["stream_order"] for order in rank]
     assert len(orders[0]) == 14 and orders == [orders[0]] * 3 * outcomes["world"]
 
 
 def test_shards_are_read_by_their_own_ranks(outcomes):
-    assert outcomes["own_shards"] == outcomes["own_experts_in_files_of_their_own"] == [1] * outcomes["world"]
+    assert outcomes["own_experts_in_files_of_their_own"] == [1] * outcomes["world"]
 
 
 @pytest.mark.parametrize(
@@ -96,15 +110,30 @@ def test_one_ranks_error_reaches_all_with_its_cause(scenario, cause, outcomes):
     assert {first, *others} == {f"RuntimeError: rank 1 of the group failed: {own}"}
 
 
-def test_a_rank_that_leaves_a_stream_does_not_strand_the_others(outcomes):
-    first, own, *others = outcomes["left_early"]
+def test_a_failure_does_not_pair_with_the_users_collective(outcomes):
+    assert outcomes["a_failure_does_not_pair_with_the_users_collective"] == [outcomes["world"]] * outcomes["world"]
+
+
+def test_a_rank_can_give_up_without_waiting_for_the_others(outcomes):
+    own, *others = outcomes["cancelled_while_waiting_for_the_others"]
+    assert (own, set(others)) == ("TimeoutError: ", {"RuntimeError: rank 0 of the group failed: TimeoutError: "})
+
+
+def test_a_dead_rank_is_noticed(outcomes):
+    first, _, *others = outcomes["a_rank_falls_silent"]
+    assert all("has shown no sign of life" in outcome for outcome in (first, *others))
+
+
+@pytest.mark.parametrize("scenario", ["left_early", "never_begun"])
+def test_a_rank_that_leaves_a_stream_does_not_strand_the_others(scenario, outcomes):
+    first, own, *others = outcomes[scenario]
     assert own is None
     assert {first, *others} == {"RuntimeError: rank 1 of the group failed: it left the stream early"}
 
 
 @pytest.mark.parametrize(
     ("scenario", "message"),
-    [("other_dtype", "rank 1 loads 't00' as torch.float16"), ("other_weights", "differs from rank 1's")],
+    [("other_call", "must make the same call"), ("other_weights", "differs from rank 1's")],
 )
 def test_ranks_that_disagree_all_raise(scenario, message, outcomes):
     assert all(message in outcome for outcome in outcomes[scenario]), outcomes[scenario]

@@ -7,10 +7,10 @@ import torch
 
 import gpuload
 from files import Blocks, assert_same, randn, write_gguf, write_safetensors
-from gpuload.runtime import limits
+from gpuload.runtime import host_buffers, limits
 from gpuload.runtime.limits import MIB
-from gpuload.transfer import schedule, staging
-from gpuload.transfer.targets import target
+from gpuload.transfer.plan import batches, budget, schedule, sharing
+from gpuload.transfer.plan.targets import target
 
 TENSORS = {f"t{n:02}": randn(256, 256, seed=n) for n in range(40)}
 
@@ -37,22 +37,57 @@ def test_the_fit_check_leaves_room_for_staging(path, device, monkeypatch):
 
 def test_tight_memory_costs_lanes_before_it_refuses(monkeypatch):
     cpu = torch.device("cpu")
-    sizes = staging.Sizes(16, 16 * MIB, 0, 0, frozenset([cpu]), frozenset(), frozenset())
-    monkeypatch.setattr(limits, "free_bytes", lambda _: 1100 * MIB)
-    assert staging.fitted(sizes, [(cpu, [1000 * MIB])]).lanes == 4
+    wanted = budget.Budget(lanes=16, buffer=16 * MIB, devices=frozenset([cpu]))
+    monkeypatch.setattr(host_buffers, "kept_bytes", lambda: 0)
+    monkeypatch.setattr(limits, "free_bytes", lambda _: 1200 * MIB)
+    fitted = budget.fit(wanted, [(cpu, [1000 * MIB])])
+    assert (fitted.lanes, fitted.host_buffers) == (4, 6)
 
 
-def test_sixteen_lanes_stay_within_the_stated_bound(tmp_path, monkeypatch):
-    """The most that any load plans: full windows, full slots of scales, and torch's scratch memory."""
+@pytest.mark.parametrize(("free_gib", "local_ranks", "mib"), [(100, 1, 4096), (4, 1, 2048), (16, 8, 1024)])
+def test_the_hosts_budget_is_a_share_of_its_free_memory(free_gib, local_ranks, mib, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(local_ranks))
+    monkeypatch.setattr(host_buffers, "kept_bytes", lambda: 0)
+    monkeypatch.setattr(limits, "free_bytes", lambda _: free_gib << 30)
+    assert budget.fit(budget.Budget(lanes=4, buffer=8 * MIB), []).host_buffers * 8 == mib
+
+
+@pytest.mark.parametrize(("local_ranks", "lanes"), [(1, 16), (4, 8), (8, 4), (32, 4)])
+def test_local_ranks_divide_the_cores(local_ranks, lanes, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(local_ranks))
+    monkeypatch.setattr(limits, "cores", lambda: 32)
+    assert budget.default_lanes() == lanes
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("function", [gpuload.load, gpuload.stream])
+def test_pinned_buffers_count_against_the_hosts_limit(function, path, monkeypatch):
+    made, take = [], host_buffers.take
+    monkeypatch.setenv("GPULOAD_THREADS", "16")
+    monkeypatch.setenv("GPULOAD_STAGING_BYTES", str(MIB))
+    monkeypatch.setattr(host_buffers, "kept_bytes", lambda: 0)
+    monkeypatch.setattr(host_buffers, "take", lambda nbytes, gpu: made.append(nbytes) or take(nbytes, gpu))
+    monkeypatch.setattr(limits, "host_free_bytes", lambda: 5 * MIB)
+    assert_same(dict(function(path, "cuda")), TENSORS)
+    assert 0 < sum(made) <= 2.5 * MIB
+    monkeypatch.setattr(limits, "host_free_bytes", lambda: MIB)
+    with pytest.raises(MemoryError, match="on cpu for staging"):
+        dict(function(path, "cuda"))
+
+
+@pytest.mark.parametrize("in_a_group", [False, True])
+def test_sixteen_lanes_stay_within_the_stated_bound(in_a_group, tmp_path, monkeypatch):
+    """The most that any load plans: full windows, full slots of scales, a full round, and torch's scratch memory."""
     header = write_safetensors(tmp_path / "m.safetensors", {"w": randn(1024, 1024)})
     gpu = torch.device("cuda", 0)
     targets = [target(str(n), gpuload.open(header)["w"], gpu, torch.float64) for n in range(2000)]
     monkeypatch.setenv("GPULOAD_THREADS", "16")
-    monkeypatch.setattr(staging, "fitted", lambda sizes, _: sizes)
-    sizes = schedule.schedule(targets, "torch", streaming=False, ranks=None).sizes
-    fullest = sizes._replace(side=schedule.plan.SIDE_BYTES, side_slots=staging.SIDE_SLOTS)
-    assert sizes.lanes == 16
-    assert 256 * MIB < sum(fullest.allocations(gpu)) + staging.SCRATCH_BYTES <= staging.MOST_BYTES
+    planned = schedule.plan(targets, "torch", streaming=False, exchanges_on_a_gpu=in_a_group).budget
+    fullest = planned._replace(side=batches.SIDE_BYTES, side_slots=budget.SIDE_SLOTS)
+    if in_a_group:
+        fullest = fullest._replace(round=sharing.ROUND_BYTES, exchange_device=gpu)
+    assert planned.lanes == 16
+    assert 200 * MIB < sum(fullest.allocations(gpu)) + budget.SCRATCH_BYTES <= budget.MOST_DEVICE_BYTES == 384 * MIB
 
 
 @pytest.mark.cuda

@@ -16,7 +16,7 @@ import gpuload
 from files import Blocks, assert_same, randn, write_gguf, write_safetensors, write_shards
 from gpuload.runtime import devices
 from gpuload.storage import local
-from gpuload.transfer import plan, schedule
+from gpuload.transfer.plan import batches, schedule
 
 TENSORS = {f"t{n:02}": randn(32, 64, seed=n) for n in range(40)}
 EACH = 32 * 64 * 4
@@ -29,7 +29,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def allocated(monkeypatch):
-    """Weak references to every destination and host buffer."""
+    """Weak references to every destination and all staging."""
     made, empty = [], devices.empty
 
     def tracked(*args):
@@ -59,7 +59,7 @@ def bytes_read(monkeypatch):
 @pytest.fixture
 def small_budget(monkeypatch):
     monkeypatch.setattr(schedule, "READ_AHEAD", 6 * EACH)
-    monkeypatch.setattr(plan, "STREAM_BATCH", 2 * EACH)
+    monkeypatch.setattr(batches, "STREAM_BATCH", 2 * EACH)
 
 
 def assert_released(allocated, path):

@@ -15,7 +15,7 @@ from gpuload.storage.messages import Chunks
 from gpuload.storage.remote import Prefix
 from gpuload.storage.store import Blob
 from gpuload.storage.waiting import concurrently
-from gpuload.transfer import settings
+from gpuload.transfer.plan import budget
 from gpuload.weights import load
 
 
@@ -63,7 +63,7 @@ def _with_index_and_sidecars(checkpoint: checkpoints.Checkpoint) -> list[Blob]:
 
 
 def _fetch_whole(blobs: list[Blob], take: Callable[[Blob, int, Chunks], None]) -> None:
-    """Call `take(blob, start, chunks)` for every range. The ranges are as large, and as many at once, as a load's."""
+    """Call `take(blob, start, chunks)` for every range. They are as large and as many as a load's first."""
     tuning = Prefix.tuning
 
     def fetch_range(request: tuple[Blob, int]) -> None:
@@ -75,4 +75,4 @@ def _fetch_whole(blobs: list[Blob], take: Callable[[Blob, int, Chunks], None]) -
     requests = []
     for blob in blobs:
         requests += [(blob, start) for start in range(0, blob.size, tuning.window)]
-    concurrently(fetch_range, requests, settings.current().threads or tuning.most_lanes)
+    concurrently(fetch_range, requests, budget.settings().threads or tuning.least_depth)

@@ -9,8 +9,7 @@ from contextlib import suppress
 import torch
 
 from gpuload.benchmarks.trial import READ_BYTES, Load, Tensors, is_cold
-from gpuload.storage import local
-from gpuload.transfer import schedule, settings
+from gpuload.transfer.plan import budget
 from gpuload.weights import load
 
 
@@ -24,7 +23,7 @@ def gpuload_packed(source: str, files: list[str], device: torch.device) -> Load:
 
 def plain_reads(source: str, files: list[str], device: torch.device) -> Load:
     """The ceiling: as many threads as a load has read into buffers that they reuse, directly if the file is cold."""
-    threads = settings.current().threads or schedule.default_lanes(local.Folder.tuning)
+    threads = budget.settings().threads or budget.default_lanes()
     per_thread = threading.local()
 
     def read(file: str, offset: int, direct: bool) -> None:

@@ -39,4 +39,5 @@ def run(args: argparse.Namespace) -> int:
     assert report is not None
     sizes = f"{report.tensors} tensors, {size_text(report.bytes_read)} read, {size_text(weights.nbytes)} on {device}"
     print(f"{sizes} in {report.timing}")
+    print(report.bottleneck)
     return 0

@@ -1,15 +1,19 @@
 """Whether a module's own memory can take a load. The lanes write by address, so torch checks nothing for them."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from gpuload.errors import CheckpointError, listing, printable
 from gpuload.modules.match import Slot
 from gpuload.quant.tensor import QuantTensor
-from gpuload.transfer.targets import Target
+from gpuload.transfer.plan.targets import Target
 
 Reader = Callable[[Sequence[Target]], Mapping[str, torch.Tensor]]  # loads targets, and gives them by name
 
@@ -149,12 +153,36 @@ def require_consistent(targets: Sequence[Target], read: Reader, where: str) -> N
     by_name = {target.name: target for target in targets}
     held = _filled_in_place(targets)
     host = torch.device("cpu")
-    for group in _overlapping(_regions(held, is_written=True)):
+    for spanning in _overlapping(_regions(held, is_written=True)):
+        group = _sharing_bytes(spanning, held)
+        if not group:
+            continue
         names = list(dict.fromkeys(region.name for region in group))
         loaded = read([by_name[name]._replace(device=host, into=None) for name in names])
         if not _all_survive(group, held, loaded):
             cause = f"{listing(names)} share memory in the module, which is untouched, but differ in {where}"
             raise CheckpointError(printable(f"{cause}; give each its own memory"))
+
+
+def _sharing_bytes(regions: list[_Region], held: Mapping[str, torch.Tensor]) -> list[_Region]:
+    """Those that have a byte in common with another. Views may interleave without, as the halves of each expert do."""
+    footprints = {region: _footprint(parts_of(held[region.name])[region.part]) for region in regions}
+    sharing = set()
+    for first, second in itertools.combinations(regions, 2):
+        if second.start < first.stop and np.shares_memory(footprints[first], footprints[second]):
+            sharing |= {first, second}
+    return sorted(sharing)
+
+
+def _footprint(tensor: torch.Tensor) -> NDArray[np.uint8]:
+    """An array over the tensor's addresses, for NumPy to reason about. It must never be read."""
+    interface = {
+        "data": (tensor.data_ptr(), True),
+        "shape": (*tensor.shape, tensor.itemsize),
+        "strides": (*(stride * tensor.itemsize for stride in tensor.stride()), 1),
+        "typestr": "|u1",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def _all_survive(group: list[_Region], held: Mapping[str, torch.Tensor], loaded: Mapping[str, torch.Tensor]) -> bool:

@@ -1,7 +1,6 @@
 """`load_into`: check every name and shape, then fill a module's own tensors."""
 
 import functools
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -18,17 +17,27 @@ from gpuload.modules.match import Slot, forget_broken_ties
 from gpuload.modules.state_dicts import StateDict
 from gpuload.quant.tensor import QuantTensor, wrap
 from gpuload.runtime.devices import DTYPES, Device, resolve_device
-from gpuload.transfer.progress import Progress, check_progress
-from gpuload.transfer.ranks import together
-from gpuload.transfer.targets import Target, check_dtype, target
+from gpuload.transfer.call import Call, calling
+from gpuload.transfer.plan.targets import Target, check_dtype, target
+from gpuload.transfer.progress import Progress
+from gpuload.transfer.report import Report
+from gpuload.transfer.run.flight import moved
+from gpuload.weight_map import WeightMap
 from gpuload.weights import load_targets
 
 
-class LoadResult(NamedTuple):
-    """The module's keys that the checkpoint lacks, and the checkpoint's that the module has no place for."""
-
+class _Keys(NamedTuple):
     missing_keys: list[str]
     unexpected_keys: list[str]
+
+
+class LoadResult(_Keys):
+    """The module's keys that the checkpoint lacks, and the checkpoint's that the module has no place for.
+
+    It unpacks as that pair. Its `report` is None if the source was a state dict.
+    """
+
+    report: Report | None = None
 
 
 class Request(NamedTuple):
@@ -78,23 +87,23 @@ def load_into(
         **open_options: Those of `gpuload.open`.
 
     Returns:
-        The `missing_keys` and the `unexpected_keys`.
+        The `missing_keys` and the `unexpected_keys`, with the load's `report`.
     """
-    started = time.perf_counter()
-    with together(group, device) as ranks, ordinary_tensors():
+    with calling(progress, group, device) as call, call.opening(), ordinary_tensors():
         request = Request(device, device_map, dtype, dequantize)
         request.check()
-        check_progress(progress)
         fitting = fit(module, source, open_options)
         fitting.conflicts += hooks.conflicts(module, fitting.unexpected)
         if strict:
             fitting.check(fitting.missing, fitting.unexpected, _advice(fitting))
         else:
             fitting.check()
-        fill(fitting, request, progress=progress, group=ranks, started=started)
+        report = fill(fitting, request, call)
         loaded_keys = {key for slot in fitting.assignments for key in slot.keys}
         hooks.run(module, loaded_keys, fitting.unexpected)
-    return LoadResult(fitting.missing, fitting.unexpected)
+    result = LoadResult(fitting.missing, fitting.unexpected)
+    result.report = report
+    return result
 
 
 def _advice(fitting: Fitting) -> str:
@@ -115,8 +124,8 @@ def ordinary_tensors() -> Iterator[None]:
         yield
 
 
-def fill(fitting: Fitting, request: Request, **load_options: Any) -> None:
-    """Load a fitting that has passed its check into its module. `load_options` are those of `load_targets`."""
+def fill(fitting: Fitting, request: Request, call: Call) -> Report | None:
+    """Load a fitting that has passed its check into its module."""
     dtypes = _dtypes(fitting, request.dtype)
     device_map = None
     if request.device_map is not None:
@@ -125,7 +134,9 @@ def fill(fitting: Fitting, request: Request, **load_options: Any) -> None:
     devices = _devices(fitting, request.device, device_map)
     targets = {slot: _target(fitting, slot, devices[slot], dtypes[slot], request) for slot in fitting.assignments}
 
-    loaded = _load(fitting, list(targets.values()), request, load_options)
+    loaded = _load(fitting, list(targets.values()), request, call)
+    for slot, filled in targets.items():
+        _require_still_held(slot, filled)
 
     for slot in fitting.slots:
         if slot not in targets:
@@ -137,17 +148,26 @@ def fill(fitting: Fitting, request: Request, **load_options: Any) -> None:
     forget_broken_ties(fitting.module, fitting.slots)
     if device_map is not None and not any(slot.tensor.is_meta for slot in fitting.slots):
         placement.dispatch(fitting.module, device_map)
+    return loaded.report
 
 
-def _load(
-    fitting: Fitting, targets: list[Target], request: Request, load_options: Mapping[str, Any]
-) -> dict[str, torch.Tensor]:
+def _load(fitting: Fitting, targets: list[Target], request: Request, call: Call) -> WeightMap:
     source = fitting.source
     read = functools.partial(source.read, dequantize=request.dequantize)
     destinations.require_consistent(targets, read, source.where)
     if source.state_dict is None:
-        return dict(load_targets(targets, "auto", **load_options))
-    return state_dicts.copy_targets(source.state_dict, targets, request.dequantize, load_options["progress"])
+        return load_targets(targets, call)
+    return WeightMap(state_dicts.copy_targets(source.state_dict, targets, request.dequantize, call.progress))
+
+
+def _require_still_held(slot: Slot, filled: Target) -> None:
+    """If the module was cast or moved meanwhile, the load has filled memory that is no longer the module's."""
+    if filled.into is None:
+        return
+    held: Any = slot.tensor.detach()
+    now = destinations.parts_of(held.to_local() if dtensors.is_dtensor(held) else held)
+    if now[0].data_ptr() != destinations.parts_of(filled.into)[0].data_ptr():
+        raise moved(filled.name)
 
 
 def _dtypes(fitting: Fitting, asked: torch.dtype | None) -> dict[Slot, torch.dtype]:

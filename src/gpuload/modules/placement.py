@@ -13,7 +13,7 @@ from gpuload.modules.logs import unlogged
 from gpuload.modules.match import Slot
 from gpuload.runtime import limits
 from gpuload.runtime.devices import Device, resolve_device
-from gpuload.transfer import staging
+from gpuload.transfer.plan.budget import MOST_DEVICE_BYTES
 
 DeviceMap = Mapping[str, Device] | str  # a device for each submodule's path, a strategy, or one device
 MaxMemory = Mapping[int | str, int | str]  # bytes or "10GiB", by GPU number or "cpu"
@@ -75,7 +75,7 @@ def _map_that_fits(
 
 
 def _less_staging(free_bytes: int) -> int:
-    return max(free_bytes - staging.MOST_BYTES, 0)
+    return max(free_bytes - MOST_DEVICE_BYTES, 0)
 
 
 def _first_budgets(room: Mapping[torch.device, int], strategy: str, max_memory: MaxMemory | None) -> Budgets:

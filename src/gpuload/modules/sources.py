@@ -12,7 +12,8 @@ from gpuload.layout import experts
 from gpuload.modules import adapters, state_dicts
 from gpuload.modules.conversions import Converted, converted
 from gpuload.modules.state_dicts import StateDict
-from gpuload.transfer.targets import Target
+from gpuload.transfer.call import Call
+from gpuload.transfer.plan.targets import Target
 from gpuload.weights import load, load_targets
 
 Shapes = Mapping[str, torch.Size]  # a module's, by key
@@ -28,7 +29,7 @@ class OpenSource(NamedTuple):
     def read(self, targets: Sequence[Target], dequantize: bool = True) -> Mapping[str, torch.Tensor]:
         """Look at some values ahead of the load itself: on this rank alone, and with no bar, log or kernel."""
         if self.state_dict is None:
-            return load_targets(targets, "torch", progress=False)
+            return load_targets(targets, Call(), "torch")
         return state_dicts.copy_targets(self.state_dict, targets, dequantize)
 
 

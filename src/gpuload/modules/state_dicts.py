@@ -18,9 +18,9 @@ from gpuload.modules.destinations import overwritten_by, parts_of
 from gpuload.quant.tensor import QuantTensor
 from gpuload.runtime.devices import DTYPES
 from gpuload.storage.store import Blob
-from gpuload.transfer.place import assign
+from gpuload.transfer.plan.targets import Target
 from gpuload.transfer.progress import Meter, Progress
-from gpuload.transfer.targets import Target
+from gpuload.transfer.run.place import assign
 
 StateDict = Mapping[str, torch.Tensor]
 

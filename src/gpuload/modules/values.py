@@ -8,7 +8,7 @@ from gpuload import lazy
 from gpuload.lazy import LazyTensor
 from gpuload.modules.destinations import Reader
 from gpuload.runtime.devices import DTYPES
-from gpuload.transfer.targets import Target, target
+from gpuload.transfer.plan.targets import Target, target
 
 _ROWS_AT_A_TIME = 2048  # bounds the memory that comparing two embedding tables takes
 

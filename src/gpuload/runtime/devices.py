@@ -1,6 +1,5 @@
 """Where tensors go: the choice of device, dtypes, and allocation."""
 
-import mmap
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +10,7 @@ from gpuload.runtime import native
 Device = torch.device | str | int
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, format.dtype) for name, format in DENSE.items()}
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 
 
 def resolve_device(device: Device | None) -> torch.device:
@@ -34,23 +33,9 @@ def resolve_device(device: Device | None) -> torch.device:
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
     """`torch.empty`, in huge pages on the CPU, where page faults would take most of a load's time."""
     tensor = torch.empty(shape, dtype=dtype, device=device)
-    if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE:
+    if tensor.is_cpu and tensor.nbytes >= HUGE_PAGE:
         native.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
-
-
-def host_buffer(nbytes: int, pinned: bool) -> torch.Tensor:
-    """For reads to land in. If it is not pinned it is whole huge pages, which a disk fills twice as fast."""
-    if pinned:
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-    if nbytes < _HUGE_PAGE:
-        return empty([nbytes], torch.uint8, "cpu")
-    # A mapping of its own, since the heap's free memory is often in small pages already.
-    mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    memory = torch.frombuffer(mapping, dtype=torch.uint8)
-    skipped = -memory.data_ptr() % _HUGE_PAGE
-    native.advise_huge_pages(memory.data_ptr() + skipped, nbytes)
-    return memory[skipped : skipped + nbytes]
 
 
 def allocated_event(device: torch.device) -> torch.cuda.Event | None:

@@ -3,16 +3,20 @@
 import bisect
 import functools
 import os
+import platform
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 _ROOT = Path("/")
 MIB = 1 << 20
+_USUAL_LOCAL_RANKS = 8  # a job often shows each rank only its own GPU
 
 # How torch's allocator takes memory from a GPU: in segments, from which it cuts tensors.
 SMALL_TENSOR = MIB  # tensors up to this size share segments of SEGMENT_UNIT
@@ -56,6 +60,47 @@ def cores() -> int:
     return min(counts)
 
 
+def local_ranks() -> int:
+    """How many processes of this job are loading on this machine, by the launcher's word or else by a guess."""
+    for variable in "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE":
+        if os.environ.get(variable, "").isdecimal():
+            return max(int(os.environ[variable]), 1)
+    if not (dist.is_available() and dist.is_initialized()):
+        return 1
+    return min(dist.get_world_size(), max(torch.cuda.device_count(), _USUAL_LOCAL_RANKS))
+
+
+def _cpu_set(text: str) -> set[int]:
+    """From the kernel's notation, such as "0-3,8"."""
+    cpus: set[int] = set()
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", text):
+        cpus.update(range(int(first), int(last or first) + 1))
+    return cpus
+
+
+@functools.cache
+def cpus_near(gpu: torch.device) -> frozenset[int]:
+    """Those of the GPU's NUMA node. Empty if the system does not say."""
+    card: Any = torch.cuda.get_device_properties(gpu)
+    address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+    return frozenset(_cpu_set(_text(_ROOT / "sys/bus/pci/devices" / address / "local_cpulist")))
+
+
+@contextmanager
+def staying_near(gpu: torch.device | None) -> Iterator[None]:
+    """Keep this thread on those of the GPU's CPUs that it may use, if any. Memory that it touches first is theirs."""
+    before = os.sched_getaffinity(0) if gpu else set()
+    near = before & cpus_near(gpu) if gpu else before
+    if not near or near == before:
+        yield
+        return
+    os.sched_setaffinity(0, near)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
 class _MemoryFiles(NamedTuple):
     limit: str
     usage: str
@@ -95,7 +140,14 @@ def host_free_bytes(with_swap: bool = True) -> int:
 
 def is_unified(device: torch.device) -> bool:
     """Whether a GPU's memory is the host's, as on GB10 and Jetson."""
-    return device.type == "cuda" and bool(torch.cuda.get_device_properties(device).is_integrated)
+    if device.type != "cuda" or torch.version.hip or "microsoft" in platform.release():
+        return False  # an AMD APU, and any GPU under WSL, has a share of its own
+    return bool(torch.cuda.get_device_properties(device).is_integrated)
+
+
+def has_pluggable_allocator() -> bool:
+    """Whether another library, such as RMM, allocates for torch. It keeps no statistics, and may hold a pool."""
+    return torch.cuda.get_allocator_backend() == "pluggable"
 
 
 class AllocatorBytes(NamedTuple):
@@ -105,8 +157,8 @@ class AllocatorBytes(NamedTuple):
 
 def allocator_bytes(device: torch.device) -> AllocatorBytes:
     # `memory_reserved` would flatten and sort every statistic, which takes as long as loading 50 MB.
-    stats = torch.cuda.memory_stats_as_nested_dict(device)
-    if not stats:  # CUDA has not started
+    stats = {} if has_pluggable_allocator() else torch.cuda.memory_stats_as_nested_dict(device)
+    if not stats:  # also before CUDA has started
         return AllocatorBytes(0, 0)
     return AllocatorBytes(stats["reserved_bytes"]["all"]["current"], stats["allocated_bytes"]["all"]["current"])
 
@@ -118,6 +170,8 @@ def free_bytes(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     if is_unified(device):  # the driver counts the page cache as used, though it gives way
         free = host_free_bytes(with_swap=False)
+    if has_pluggable_allocator():
+        return free
     reserved, allocated = allocator_bytes(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return min(free + reserved, allowed) - allocated

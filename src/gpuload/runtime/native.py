@@ -3,16 +3,19 @@
 import ctypes
 import functools
 import mmap
+import os
 from contextlib import suppress
-from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
+from ctypes import c_char_p, c_int, c_long, c_size_t, c_uint, c_void_p
 from typing import Any
 
 import numpy as np
 import torch
 
-# Everything that the process has linked, which includes torch's own CUDA runtime and OpenMP. Calls drop the GIL.
-_process = ctypes.CDLL(None)
-_set_omp_threads = getattr(_process, "omp_set_num_threads", None)
+# What torch is linked to, which includes its own CUDA runtime and OpenMP. The process may hold others of each.
+# Calls drop the GIL.
+_torch = ctypes.CDLL(torch._C.__file__)
+_process = ctypes.CDLL(None, use_errno=True)
+_set_omp_threads = getattr(_torch, "omp_set_num_threads", None)
 CAN_RUN_ALONE = _set_omp_threads is not None
 
 _ViewFunction = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_size_t, c_int)
@@ -22,6 +25,13 @@ _WRITABLE = 0x200  # PyBUF_WRITE
 _TO_HOST = 2  # cudaMemcpyDeviceToHost
 _BY_ADDRESS = 4  # cudaMemcpyDefault, with which the source may be on the host or on the GPU
 _NON_BLOCKING = 1  # such a stream does not wait for the default one
+_PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister: every GPU may copy from the memory, and its kernels read it
+_RELAXED = 2  # cudaStreamCaptureModeRelaxed
+
+_map = _process["mmap"]
+_map.argtypes = (c_void_p, c_size_t, c_int, c_int, c_int, c_long)
+_map.restype = c_void_p
+_MAP_FAILED = c_void_p(-1).value
 
 
 def run_alone() -> None:
@@ -34,6 +44,20 @@ def run_alone() -> None:
     torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
     if _set_omp_threads is not None:
         _set_omp_threads(1)
+
+
+def map_memory(nbytes: int) -> int:
+    """The address of new, zeroed pages. A forked child does not get them, so a fork cannot move them from under DMA."""
+    address: int = _map(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    if address == _MAP_FAILED:
+        raise MemoryError(f"no buffer of {nbytes} bytes could be mapped: {os.strerror(ctypes.get_errno())}")
+    if hasattr(mmap, "MADV_DONTFORK"):
+        _process.madvise(c_void_p(address), c_size_t(nbytes), mmap.MADV_DONTFORK)
+    return address
+
+
+def unmap_memory(address: int, nbytes: int) -> None:
+    _process.munmap(c_void_p(address), c_size_t(nbytes))
 
 
 def advise_huge_pages(address: int, nbytes: int) -> None:
@@ -58,7 +82,7 @@ def memory_at(address: int, nbytes: int) -> memoryview:
 def _cuda(name: str, *argument_types: Any, result: Any = c_int) -> Any:
     """A function of the CUDA runtime, or its twin in ROCm."""
     prefix = "hip" if torch.version.hip else "cuda"
-    function = _process[prefix + name]
+    function = _torch[prefix + name]
     function.argtypes = argument_types
     function.restype = result
     return function
@@ -68,6 +92,27 @@ def _cuda_error(code: int) -> RuntimeError:
     _cuda("GetLastError")()  # or torch would report it again, for some other call
     describe = _cuda("GetErrorString", c_int, result=c_char_p)
     return RuntimeError(f"CUDA error: {describe(code).decode()}")
+
+
+def pin(address: int, nbytes: int, gpu: torch.device) -> bool:
+    """Let GPUs reach this host memory, through that one's context. False if the driver cannot, as on some boards."""
+    with torch.cuda.device(gpu):
+        if _cuda("HostRegister", c_void_p, c_size_t, c_uint)(address, nbytes, _PORTABLE_AND_MAPPED):
+            _cuda("GetLastError")()
+            return False
+    return True
+
+
+def unpin(address: int, gpu: torch.device) -> None:
+    with torch.cuda.device(gpu):
+        if _cuda("HostUnregister", c_void_p)(address):  # only a context that is already broken refuses
+            _cuda("GetLastError")()
+
+
+def ignore_captures() -> None:
+    """By default, this thread's waits and allocations would spoil a graph that any other thread is capturing."""
+    if code := _cuda("ThreadExchangeStreamCaptureMode", c_void_p)(ctypes.byref(c_int(_RELAXED))):
+        raise _cuda_error(code)
 
 
 @functools.cache
@@ -112,10 +157,14 @@ class CudaCopier(HostCopier):
     """The same between pinned memory and a GPU, queued on a side stream."""
 
     def __init__(self, device: torch.device, number: int) -> None:
-        self._stream = side_stream(device, number)
-        self.handle = self._stream.cuda_stream
+        self.stream = side_stream(device, number)
+        self.handle = self.stream.cuda_stream
+        # To wait for a stream is to spin. A thread that waits for this kind of event sleeps.
+        self._event = self.stream.record_event(torch.cuda.Event(blocking=True))
+        self._event_handle = self._event.cuda_event
         self._copy = _cuda("MemcpyAsync", c_void_p, c_void_p, c_size_t, c_int, c_void_p)
-        self._synchronize = _cuda("StreamSynchronize", c_void_p)
+        self._record = _cuda("EventRecord", c_void_p, c_void_p)
+        self._wait = _cuda("EventSynchronize", c_void_p)
 
     def send(self, destination: int, source: int, nbytes: int) -> None:
         if code := self._copy(destination, source, nbytes, _BY_ADDRESS, self.handle):
@@ -131,13 +180,13 @@ class CudaCopier(HostCopier):
             raise _cuda_error(code)
 
     def wait_for(self, event: Any) -> None:
-        self._stream.wait_event(event)
+        self.stream.wait_event(event)
 
     def synchronize(self) -> None:
-        if code := self._synchronize(self.handle):
+        if code := self._record(self._event_handle, self.handle) or self._wait(self._event_handle):
             raise _cuda_error(code)
 
 
 def copier(device: torch.device, number: int) -> HostCopier:
-    """For lane `number`."""
+    """What copies to and from a device. On a GPU, each `number` has a stream of its own."""
     return CudaCopier(device, number) if device.type == "cuda" else HostCopier()

@@ -42,10 +42,9 @@ class Prefix:
         cpu_window=8 << 20,
         gap=16 << 10,
         row_gap=256 << 10,
-        fewest_lanes=32,
-        most_lanes=32,
+        least_depth=32,
         least_window=4 << 20,
-        windows_for_a_lane=1,
+        windows_for_a_thread=1,
         most_reads=1,
         headers_at_once=32,
     )

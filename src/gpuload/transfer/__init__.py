@@ -1,5 +1,4 @@
-"""From files to tensors. The only user of CUDA streams.
+"""From files to tensors. The only user of CUDA streams. docs/architecture.md defines the words.
 
-Planning is integers alone: `targets`, `forms`, `plan`, `windows` and `schedule`. The `executor` then hands each window
-to a `lane`, which fetches it and decodes it. docs/architecture.md defines the words.
+`plan` says which bytes go where, `group` shares them among ranks, and `run` moves them.
 """

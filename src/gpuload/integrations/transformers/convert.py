@@ -25,7 +25,7 @@ from gpuload.readers.source import read
 from gpuload.saving import destination, sidecars, writing
 from gpuload.saving.sidecars import as_json
 from gpuload.storage.access import Access
-from gpuload.transfer.targets import configured_dtype, decoded_dtype, result_dtype, target
+from gpuload.transfer.plan.targets import configured_dtype, decoded_dtype, result_dtype, target
 from gpuload.weight_map import WeightMap
 from gpuload.weights import load_targets
 

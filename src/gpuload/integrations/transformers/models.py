@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import time
 from collections import Counter
 from typing import Any, cast
 
@@ -21,9 +20,9 @@ from gpuload.modules.placement import DeviceMap
 from gpuload.modules.sources import is_state_dict
 from gpuload.modules.state_dicts import StateDict
 from gpuload.runtime.devices import Device, resolve_device
-from gpuload.transfer.progress import Progress, check_progress
-from gpuload.transfer.ranks import together
-from gpuload.transfer.targets import decoded_dtype, result_dtype
+from gpuload.transfer.call import calling
+from gpuload.transfer.plan.targets import decoded_dtype, result_dtype
+from gpuload.transfer.progress import Progress
 from gpuload.weight_map import source_of
 
 # The id may be followed by a variant, a revision or a path.
@@ -65,8 +64,7 @@ def from_pretrained(
             `max_memory`, `torch_dtype`, `ignore_mismatched_sizes`, `generation_config` and `use_kernels`, as in
             transformers, except that the last is off by default; and fields of the configuration, such as `num_labels`.
     """
-    started = time.perf_counter()
-    with together(group, device) as ranks, ordinary_tensors():
+    with calling(progress, group, device) as call, call.opening(), ordinary_tensors():
         chosen = sort_options(options)
         dtype = asked_dtype(dtype, chosen.torch_dtype)
         if device_map is None:
@@ -74,7 +72,6 @@ def from_pretrained(
         # The dtype is built into the model, which keeps a few tensors wider. So the load is to keep each tensor's own.
         request = Request(device, device_map, dtype=None, dequantize=dequantize, max_memory=chosen.max_memory)
         request.check()
-        check_progress(progress)
 
         weights, checkpoint = _open(source, chosen)
         whole_config = _whole_config(checkpoint, config, _name_or_path(source, checkpoint), chosen)
@@ -89,7 +86,7 @@ def from_pretrained(
         if model.can_generate():
             model.generation_config = _generation_config(checkpoint, model.config, config, chosen)
         building.initialise(model, fitting.slots, stored=fitting.assignments)
-        fill(fitting, request, progress=progress, group=ranks, started=started)
+        fill(fitting, request, call)
     model.eval()
     if chosen.use_kernels:
         model.set_use_kernels(True)

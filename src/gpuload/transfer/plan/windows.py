@@ -11,8 +11,8 @@ from typing import NamedTuple
 from gpuload.lazy import Stored
 from gpuload.runtime.limits import ceil_div, round_up
 from gpuload.storage.store import PAGE
-from gpuload.transfer.forms import STACKED_COPY, VECTOR, Decoding, Form, Limits
-from gpuload.transfer.plan import Task
+from gpuload.transfer.plan.batches import Task
+from gpuload.transfer.plan.forms import STACKED_COPY, VECTOR, Decoding, Form, Limits
 
 MOST_JOBS = 512  # in one window
 SLACK = 3 * PAGE  # what a buffer needs beyond its window: to align itself, its first read's start, and its last's end
@@ -21,7 +21,7 @@ STAGED = -2  # the destination that is the lane's own buffer on the device
 
 @dataclass(slots=True)
 class Copy:
-    """From the lane's host buffer to a destination."""
+    """From the window's host buffer to a destination."""
 
     buffer_offset: int
     nbytes: int  # that arrive
@@ -63,10 +63,16 @@ class CheckedRange(NamedTuple):
     nbytes: int
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Window:
-    """All that a lane does with one filling of its buffer."""
+    """One filling of a host buffer, and all that a lane does with it.
 
+    For a dense tensor of 40 MB and two small Q4_K ones behind it, the last of three windows has one read of 8 MB and a
+    little more. That has two copies: the tensor's tail to its place, and the blocks to STAGED, for two jobs.
+    """
+
+    batch: int = 0  # the number of the batch that it belongs to
+    is_side: bool = False  # it fills that batch's SIDES
     reads: list[Read] = field(default_factory=list)
     jobs: dict[Decoding, list[Job]] = field(default_factory=dict)
     checked: list[CheckedRange] = field(default_factory=list)
@@ -76,10 +82,17 @@ class Window:
     staged_bytes: int = 0
 
 
-def windows(tasks: Sequence[Task], limits: Limits, stack_copies: bool) -> Iterator[Window]:
-    """In file order. With `stack_copies`, small copies are staged and placed by a kernel, and not sent one by one."""
-    window = Window()
-    for _, box_offset, stored, task, box, destination_offset in _boxes_in_file_order(tasks):
+# A box in its place: its file, its offset there, its stored tensor, its task, its number in the task,
+# and where it lands. This is a plain tuple, since there is one for every stored tensor.
+PlacedBox = tuple[str, int, Stored, Task, int, int]
+
+
+def windows(
+    boxes: Sequence[PlacedBox], batch: int, is_side: bool, limits: Limits, stack_copies: bool
+) -> Iterator[Window]:
+    """In the boxes' order. With `stack_copies`, small copies are staged and placed by a kernel, not sent one by one."""
+    window = Window(batch, is_side)
+    for _, box_offset, stored, task, box, destination_offset in boxes:
         form = task.form
         decoding = STACKED_COPY if stack_copies and form.is_small_copy else form.decoding
         size, pitch, _ = form.outer
@@ -89,7 +102,7 @@ def windows(tasks: Sequence[Task], limits: Limits, stack_copies: bool) -> Iterat
             buffer_offset, iterations = _add_read(window, limits, form, stored, file_offset, size - start)
             if not iterations:
                 yield window
-                window = Window()
+                window = Window(batch, is_side)
                 continue
 
             nbytes = iterations * form.nbytes
@@ -109,8 +122,7 @@ def windows(tasks: Sequence[Task], limits: Limits, stack_copies: bool) -> Iterat
         yield window
 
 
-def _boxes_in_file_order(tasks: Sequence[Task]) -> list[tuple[str, int, Stored, Task, int, int]]:
-    """For every box: its file, its offset there, its stored tensor, its task, its number, and where it lands."""
+def boxes_in_file_order(tasks: Sequence[Task]) -> list[PlacedBox]:
     boxes = []
     for task in tasks:
         number = 0

@@ -7,8 +7,8 @@ import torch
 from gpuload import lazy
 from gpuload.formats import Part, Span
 from gpuload.lazy import LISTED, Piece
-from gpuload.transfer.forms import VECTOR, Form, Loop, boxes_of, decoding_for
-from gpuload.transfer.matrices import Matrix, Side, cut_axis, group_count
+from gpuload.transfer.plan.forms import VECTOR, Form, Loop, boxes_of, decoding_for
+from gpuload.transfer.plan.matrices import Matrix, Side, cut_axis, group_count
 
 _MOST_CACHED = 4096
 _cache: dict[object, Form] = {}  # `functools` would key on the whole piece, whose files differ from layer to layer

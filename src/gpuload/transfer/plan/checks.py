@@ -9,7 +9,7 @@ from gpuload.errors import fault
 from gpuload.formats import Part, Scheme
 from gpuload.layout.schemes.layer import AS_STORED
 from gpuload.lazy import Piece, Stored
-from gpuload.transfer.matrices import group_count
+from gpuload.transfer.plan.matrices import group_count
 
 Words = NDArray[np.uint32]  # [rows, words]
 

@@ -10,10 +10,10 @@ from gpuload.quant import decode
 from gpuload.quant.backends import KERNEL_DTYPES
 from gpuload.quant.scaled import decode_scaled
 from gpuload.runtime.devices import DTYPES
-from gpuload.transfer.forms import NO_LOOP, STACKED_COPY, Decoding
-from gpuload.transfer.matrices import tile_of
-from gpuload.transfer.plan import SIDES
-from gpuload.transfer.windows import STAGED, Job
+from gpuload.transfer.plan.batches import SIDES
+from gpuload.transfer.plan.forms import NO_LOOP, STACKED_COPY, Decoding
+from gpuload.transfer.plan.matrices import tile_of
+from gpuload.transfer.plan.windows import STAGED, Job
 
 _SCRATCH_VALUES = 1 << 21  # decoded at once, where the result cannot be written in place
 

@@ -10,7 +10,7 @@ from gpuload.formats import Format
 from gpuload.lazy import LISTED, Axis, Fixup
 from gpuload.runtime.devices import DTYPES
 from gpuload.storage.store import PAGE
-from gpuload.transfer.forms import SMALL_BYTES, VECTOR, Decoding, Form, Limits, Loop, boxes_of, decoding_for
+from gpuload.transfer.plan.forms import SMALL_BYTES, VECTOR, Decoding, Form, Limits, Loop, boxes_of, decoding_for
 
 _MOST_LOOPS = 4  # in a box: a table kernel takes a run, and three loops around it
 _WORD = 4  # decoders load blocks by words

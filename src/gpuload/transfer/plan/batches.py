@@ -1,4 +1,4 @@
-"""Targets as batches of tasks. A plan holds no tensors and no addresses, so every rank would make the same one."""
+"""Targets as batches of tasks. A batch names its tensors by number, so it is planned before they exist."""
 
 import functools
 import math
@@ -13,12 +13,12 @@ from gpuload import lazy
 from gpuload.lazy import LISTED, LazyTensor, Piece, Stored
 from gpuload.runtime.devices import DTYPES
 from gpuload.runtime.limits import ceil_div, round_up
-from gpuload.transfer.checks import Check, check_for
-from gpuload.transfer.forms import VECTOR, Form, Limits
-from gpuload.transfer.matrices import cut_axis
-from gpuload.transfer.run_forms import runs_form
-from gpuload.transfer.scaled_forms import codes_of, scaled_form
-from gpuload.transfer.targets import Target
+from gpuload.transfer.plan.checks import Check, check_for
+from gpuload.transfer.plan.forms import VECTOR, Form, Limits
+from gpuload.transfer.plan.matrices import cut_axis
+from gpuload.transfer.plan.run_forms import runs_form
+from gpuload.transfer.plan.scaled_forms import codes_of, scaled_form
+from gpuload.transfer.plan.targets import Target
 
 STREAM_BATCH = 64 << 20  # the results of one batch of a stream
 LOAD_BATCH = 512 << 20  # of a load's first batch, which is allocated before any reading; each next one is twice that
@@ -51,6 +51,11 @@ class Task(NamedTuple):
     destination_stride: int  # from there to that of the next one
     side_offsets: tuple[int, ...] = ()  # a scaled piece: where its other parts lie in SIDES
     check: Check | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that it takes from the files, without their gaps."""
+        return len(self.stored) * self.form.nbytes_in_a_tensor
 
 
 class Result(NamedTuple):

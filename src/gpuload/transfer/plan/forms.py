@@ -14,7 +14,7 @@ from gpuload.formats import DENSE, Format
 from gpuload.lazy import Fixup
 from gpuload.quant.backends import KERNEL_DTYPES
 from gpuload.runtime.devices import DTYPES
-from gpuload.transfer.matrices import Matrix
+from gpuload.transfer.plan.matrices import Matrix
 
 SMALL_BYTES = 256 << 10  # a copy of less costs more in calls than in bandwidth
 VECTOR = 16  # kernels are fast at addresses that are multiples of this
@@ -109,6 +109,16 @@ class Form:
     def least_span(self) -> int:
         """The bytes of the file under the smallest cut. A window must hold that many."""
         return min(self.granule, self.outer.size) * self.outer.pitch
+
+    @functools.cached_property
+    def box_span(self) -> int:
+        """From the first byte of a box in the file to its last."""
+        return self.outer.size * self.outer.pitch - self.gap
+
+    @functools.cached_property
+    def nbytes_in_a_tensor(self) -> int:
+        """What its boxes take from one stored tensor."""
+        return len(self.boxes) * self.outer.size * self.nbytes
 
     @functools.cached_property
     def is_small_copy(self) -> bool:

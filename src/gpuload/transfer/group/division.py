@@ -1,0 +1,172 @@
+"""One rank's part in a load: the windows that it fetches for itself, and what it gives and takes in each round."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuload.lazy import Stored
+from gpuload.transfer.group.agreement import agree
+from gpuload.transfer.group.ranks import Ranks
+from gpuload.transfer.plan import schedule, sharing
+from gpuload.transfer.plan.budget import Budget
+from gpuload.transfer.plan.schedule import Phase, Plan
+from gpuload.transfer.plan.sharing import FILE_BITS, Delivery, Range, Segment, Wants
+from gpuload.transfer.plan.targets import Target
+from gpuload.transfer.plan.windows import MOST_JOBS, Read, Window
+
+SHARE_OF_RECEIVED = 8  # the windows that rounds fill may take one in so many of the host's buffers
+
+
+@dataclass
+class Round:
+    """Segments that are broadcast together, as one rank sees them."""
+
+    segments: list[Segment]
+    given: list[tuple[Segment, Window]] = field(default_factory=list)  # its own, and the windows that fetch them
+    begun: list[Window] = field(default_factory=list)  # its windows that get their first bytes
+    deliveries: list[tuple[Window, Delivery]] = field(default_factory=list)
+    finished: list[Window] = field(default_factory=list)  # and their last
+
+
+class Division(NamedTuple):
+    """For a group of one, there are only own windows."""
+
+    own: Iterator[Window]
+    rounds: list[Round]
+    # Ranks meet before each of these results, counted from 0, once they have run so many rounds. A caller may run
+    # collectives between two tensors of a stream, so no rank may be left waiting there for another's round.
+    stops: dict[int, int]
+    budget: Budget
+    io: str
+
+
+def divide(
+    plan: Plan, targets: Sequence[Target], streaming: bool, ranks: Ranks, meanwhile: Callable[[], None]
+) -> Division:
+    """Raises if the ranks disagree, or if the load does not fit."""
+    if ranks.size == 1:
+        own = (window for phase in schedule.phases(plan) for window in schedule.windows_to_fetch(plan, phase))
+        return Division(own, [], {}, schedule.fit(plan, targets, streaming), schedule.io_alone(plan))
+
+    agreement = agree(plan, streaming, ranks, meanwhile)
+    origins = {location: number << FILE_BITS for location, number in agreement.numbers.items()}
+    phases = list(schedule.phases(plan))
+    results_before = [0, *itertools.accumulate(len(batch.finished) for batch in plan.batches)]
+    everyones = ranks.gather(_wants(phases, origins, results_before), meanwhile)
+    masks = sharing.shared_boxes(everyones)
+    segments = sharing.segments(sharing.union(everyones, masks), agreement.holders, ranks.size, agreement.limits)
+    rounds = [Round(grouped) for grouped in sharing.rounds(segments)]
+    _add_given(rounds, phases, origins, ranks.rank)
+
+    round_bytes = max((segment.round_offset + segment.nbytes for segment in segments), default=0)
+    with_rounds = plan._replace(budget=plan.budget._replace(round=round_bytes, exchange_device=ranks.device))
+    budget = schedule.fit(with_rounds, targets, streaming)
+
+    private, shared = _split(phases, origins, masks[ranks.rank].tolist())
+    most_received = budget.host_buffers // SHARE_OF_RECEIVED
+    too_early = _add_taken(rounds, plan, shared, sharing.Index(segments), origins, most_received)
+    stops = _stops(rounds, results_before, ranks, meanwhile) if streaming else {0: len(rounds)}
+    io = plan.io if rounds else schedule.io_alone(plan)
+    return Division(_own_windows(plan, private, too_early), rounds, stops, budget, io)
+
+
+def _wants(phases: Sequence[Phase], origins: dict[str, int], results_before: Sequence[int]) -> Wants:
+    """The boxes in files that other ranks read too."""
+    rows = []
+    for phase in phases:
+        turn = 2 * results_before[phase.batch] + (not phase.is_side)
+        for location, offset, _, task, _, _ in phase.boxes:
+            if location in origins:
+                start = origins[location] + offset
+                rows.append((start, start + task.form.box_span, turn))
+    return Wants(*np.array(rows, np.int64).reshape(-1, len(Wants._fields)).T)
+
+
+def _split(phases: Sequence[Phase], origins: dict[str, int], mask: list[bool]) -> tuple[list[Phase], list[Phase]]:
+    """Each phase with only its private boxes, and with only its shared ones. `mask` follows `_wants`."""
+    is_shared = iter(mask)
+    private = [phase._replace(boxes=[]) for phase in phases]
+    shared = [phase._replace(boxes=[]) for phase in phases]
+    for number, phase in enumerate(phases):
+        for box in phase.boxes:
+            location, *_ = box
+            kind = shared if location in origins and next(is_shared) else private
+            kind[number].boxes.append(box)
+    return private, shared
+
+
+def _add_given(rounds: Sequence[Round], phases: Sequence[Phase], origins: dict[str, int], rank: int) -> None:
+    """Make a window with no copies for each of this rank's segments."""
+    by_origin: dict[int, Stored] = {}  # any tensor of the file, for an error to name
+    for phase in phases:
+        by_origin |= {origins[location]: stored for location, _, stored, *_ in phase.boxes if location in origins}
+    for round in rounds:
+        for segment in round.segments:
+            if segment.reader != rank:
+                continue
+            origin = segment.reads[0].start >> FILE_BITS << FILE_BITS
+            window = Window(nbytes=segment.nbytes)
+            for start, stop, buffer_offset in segment.reads:
+                window.reads.append(Read(by_origin[origin], start - origin, buffer_offset, stop - start, []))
+            round.given.append((segment, window))
+
+
+def _add_taken(
+    rounds: Sequence[Round],
+    plan: Plan,
+    shared: Sequence[Phase],
+    index: sharing.Index,
+    origins: dict[str, int],
+    most_received: int,
+) -> list[Window]:
+    """Have the rounds fill the windows of the shared boxes. Returns those that would come too early to be held."""
+    without_gaps = plan.limits._replace(gap=1, most_reads=MOST_JOBS)  # no request is made for them
+    windows = [window for phase in shared for window in schedule.windows_of(plan, phase, without_gaps)]
+    deliveries = [index.deliveries([_on_the_line(read, origins) for read in window.reads]) for window in windows]
+    spans = []
+    for own in deliveries:
+        numbers = [delivery.round for delivery in own]
+        spans.append(range(min(numbers), max(numbers) + 1))
+
+    too_early = []
+    can_wait = sharing.can_wait(spans, most_received)
+    for window, own, span, is_taken in zip(windows, deliveries, spans, can_wait, strict=True):
+        if not is_taken:
+            too_early.append(window)
+            continue
+        rounds[span[0]].begun.append(window)
+        rounds[span[-1]].finished.append(window)
+        for delivery in own:
+            rounds[delivery.round].deliveries.append((window, delivery))
+    return too_early
+
+
+def _on_the_line(read: Read, origins: dict[str, int]) -> Range:
+    start = origins[read.first.blob.location] + read.file_offset
+    return Range(start, start + read.nbytes, read.buffer_offset)
+
+
+def _own_windows(plan: Plan, private: Iterable[Phase], too_early: Sequence[Window]) -> Iterator[Window]:
+    by_phase = itertools.groupby(too_early, lambda window: (window.batch, window.is_side))
+    extra = {key: list(windows) for key, windows in by_phase}
+    for phase in private:
+        yield from schedule.windows_to_fetch(plan, phase)
+        yield from extra.get((phase.batch, phase.is_side), ())
+
+
+def _stops(
+    rounds: Sequence[Round], results_before: Sequence[int], ranks: Ranks, meanwhile: Callable[[], None]
+) -> dict[int, int]:
+    """A stop before the first result of any rank's batch, after the rounds that the batch needs."""
+    own = dict.fromkeys(results_before[:-1], 0)
+    for number, round in enumerate(rounds):
+        for window in round.finished:
+            own[results_before[window.batch]] = number + 1
+    stops: dict[int, int] = {}
+    for theirs in ranks.gather(own, meanwhile):
+        for result, needed in theirs.items():
+            stops[result] = max(stops.get(result, 0), needed)
+    return dict(sorted(stops.items()))

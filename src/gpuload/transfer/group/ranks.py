@@ -1,0 +1,172 @@
+"""Ranks that make one call together, so that when one of them fails they all raise.
+
+They meet through the group's key-value store. A collective runs only straight after a meeting that every rank has come
+to, so it can neither hang for a rank that has failed, nor pair with a collective of the user's.
+"""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from gpuload.errors import printable
+from gpuload.runtime.devices import Device, resolve_device
+
+Value = TypeVar("Value")
+
+# A meeting is one key, to which each rank appends a line: its number, or _FAILED and the cause. The order of the lines
+# settles whether it takes place. No two ranks may append the same, or a FileStore would lose one.
+_FAILED = b"!"
+_SHORTEST_PAUSE = 1e-4  # seconds between two looks at a meeting
+_LONGEST_PAUSE = 0.02
+
+_BEAT_SECONDS = 1.0
+_SILENT_SECONDS = 30.0  # a rank whose heartbeat stops for so long has died
+_NO_GPU = -1  # with this index, `torch.cuda.device` does nothing
+
+
+def _nothing() -> None:
+    pass
+
+
+class Ranks:
+    """A process group for the length of one call. No group is a group of one, whose meetings take no time."""
+
+    def __init__(self, group: Any = None, device: Device | None = None) -> None:
+        if not (group is None or isinstance(group, dist.ProcessGroup)):
+            raise TypeError(f"group must be a process group that this rank is in, such as dist.group.WORLD: {group!r}")
+        self.group: Any = group
+        self.size: int = 1 if group is None else group.size()
+        self.rank: int = 0 if group is None else group.rank()
+        self.device = torch.device("cpu")  # whose memory the collectives take
+        self.seconds = 0.0  # spent in meetings and their collectives
+        if self.size > 1:
+            self.device = _collective_device(group, device)
+            self._store: Any = dist.PrefixStore("gpuload", self.group.get_group_store())  # type: ignore[attr-defined]
+            self._call = self._store.add(f"calls/{self.rank}", 1)
+            self._meetings = 0
+            self._began = self._last_beat_at = time.monotonic()
+            self._last_beat = 0  # of the next rank, which this one watches
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Surround the call. An error in it reaches the other ranks, and this rank does not wait for that."""
+        if self.size == 1:
+            yield
+            return
+        has_ended = threading.Event()
+        heart = threading.Thread(target=self._beat, args=[has_ended], name="gpuload", daemon=True)
+        try:
+            heart.start()
+            yield
+        except BaseException as error:
+            self._tell(error)
+            raise
+        finally:
+            has_ended.set()
+            if heart.is_alive() and heart is not threading.current_thread():
+                heart.join()
+
+    def meet(self, meanwhile: Callable[[], None], collectives: Callable[[], None] = _nothing) -> None:
+        """Wait for every rank, calling `meanwhile`, and then run the collectives. Raises if a rank has failed."""
+        if self.size == 1:
+            return
+        began = time.perf_counter()
+        try:
+            self._store.append(self._key(), f"{self.rank}\n")
+            pause = _SHORTEST_PAUSE
+            while not self._have_all_come():
+                time.sleep(pause)
+                pause = min(1.5 * pause, _LONGEST_PAUSE)
+                meanwhile()
+        except BaseException as error:
+            if self._takes_place(self._tell(error)):  # too late: the others are in the collectives
+                self._go_on(collectives)
+            raise
+        self._go_on(collectives)
+        self.seconds += time.perf_counter() - began
+
+    def gather(self, mine: Value, meanwhile: Callable[[], None]) -> list[Value]:
+        """Every rank's value."""
+        values = [mine] * self.size
+        self.meet(meanwhile, lambda: dist.all_gather_object(values, mine, self.group))
+        return values
+
+    def check(self) -> None:
+        """Raise if another rank has failed or died. This waits for nobody."""
+        if self.size > 1:
+            self._have_all_come()
+            self._require_next_rank_alive()
+
+    def _key(self, meetings_ago: int = 0) -> str:
+        return f"{self._call}/{self._meetings - meetings_ago}"
+
+    def _takes_place(self, entries: bytes) -> bool:
+        arrivals, _, _ = entries.partition(_FAILED)
+        return arrivals.count(b"\n") == self.size
+
+    def _have_all_come(self) -> bool:
+        key = self._key()
+        entries: bytes = self._store.get(key) if self._store.check([key]) else b""
+        if self._takes_place(entries):
+            return True
+        _, has_failed, failures = entries.partition(_FAILED)
+        if has_failed:
+            first_failure: str = json.loads(failures.splitlines()[0])
+            raise RuntimeError("\n".join(map(printable, first_failure.split("\n"))))
+        return False
+
+    def _go_on(self, collectives: Callable[[], None]) -> None:
+        if self.rank == 0 and self._meetings:  # every rank has seen the end of the meeting before
+            self._store.delete_key(self._key(meetings_ago=1))
+        self._meetings += 1
+        gpu = self.device.index if self.device.type == "cuda" else _NO_GPU
+        # A thread of gloo's writes the results, outside the caller's inference mode.
+        with torch.cuda.device(gpu), torch.inference_mode(False):
+            collectives()
+
+    def _tell(self, error: BaseException) -> bytes:
+        """Call off the next meeting. Returns its entries."""
+        cause = "it left the stream early" if isinstance(error, GeneratorExit) else f"{type(error).__name__}: {error}"
+        line = json.dumps(f"rank {self.rank} of the group failed: {cause}") + "\n"
+        with suppress(RuntimeError):  # the store may have gone with the rank that served it
+            self._store.append(self._key(), _FAILED + line.encode())
+            return bytes(self._store.get(self._key()))
+        return b""
+
+    def _beat(self, has_ended: threading.Event) -> None:
+        with suppress(RuntimeError):
+            while not has_ended.wait(_BEAT_SECONDS):
+                self._store.add(f"beats/{self.rank}", 1)
+
+    def _require_next_rank_alive(self) -> None:
+        watched = (self.rank + 1) % self.size
+        now = time.monotonic()
+        has_begun = self._store.add(f"calls/{watched}", 0) >= self._call
+        beat = self._store.add(f"beats/{watched}", 0)
+        if beat != self._last_beat or not has_begun:
+            self._last_beat = beat
+            self._last_beat_at = now
+        if not has_begun and now - self._began > self._store.timeout.total_seconds():
+            raise TimeoutError(f"rank {watched} has not made this call within the group's timeout; every rank must")
+        if now - self._last_beat_at > _SILENT_SECONDS:
+            raise RuntimeError(f"rank {watched} has shown no sign of life for {_SILENT_SECONDS:.0f} s")
+
+
+def _collective_device(group: Any, asked: Device | None) -> torch.device:
+    """The same kind on every rank, whatever each was asked to load onto."""
+    # A group that was made with no backend has the name "undefined", but its configuration says what it uses.
+    if "nccl" not in dist.get_backend_config(group):
+        return torch.device("cpu")
+    if group.bound_device_id is not None:
+        return resolve_device(group.bound_device_id)
+    with suppress(RuntimeError, ValueError, TypeError):  # the load itself refuses a bad device, and tells the others
+        chosen = resolve_device(asked)
+        if chosen.type == "cuda":
+            return chosen
+    return resolve_device(None)

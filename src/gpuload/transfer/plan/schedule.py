@@ -1,0 +1,166 @@
+"""Size a load before it starts: its windows, its batches, its staging and the kernels that it will use."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from gpuload.quant.backends import choose_backend
+from gpuload.runtime.limits import local_ranks, round_up
+from gpuload.storage.local import Folder
+from gpuload.storage.store import Blob, Tuning
+from gpuload.transfer.plan import batches as batching
+from gpuload.transfer.plan import budget, windows
+from gpuload.transfer.plan.batches import Batch, Task
+from gpuload.transfer.plan.budget import Budget
+from gpuload.transfer.plan.forms import STACKED_COPY, Decoding, Limits
+from gpuload.transfer.plan.targets import Target
+from gpuload.transfer.plan.windows import SLACK, PlacedBox, Window
+
+READ_AHEAD = 256 << 20  # a stream's results that are allocated, but not yet the caller's
+# Above so many small copies, a kernel places them. Importing Triton just for that takes as long as many thousands.
+_FEW_COPIES = 4096
+_FEW_COPIES_BESIDE_KERNELS = 256
+
+
+class Plan(NamedTuple):
+    """All that one rank knows of its load before the first read."""
+
+    batches: list[Batch]
+    limits: Limits
+    budget: Budget  # if memory is no object
+    files: dict[str, Blob]  # by location
+    stacking_devices: frozenset[torch.device]  # where small copies are placed by the stacking kernel
+    decodings: list[tuple[Decoding, torch.device]]  # in the order of their first use
+    nbytes: int  # stored
+    first_depth: int  # how many windows are fetched at once, until the store shows what it wants
+    is_depth_fixed: bool
+    io: str  # one of budget.IO_MODES
+
+
+def plan(targets: Sequence[Target], backend: str, streaming: bool, exchanges_on_a_gpu: bool = False) -> Plan:
+    chosen = budget.settings()
+    tuning = _tuning(targets)
+    nbytes = sum([target.tensor.nbytes for target in targets])
+    lanes = chosen.threads or budget.default_lanes()
+    depth = chosen.threads or max(lanes, tuning.least_depth)
+
+    uses_cuda = any(target.device.type == "cuda" for target in targets)
+    largest = tuning.window if uses_cuda else tuning.cpu_window
+    if exchanges_on_a_gpu:  # a round takes its part of that GPU's staging
+        largest = min(largest, 8 << 20)
+    if streaming and uses_cuda:  # so that what it reads ahead keeps its lanes busy
+        largest = min(largest, READ_AHEAD // (2 * lanes))
+    wanted = min(max(nbytes // (depth * tuning.windows_for_a_thread), tuning.least_window), largest)
+    power_of_two = 1 << (wanted.bit_length() - 1)  # so that the next load can use the same pinned buffers
+    window = chosen.staging_bytes or power_of_two - SLACK
+
+    limits = Limits(window, tuning.gap, tuning.row_gap, tuning.most_reads)
+    batches = batching.batches(targets, limits, streaming)
+    tasks = [task for batch in batches for task in batch.side_tasks + batch.tasks]
+    forms = {task.form for task in tasks}
+    window = max([window] + [form.least_span for form in forms])  # it must hold each cut that cannot be made smaller
+
+    devices = frozenset(batch.device for batch in batches)
+    by_triton = frozenset(device for device in devices if choose_backend(backend, device) == "triton")
+    decodings = _decodings(batches)
+    stacking_devices = by_triton if _has_many_small_copies(tasks, decodings) else frozenset()
+    decodings = [(STACKED_COPY, device) for device in stacking_devices] + decodings
+
+    side_sizes = [batch.side_bytes for batch in batches if batch.side_bytes]
+    wanted_budget = Budget(
+        lanes=min(lanes, _about_how_many_windows(tasks, window, tuning)),
+        buffer=window + SLACK,
+        side=round_up(max(side_sizes, default=0), budget.ALIGNMENT),
+        side_slots=min(len(side_sizes), budget.SIDE_SLOTS),
+        devices=devices,
+        staged=frozenset(device for _, device in decodings),
+        by_torch=frozenset(device for decoding, device in decodings if not (decoding.kernel and device in by_triton)),
+    )
+    return Plan(
+        batches=batches,
+        limits=limits._replace(window=window),
+        budget=wanted_budget,
+        files={stored.blob.location: stored.blob for task in tasks for stored in task.stored},
+        stacking_devices=stacking_devices,
+        decodings=decodings,
+        nbytes=nbytes,
+        first_depth=depth,
+        is_depth_fixed=chosen.threads is not None,
+        io=chosen.io,
+    )
+
+
+def _tuning(targets: Sequence[Target]) -> Tuning:
+    """That of the first file's store."""
+    for target in targets:
+        for piece in target.tensor.pieces:
+            return piece.stored[0].blob.store.tuning
+    return Folder.tuning
+
+
+def _decodings(batches: Sequence[Batch]) -> list[tuple[Decoding, torch.device]]:
+    in_order: dict[tuple[Decoding, torch.device], None] = {}
+    for batch in batches:
+        for decoding in dict.fromkeys([task.form.decoding for task in batch.side_tasks + batch.tasks]):
+            if decoding:
+                in_order[decoding, batch.device] = None
+    return list(in_order)
+
+
+def _has_many_small_copies(tasks: Sequence[Task], decodings: Sequence[tuple[Decoding, torch.device]]) -> bool:
+    small_copies = sum([len(task.stored) * len(task.form.boxes) for task in tasks if task.form.is_small_copy])
+    uses_kernels = any(decoding.kernel for decoding, _ in decodings)
+    return small_copies > (_FEW_COPIES_BESIDE_KERNELS if uses_kernels else _FEW_COPIES)
+
+
+def _about_how_many_windows(tasks: Sequence[Task], window: int, tuning: Tuning) -> int:
+    boxes = 0
+    spanned_bytes = 0
+    for task in tasks:
+        count = len(task.stored) * len(task.form.boxes)
+        boxes += count
+        spanned_bytes += count * task.form.box_span
+    return max(1 + spanned_bytes // window, boxes // tuning.most_reads)
+
+
+def fit(plan: Plan, targets: Sequence[Target], streaming: bool) -> Budget:
+    """The plan's budget, within the memory that is free. Raises if the results do not fit, unless they are streamed."""
+    results = []  # in the order in which they will be allocated, which decides torch's rounding
+    if not streaming:
+        for batch in plan.batches:
+            results += [(batch.device, targets[result.target].allocations) for result in batch.begun]
+    return budget.fit(plan.budget, results)
+
+
+class Phase(NamedTuple):
+    """A batch's sides, or its other tasks. A rank's phases are fetched and placed in order."""
+
+    batch: int
+    is_side: bool
+    boxes: list[PlacedBox]
+
+
+def phases(plan: Plan) -> Iterator[Phase]:
+    for number, batch in enumerate(plan.batches):
+        if batch.side_tasks:
+            yield Phase(number, True, windows.boxes_in_file_order(batch.side_tasks))
+        yield Phase(number, False, windows.boxes_in_file_order(batch.tasks))
+
+
+def windows_of(plan: Plan, phase: Phase, limits: Limits) -> Iterator[Window]:
+    stack_copies = plan.batches[phase.batch].device in plan.stacking_devices
+    return windows.windows(phase.boxes, phase.batch, phase.is_side, limits, stack_copies)
+
+
+def windows_to_fetch(plan: Plan, phase: Phase) -> Iterator[Window]:
+    """A phase's windows, each cut only when it is asked for, so that the first is read at once."""
+    ordered = windows_of(plan, phase, plan.limits)
+    if plan.batches[phase.batch].device.type == "cpu" and phase.boxes:
+        return iter(windows.spread(list(ordered), plan.budget.lanes))
+    return ordered
+
+
+def io_alone(plan: Plan) -> str:
+    """The mode for a rank with no group. Its neighbours may read the same bytes, and the page cache spares the disk."""
+    return "buffered" if plan.io == "auto" and local_ranks() > 1 else plan.io
