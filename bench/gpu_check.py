@@ -26,6 +26,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 GRACE_SECONDS = 4  # between interrupting a step and killing it
+ENDING_SECONDS = 8  # that a step which stops by itself keeps for starting and for printing
 SAVE_SECONDS = 2  # between two savings of a running step's results
 
 PYTEST = "-m pytest -q --tb=short -p no:cacheprovider --continue-on-collection-errors -m 'cuda and not slow'"
@@ -35,11 +36,11 @@ PARALLEL = "-n {workers} --maxschedchunk 4"
 LOADS = "bench/load_peers.py --device cuda --repeats 1 --warm-calls 5 --json {json} {prefetch}"
 LARGE = "--real-shapes --gb 16 --no-cold"
 # An offline machine may be unable to resolve its own name.
-TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node={gpus}"
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node={ranks}"
 
 
 class Step(NamedTuple):
-    """One Python process. Its arguments may name the fields of `Machine`, and {json} for its file of results."""
+    """One Python process. Its arguments may name the fields of `Machine`, its {json} file and its {seconds}."""
 
     share: int  # of the time, against the shares of the steps that are still to come
     command: str
@@ -54,7 +55,7 @@ PARTS = {
     "tests": {
         "tests": Step(10, f"{PYTEST} {PARALLEL}", f"{RACES} {{other_tests}}", f"{RACES} -k 'stream and caller'", 25),
         "demo": Step(1, "-m gpuload demo --device cuda --backend triton", shown_lines=3),
-        "nccl": Step(2, TORCHRUN + " bench/replicas.py --json {json}", "--gb 2", toy=None, shown_lines=4),
+        "nccl": Step(2, TORCHRUN + " bench/replicas.py --json {json}", "--gb 0.5", toy=None, shown_lines=7),
         "sanitizer": Step(3, PYTEST, "tests/kernels/test_tables.py", toy=None, shown_lines=2, sanitized=True),
     },
     "loads": {
@@ -79,9 +80,10 @@ PARTS = {
             "--types Q4_K --sizes 64x256",
             25,
         ),
+        "products": Step(5, "bench/product_sweep.py --json {json} --seconds {seconds}", toy="--toy", shown_lines=30),
         "packed_model": Step(3, "bench/packed_model.py --json {json}", toy="--toy", shown_lines=8),
         "dequant_peers": Step(2, "bench/dequant_peers.py --json {json}", toy="--toy", shown_lines=12),
-        "dequant_sweep": Step(2, "bench/dequant_sweep.py --json {json}", toy="--toy"),
+        "dequant_sweep": Step(2, "bench/dequant_sweep.py --json {json} --seconds {seconds}", toy="--toy"),
     },
 }
 
@@ -92,6 +94,7 @@ class Machine(NamedTuple):
     environment: dict[str, str]
     gpu_name: str
     gpus: int
+    ranks: int  # for NCCL
     workers: int  # of pytest
     other_tests: str  # the paths of all but RACES
     prefetch: str  # the flag that gives load_peers.py the folder of safetensors 0.9, if there is one
@@ -124,6 +127,7 @@ def prepare(wheels, scratch):
         environment=environment,
         gpu_name=gpu_names[0] if gpu_names else "",
         gpus=len(gpu_names),
+        ranks=max(len(gpu_names), 2),
         workers=min(len(os.sched_getaffinity(0)), 16),  # each has a CUDA context
         other_tests=shlex.join(str(path) for path in test_files if not path.is_relative_to(RACES)),
         prefetch=shlex.quote(f"--prefetch={prefetch}") if prefetch.is_dir() else "",
@@ -166,10 +170,12 @@ def obstacle(step, machine, toy):
     return None
 
 
-def start(step, machine, toy, results, log):
+def start(step, machine, toy, results, log, seconds):
     """The step's process, which writes to both files."""
     template = f"{step.command} {step.toy if toy else step.full}"
-    arguments = template.format(json=shlex.quote(str(results)), **machine._asdict())
+    arguments = template.format(
+        json=shlex.quote(str(results)), seconds=round(seconds - ENDING_SECONDS), **machine._asdict()
+    )
     command = [sys.executable, *shlex.split(arguments)]
     environment = machine.environment
     if step.sanitized:
@@ -240,7 +246,7 @@ def run_step(name, step, machine, evidence, deadline):
     with evidence.log_path.open("a+", errors="replace") as log:
         print(f"\n==== {name}", file=log, flush=True)
         output_start = log.tell()
-        save(watch(start(step, machine, toy, results, log), deadline, save))
+        save(watch(start(step, machine, toy, results, log, deadline - began), deadline, save))
         log.seek(output_start)
         lines = [line.rstrip() for line in log if line.strip()]
     return lines[len(lines) - min(step.shown_lines, len(lines)) :]

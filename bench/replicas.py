@@ -1,4 +1,7 @@
-"""Replicas that share their reads, beside replicas that do not. Run it with torchrun; on GPUs it uses NCCL."""
+"""Ranks that share their reads, beside ranks that do not, as replicas and as shards. Run it with torchrun.
+
+On GPUs it uses NCCL. Ranks that outnumber the GPUs pose as several hosts, which checks the values and not the speed.
+"""
 
 import argparse
 import json
@@ -13,25 +16,44 @@ import gpuload
 from gpuload.benchmarks import trial
 from gpuload.benchmarks.load import MODELS, generate
 
+TENSOR_PARALLEL = {"*.[qkv]_proj.weight": 0, "*.up_proj.weight": -2, "*.gate_proj.weight": -2, "*.o_proj.weight": 1}
 
-def compare(path):
+
+def compare(checkpoint):
     """Both ways from a cold cache. The slowest rank's time counts."""
-    files = trial.files_of(gpuload.open(path))
-    gpuload.load(path, progress=False)  # this compiles
+    files = trial.files_of(checkpoint)
+    gpuload.load(checkpoint, progress=False, group=dist.group.WORLD)  # this compiles, and connects the ranks
+    file_bytes = sum(map(os.path.getsize, files))
     result = {}
     checksums = set()
     for way, group in ("alone", None), ("shared", dist.group.WORLD):
         dist.barrier()
         trial.set_cache(files, warm=False)
         dist.barrier()
-        weights = gpuload.load(path, progress=False, group=group)
-        everyones = [None] * dist.get_world_size()
-        dist.all_gather_object(everyones, (weights.report, trial.checksum(weights.values())))
-        checksums |= {checksum for _, checksum in everyones}
-        result[f"{way}_seconds"] = max(report.seconds for report, _ in everyones)
-        result[f"{way}_share_read"] = max(report.bytes_read / report.bytes_stored for report, _ in everyones)
+        weights = gpuload.load(checkpoint, progress=False, group=group)
+        reports = everyones(weights.report)
+        checksums.add(tuple(everyones(trial.checksum(weights.values()))))
+        result[f"{way}_seconds"] = round(max(report.seconds for report in reports), 3)
+        result[f"{way}_times_read"] = round(sum(report.bytes_read for report in reports) / file_bytes, 3)
         del weights
     return result | {"agrees": len(checksums) == 1}
+
+
+def everyones(mine):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, mine)
+    return values
+
+
+def join_group():
+    """With no backend named, as the manual does."""
+    gpus = torch.cuda.device_count()
+    local_rank = int(os.environ["LOCAL_RANK"])
+    if gpus:
+        torch.cuda.set_device(local_rank % gpus)
+    if 0 < gpus < int(os.environ["LOCAL_WORLD_SIZE"]):  # NCCL refuses two ranks of one host on one GPU
+        os.environ.update(NCCL_HOSTID=f"rank{local_rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    dist.init_process_group()
 
 
 def main():
@@ -39,21 +61,25 @@ def main():
     parser.add_argument("--gb", type=float, default=2.0, help="the size of each generated model")
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    join_group()
     is_first = dist.get_rank() == 0
 
     results = []
     with tempfile.TemporaryDirectory() as scratch:
         for model in MODELS:
-            paths = [generate(model, args.gb, Path(scratch)) if is_first else None]
-            dist.broadcast_object_list(paths)
-            results.append({"model": model, "backend": dist.get_backend()} | compare(paths[0]))
-            if is_first:
-                print(json.dumps(results[-1]), flush=True)
-    if is_first and args.json:
-        args.json.write_text(json.dumps({"results": results}, indent=1) + "\n")
+            path, *_ = everyones(generate(model, args.gb, Path(scratch)) if is_first else None)
+            whole = gpuload.open(path)
+            layouts = {"replicas": whole}
+            if model != "gguf":  # whose small sizes have too few blocks in a row
+                layouts["shards"] = whole.shard(TENSOR_PARALLEL, rank=dist.get_rank(), world_size=dist.get_world_size())
+            for layout, checkpoint in layouts.items():
+                results.append(
+                    {"model": model, "layout": layout, "by": dist.get_backend_config()} | compare(checkpoint)
+                )
+                if is_first:
+                    print(json.dumps(results[-1]), flush=True)
+                if is_first and args.json:
+                    args.json.write_text(json.dumps({"results": results}, indent=1) + "\n")
     dist.destroy_process_group()
     return int(not all(result["agrees"] for result in results))
 

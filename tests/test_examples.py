@@ -49,7 +49,7 @@ def test_replicas_from_one_url_read_it_once(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_replicas_benchmark_at_toy_size(monkeypatch):
     rows = [json.loads(line) for line in torchrun(monkeypatch, "bench/replicas.py", "--gb", 0.002)]
-    assert [(row["agrees"], round(row["shared_share_read"], 1)) for row in rows] == [(True, 0.5)] * 3
+    assert [(row["agrees"], round(row["shared_times_read"], 1)) for row in rows] == [(True, 1.0)] * 5
 
 
 @pytest.mark.slow

@@ -58,7 +58,7 @@ def with_triton(backend: str, device: torch.device, use: Callable[[], Result]) -
         has_worked = _first_use.get(device) == _WORKED
         if backend == "triton" or has_worked or isinstance(error, torch.OutOfMemoryError):
             raise
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # the capture may be the cause
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # the capture may be the cause
             raise
         cause = f"{type(error).__name__}: {error}"
         is_first_thread = _first_use.setdefault(device, cause) is cause

@@ -25,6 +25,7 @@ from gpuload.readers.source import read
 from gpuload.saving import destination, sidecars, writing
 from gpuload.saving.sidecars import as_json
 from gpuload.storage.access import Access
+from gpuload.transfer.call import Call
 from gpuload.transfer.plan.targets import configured_dtype, decoded_dtype, result_dtype, target
 from gpuload.weight_map import WeightMap
 from gpuload.weights import load_targets
@@ -75,7 +76,7 @@ def convert(
 
     def load_shard(names: list[str]) -> WeightMap:
         targets = [target(name, tensors[name], torch.device("cpu"), dtypes[name]) for name in names]
-        return load_targets(targets, "auto", progress=None)
+        return load_targets(targets, Call(progress=None))
 
     label = destination.DIFFUSION if "_class_name" in fields else destination.MODEL
     shards = writing.shards(out, label, sizes, shard_bytes)

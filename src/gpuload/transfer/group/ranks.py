@@ -38,7 +38,8 @@ class Ranks:
     """A process group for the length of one call. No group is a group of one, whose meetings take no time."""
 
     def __init__(self, group: Any = None, device: Device | None = None) -> None:
-        if not (group is None or isinstance(group, dist.ProcessGroup)):
+        is_valid = group is None or isinstance(group, dist.ProcessGroup)
+        if not is_valid:
             raise TypeError(f"group must be a process group that this rank is in, such as dist.group.WORLD: {group!r}")
         self.group: Any = group
         self.size: int = 1 if group is None else group.size()
