@@ -208,12 +208,20 @@ def test_an_embedders_gguf_keeps_its_pooling(pooling_type, mode, converted, conv
     assert [module["path"] for module in modules] == ["", "1_Pooling", "2_Normalize"]
 
 
-def test_a_tokenizer_that_transformers_would_override_is_reported(converted, convert, tmp_path):
+def test_a_tokenizer_that_transformers_would_override_is_refused(converted, tmp_path, capsys):
     model = converted("qwen2")
     file = model.write(tmp_path / "in/m.gguf", model.tensors, **vocabularies.chat_metadata())
-    assert "as a Qwen2Tokenizer, which gives other ids" in convert(file)
-    remedy = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "out")
-    assert remedy.tokenize("a b") == ["▁a", "▁", "b"]
+    assert main(["convert", str(file), str(tmp_path / "out")]) == 1
+    assert "as a Qwen2Tokenizer, which gives other ids; pass --config" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_embedder_that_would_lose_its_last_layers_is_refused(converted, tmp_path, capsys):
+    model = converted("qwen3")
+    tensors = model.tensors | {"dense_2.weight": randn(8, 64)}
+    file = model.write(tmp_path / "in/m.gguf", tensors, **{"qwen3.pooling_type": 1})
+    assert main(["convert", str(file), str(tmp_path / "out")]) == 1
+    assert "pass through dense_2.weight, which the folder would lack; pass --config" in capsys.readouterr().err
 
 
 def test_what_a_model_keeps_in_float32_is_not_rounded(convert, tmp_path):

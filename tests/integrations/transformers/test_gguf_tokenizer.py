@@ -115,6 +115,13 @@ def test_normalizers_that_the_file_declares(from_metadata):
     assert declared.encode("Cafe\u0301") == original.encode("café") != from_metadata(metadata).encode("Cafe\u0301")
 
 
+def test_qwens_tokenizers_compose_characters_unless_the_file_says_not(from_metadata):
+    _, metadata = made("byte-level")
+    for declared, composes in (None, True), (False, False):
+        tokenizer = from_metadata(metadata, "qwen3", pre="qwen2", **{"normalizer.nfc": declared})
+        assert (tokenizer.encode("Cafe\u0301") == tokenizer.encode("Café")) is composes
+
+
 def test_named_chat_templates(from_metadata, tmp_path):
     named = {"tokenizer.chat_template.tool_use": "tools", "tokenizer.chat_template.../up": "a path"}
     from_metadata(made("byte-level")[1] | named).save_pretrained(tmp_path / "saved")

@@ -66,7 +66,7 @@ def convert(
 
     config_files = _config_files(checkpoint, config, dtype)
     fields = json.loads(config_files["config.json"])
-    extras = companion_files(origin, config, fields) | config_files
+    extras = companion_files(checkpoint, config, fields) | config_files
 
     tensors = dict(with_experts(checkpoint, "separate"))  # as transformers saves them
     for name in quantized.activation_parts(tensors):

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from gpuload.errors import CheckpointError, listing, warn
+from gpuload.checkpoint import Checkpoint, gguf_tensors, origin_of
+from gpuload.errors import CheckpointError, fault, listing, warn
 from gpuload.integrations.transformers import companions, tokenizer
 from gpuload.integrations.transformers.companions import Files, read_files
 from gpuload.readers import locate
@@ -18,16 +19,18 @@ from gpuload.storage.store import Store
 _SAMPLE = "It's a camelCase  test,\n\n  of 12345.67 (naïve) 中文 and नमस्ते!"
 # WordPiece marks a token that continues a word with "##". In a GGUF, the others have SentencePiece's mark.
 _WORD_MARKS = "#\u2581"
+_FROM_THE_ORIGINAL = "pass --config with the original model's folder or Hub id"
 
 
-def companion_files(origin: Origin, config: str | None, fields: Mapping[str, Any]) -> Files:
+def companion_files(checkpoint: Checkpoint, config: str | None, fields: Mapping[str, Any]) -> Files:
     """Each group of files comes whole from one place: the original model, or beside the source, or the GGUF.
 
     Args:
-        origin: The source's files.
+        checkpoint: The source.
         config: The original model's folder or Hub id, if the user gave it.
         fields: The content of the new config.json.
     """
+    origin = origin_of(checkpoint)
     beside = origin.sidecars.store
     original = _original_folder(config)
 
@@ -39,10 +42,20 @@ def companion_files(origin: Origin, config: str | None, fields: Mapping[str, Any
     files |= group(companions.PROCESSORS)
     files |= group(companions.SENTENCE_TRANSFORMERS)
     if "modules.json" not in files and origin.kind == "gguf":
-        files |= companions.pooling_files(origin.metadata)
+        files |= _pooling_files(checkpoint)
     if _needs_code(fields, files):
         files |= group(companions.CODE)
     _warn_of_folders_left_out(origin, files)
+    return files
+
+
+def _pooling_files(checkpoint: Checkpoint) -> Files:
+    """A GGUF's files for sentence-transformers, which embed otherwise if layers after the pooling are lost."""
+    files = companions.pooling_files(checkpoint.metadata)
+    after_pooling = [name for name in gguf_tensors(checkpoint) if name.startswith("dense_")]
+    if files and after_pooling:
+        cause = f"its embeddings pass through {listing(after_pooling)}, which the folder would lack"
+        raise fault(origin_of(checkpoint).blob, f"{cause}; {_FROM_THE_ORIGINAL}")
     return files
 
 
@@ -71,8 +84,7 @@ def _tokenizer_files(origin: Origin, original: Store | None, fields: Mapping[str
     beside = origin.sidecars.store
     files = read_files(beside, companions.TOKENIZER)
     if not files and "vocab_size" in fields:
-        remedy = "pass --config with the original model's folder or Hub id"
-        warn(f"{beside} holds no tokenizer, so the converted folder has none; {remedy}")
+        warn(f"{beside} holds no tokenizer, so the converted folder has none; {_FROM_THE_ORIGINAL}")
     return files
 
 
@@ -99,7 +111,7 @@ def _from_metadata(origin: Origin, fields: Mapping[str, Any]) -> Files:
     automatic = tokenizer.from_files(files | {"config.json": as_json(fields)}, origin.blob)
     if automatic.encode(_SAMPLE, verbose=False) != own.encode(_SAMPLE, verbose=False):
         cause = f"AutoTokenizer would load its tokenizer as a {type(automatic).__name__}, which gives other ids"
-        warn(f"{origin.blob}: {cause}; load the folder's with PreTrainedTokenizerFast.from_pretrained")
+        raise fault(origin.blob, f"{cause}; {_FROM_THE_ORIGINAL}, or put its tokenizer files beside the GGUF")
     return files
 
 

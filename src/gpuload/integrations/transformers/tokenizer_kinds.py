@@ -182,7 +182,9 @@ def _merges_from_scores(vocabulary: Vocabulary, ids: Mapping[str, int]) -> Merge
 def _declared_normalizers(vocabulary: Vocabulary) -> list[Any]:
     """Those that the file's `tokenizer.ggml.normalizer.*` keys turn on."""
     steps = {"nfc": normalizers.NFC, "strip_accents": normalizers.StripAccents, "lowercase": normalizers.Lowercase}
-    return [step() for key, step in steps.items() if vocabulary.setting(f"normalizer.{key}", False)]
+    is_qwens = vocabulary.architecture.startswith("qwen") and vocabulary.rule in ("qwen2", "deepseek-r1-qwen")
+    defaults = {"nfc": is_qwens}  # that tokenizer composes characters, and older files do not say so
+    return [step() for key, step in steps.items() if vocabulary.setting(f"normalizer.{key}", defaults.get(key, False))]
 
 
 def _character_map(vocabulary: Vocabulary) -> list[Any]:
