@@ -7,6 +7,8 @@ obstore asks a loop only for a future, and to run the callback that completes it
 import asyncio
 import atexit
 import functools
+import os
+import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -16,16 +18,16 @@ from gpuload.storage import failures
 from gpuload.storage.messages import Chunks, Listing, Request, Response, Span, Version
 from gpuload.storage.waiting import Waiter
 
-_CHUNK_BYTES = 1 << 20  # each costs some Python, and larger ones leave the CPU's cache before they are copied out
-_EXIT_GRACE_SECONDS = 0.05
+_MOST_EXIT_SECONDS = 1.0
+_EXIT_GRACE_SECONDS = 0.02
 
 _waiters: set[Waiter] = set()  # those with a call in progress
+_unsettled: set[object] = set()  # the loops that obstore's threads have yet to call back, even after a cancel
 _is_exiting = False
-_last_cancel = -float("inf")
 
 
 def get(client: Any, path: str, request: Request, waiter: Waiter) -> Response:
-    """The body is read as its chunks are asked for."""
+    """The body is read only once it is asked for."""
     import obstore
 
     options: Any = {}
@@ -37,15 +39,13 @@ def get(client: Any, path: str, request: Request, waiter: Waiter) -> Response:
 
     meta = result.meta
     modified = 0 if meta["e_tag"] else meta["last_modified"].timestamp()
-    span = Span(*result.range)
-    chunks = _chunks(result.stream(_CHUNK_BYTES), span.stop - span.start, request.location, waiter)
-    return Response(Version(meta["size"], meta["e_tag"], modified), span, chunks)
+    version = Version(meta["size"], meta["e_tag"], modified)
+    return Response(version, Span(*result.range), _body(result, request.location, waiter))
 
 
-def _chunks(stream: Any, nbytes: int, location: str, waiter: Waiter) -> Chunks:
-    while nbytes > 0 and (chunk := _call(stream.__anext__, location, waiter)) is not None:
-        nbytes -= len(chunk)
-        yield chunk
+def _body(result: Any, location: str, waiter: Waiter) -> Chunks:
+    """In one piece, which obstore gathers without the GIL. It would copy each chunk of a stream while holding it."""
+    yield _call(result.bytes_async, location, waiter)
 
 
 def list_folder(client: Any, folder: str, location: str, waiter: Waiter) -> Listing:
@@ -64,14 +64,21 @@ def presign(client: Any, request: Request, lifetime: timedelta, waiter: Waiter) 
 
 
 def _call(start: Callable[[], Any], location: str, waiter: Waiter) -> Any:
-    """The result, or None at a stream's end. Our own errors stand in for obstore's, which quote signed URLs."""
+    """Our own errors stand in for obstore's, which quote signed URLs."""
     future = _finish(start, waiter)
-    error = future.exception()
-    if isinstance(error, StopAsyncIteration):
-        return None
-    if error:
+    if error := future.exception():
         raise failures.from_obstore(location, error)
     return future.result()
+
+
+class _Future(asyncio.Future[Any]):
+    def cancelled(self) -> bool:
+        """obstore's thread asks this at the end of a call. Of one that was cancelled, it asks nothing more."""
+        is_cancelled = super().cancelled()
+        loop: Any = self.get_loop()
+        if is_cancelled and threading.get_native_id() != loop.thread:
+            _unsettled.discard(loop)
+        return is_cancelled
 
 
 class _Loop:
@@ -79,12 +86,15 @@ class _Loop:
 
     def __init__(self, waiter: Waiter) -> None:
         self.waiter = waiter
+        self.thread = threading.get_native_id()
 
     def create_future(self) -> asyncio.Future[Any]:
-        return asyncio.Future(loop=self)  # type: ignore[arg-type]
+        _unsettled.add(self)
+        return _Future(loop=self)  # type: ignore[arg-type]
 
     def call_soon_threadsafe(self, callback: Callable[..., object], *arguments: object, context: object = None) -> None:
         self.waiter.post(functools.partial(callback, *arguments))
+        _unsettled.discard(self)
 
     def call_soon(self, callback: Callable[..., object], *arguments: object, context: object = None) -> None:
         callback(*arguments)  # a future's own callback, by which obstore learns that it was cancelled
@@ -101,7 +111,6 @@ class _Loop:
 
 def _finish(start: Callable[[], Any], waiter: Waiter) -> asyncio.Future[Any]:
     """Start a call, and return its future once that is done. A wait that ends early drops the call's connection."""
-    global _last_cancel
     _waiters.add(waiter)
     future = None
     try:
@@ -112,8 +121,8 @@ def _finish(start: Callable[[], Any], waiter: Waiter) -> asyncio.Future[Any]:
         waiter.wait(future.done)
         return future
     finally:
-        if future is not None and future.cancel():
-            _last_cancel = time.monotonic()
+        if future is not None:
+            future.cancel()
         _waiters.discard(waiter)
 
 
@@ -124,7 +133,7 @@ def _start(start: Callable[[], Any], waiter: Waiter) -> asyncio.Future[Any]:
         future: asyncio.Future[Any] = start()
         return future
     except ValueError as error:  # a key that obstore cannot spell
-        future = _Loop(waiter).create_future()
+        future = asyncio.Future(loop=asyncio.get_running_loop())
         future.set_exception(error)
         return future
     finally:
@@ -133,11 +142,18 @@ def _start(start: Callable[[], Any], waiter: Waiter) -> asyncio.Future[Any]:
 
 @atexit.register
 def _cancel_all() -> None:
-    """obstore's threads enter the interpreter at the end of each call, and must be through before it is torn down."""
+    """The interpreter's end kills a thread that is in Python code. If obstore called that code, the process aborts."""
     global _is_exiting
     _is_exiting = True
-    in_progress = list(_waiters)
-    for waiter in in_progress:
+    if not _waiters and not _unsettled:
+        return
+    for waiter in list(_waiters):
         waiter.cancel()
-    if in_progress or time.monotonic() - _last_cancel < _EXIT_GRACE_SECONDS:
-        time.sleep(_EXIT_GRACE_SECONDS)
+    deadline = time.monotonic() + _MOST_EXIT_SECONDS
+    while (_waiters or _unsettled) and time.monotonic() < deadline:
+        time.sleep(0.001)
+    time.sleep(_EXIT_GRACE_SECONDS)  # for the last callback to return
+
+
+os.register_at_fork(after_in_child=_waiters.clear)
+os.register_at_fork(after_in_child=_unsettled.clear)
