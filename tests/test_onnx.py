@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -236,6 +237,7 @@ def test_cuda_without_a_device_raises(save, monkeypatch):
 def pretend(monkeypatch):
     """torch sees cuda:1, and onnxruntime's CUDA provider is "absent", "silent", "failing" or "working"."""
     monkeypatch.setattr(gpuload.onnx, "resolve_device", lambda asked: torch.device("cuda", 1))
+    monkeypatch.setattr(torch.cuda, "device", lambda _: nullcontext())
 
     def arrange(state):
         class Fake(onnxruntime.InferenceSession):
@@ -304,10 +306,36 @@ def test_torchs_stream_is_waited_for_before_an_input_is_bound(save, monkeypatch)
     monkeypatch.setattr(session, "_checked", lambda name, value: value)
     monkeypatch.setattr(session, "device", torch.device("cuda", 0))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: calls)
+    monkeypatch.setattr(torch.cuda, "device", lambda _: nullcontext())
     monkeypatch.setattr(onnxruntime.IOBinding, "bind_input", calls.bind_input)
     with pytest.raises(RuntimeError, match="far enough"):
         session.run(x, shift)
     assert [call[0] for call in calls.mock_calls] == ["synchronize", "bind_input"]
+
+
+@pytest.mark.cuda
+def test_a_session_leaves_the_current_gpu_alone(save, second_gpu, monkeypatch):
+    """As the CUDA provider does, the stand-in selects its GPU when it is made and when it runs."""
+
+    class Selecting(onnxruntime.InferenceSession):
+        def __init__(self, path, options, providers, **more):
+            super().__init__(path, options, ["CPUExecutionProvider"], **more)
+            torch.cuda.set_device(second_gpu)
+
+        def get_providers(self):
+            return [CUDA]
+
+        def io_binding(self):
+            torch.cuda.set_device(second_gpu)
+            raise RuntimeError("bound")
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Selecting)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA])
+    session = Session(save(AFFINE), second_gpu)
+    assert torch.cuda.current_device() == 0
+    with pytest.raises(RuntimeError, match="bound"):
+        session(torch.zeros(2, 4, device=second_gpu), torch.zeros(4, device=second_gpu))
+    assert torch.cuda.current_device() == 0
 
 
 @pytest.mark.cuda

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from accelerate import cpu_offload
@@ -124,3 +126,14 @@ def test_packed_weights_of_the_same_format_keep_their_addresses(in_memory, tmp_p
         seen.append((module.weight, module.weight.parts["blocks"].data_ptr()))
     assert seen[0][0] is seen[1][0] and seen[0][1] == seen[1][1]
     assert module.weight.format == "Q4_0"
+
+
+def test_views_that_interleave_but_share_no_byte_are_read_once(tmp_path, device, monkeypatch):
+    stored = {"gate": randn(4, 8, 16), "up": randn(4, 8, 16, seed=1)}
+    path = write_safetensors(tmp_path / "m.safetensors", stored)
+    fused = torch.zeros(4, 16, 16, device=device)
+    counts, preadv = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *args: counts.append(got := preadv(*args)) or got)
+    gpuload.load_into(torch.nn.ParameterDict({"gate": fused[:, :8], "up": fused[:, 8:]}), path)
+    assert_same(fused, torch.cat([stored["gate"], stored["up"]], 1))
+    assert sum(counts) == fused.nbytes

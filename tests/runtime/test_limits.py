@@ -1,6 +1,8 @@
 """Limits, read from made-up /proc and /sys trees, and the model of torch's allocator against the real one."""
 
+import os
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -66,6 +68,29 @@ def test_unified_memory_counts_the_page_cache_as_free(unified, expected, system,
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (GIB, 128 * GIB))
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)
     assert limits.free_bytes(torch.device("cuda", 0)) == expected
+
+
+@pytest.mark.parametrize(
+    ("hip", "release", "unified"), [(None, "6.8-tegra", True), ("7", "6.8", False), (None, "6.6-microsoft-WSL2", False)]
+)
+def test_only_some_integrated_gpus_have_the_hosts_memory(hip, release, unified, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(is_integrated=1))
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(limits.platform, "release", lambda: release)
+    assert limits.is_unified(torch.device("cuda", 0)) is unified
+
+
+@pytest.mark.parametrize("node_has_ours", [True, False])
+def test_a_thread_stays_near_its_gpu_within_its_own_affinity(node_has_ours, system, monkeypatch):
+    allowed = os.sched_getaffinity(0)
+    listed = f"{min(allowed)},5000-5003\n" if node_has_ours else "5000-5003\n"
+    system({"sys/bus/pci/devices/0001:c1:00.0/local_cpulist": listed})
+    card = SimpleNamespace(pci_domain_id=1, pci_bus_id=0xC1, pci_device_id=0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(limits, "cpus_near", limits.cpus_near.__wrapped__)
+    with limits.staying_near(torch.device("cuda", 0)):
+        assert os.sched_getaffinity(0) == ({min(allowed)} if node_has_ours else allowed)
+    assert os.sched_getaffinity(0) == allowed
 
 
 @pytest.mark.cuda

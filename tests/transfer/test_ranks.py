@@ -152,3 +152,19 @@ def test_local_ranks_with_no_group_share_the_page_cache(local_ranks, direct, tmp
 def test_a_group_must_be_a_process_group(tmp_path):
     with pytest.raises(TypeError, match="process group"):
         gpuload.load(tmp_path, group="world")
+
+
+DEFAULT_GROUP = """
+import torch, torch.distributed as dist
+from gpuload.transfer.group.ranks import Ranks
+dist.init_process_group(store=dist.HashStore(), rank=0, world_size=2)
+print(Ranks(dist.group.WORLD, "cuda:1").device)
+dist.group.WORLD.bound_device_id = torch.device("cuda", 1)
+print(Ranks(dist.group.WORLD, "cuda").device)
+"""
+
+
+@pytest.mark.cuda
+def test_a_group_with_no_named_backend_exchanges_on_its_gpu(second_gpu):
+    done = subprocess.run([sys.executable, "-c", DEFAULT_GROUP], capture_output=True, text=True)
+    assert done.stdout.split() == ["cuda:1", "cuda:1"], done.stderr

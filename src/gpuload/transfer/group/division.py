@@ -10,14 +10,12 @@ import numpy as np
 from gpuload.lazy import Stored
 from gpuload.transfer.group.agreement import agree
 from gpuload.transfer.group.ranks import Ranks
-from gpuload.transfer.plan import schedule, sharing
+from gpuload.transfer.plan import pacing, schedule, sharing
 from gpuload.transfer.plan.budget import Budget
 from gpuload.transfer.plan.schedule import Phase, Plan
 from gpuload.transfer.plan.sharing import FILE_BITS, Delivery, Range, Segment, Wants
 from gpuload.transfer.plan.targets import Target
 from gpuload.transfer.plan.windows import MOST_JOBS, Read, Window
-
-SHARE_OF_RECEIVED = 8  # the windows that rounds fill may take one in so many of the host's buffers
 
 
 @dataclass
@@ -56,7 +54,7 @@ def divide(
     phases = list(schedule.phases(plan))
     results_before = [0, *itertools.accumulate(len(batch.finished) for batch in plan.batches)]
     everyones = ranks.gather(_wants(phases, origins, results_before), meanwhile)
-    masks = sharing.shared_boxes(everyones)
+    masks = sharing.shared_boxes(everyones, agreement.limits.row_gap)
     segments = sharing.segments(sharing.union(everyones, masks), agreement.holders, ranks.size, agreement.limits)
     rounds = [Round(grouped) for grouped in sharing.rounds(segments)]
     _add_given(rounds, phases, origins, ranks.rank)
@@ -66,7 +64,7 @@ def divide(
     budget = schedule.fit(with_rounds, targets, streaming)
 
     private, shared = _split(phases, origins, masks[ranks.rank].tolist())
-    most_received = budget.host_buffers // SHARE_OF_RECEIVED
+    most_received = pacing.divide_buffers(budget.host_buffers, has_rounds=True).received
     too_early = _add_taken(rounds, plan, shared, sharing.Index(segments), origins, most_received)
     stops = _stops(rounds, results_before, ranks, meanwhile) if streaming else {0: len(rounds)}
     io = plan.io if rounds else schedule.io_alone(plan)

@@ -3,9 +3,13 @@
 from collections import defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
+
+from gpuload.transfer.plan.sharing import SEGMENTS_OF_A_READER
 
 Key = TypeVar("Key", bound=Hashable)
+
+MOST_DEPTH = 512  # each request has a thread
 
 _SAMPLES = 16  # the usual time of a request is the median of the last so many
 _FEWEST_SAMPLES = 3
@@ -17,12 +21,32 @@ _CROWDED = 2.2
 _LATE = 2.5  # times the usual time
 _LEAST_LATE_SECONDS = 0.5  # a busy host delays any request by less
 _MOST_ATTEMPTS = 3
-_AHEAD = 4  # times the depth: windows that may be fetched or wait, while an earlier one straggles
+_AHEAD = 8  # times the depth: windows that may be fetched or wait, while an earlier one straggles
+
+
+class Buffers(NamedTuple):
+    """The host buffers of a rank's own windows, of the segments that it gives, and of the windows that rounds fill."""
+
+    assured: int  # to each of the first two, so that neither can starve the other
+    together: int  # beyond that, they may take so many between them
+    received: int
+
+    def allow(self, held: int, held_by_the_other: int) -> bool:
+        """Whether own windows, or segments, may take one more."""
+        return held < self.assured or held + held_by_the_other < self.together
+
+
+def divide_buffers(count: int, has_rounds: bool) -> Buffers:
+    if not has_rounds:
+        return Buffers(assured=count, together=count, received=0)
+    eighth = count // 8
+    return Buffers(assured=max(eighth, SEGMENTS_OF_A_READER), together=6 * eighth, received=eighth)
 
 
 @dataclass(slots=True)
 class _Request:
     size_class: int
+    depth: int  # when it began
     began: float
     last_asked: float
     attempts: int = 1
@@ -66,7 +90,7 @@ class Pacer(Generic[Key]):
         return _AHEAD * self.depth
 
     def begin(self, key: Key, nbytes: int, now: float) -> None:
-        self._in_flight[key] = _Request(nbytes.bit_length(), now, now)
+        self._in_flight[key] = _Request(nbytes.bit_length(), self.depth, now, now)
 
     def finish(self, key: Key, now: float) -> None:
         """The first answer to a request has come."""
@@ -75,7 +99,9 @@ class Pacer(Generic[Key]):
         times = self._times[request.size_class]
         times.add(now - request.began, settled_at=min(self._least_depth, _SAMPLES))
         if times.usual > _CROWDED * times.best:
-            self.depth = max(self.depth - 1, self._least_depth)
+            fills_the_link = request.depth * times.best / times.usual
+            if self.depth > max(_ROOM_TO_GROW * fills_the_link, self._least_depth):
+                self.depth -= 1
         elif times.usual < _ROOM_TO_GROW * times.best and is_deep_enough:
             self.depth = min(self.depth + 1, self._most_depth)
 

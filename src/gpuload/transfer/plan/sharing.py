@@ -76,7 +76,22 @@ def _clusters(starts: Integers, stops: Integers) -> tuple[Integers, Integers, In
     return starts[firsts], np.maximum.reduceat(stops, firsts), firsts
 
 
-def shared_boxes(everyones: Sequence[Wants]) -> list[NDArray[np.bool_]]:
+def shared_boxes(everyones: Sequence[Wants], small_bytes: int) -> list[NDArray[np.bool_]]:
+    """For each rank, which of its boxes are shared.
+
+    So are small boxes that only touch, such as the row shards of a small tensor. Each is not worth a request.
+    """
+    masks = _overlapping(everyones)
+    are_small = [wants.stops - wants.starts < small_bytes for wants in everyones]
+    widened = []
+    for wants, is_small in zip(everyones, are_small, strict=True):
+        widened.append(Wants(wants.starts[is_small], wants.stops[is_small] + 1, wants.turns[is_small]))
+    for mask, is_small, is_touching in zip(masks, are_small, _overlapping(widened), strict=True):
+        mask[is_small] |= is_touching
+    return masks
+
+
+def _overlapping(everyones: Sequence[Wants]) -> list[NDArray[np.bool_]]:
     """For each rank, which of its boxes overlap another rank's."""
     own_unions = []  # so that a rank which wants a byte twice does not count as two
     for wants in everyones:

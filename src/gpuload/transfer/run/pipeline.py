@@ -20,8 +20,8 @@ import torch
 from gpuload.errors import clear_frames
 from gpuload.runtime import host_buffers, limits, native
 from gpuload.runtime.host_buffers import HostBuffer
-from gpuload.transfer.group.division import SHARE_OF_RECEIVED, Division
-from gpuload.transfer.plan.pacing import Pacer
+from gpuload.transfer.group.division import Division
+from gpuload.transfer.plan.pacing import MOST_DEPTH, Pacer, divide_buffers
 from gpuload.transfer.plan.schedule import Plan
 from gpuload.transfer.plan.sharing import SEGMENTS_OF_A_READER
 from gpuload.transfer.plan.windows import Window
@@ -30,16 +30,14 @@ from gpuload.transfer.run.flight import Flight
 from gpuload.transfer.run.lane import Lane
 
 _CUT_AT_ONCE = 16  # windows. After a large read every cache is cold, so cutting one at a time costs more.
-_MOST_THREADS = 512
 _CANCEL_SECONDS = 0.5  # a read that has not ended so long after the load is left behind, with its buffer
 
 
 @dataclass(eq=False)
 class _Backlog:
-    """Windows of one kind, in order. Each kind has buffers of its own, so that none can starve another."""
+    """Windows of one kind, in order, and the buffers that they hold."""
 
     windows: Iterator[Window]
-    most_held: int
     held: int = 0  # buffers
     cut: deque[Window] = field(default_factory=deque)
 
@@ -81,12 +79,11 @@ class Pipeline:
         self._routes: dict[str, Route] = {}
 
         most = division.budget.host_buffers
-        self._received = _Backlog(iter(()), most // SHARE_OF_RECEIVED if division.rounds else 0)
-        segments = [window for round in division.rounds for _, window in round.given]
-        for_segments = (most - self._received.most_held) * 2 // 3 if segments else 0
-        self._segments = _Backlog(iter(segments), max(for_segments, SEGMENTS_OF_A_READER))
-        self._own = _Backlog(division.own, max(most - self._received.most_held - for_segments, 1))
-        most_depth = plan.first_depth if plan.is_depth_fixed else _MOST_THREADS
+        self._shares = divide_buffers(most, has_rounds=bool(division.rounds))
+        self._own = _Backlog(division.own)
+        self._segments = _Backlog((window for round in division.rounds for _, window in round.given))
+        self._received = _Backlog(iter(()))
+        most_depth = plan.first_depth if plan.is_depth_fixed else MOST_DEPTH
         self._pacer: Pacer[_Transit] = Pacer(plan.first_depth, min(most_depth, most))
         self._has_waited = False  # for a store
 
@@ -151,7 +148,7 @@ class Pipeline:
 
     def can_exchange(self, given: Sequence[Window], begun: Sequence[Window]) -> bool:
         """Whether a round's own segments are fetched, and there are buffers for the windows that it begins."""
-        has_room = self._received.held + len(begun) <= self._received.most_held
+        has_room = self._received.held + len(begun) <= self._shares.received
         return has_room and all(window in self._in_rounds for window in given)
 
     def begin_round(self, begun: Sequence[Window]) -> dict[Window, int]:
@@ -236,8 +233,9 @@ class Pipeline:
         ahead = self._pacer.ahead if self._has_waited else self._pacer.depth
         own = self._own
         segments = self._segments
-        has_own = own.held < ahead and own.held < own.most_held and own.has_next()
-        has_segment = segments.held < min(ahead + SEGMENTS_OF_A_READER, segments.most_held) and segments.has_next()
+        has_own = own.held < ahead and self._shares.allow(own.held, segments.held) and own.has_next()
+        is_not_too_far = segments.held < ahead + SEGMENTS_OF_A_READER
+        has_segment = is_not_too_far and self._shares.allow(segments.held, own.held) and segments.has_next()
         if has_segment and not (has_own and own.held < segments.held):
             return segments
         return own if has_own else None
