@@ -99,8 +99,12 @@ def _half(blocks: Tensor, offset: int) -> Tensor:
 
 
 def _gathered(field: Tensor) -> Tensor:
-    """A copy of a field of every block, contiguous and aligned for any view. Pairs of bytes copy faster than bytes."""
-    return field.view(torch.int16).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    """A copy of a field of every block, contiguous and aligned for any view."""
+    if not field.is_cpu:
+        return field.clone(memory_format=torch.contiguous_format)
+    # Torch copies short rows slowly. To NumPy each can be a single element, which is several times faster.
+    rows = field.numpy().view(f"V{field.shape[1]}")
+    return torch.from_numpy(rows.copy().view(np.uint8))
 
 
 def _planar(field: Tensor, bits: int, plane: int) -> Tensor:
@@ -112,7 +116,7 @@ def _planar(field: Tensor, bits: int, plane: int) -> Tensor:
     planes = [words]
     for shift in range(bits, 8, bits):
         planes.append(words >> shift)
-    if plane == 16:  # as a single element of 16 bytes, a row stacks three times faster
+    if plane % 16 == 0:  # short rows stack faster as elements of 16 bytes
         planes = [rows.view(torch.complex128) for rows in planes]
     codes = torch.stack(planes, dim=1).view(len(field), -1).view(torch.int64)
     codes &= _EACH_BYTE * ((1 << bits) - 1)
@@ -278,8 +282,8 @@ def _iq4_xs(blocks: Tensor) -> Fields:
 def _mxfp4(blocks: Tensor) -> Fields:
     """The codebook is E2M1 doubled, so the scale is halved."""
     scales = _look_up(gguf.quants.MXFP4.e8m0_to_fp32_half(_EVERY_BYTE), blocks[:, :1])
-    aligned = blocks[:, 1:].clone(memory_format=torch.contiguous_format)
-    return Fields(_levels(_planar(aligned, bits=4, plane=16), gguf.quants.MXFP4.kvalues), scales)
+    qs = _planar(blocks[:, 1:], bits=4, plane=16)
+    return Fields(_levels(qs, gguf.quants.MXFP4.kvalues), scales)
 
 
 def _nvfp4(blocks: Tensor) -> Fields:
