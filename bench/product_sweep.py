@@ -11,19 +11,19 @@ import math
 import time
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
-STARTED = time.monotonic()
+import torch
+import torch.nn.functional as F
 
-import torch  # noqa: E402
-import torch.nn.functional as F  # noqa: E402
-
-from gpuload.benchmarks import report as reports  # noqa: E402
-from gpuload.benchmarks import timing  # noqa: E402
-from gpuload.benchmarks.cases import DTYPES, TYPES, make_case  # noqa: E402
-from gpuload.benchmarks.compiling import compile_variants, describe  # noqa: E402
-from gpuload.quant.decode import decode  # noqa: E402
-from gpuload_kernels.matmul.plans import multiply  # noqa: E402
-from gpuload_kernels.matmul.tensor_cores import Tile  # noqa: E402
+from gpuload.benchmarks import report as reports
+from gpuload.benchmarks import timing
+from gpuload.benchmarks.cases import DTYPES, TYPES, make_case
+from gpuload.benchmarks.compiling import compile_variants, describe
+from gpuload.quant.decode import decode
+from gpuload_kernels.matmul import plans
+from gpuload_kernels.matmul.choice import choose
+from gpuload_kernels.matmul.tensor_cores import Tile
 
 DEVICE = torch.device("cuda", 0)
 SQUARE = (4096, 4096)
@@ -52,34 +52,34 @@ def tiles(name, tokens, settings, shapes=(SQUARE, TALL)):
 
 def variants():
     """The most wanted come first."""
-    # Each way to feed a tile: whether x is direct, the prefetch, and the stages.
-    feeds = [(False, 0, 1), (True, 0, 1), (False, 0, 2), (False, 0, 3), (True, 128, 1), (False, 128, 1), (True, 1, 1)]
-    more_feeds = [(True, 32, 1), (True, 0, 2), (False, 128, 2)]
+    feeds = [(False, 1), (True, 1), (False, 2), (False, 3), (True, 2)]  # whether x is direct, and the stages
 
     def settings(sizes, some_feeds=feeds):
         return [(*size, *feed) for size in sizes for feed in some_feeds]
 
-    found = [Variant("Q4_K", "dense", (1, 8, 16, 32, 64), (SQUARE, TALL, WIDE))]
-    found += [Variant(name, "auto", TOKENS) for name in ("Q4_K", "Q4_0", "Q6_K", "Q8_0", "AWQ4", "GPTQ4", "FP8")]
+    found = [Variant("Q4_K", "dense", (1, 2, 8, 16, 32, 64), (SQUARE, TALL, WIDE))]
+    found += [Variant("Q4_K", "auto", (1, 2, 8, 16, 32, 64), (SQUARE, TALL, WIDE))]
+    found += [Variant(name, "auto", TOKENS) for name in ("Q4_0", "Q6_K", "Q8_0", "AWQ4", "GPTQ4", "FP8")]
     found += [Variant("Q4_K", "decode first", (1, 64)), Variant("Q4_K", "cuda cores", (1, 2))]
-    found += tiles("Q4_K", 8, settings([(16, 4), (16, 8), (32, 4), (32, 8), (16, 2)], feeds + more_feeds))
-    found += tiles("Q4_K", 32, settings([(32, 4), (32, 2), (64, 2), (64, 4), (32, 8), (16, 4)], feeds[:5]))
+    found += tiles("Q4_K", 8, settings([(16, 4), (16, 8), (32, 4), (32, 8), (16, 2)]))
+    found += tiles("Q4_K", 32, settings([(32, 4), (32, 2), (64, 2), (64, 4), (32, 8), (16, 4)], feeds[:3]))
     found += [Variant("Q4_K", way, (8, 64, 1024), (EXPERTS,)) for way in ("dense", "auto")]
+    found += [Variant(name, "auto", (1, 8), (SQUARE,)) for name in TYPES]
+    found += [Variant("Q4_K", way, (1, 32), (SQUARE,), "float16") for way in ("dense", "auto")]
     for name in "Q6_K", "Q8_0", "Q4_0", "FP8":
-        found += tiles(name, 8, settings([(16, 4), (16, 8)], feeds[:5]))
+        found += tiles(name, 8, settings([(16, 4), (16, 8)], feeds[:4]))
     found += tiles("AWQ4", 8, settings([(32, 4), (32, 8), (64, 4), (64, 8)], feeds[:2]))
     found += tiles("GPTQ4", 8, settings([(16, 4), (16, 8), (32, 4), (32, 8)], feeds[:2]))
-    found += tiles("Q4_K", 16, settings([(16, 4), (32, 4), (32, 8)], feeds[:5]))
+    found += tiles("Q4_K", 16, settings([(16, 4), (32, 4), (32, 8)], feeds[:3]))
     found += tiles("Q4_K", 64, settings([(32, 2), (32, 4)], feeds[:3]))
-    found += tiles("Q4_K", 8, settings([(16, 4), (16, 8), (32, 8)], feeds[:5]), (WIDE,))
+    found += tiles("Q4_K", 8, settings([(16, 4), (16, 8), (32, 8)], feeds[:4]), (WIDE,))
     for name in "Q3_K", "IQ4_XS", "IQ2_XS", "MXFP4", "Q5_0":
         found += [Variant(name, "cuda cores", (1, 2)), Variant(name, "decode first", (1, 64))]
-        found += tiles(name, 8, settings([(16, 4), (16, 8)], [feeds[0], feeds[4]]))
+        found += tiles(name, 8, [(16, 4), (16, 8), (16, 4, True)])
         found += tiles(name, 32, [(16, 4), (32, 4)])
-    for name in "Q6_K", "Q8_0", "FP8", "AWQ4":
+    for name in "Q6_K", "Q8_0", "FP8":
         found += tiles(name, 32, settings([(32, 4), (32, 2)], feeds[:3]))
-    found += [Variant("Q4_K", way, (1, 32), (SQUARE,), "float16") for way in ("dense", "auto")]
-    found += [Variant(name, "auto", (1, 8, 32), (SQUARE,)) for name in TYPES if name != "NF4"]
+    found += [Variant("GPTQ4_ACT", way, (1, 32)) for way in ("auto", "decode first")]
     return found
 
 
@@ -87,7 +87,7 @@ def toy_variants():
     shapes = ((32, 256),)
     found = [Variant("Q4_K", way, (1, 9), shapes) for way in ("dense", "auto", "decode first")]
     found += [Variant("Q4_K", "auto", (5,), ((3, 16, 256),)), Variant("AWQ4", "auto", (2,), shapes)]
-    return found + tiles("Q4_K", 8, [(16, 2, True, 128), (16, 3)], shapes)  # three warps cannot compile
+    return found + tiles("Q4_K", 8, [(16, 2, True, 2), (16, 3)], shapes)  # three warps cannot compile
 
 
 @functools.cache
@@ -125,7 +125,7 @@ def product(variant, shape, parts, x, ends):
         return F.linear(x, parts["dense"]) if ends is None else F.grouped_mm(x, parts["dense"].mT, offs=ends)
     if variant.way != "decode first":
         by_role = {part.role: parts[part.name] for part in format.parts} or {"codes": parts["blocks"]}
-        result = multiply(format.scheme or format.name, shape, by_role, x, None, ends, variant.way)
+        result = plans.multiply(format.scheme or format.name, shape, by_role, x, None, ends, variant.way)
         if result is not None:
             return result
     dense = x.new_empty(shape)
@@ -150,13 +150,19 @@ def check_and_time(variant, shape, tokens, in_graph):
     return {"error": round(error, 3), "us": round(timed.median * 1e6, 2), "us_high": round(timed.high * 1e6, 2)}
 
 
+def choose_for_rows(rows, problem, gpu):
+    return choose(problem._replace(rows=rows), gpu)
+
+
 def run_small(variant):
     """Compile a variant, by running it on a weight of few rows."""
     for shape, tokens in itertools.product(variant.shapes, variant.tokens):
         small = (*shape[:-2], min(shape[-2], 16 if len(shape) == 3 else 64), shape[-1])
         x = torch.ones(tokens, shape[-1], dtype=DTYPES[variant.dtype], device=DEVICE)
         ends = torch.full(shape[:1], tokens, dtype=torch.int32, device=DEVICE) if len(shape) == 3 else None
-        product(variant, small, weight_of(variant.type, small).parts, x, ends)
+        plans._plan.cache_clear()
+        with mock.patch.object(plans, "choose", functools.partial(choose_for_rows, shape[-2])):
+            product(variant, small, weight_of(variant.type, small).parts, x, ends)
 
 
 def make_weights(wanted, deadline):
@@ -187,17 +193,18 @@ def main(argv=None):
     parser.add_argument("--toy", action="store_true", help="tiny weights and no graphs, for the software driver")
     args = parser.parse_args(argv)
 
+    started = time.monotonic() - time.process_time()  # importing torch counts too
     wanted = toy_variants() if args.toy else variants()
-    deadline = STARTED + args.seconds * COMPILING_SHARE
+    deadline = started + args.seconds * COMPILING_SHARE
     packed = [variant for variant in wanted if variant.way != "dense"]
     obstacles = compile_variants(run_small, packed, deadline, lambda: make_weights(wanted, deadline))
     rows = []
     report = {"hardware": reports.hardware(DEVICE), "versions": reports.versions("torch", "triton"), "results": rows}
-    report["compiled_after"] = time.monotonic() - STARTED
+    report["compiled_after"] = time.monotonic() - started
 
     in_graph = not args.toy
     for variant in wanted:
-        if time.monotonic() > STARTED + args.seconds - 2:
+        if time.monotonic() > started + args.seconds - 2:
             break
         for shape, tokens in itertools.product(variant.shapes, variant.tokens):
             row = {"type": variant.type, "way": str(variant.way), "dtype": variant.dtype}

@@ -38,9 +38,22 @@ def _levels(codebook: tl.tensor, codes: tl.tensor, lane: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def _grid(codebook: tl.tensor, index: tl.tensor, at: tl.tensor, lane: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Look up `index` in a codebook whose entries are WIDTH consecutive values: ggml's grids."""
-    return tl.load(codebook + (index * WIDTH + (at + lane) % WIDTH)).to(tl.float32)
+def _grid(codebook: tl.tensor, index: tl.tensor, at: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """Look up `index` in a codebook whose entries are eight consecutive values: most of ggml's grids."""
+    entry = tl.load(codebook.to(tl.pointer_type(tl.int64)) + index)
+    own_word = tl.where(at % 8 + lane < 4, entry.to(tl.int32), (entry >> 32).to(tl.int32))
+    return centred(own_word ^ TOP_BIT_OF_EACH_BYTE, lane, ZERO=128)
+
+
+@triton.jit
+def _grid_of_fours(codebook: tl.tensor, qs: tl.tensor, qh: tl.tensor, at: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """The same for IQ3's entries of four positive values. An index is a byte of `qs`, under a bit of `qh`."""
+    entries = codebook.to(tl.pointer_type(tl.int32))
+    two_bytes = u16(qs + (at // 8) * 2)
+    two_bits = qh >> ((at % 32) // 8 * 2)
+    first = tl.load(entries + ((two_bytes & 0xFF) | ((two_bits & 1) << 8)))
+    second = tl.load(entries + ((two_bytes >> 8) | ((two_bits & 2) << 7)))
+    return centred(tl.where(at % 8 + lane < 4, first, second), lane, ZERO=0)
 
 
 @triton.jit
@@ -64,14 +77,6 @@ def _with_parity(bits: tl.tensor) -> tl.tensor:
 def _odd(scale: tl.tensor) -> tl.tensor:
     """A stored scale s stands for 2s + 1."""
     return (2 * scale + 1).to(tl.float32)
-
-
-@triton.jit
-def _index_for_four(qs: tl.tensor, at: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """`qs[(at + lane) // 4]`, with one load for all the lanes."""
-    two_indices = u16(qs + (at // 8) * 2)
-    which = (at % 8 + lane) // 4
-    return (two_indices >> (which * 8)) & 0xFF
 
 
 @triton.jit
@@ -132,8 +137,7 @@ def iq3_xxs(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tenso
     qs = block + 2
     packed = word(qs + 64 + (at // 32) * 4, ALIGN=2)
     scale, signs = _scale_and_signs(packed, at)
-    index = _index_for_four(qs, at, lane)
-    values = d * scale * 0.25 * _grid(codebook, index, at, lane, WIDTH=4)
+    values = d * scale * 0.25 * _grid_of_fours(codebook, qs, 0, at, lane)
     return _signed(values, signs, at, lane)
 
 
@@ -144,12 +148,10 @@ def iq3_s(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor)
     Each 4 values have a 9-bit index, and each 32 a 4-bit scale.
     """
     d = f16(block)
-    index_low = _index_for_four(block + 2, at, lane)
     qh = u8(block + 66 + at // 32)
-    index_high = (qh >> ((at % 32 + lane) // 4)) & 1
     signs = u8(block + 74 + at // 8)
     scale = _odd(field(block + 106, at // 32, BITS=4))
-    values = d * scale * _grid(codebook, index_low | (index_high << 8), at, lane, WIDTH=4)
+    values = d * scale * _grid_of_fours(codebook, block + 2, qh, at, lane)
     return _signed(values, signs, at, lane)
 
 
@@ -160,7 +162,7 @@ def iq2_xxs(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tenso
     group = block + 2 + (at // 32) * 8
     index = u8(group + (at // 8) % 4)
     scale, signs = _scale_and_signs(word(group + 4, ALIGN=2), at)
-    values = d * scale * 0.125 * _grid(codebook, index, at, lane, WIDTH=8)
+    values = d * scale * 0.125 * _grid(codebook, index, at, lane)
     return _signed(values, signs, at, lane)
 
 
@@ -175,7 +177,7 @@ def iq2_xs(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor
     index = qs & 0x1FF
     signs = _with_parity(qs >> 9)
     scale = _odd(field(block + 66, at // 16, BITS=4))
-    values = d * scale * 0.125 * _grid(codebook, index, at, lane, WIDTH=8)
+    values = d * scale * 0.125 * _grid(codebook, index, at, lane)
     return _signed(values, signs, at, lane)
 
 
@@ -191,7 +193,7 @@ def iq2_s(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor)
     signs = u8(block + 34 + octet)
     index_high = field(block + 66, octet, BITS=2)
     scale = _odd(field(block + 74, at // 16, BITS=4))
-    values = d * scale * 0.125 * _grid(codebook, index_low | (index_high << 8), at, lane, WIDTH=8)
+    values = d * scale * 0.125 * _grid(codebook, index_low | (index_high << 8), at, lane)
     return _signed(values, signs, at, lane)
 
 
@@ -208,7 +210,7 @@ def iq1_s(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor)
     index_high = (qh >> ((octet % 4) * 3)) & 7
     scale = _odd((qh >> 12) & 7)
     delta = tl.where(qh < 0x8000, _IQ1_DELTA, -_IQ1_DELTA)
-    grid = _grid(codebook, index_low | (index_high << 8), at, lane, WIDTH=8)
+    grid = _grid(codebook, index_low | (index_high << 8), at, lane)
     return d * scale * (grid + delta)
 
 
@@ -234,7 +236,7 @@ def iq1_m(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor)
     qh = field(block + 32, octet, BITS=4)
     index = u8(block + octet) | ((qh & 7) << 8)
     delta = tl.where(qh < 8, _IQ1_DELTA, -_IQ1_DELTA)
-    return d * scale * (_grid(codebook, index, at, lane, WIDTH=8) + delta)
+    return d * scale * (_grid(codebook, index, at, lane) + delta)
 
 
 def _from_gguf(name: str) -> Callable[[], ArrayLike]:

@@ -14,6 +14,7 @@ from gpuload.benchmarks.synthetic_blocks import random_blocks, reference_values
 from gpuload.formats import DECODABLE
 from gpuload_kernels.blocks import dequantize
 from gpuload_kernels.matmul import choice, gguf_spans, plans
+from gpuload_kernels.matmul.problem import Problem
 from gpuload_kernels.matmul.tensor_cores import Tile
 from scaled_weights import BF16, F16, SPECS, Spec
 
@@ -142,6 +143,12 @@ def check_experts(name, device="cpu"):
 
 
 @pytest.mark.cuda
+def test_other_formats_on_a_device():
+    for name in "Q6_K", "gptq4-v1", "fp8-block":
+        check(name, device="cuda")
+
+
+@pytest.mark.cuda
 def test_stacks_and_experts_on_a_device():
     check_stack("Q8_0", "cuda")
     check_experts("nvfp4-over", "cuda")
@@ -161,26 +168,53 @@ def test_an_expert_more_than_two_gibibytes_in(triton_device, sparse):
     assert_near(got[:, :16], x, last.values)
 
 
-def chosen(name, count, dtype=BF16, capability=(9, 0), hip=None, columns=256):
-    """What the table says for a weight on such a GPU."""
-    weight = make(name, 8, columns) if name in DECODABLE or name in SCHEMES else None
-    scheme, parts = weight[:2] if weight else scaled_weights.make(SPECS[name], (1, 8, columns))[:2]
-    problem = plans.Problem(scheme, frozenset(parts), dtype, count, 1, 8, columns, has_ends=False)
-    choice.has_tensor_cores.cache_clear()
-    with mock.patch("torch.cuda.get_device_capability", return_value=capability), mock.patch("torch.version.hip", hip):
-        result = choice.choose(problem, torch.device("cuda", 7))
+H100 = choice.Gpu(has_tensor_cores=True, multiprocessors=132)
+
+
+def problem_of(name, tokens, **fields):
+    if name in DECODABLE:
+        format, roles = name, {"codes"}
+    else:
+        format, roles, _ = scaled_weights.make(SPECS[name], (1, 8, 64))
+    return Problem(format, frozenset(roles), BF16, tokens, 1, 4096, 4096, has_ends=False)._replace(**fields)
+
+
+def chosen(name, tokens, gpu=H100, **fields):
+    result = choice.choose(problem_of(name, tokens, **fields), gpu)
     return "tensor cores" if isinstance(result, Tile) else result
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered")
 def test_the_table():
     for name in "Q4_K", "IQ2_XS", "awq", "fp8-block":
-        assert [chosen(name, count) for count in (8, 64, 1000)] == ["tensor cores", "tensor cores", None]
-    for without in {"dtype": torch.float32}, {"capability": (7, 5)}, {"hip": "7.0"}:
+        assert [chosen(name, count) for count in (3, 64, 65)] == ["tensor cores", "tensor cores", None]
+    assert [chosen("Q4_K", 1), chosen("IQ2_XS", 1)] == ["tensor cores", "cuda cores"]
+    for without in {"dtype": torch.float32}, {"gpu": H100._replace(has_tensor_cores=False)}:
         assert [chosen("Q4_K", count, **without) for count in (1, 8, 9)] == ["cuda cores", "cuda cores", None]
         assert chosen("awq", 1, **without) is None
+        assert chosen("NVFP4", 1, roles={"codes", "global_scale"}, **without) is None
+    assert chosen("NVFP4", 1, roles={"codes", "global_scale"}) == "tensor cores"
+    assert [chosen("IQ2_XS", count, matrices=128, has_ends=True) for count in (8, 128)] == [
+        "cuda cores",
+        "tensor cores",
+    ]
     for name in SPECS.keys() - SCHEMES.keys():
         assert chosen(name, 1) is None, name
     assert chosen("int4", 1, columns=288) is None
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "warps"), [(4096, 256, 1), (4096, 768, 4), (4096, 4096, 8), (14336, 4096, 4)]
+)
+def test_warps_follow_the_shape(rows, columns, warps):
+    assert choice.choose(problem_of("Q4_K", 8, rows=rows, columns=columns), H100).warps == warps
+
+
+@pytest.mark.parametrize(("major", "hip", "expected"), [(7, None, False), (8, None, True), (9, "7.0", False)])
+def test_which_gpus_have_tensor_cores(major, hip, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: mock.Mock(major=major))
+    monkeypatch.setattr(torch.version, "hip", hip)
+    assert choice.describe_gpu(torch.device("cuda", 0)).has_tensor_cores == expected
 
 
 @pytest.mark.compiled
@@ -191,16 +225,35 @@ class TestCompiled:
     def test_values_and_machine_code(self, name, ptx_run, sass_bound):
         weight = make(name, 40, 2048)
         x = tokens(7, 2048)
-        tile = choice.TABLE["awq" if "awq" in name else "tuned"][8]
+        tile = choice.TABLE["awq" if "awq" in name else "wide loads"][8]
         with ptx_run.emulated() as launches:
             assert_near(weight.multiply(x, tile=tile), x, weight.values)
         kernel = launches[0].kernel
-        # Triton merely happens to choose this layout, in which the spans' registers are the operand's.
-        assert set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])) == {"8"}
         counts = sass_bound.count(kernel, weights=tile.rows * 8)
         most = {"Q4_0": 4.5, "Q4_K": 4.5, "Q6_K": 5.5, "Q8_0": 5.5}.get(name, 10)
         assert sum(counts.opcodes.values()) <= most
         assert counts.spills == 0
+
+        # Triton merely happens to give each warp a batch, and each thread runs of 8 columns. Only then are the spans'
+        # registers the operand's, so that shared memory holds nothing but x.
+        assert f"warpsPerCTA = [{tile.warps}, 1, 1], instrShape = [1, 16, 8]" in kernel.asm["ttgir"]
+        assert set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])) == {"8"}
+        assert kernel.metadata.shared == tile.warps * 256 * tile.tokens * x.itemsize
+        if name in ("Q4_0", "Q4_K", "Q5_K", "Q8_0"):  # every load is wide, and the one that forces the layout is gone
+            assert set(re.findall(r"LDG\.E\S*", sass_bound.disassemble(kernel))) == {"LDG.E.128"}
+        if name == "awq":  # ptxas merges the loads of a thread's four rows
+            assert sum(counts.matching("LDG").values()) < 0.35
+
+    @pytest.mark.parametrize("name", ["Q4_0", "fp8-block"])
+    def test_direct_tokens_skip_shared_memory(self, name, ptx_run, sass_bound):
+        with ptx_run.emulated() as launches:
+            check(name, tile=Tile(8, 16, 2, direct=True), count=2)
+        assert not sass_bound.count(launches[0].kernel, weights=1).matching("BAR|LDS|STS")
+
+    def test_stages(self, ptx_run):
+        with ptx_run.emulated() as launches:
+            check("Q4_K", tile=Tile(8, 16, 2, stages=2))
+        assert "cp.async" in launches[0].kernel.asm["ptx"]
 
     @pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "awq-g32", "nvfp4-times"])
     def test_float16_with_spare_columns(self, name, ptx_run):
@@ -250,13 +303,28 @@ class TestCompiled:
 
     @pytest.mark.slow
     @pytest.mark.parametrize("name", [*TUNED, "IQ3_S", "awq", "gptq4-v1", "fp8-block"])
-    @pytest.mark.parametrize("count", [8, 16, 32, 64])
+    @pytest.mark.parametrize("count", [2, 8, 16, 64])
     def test_each_tile_fits_the_least_shared_memory(self, name, count, ptx_run):
-        weight = make(name, 40, 2048)
-        x = tokens(count, 2048)
+        weight = make(name, 40, 4096)
+        x = tokens(count, 4096)
         with ptx_run.emulated(arch=86) as launches:
             assert_near(weight.multiply(x, tile="auto"), x, weight.values)
         assert launches[0].kernel.metadata.shared <= 99 << 10
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("arch", [80, 89, 100, 120])
+    def test_compiles_for_other_gpus(self, arch, compile_only):
+        with compile_only(arch) as compiled:
+            for name in "Q4_K", "fp8-block":
+                make(name, 16, 1024).multiply(tokens(8, 1024), tile="auto")
+        assert ["mma.sync" in kernel.asm["ptx"] for kernel in compiled] == [True, True]
+
+    def test_the_cache_tells_decoders_apart(self, ptx_run):
+        """These two types have blocks of one size, so their constants differ only in the decoder."""
+        with ptx_run.emulated():
+            for name in "Q3_K", "IQ3_S":
+                weight = make(name, 16, 256)
+                assert_near(weight.multiply(x := tokens(7, 256)), x, weight.values)
 
     def test_decoders_compile_without_ptx(self, compile_only):
         with compile_only("gfx942") as compiled:

@@ -1,53 +1,87 @@
-"""The choice among the tensor cores, the CUDA cores, and decoding the whole weight first."""
+"""The choice among the tensor cores, the CUDA cores, and decoding the whole weight first.
 
-import functools
-from typing import Literal
+It was made from the machine code, not from timings. bench/product_sweep.py ranks the alternatives.
+"""
+
+import dataclasses
+import math
+from typing import Literal, NamedTuple
 
 import torch
-import triton
 
 from gpuload_kernels.matmul import scaled_spans
 from gpuload_kernels.matmul.problem import Problem
-from gpuload_kernels.matmul.tensor_cores import Tile, is_tuned
+from gpuload_kernels.matmul.tensor_cores import Tile, count_tiles, is_tuned
 
 # A tile for the tensor cores, or the other kernel, or None to decode first.
 Choice = Tile | Literal["cuda cores"] | None
 
+# Each program reads all of its tokens from the L2 cache, so more tokens want more rows to share that.
+_MANY_TOKENS = {16: Tile(tokens=16, rows=32, warps=4), 64: Tile(tokens=32, rows=32, warps=4)}
+
 # For each kind of weight: up to so many tokens for each matrix, the choice. With more than the last, decode first.
 TABLE: dict[str, dict[int, Choice]] = {
-    "tuned": {8: Tile(8, 16, 4), 16: Tile(16, 32, 4), 64: Tile(32, 32, 4)},
-    "awq": {8: Tile(8, 32, 4), 16: Tile(16, 32, 4), 64: Tile(32, 32, 4)},
-    "any type": {2: "cuda cores", 8: Tile(8, 16, 4), 16: Tile(16, 16, 4), 64: Tile(32, 16, 4)},
+    "wide loads": {2: Tile(8, 16, 4, direct=True), 8: Tile(8, 16, 4), **_MANY_TOKENS},
+    # A thread needs four rows, to share the words that it loads.
+    "awq": {2: Tile(8, 32, 4, direct=True), 8: Tile(8, 32, 4), **_MANY_TOKENS},
+    # On the tensor cores, each of a decoder's narrow loads touches eight rows' cache lines.
+    "narrow loads": {2: "cuda cores", 8: Tile(8, 16, 4), **_MANY_TOKENS},
     "no tensor cores": {8: "cuda cores"},
     "no kernel": {},
 }
 
+_STEP = 256  # the columns that a warp takes at a time
+_BUSY_WARPS = 12  # for each multiprocessor: about as many as keep enough loads in flight to use all of the bandwidth
 
-@functools.cache
-def has_tensor_cores(device: torch.device) -> bool:
-    """Triton uses them from sm_80 on, and the spans hold PTX. The CPU counts, as kernels run there only in tests."""
+
+class Gpu(NamedTuple):
+    """What the choice needs to know of a GPU."""
+
+    has_tensor_cores: bool  # that this kernel can use: Triton does from sm_80 on, and the spans hold NVIDIA's PTX
+    multiprocessors: int
+
+
+def describe_gpu(device: torch.device) -> Gpu:
+    """The CPU stands for an H100, since kernels run there only in tests."""
     if device.type != "cuda":
-        return True
-    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+        return Gpu(has_tensor_cores=True, multiprocessors=132)
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(torch.version.hip is None and properties.major >= 8, properties.multi_processor_count)
 
 
-def _kind(problem: Problem, device: torch.device) -> str:
-    can_use_tensor_cores = problem.dtype != torch.float32 and has_tensor_cores(device)
-    if not isinstance(problem.format, str):
-        if not can_use_tensor_cores or not scaled_spans.has_span(problem):
-            return "no kernel"
-        return "awq" if problem.format.packing == "awq" else "tuned"
-    if "global_scale" in problem.roles:
-        return "tuned" if can_use_tensor_cores else "no kernel"
-    if not can_use_tensor_cores:
-        return "no tensor cores"
-    return "tuned" if is_tuned(problem) else "any type"
-
-
-def choose(problem: Problem, device: torch.device) -> Choice:
+def choose(problem: Problem, gpu: Gpu) -> Choice:
     """What `TABLE` says for this problem."""
-    tokens_each = triton.cdiv(problem.tokens, problem.matrices)
-    for most_tokens, choice in TABLE[_kind(problem, device)].items():
-        if tokens_each <= most_tokens:
-            return choice
+    tokens_each = math.ceil(problem.tokens / problem.matrices)
+    # The CUDA cores take no global scale, and decode an expert again for each of its tokens.
+    experts_are_shared = problem.has_ends and 2 * problem.tokens > problem.matrices
+    avoid_cuda_cores = experts_are_shared or "global_scale" in problem.roles
+    kind = _kind(problem, gpu)
+    for most_tokens, choice in TABLE[kind].items():
+        if tokens_each > most_tokens or (kind == "narrow loads" and choice == "cuda cores" and avoid_cuda_cores):
+            continue
+        return _fit_warps(choice, problem, gpu) if isinstance(choice, Tile) else choice
     return None
+
+
+def _kind(problem: Problem, gpu: Gpu) -> str:
+    is_gguf = isinstance(problem.format, str)
+    if problem.dtype == torch.float32 or not gpu.has_tensor_cores:
+        return "no tensor cores" if is_gguf and "global_scale" not in problem.roles else "no kernel"
+    if isinstance(problem.format, str):
+        return "wide loads" if is_tuned(problem) else "narrow loads"
+    if not scaled_spans.has_span(problem):
+        return "no kernel"
+    return "awq" if problem.format.packing == "awq" else "wide loads"
+
+
+def _fit_warps(tile: Tile, problem: Problem, gpu: Gpu) -> Tile:
+    """Fewer warps if the rows are too short for them, and twice as many if the programs cannot keep the GPU busy."""
+    steps = math.ceil(problem.columns / _STEP)
+    if steps <= tile.warps // 2:
+        return dataclasses.replace(tile, warps=steps)
+    programs = count_tiles(problem, tile) * math.ceil(problem.rows / tile.rows)
+    is_idle = programs * tile.warps < _BUSY_WARPS * gpu.multiprocessors
+    has_room = tile.tokens <= 16  # x takes 512 bytes of shared memory for each token and warp, and sm_86 has 99 KiB
+    if is_idle and has_room and steps >= 4 * tile.warps:
+        return dataclasses.replace(tile, warps=2 * tile.warps)
+    return tile

@@ -11,7 +11,7 @@ import torch
 from gpuload_kernels.blocks import device_codebook
 from gpuload_kernels.launching import DirectLaunch, launching
 from gpuload_kernels.matmul import cuda_cores, tensor_cores
-from gpuload_kernels.matmul.choice import Choice, choose
+from gpuload_kernels.matmul.choice import Choice, choose, describe_gpu
 from gpuload_kernels.matmul.problem import Call, Problem
 from gpuload_kernels.rounding import INTERPRETED
 from gpuload_kernels.scaled import SCALE_VIEWS, Scheme
@@ -146,7 +146,7 @@ def _plan(
         is_aligned=is_aligned and counts["codes"] % _WIDEST_LOAD == 0,
     )
     if choice == "auto":
-        choice = choose(problem, device)
+        choice = choose(problem, describe_gpu(device))
     if choice is None:
         return None
 

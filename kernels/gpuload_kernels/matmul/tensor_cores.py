@@ -10,8 +10,11 @@ These are the weights that one quarter holds of row `n`, among the 256 columns o
 
 A sum does not care for the order of its terms, so a span takes whichever columns are cheapest to decode together, and
 x is loaded to match. `order(quarter, run)` is the column, within the step, where each run of 8 weights starts.
+
+Constants come in dataclasses, since Triton 3.6 cannot pass a constant named tuple from one function to another.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -36,8 +39,7 @@ class Tile:
     rows: int
     warps: int
     direct: bool = False  # whether each thread loads its own share of x, which then skips shared memory
-    prefetch: int = 0
-    stages: int = 1
+    stages: int = 1  # above 1, Triton copies later steps to shared memory while it multiplies this one
 
 
 @dataclass(frozen=True)
@@ -63,13 +65,24 @@ class Weight(NamedTuple):
 
 
 @triton.jit
+def _find_matrix(
+    matrices: tl.tensor, tokens: tl.tensor, tiles: tl.tensor, tile: tl.tensor, TOKENS: tl.constexpr
+) -> tl.tuple:
+    """The matrix of a tile of tokens, the tile's first token, and the end of the matrix's equal share of them."""
+    tiles_each = tiles // matrices
+    tokens_each = tokens // matrices
+    matrix = tile // tiles_each
+    return matrix, matrix * tokens_each + (tile % tiles_each) * TOKENS, (matrix + 1) * tokens_each
+
+
+@triton.jit
 def _find_expert(
     ends: tl.tensor, experts: tl.tensor, tokens: tl.tensor, tile: tl.tensor, TOKENS: tl.constexpr, EXPERTS: tl.constexpr
 ) -> tl.tuple:
     """The expert of a tile of tokens, the tile's first token, and the end of the expert's tokens.
 
     Each expert's tokens are cut into tiles, and a running sum numbers them. Tokens after the last expert's count as
-    expert number `experts`. A tile that is left over gets no tokens.
+    expert number `experts`. A tile that is left over gets no tokens. EXPERTS is a power of two above `experts`.
     """
     expert = tl.arange(0, EXPERTS)
     end = tl.load(ends + expert, expert < experts, other=tokens)
@@ -117,7 +130,11 @@ def _load_x(
     x: tl.tensor, tokens: tl.tensor, step: tl.tensor,
     K: tl.constexpr, ORDER: tl.constexpr, RUNS: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The columns of each warp's step, in the spans' order, as [warps, a step, tokens]."""
+    """The columns of each warp's step, in the spans' order, as [warps, a step, tokens]. Past K they are zero.
+
+    Direct loads need no barrier, so warps do not wait for each other. But each touches four cache lines for every
+    token, so they suit only one or two. The hints tell Triton that each run is one aligned load.
+    """
     STEP: tl.constexpr = RUNS * 32
     EVEN: tl.constexpr = K % (STEP * TILE.warps) == 0
     if TILE.direct:
@@ -140,25 +157,10 @@ def _load_x(
 
 
 @triton.jit
-def _prefetch(address: tl.tensor) -> None:
-    if not INTERPRETED:
-        ASM: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-        tl.inline_asm_elementwise(ASM, "=r,l", [address], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
-def _prefetch_rows(start: tl.tensor, nbytes: tl.tensor, THREADS: tl.constexpr, GRAIN: tl.constexpr) -> None:
-    done = tl.full([], 0, tl.int32)
-    while done < nbytes:
-        _prefetch(start + tl.minimum(done + tl.arange(0, THREADS) * GRAIN, nbytes - 1))
-        done += THREADS * GRAIN
-
-
-@triton.jit
 def _sum_columns(
     x: tl.tensor, tokens: tl.tensor, weight: tl.tuple, first_row: tl.tensor, K: tl.constexpr,
     SPAN: tl.constexpr, ORDER: tl.constexpr, RUNS: tl.constexpr, FORMAT: tl.constexpr, DECODER: tl.constexpr,
-    TILE: tl.constexpr, ADJACENT: tl.constexpr, STEP_BYTES: tl.constexpr,
+    TILE: tl.constexpr, ADJACENT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The tile's results, [places, tokens]. A span has RUNS runs.
 
@@ -173,11 +175,7 @@ def _sum_columns(
     n += tl.load(x.to(tl.pointer_type(tl.uint8)) + place * 0).to(tl.int32) >> 8
 
     sums = tl.full([TILE.warps, TILE.rows, TILE.tokens], 0, tl.float32)
-    row_bytes: tl.constexpr = K * STEP_BYTES // 256
     for step in tl.range(0, (K - 1) // (RUNS * 32) + 1, TILE.warps, num_stages=TILE.stages):
-        if TILE.prefetch == 1 and STEP_BYTES:
-            ahead = (step + warp + TILE.warps) * STEP_BYTES + quarter * (STEP_BYTES // 4)
-            _prefetch(weight.codes + (weight.matrix * weight.N + n) * row_bytes + tl.minimum(ahead, row_bytes - 1))
         weights = _as_operand(SPAN(weight, n, step + warp, quarter, dtype, FORMAT, DECODER), TILE.warps)
         inputs = _load_x(x, tokens, step, K, ORDER, RUNS, TILE)
         if INTERPRETED:  # its `dot` mishandles bfloat16
@@ -198,63 +196,55 @@ def tensor_core_matmul(
     tokens: tl.int32, tiles: tl.int32, matrices: tl.int32, N: tl.int32, G: tl.int32,
     K: tl.constexpr, PIECES: tl.constexpr,
     SPAN: tl.constexpr, ORDER: tl.constexpr, FORMAT: tl.constexpr, DECODER: tl.constexpr, DIVIDES: tl.constexpr,
-    TILE: tl.constexpr, ADJACENT: tl.constexpr, EXPERTS: tl.constexpr, STEP_BYTES: tl.constexpr,
+    TILE: tl.constexpr, ADJACENT: tl.constexpr, EXPERTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[token, row] = x[token, :] . matrix[row, :] + bias[row], where each matrix has a run of the tokens.
 
-    A matrix is PIECES stored ones, of N rows each.
+    A matrix is PIECES stored ones, of N rows each. The tokens make `tiles` tiles, and the programs that take the same
+    rows for different tiles run side by side, so that they meet in the L2 cache.
 
-    The tokens make `tiles` tiles. Those of the same rows run side by side, so that they meet in the L2 cache. DECODER
-    is an argument of its own, because Triton's cache would not see an edit to a function inside FORMAT.
+    DECODER is an argument of its own, because Triton's cache would not see an edit to a function inside FORMAT.
     """
     tile = tl.program_id(0) % tiles
     piece = (tl.program_id(0) // tiles) % PIECES
     first_row = (tl.program_id(0) // (tiles * PIECES)) * TILE.rows
-    if ends is not None:
+    if ends is None:
+        matrix, first_token, end = _find_matrix(matrices, tokens, tiles, tile, TILE.tokens)
+    else:
         matrix, first_token, end = _find_expert(ends, matrices, tokens, tile, TILE.tokens, EXPERTS)
         if first_token >= end:
             return
-    elif EXPERTS == 1:
-        matrix = tl.full([], 0, tl.int32)
-        first_token = tile * TILE.tokens
-        end = tokens
-    else:
-        tiles_each = tiles // matrices
-        tokens_each = tokens // matrices
-        matrix = tile // tiles_each
-        first_token = matrix * tokens_each + (tile % tiles_each) * TILE.tokens
-        end = (matrix + 1) * tokens_each
-    has_matrix = matrix < matrices
-    matrix = tl.minimum(matrix, matrices - 1).to(tl.int64) * PIECES + piece
+
+    stored = tl.minimum(matrix, matrices - 1).to(tl.int64) * PIECES + piece
+    weight = Weight(codes, codebook, scales, zeros, groups, stored, N, tl.full([], K, tl.int32), G)
     x += first_token.to(tl.int64) * K
     out += (first_token.to(tl.int64) * PIECES + piece) * N
-    own_tokens = end - first_token
-    if TILE.prefetch >= 2 and STEP_BYTES:
-        row_bytes: tl.constexpr = K * STEP_BYTES // 256
-        nbytes = tl.minimum(N - first_row, TILE.rows) * row_bytes
-        _prefetch_rows(codes + (matrix * N + first_row) * row_bytes, nbytes, TILE.warps * 32, TILE.prefetch)
-
-    weight = Weight(codes, codebook, scales, zeros, groups, matrix, N, tl.full([], K, tl.int32), G)
+    count = end - first_token
     if groups is None or has_runs_of_groups(weight, FORMAT):
-        total = _sum_columns(
-            x, own_tokens, weight, first_row, K, SPAN, ORDER, 8, FORMAT, DECODER, TILE, ADJACENT, STEP_BYTES
-        )  # fmt: skip
+        total = _sum_columns(x, count, weight, first_row, K, SPAN, ORDER, 8, FORMAT, DECODER, TILE, ADJACENT)
     else:
-        total = _sum_columns(
-            x, own_tokens, weight, first_row, K, act_order, in_turn, 1, FORMAT, DECODER, TILE, ADJACENT, 0
-        )  # fmt: skip
+        total = _sum_columns(x, count, weight, first_row, K, act_order, in_turn, 1, FORMAT, DECODER, TILE, ADJACENT)
 
     if global_scale is not None:
-        factor = tl.load(global_scale + matrix)
+        factor = tl.load(global_scale + stored)
         total *= tl.div_rn(1.0, factor) if DIVIDES else factor
-    if ends is not None:
-        total = tl.where(has_matrix, total, 0.0)
+    total = tl.where(matrix < matrices, total, 0.0)
     # Repeated rows hold the same sums, so it does no harm that they are stored again.
     row = _row_at(first_row, tl.arange(0, TILE.rows)[:, None], N, ADJACENT)
     token = tl.arange(0, TILE.tokens)[None, :]
     if bias is not None:
         total += widened(tl.load(bias + piece * N + row))
-    tl.store(out + token.to(tl.int64) * (PIECES * N) + row, rounded(total, out.dtype.element_ty), token < own_tokens)
+    tl.store(out + token.to(tl.int64) * (PIECES * N) + row, rounded(total, out.dtype.element_ty), token < count)
+
+
+class _Decoding(NamedTuple):
+    """The kernel's constants that say how to decode a format."""
+
+    span: Any
+    order: Any
+    format: BlockFormat | scaled_spans.ScaledFormat
+    decoder: Any = None
+    divides: bool = False
 
 
 def is_tuned(problem: Problem) -> bool:
@@ -262,54 +252,42 @@ def is_tuned(problem: Problem) -> bool:
     return problem.format in gguf_spans.TUNED and problem.columns % 64 == 0 and problem.is_aligned
 
 
+def _decoding(problem: Problem) -> _Decoding:
+    if not isinstance(problem.format, str):
+        span, format = scaled_spans.span_of(problem.format)
+        return _Decoding(span, gguf_spans.in_order, format, divides=problem.format.global_divides)
+    kind = TYPES[problem.format]
+    span, order = gguf_spans.TUNED[problem.format] if is_tuned(problem) else (gguf_spans.any_type, in_turn)
+    return _Decoding(span, order, BlockFormat(kind.values, kind.nbytes), kind.decoder)
+
+
+def count_tiles(problem: Problem, tile: Tile) -> int:
+    """How many tiles the tokens make, at most."""
+    if problem.has_ends:  # each expert may end in a part of a tile, and so may the tokens after the last
+        return min(problem.tokens, problem.tokens // tile.tokens + problem.matrices + 1)
+    return problem.matrices * math.ceil(problem.tokens / problem.matrices / tile.tokens)
+
+
 def prepare(problem: Problem, tile: Tile) -> Call:
     """The launch of this kernel, for a GGUF type or for a scheme that `scaled_spans.has_span`."""
     rows = problem.rows // problem.pieces
-    adjacent = 1
-    format: BlockFormat | scaled_spans.ScaledFormat
+    decoding = _decoding(problem)
     if isinstance(problem.format, str):
-        kind = TYPES[problem.format]
-        format = BlockFormat(kind.values, kind.nbytes)
-        if is_tuned(problem):
-            span, order = gguf_spans.TUNED[problem.format]
-        else:
-            span, order = gguf_spans.any_type, gguf_spans.in_turn
-        decoder, alignment, divides, groups = kind.decoder, kind.alignment, False, 0
-        step_bytes = 256 // kind.values * kind.nbytes
+        alignment = TYPES[problem.format].alignment
+        scales_in_row = 0
     else:
-        scheme = problem.format
-        span, format = scaled_spans.span_of(scheme)
-        order, decoder, alignment, divides = gguf_spans.in_order, None, 16, scheme.global_divides
-        scale_rows = triton.cdiv(rows, format.block_n or rows)
-        groups = problem.scales // scale_rows
-        step_bytes = 32 * scheme.bits if scheme.packing == "rows" else 0
-        if scheme.packing == "awq":
-            adjacent = min(tile.rows // 8, 8)
-
-    if problem.has_ends:  # each expert may end in a part of a tile, and so may the tokens after the last
-        tiles = min(problem.tokens, problem.tokens // tile.tokens + problem.matrices + 1)
-        experts = triton.next_power_of_2(problem.matrices + 1)
-    else:
-        tiles = problem.matrices * triton.cdiv(problem.tokens // problem.matrices, tile.tokens)
-        experts = 1 if problem.matrices == 1 else 0
+        alignment = 16
+        block_rows, _ = problem.format.block
+        scales_in_row = problem.scales // triton.cdiv(rows, block_rows or rows)
+    adjacent_rows = min(tile.rows // 8, 8) if decoding.span is scaled_spans.awq else 1
+    experts = triton.next_power_of_2(problem.matrices + 1) if problem.has_ends else 0
+    tiles = count_tiles(problem, tile)
     return Call(
         kernel=tensor_core_matmul,
         programs=tiles * problem.pieces * triton.cdiv(rows, tile.rows),
         warps=tile.warps,
         roles=("codes", "codebook", "scales", "zeros", "groups", "global_scale"),
         alignment=alignment,
-        sizes=(problem.tokens, tiles, problem.matrices, rows, groups),
-        constants=(
-            problem.columns,
-            problem.pieces,
-            span,
-            order,
-            format,
-            decoder,
-            divides,
-            tile,
-            adjacent,
-            experts,
-            step_bytes,
-        ),
+        sizes=(problem.tokens, tiles, problem.matrices, rows, scales_in_row),
+        constants=(problem.columns, problem.pieces, *decoding, tile, adjacent_rows, experts),
     )
