@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from gpuload.integrations.transformers.tokenizer import load_tokenizer
     from gpuload.modules.fill import load_into
     from gpuload.modules.unpack import unpack
+    from gpuload.quant.encode import quantize
     from gpuload.quant.tensor import QuantTensor, dequantize
     from gpuload.weight_map import WeightMap
     from gpuload.weights import load, stream
@@ -30,6 +31,7 @@ __all__ = [
     "load_tokenizer",
     "open",
     "parse_name",
+    "quantize",
     "stream",
     "unpack",
 ]
@@ -42,6 +44,7 @@ _ON_FIRST_USE = {
     "unpack": "modules.unpack",
     "QuantTensor": "quant.tensor",
     "dequantize": "quant.tensor",
+    "quantize": "quant.encode",
     "WeightMap": "weight_map",
     "load": "weights",
     "stream": "weights",

@@ -13,6 +13,7 @@ from gpuload.checkpoint import Checkpoint, Source, opened
 from gpuload.layout.quantized import is_scaled
 from gpuload.lazy import LazyTensor
 from gpuload.quant.backends import check_backend
+from gpuload.quantizing import Quantize, QuantizingLoad, check_quantize, encoding_for
 from gpuload.readers.sidecars import Sidecars
 from gpuload.runtime.devices import Device, resolve_device
 from gpuload.transfer.call import Call, calling
@@ -24,26 +25,35 @@ from gpuload.weight_map import WeightMap
 
 
 def _targets(
-    source: Source, device: Device | None, dtype: torch.dtype | None, dequantize: bool, backend: str, **options: Any
+    source: Source,
+    device: Device | None,
+    dtype: torch.dtype | None,
+    dequantize: bool,
+    quantize: Quantize,
+    backend: str,
+    **options: Any,
 ) -> tuple[Checkpoint, list[Target]]:
     """Check the arguments of `load`, open its source, and say what each tensor is to become."""
     where = resolve_device(device)
     check_dtype(dtype)
     check_backend(backend, where)
+    check_quantize(quantize)
     checkpoint = opened(source, **options)
     decoded = decoded_dtype(checkpoint)
     targets = []
     for name, tensor in checkpoint.items():
         own_dtype = result_dtype(tensor.stored_as, dtype, decoded)
-        targets.append(target(name, tensor, where, own_dtype, dequantize))
+        wanted = target(name, tensor, where, own_dtype, dequantize and quantize is None)
+        targets.append(wanted._replace(encoding=encoding_for(name, tensor, quantize)) if quantize else wanted)
     return checkpoint, targets
 
 
-def load_targets(targets: Sequence[Target], call: Call, backend: str = "auto") -> WeightMap:
-    """Load them all, or none."""
+def load_targets(targets: Sequence[Target], call: Call, backend: str = "auto", quantizing: bool = False) -> WeightMap:
+    """Load them all, or none. Any may have an encoding if `quantizing`, on which the ranks of a group must agree."""
     weights = WeightMap()
     try:
-        with Load(targets, call, backend) as load:
+        load = QuantizingLoad(targets, call, backend) if quantizing else Load(targets, call, backend)
+        with load:
             weights.update(load)
     except BaseException:
         weights.clear()  # a notebook keeps the traceback, and with it this frame
@@ -81,6 +91,7 @@ def load(
     dtype: torch.dtype | None = None,
     *,
     dequantize: bool = True,
+    quantize: Quantize = None,
     backend: str = "auto",
     progress: Progress = None,
     group: Any = None,
@@ -95,6 +106,8 @@ def load(
         device: None is CUDA if there is one, and otherwise the CPU.
         dtype: What floating weights are cast to, rounding once. With None, dense ones stay as they are stored.
         dequantize: False keeps quantized weights packed, as `QuantTensor`s.
+        quantize: "Q8_0", "Q4_0" or "Q4_K" packs the dense matrices of layers and experts as they arrive. A function of
+            the name and the lazy tensor gives each matrix a format, or None. What is stored quantized stays packed.
         backend: "triton", "torch", or "auto" for Triton on CUDA.
         progress: Whether to show a bar, or a function of (done, total) bytes, which stops the load if it raises.
         group: A process group whose ranks all make this call, and so read each byte once between them.
@@ -102,8 +115,8 @@ def load(
     """
     with calling(progress, group, device) as call:
         with call.opening():
-            checkpoint, targets = _targets(source, device, dtype, dequantize, backend, **open_options)
-        weights = load_targets(targets, call, backend)
+            checkpoint, targets = _targets(source, device, dtype, dequantize, quantize, backend, **open_options)
+        weights = load_targets(targets, call, backend, quantizing=quantize is not None)
     weights.metadata = checkpoint.metadata
     return weights
 
@@ -114,6 +127,7 @@ def stream(
     dtype: torch.dtype | None = None,
     *,
     dequantize: bool = True,
+    quantize: Quantize = None,
     backend: str = "auto",
     progress: Progress = None,
     group: Any = None,
@@ -130,9 +144,10 @@ def stream(
     def generate() -> Generator[Any, None, Report]:
         with calling(progress, group, device) as call:
             with call.opening():
-                _, targets = _targets(source, device, dtype, dequantize, backend, **open_options)
+                _, targets = _targets(source, device, dtype, dequantize, quantize, backend, **open_options)
             yield None
-            with Load(targets, call, backend, streaming=True) as load:
+            load = (Load if quantize is None else QuantizingLoad)(targets, call, backend, streaming=True)
+            with load:
                 yield from load
         return load.report
 

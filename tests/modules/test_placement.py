@@ -22,24 +22,23 @@ def test_device_maps(kind, dequantize, converted, device):
         logits(module), logits(gpuload.from_pretrained(source, device="cpu", **options)), atol=1e-4, rtol=1e-4
     )
     assert module.hf_device_map and module.lm_head.weight is module.model.embed_tokens.weight
-    if kind == "split":
-        assert [layer.mlp.up_proj.weight.device.type for layer in module.model.layers] == [device.type, "cpu"]
+    assert len(module.offloaded_weights) == (7 if kind == "split" and device.type == "cuda" else 0)
 
 
 def test_accelerate_gets_a_map_without_overlaps(monkeypatch):
     calls, module = [], nn.ModuleDict({"a": network(), "b": network()})
-    monkeypatch.setattr(
-        "accelerate.dispatch_model", lambda _, devices, **options: calls.append((devices, options["main_device"]))
-    )
-    placement.dispatch(module, {"": torch.device("cuda", 1), "b.2": torch.device("cpu")})
-    assert calls == [({"a": 1, "b.0": 1, "b.1": 1, "b.2": "cpu"}, "cpu")]
+    monkeypatch.setattr("accelerate.dispatch_model", lambda _, devices, **options: calls.append(devices))
+    first, second = (placement.Place(torch.device("cuda", index)) for index in range(2))
+    placement.dispatch(module, {"": second, "a.0": second._replace(offload="cpu"), "b.2": first})
+    assert calls == [{"a": 1, "b.0": 1, "b.1": 1, "b.2": 0}]
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"device_map": {"0": "cpu", "1": "cpu"}}, "no device for 2.weight"),
-        ({"device_map": {"": "cpu", "2": "disk"}}, "disk"),
+        ({"device_map": {"": "cpu", "2.weigth": "cpu"}}, "matches nothing in Sequential; did you mean '2.weight'"),
+        ({"device_map": {"": "cpu", "*.experts": "disk"}}, "matches nothing"),
         ({"device_map": "auto", "device": "cpu"}, "not both"),
     ],
 )
@@ -54,29 +53,3 @@ def test_accelerates_hooks_leave_packed_weights_alone(converted):
     expected = logits(module)
     dispatch_model(module, {"model": "cpu", "lm_head": "cpu"}, main_device="cpu", force_hooks=True)
     assert_same(logits(module), expected)
-
-
-@pytest.mark.cuda
-def test_max_memory_spills_to_the_cpu_without_a_word_about_meta(converted, caplog):
-    model = converted("llama")
-    nbytes = sum(tensor.nbytes for tensor in model.saved.values())
-    module = gpuload.from_pretrained(model.hf, device_map="auto", max_memory={0: nbytes * 9 // 10, "cpu": "1GiB"})
-    assert {parameter.device.type for parameter in module.parameters()} == {"cuda", "cpu"}
-    torch.testing.assert_close(logits(module), logits(model.model), atol=1e-4, rtol=1e-4)
-    assert "meta" not in caplog.text
-
-
-@pytest.mark.parametrize("strategy", ["auto", "sequential"])
-def test_only_the_gpus_that_max_memory_names_are_asked(strategy, monkeypatch):
-    asked = set()
-
-    def answer(value):
-        return lambda *arguments: asked.add(arguments[-1].index) or value
-
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    monkeypatch.setattr(placement.limits, "free_bytes", answer(1 << 32))
-    monkeypatch.setattr(placement.limits, "is_unified", answer(False))
-    monkeypatch.setattr(placement.limits, "reserved_for", answer(0))
-    monkeypatch.setattr(placement, "resolve_device", lambda device: device)
-    assert placement.resolve_map(network(), strategy, {}, {1: "1GiB"}) == {"": 1}
-    assert asked == {1}

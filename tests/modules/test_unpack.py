@@ -30,8 +30,7 @@ def test_unpacking_gives_the_model_that_was_loaded_dense(converted, device):
     assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
     assert_same(model.state_dict(), gpuload.from_pretrained(source, device=device).state_dict())
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert model.lm_head.weight.device == device and not model.lm_head.weight.requires_grad
-    model.requires_grad_()
+    assert model.lm_head.weight.device == device and model.lm_head.weight.requires_grad
     model.resize_token_embeddings(model.config.vocab_size + 3, mean_resizing=False)
     assert len(model.lm_head.weight) == model.config.vocab_size
 
@@ -73,7 +72,7 @@ def test_saving_and_resizing_name_unpack(model, tmp_path):
 def test_lora_trains_merges_saves_and_reloads(model, tmp_path):
     torch.manual_seed(0)
     blocks = model.lm_head.weight.parts["blocks"]
-    model = peft.prepare_model_for_kbit_training(model)
+    model = peft.prepare_model_for_kbit_training(model).to(torch.float32)
     assert model.lm_head.weight.dtype == torch.float32 and model.lm_head.weight.parts["blocks"] is blocks
     untrained = logits(model)
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "down_proj"])).train()

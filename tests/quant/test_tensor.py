@@ -64,7 +64,7 @@ def test_types_without_a_reference_load_packed_only(format, values, nbytes, tmp_
     [
         lambda w: w.add_(1),
         lambda w: w.__setitem__(0, 1.0),
-        lambda w: w.data.copy_(w),
+        lambda w: w.data.copy_(w + 1),
         lambda w: setattr(w, "data", randn(2, 256)),
         lambda w: torch.add(w, 1, out=w),
         lambda w: torch._foreach_mul_([w], 2),

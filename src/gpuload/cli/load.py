@@ -7,6 +7,7 @@ import torch
 from gpuload import checkpoint as checkpoints
 from gpuload.cli import options
 from gpuload.manifest import size_text
+from gpuload.quant.encode import ENCODERS
 from gpuload.runtime.devices import resolve_device
 from gpuload.weights import load
 
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_backend(parser)
     options.add_dtype(parser)
     parser.add_argument("--packed", action="store_true", help="keep quantized weights packed")
+    parser.add_argument("--quantize", choices=ENCODERS, help="pack the dense matrices of layers and experts")
     parser.add_argument("--names", choices=checkpoints.NAMES, default="auto", help="as in gpuload.open")
     parser.add_argument("--experts", choices=checkpoints.EXPERTS, default="stacked", help="as in gpuload.open")
 
@@ -30,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
         device,
         dtype,
         dequantize=not args.packed,
+        quantize=args.quantize,
         backend=args.backend,
         names=args.names,
         experts=args.experts,

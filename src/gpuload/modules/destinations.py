@@ -18,6 +18,7 @@ from gpuload.transfer.plan.targets import Target
 Reader = Callable[[Sequence[Target]], Mapping[str, torch.Tensor]]  # loads targets, and gives them by name
 
 _ALIGNMENT = 16  # bytes: of the widest element, and of a kernel's widest access
+_QUANTIZERS = ("bitsandbytes", "torchao", "optimum", "quanto", "hqq")  # packages that have tensor classes
 
 
 def parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -39,12 +40,20 @@ def _obstacle(slot: Slot) -> str | None:
         return "has no shape yet; run the module once"
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         return "is sparse, nested or quantized by torch; load into a dense one, and convert that"
+    if _is_quantized_by_another(tensor):
+        return f"is a {type(tensor).__name__}, which another library has quantized; load into a plain module"
     if tensor.is_meta and any(_is_offloaded(owner.module) for owner in slot.owners):
         return "is offloaded by accelerate, whose hook would bring back the old values; remove the hooks"
     # It cannot be replaced either: whatever freed it, such as FSDP, will bring back the old values.
     if type(tensor.detach()) is torch.Tensor and not tensor.is_meta and _is_freed(tensor):
         return "has had its memory freed; gather or allocate it first"
     return None
+
+
+def _is_quantized_by_another(tensor: torch.Tensor) -> bool:
+    """Its layer expects that class, so a plain parameter in its place would give wrong results or fail later."""
+    package, _, _ = type(tensor).__module__.partition(".")
+    return package in _QUANTIZERS or hasattr(tensor, "quant_type") or hasattr(tensor, "quant_state")
 
 
 def _is_offloaded(module: nn.Module) -> bool:

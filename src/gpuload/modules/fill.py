@@ -1,7 +1,7 @@
 """`load_into`: check every name and shape, then fill a module's own tensors."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -10,12 +10,26 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gpuload.checkpoint import Source
-from gpuload.modules import destinations, dtensors, hooks, placement, state_dicts
+from gpuload.errors import listing, warn
+from gpuload.modules import (
+    auto_map,
+    destinations,
+    dtensors,
+    file_tensor,
+    hooks,
+    offload,
+    placement,
+    read_only,
+    state_dicts,
+)
 from gpuload.modules.fit import Fitting, fit
 from gpuload.modules.float32 import kept_in_float32
 from gpuload.modules.match import Slot, forget_broken_ties
+from gpuload.modules.placement import Place, Places
 from gpuload.modules.state_dicts import StateDict
+from gpuload.quant.encode import empty_packed
 from gpuload.quant.tensor import QuantTensor, wrap
+from gpuload.quantizing import Quantize, check_quantize, encoding_for
 from gpuload.runtime.devices import DTYPES, Device, resolve_device
 from gpuload.transfer.call import Call, calling
 from gpuload.transfer.plan.targets import Target, check_dtype, target
@@ -24,6 +38,9 @@ from gpuload.transfer.report import Report
 from gpuload.transfer.run.flight import moved
 from gpuload.weight_map import WeightMap
 from gpuload.weights import load_targets
+
+_META = torch.device("meta")
+_CPU = torch.device("cpu")
 
 
 class _Keys(NamedTuple):
@@ -46,7 +63,8 @@ class Request(NamedTuple):
     device: Device | None
     device_map: placement.DeviceMap | None
     dtype: torch.dtype | None
-    dequantize: bool
+    dequantize: bool | None  # None keeps packed what the module holds packed
+    quantize: Quantize = None
     max_memory: placement.MaxMemory | None = None
 
     def check(self) -> None:
@@ -55,6 +73,15 @@ class Request(NamedTuple):
         if self.max_memory is not None and not placement.is_strategy(self.device_map):
             raise ValueError("max_memory needs device_map='auto', 'balanced' or 'sequential'")
         check_dtype(self.dtype)
+        check_quantize(self.quantize)
+
+    def decodes(self, slot: Slot) -> bool:
+        """Whether the slot is to be dense if its weight is stored quantized."""
+        if dtensors.is_dtensor(slot.tensor):
+            return True
+        if self.quantize is not None:
+            return False
+        return not isinstance(slot.tensor, QuantTensor) if self.dequantize is None else self.dequantize
 
 
 def load_into(
@@ -64,7 +91,8 @@ def load_into(
     device: Device | None = None,
     device_map: placement.DeviceMap | None = None,
     dtype: torch.dtype | None = None,
-    dequantize: bool = True,
+    dequantize: bool | None = None,
+    quantize: Quantize = None,
     strict: bool = True,
     progress: Progress = None,
     group: Any = None,
@@ -78,9 +106,10 @@ def load_into(
         module: Any torch module. With PEFT's adapters in it, the source may be an adapter alone.
         source: What `gpuload.open` takes, or a mapping from names to tensors.
         device: Where the module is to be. By default each tensor stays where it is.
-        device_map: A device for each submodule, or "auto", "balanced" or "sequential".
+        device_map: A device, "cpu" or "disk" for each submodule or glob; or "auto", "balanced" or "sequential".
         dtype: For floating tensors, except those that a model's class keeps in float32. By default each keeps its own.
-        dequantize: If False, quantized weights stay packed.
+        dequantize: If False, quantized weights stay packed. By default those do that the module holds packed.
+        quantize: A format in which to pack the dense matrices of layers and experts, as in `gpuload.load`.
         strict: If False, missing and unexpected keys are returned, and are no error.
         progress: Whether to show a bar, or a function of `(done, total)` bytes.
         group: A process group whose ranks all make this call, and share the reading.
@@ -90,7 +119,7 @@ def load_into(
         The `missing_keys` and the `unexpected_keys`, with the load's `report`.
     """
     with calling(progress, group, device) as call, call.opening(), ordinary_tensors():
-        request = Request(device, device_map, dtype, dequantize)
+        request = Request(device, device_map, dtype, dequantize, quantize)
         request.check()
         fitting = fit(module, source, open_options)
         fitting.conflicts += hooks.conflicts(module, fitting.unexpected)
@@ -126,38 +155,63 @@ def ordinary_tensors() -> Iterator[None]:
 
 def fill(fitting: Fitting, request: Request, call: Call) -> Report | None:
     """Load a fitting that has passed its check into its module."""
-    dtypes = _dtypes(fitting, request.dtype)
-    device_map = None
-    if request.device_map is not None:
-        sizes = {slot: _size(fitting, slot, dtypes[slot], request) for slot in fitting.assignments}
-        device_map = placement.resolve_map(fitting.module, request.device_map, sizes, request.max_memory)
-    devices = _devices(fitting, request.device, device_map)
-    targets = {slot: _target(fitting, slot, devices[slot], dtypes[slot], request) for slot in fitting.assignments}
+    wanted = _wanted(fitting, request)
+    by_path = _resolve_map(fitting, request, wanted)
+    places = _places(fitting, request.device, by_path)
+    targets = {slot: _target(fitting, slot, new, places[slot], request) for slot, new in wanted.items()}
+    _warn_of_unpacking(fitting, targets, request)
 
-    loaded = _load(fitting, list(targets.values()), request, call)
-    for slot, filled in targets.items():
-        _require_still_held(slot, filled)
+    # An offloaded weight is made here, and any other by the load.
+    on_disk = {slot: targets.pop(slot) for slot in wanted if places[slot].offload == "disk"}
+    offload.require_in_files(list(on_disk.values()), fitting.source.state_dict)
+    offloaded: dict[Slot, torch.Tensor] = {slot: file_tensor.in_file(new) for slot, new in on_disk.items()}
+    for_host = [slot for slot, new in targets.items() if places[slot].offload == "cpu" and new.into is None]
+    offload.require_host_room([targets[slot] for slot in for_host])
+    for slot in for_host:
+        packed = None if request.decodes(slot) else _packed_result(targets[slot], fitting.source.state_dict)
+        targets[slot], offloaded[slot] = offload.to_host(targets[slot], packed)
+
+    loaded = _load(fitting, targets, request, call)
+    for slot in targets.keys() - offloaded.keys():
+        _require_still_held(slot, targets[slot])
 
     for slot in fitting.slots:
-        if slot not in targets:
-            _move(slot, devices[slot])
+        if slot in offloaded:
+            install(slot, offloaded[slot])
+        elif slot not in targets:
+            _move(slot, places[slot].device)
         elif targets[slot].into is None:
             install(slot, loaded.pop(targets[slot].name))
         else:
             _note_write(slot)
     forget_broken_ties(fitting.module, fitting.slots)
-    if device_map is not None and not any(slot.tensor.is_meta for slot in fitting.slots):
-        placement.dispatch(fitting.module, device_map)
+    read_only.declare(fitting.module)
+    if by_path is not None and not any(slot.tensor.is_meta for slot in fitting.slots):
+        placement.dispatch(fitting.module, by_path)
+        homes = {slot.paths[0]: offload.where(slot.tensor) for slot in fitting.slots}
+        fitting.module.__dict__["offloaded_weights"] = {path: home for path, home in homes.items() if home}
     return loaded.report
 
 
-def _load(fitting: Fitting, targets: list[Target], request: Request, call: Call) -> WeightMap:
+def _load(fitting: Fitting, targets: Mapping[Slot, Target], request: Request, call: Call) -> WeightMap:
     source = fitting.source
-    read = functools.partial(source.read, dequantize=request.dequantize)
-    destinations.require_consistent(targets, read, source.where)
+    all_targets = list(targets.values())
+    kept_packed = {new.name for slot, new in targets.items() if not request.decodes(slot)}
+    read = functools.partial(source.read, kept_packed=kept_packed)
+    destinations.require_consistent(all_targets, read, source.where)
     if source.state_dict is None:
-        return load_targets(targets, call)
-    return WeightMap(state_dicts.copy_targets(source.state_dict, targets, request.dequantize, call.progress))
+        return load_targets(all_targets, call, quantizing=request.quantize is not None)
+    return WeightMap(state_dicts.copy_targets(source.state_dict, all_targets, kept_packed, call.progress))
+
+
+def _warn_of_unpacking(fitting: Fitting, targets: Mapping[Slot, Target], request: Request) -> None:
+    if request.dequantize:
+        return
+    packed = {slot: new for slot, new in targets.items() if isinstance(slot.tensor, QuantTensor)}
+    unpacked = [new.name for new in packed.values() if _packed_result(new, fitting.source.state_dict) is None]
+    if unpacked:
+        remedy = "quantize= packs dense weights, and dequantize=True accepts this"
+        warn(f"{listing(unpacked)} were packed, but load dense from {fitting.source.where}; {remedy}")
 
 
 def _require_still_held(slot: Slot, filled: Target) -> None:
@@ -185,55 +239,77 @@ def _dtypes(fitting: Fitting, asked: torch.dtype | None) -> dict[Slot, torch.dty
     return dtypes
 
 
-def _size(fitting: Fitting, slot: Slot, dtype: torch.dtype, request: Request) -> placement.Size:
-    """How much memory the slot will take, on whichever device."""
-    assignment = fitting.assignments[slot]
-    new = target(assignment.key, assignment.tensor, torch.device("cpu"), dtype, request.dequantize)
-    # One byte for each value is about the most that a packed weight takes.
-    return placement.Size(torch.uint8 if new.packed else new.dtype, new.allocations)
+def _wanted(fitting: Fitting, request: Request) -> dict[Slot, Target]:
+    """What each slot that is loaded is to become, on whichever device."""
+    dtypes = _dtypes(fitting, request.dtype)
+    is_by_name = isinstance(request.quantize, str)
+    kept_wide = kept_in_float32(fitting.module, torch.float16) if is_by_name else set()
+    wanted = {}
+    for slot, (key, _, stored) in fitting.assignments.items():
+        held: Any = slot.tensor
+        is_distributed = dtensors.is_dtensor(held)
+        if is_distributed:
+            stored = dtensors.local_part(stored, held.detach())
+        new = target(key, stored, _CPU, dtypes[slot], request.decodes(slot))
+        if request.quantize is not None and not is_distributed:
+            is_left_dense = is_by_name and _is_sensitive(slot, kept_wide)
+            new = new._replace(encoding=None if is_left_dense else encoding_for(key, stored, request.quantize))
+        wanted[slot] = new
+    return wanted
 
 
-def _devices(
-    fitting: Fitting, asked: Device | None, device_map: Mapping[str, torch.device] | None
-) -> dict[Slot, torch.device]:
-    """The device on which each slot is to end up."""
+def _is_sensitive(slot: Slot, kept_wide: Collection[str]) -> bool:
+    """What the module shows to be no matrix of a layer, whatever its name."""
+    is_table = any(isinstance(owner.module, nn.Embedding) for owner in slot.owners)
+    return is_table or not isinstance(slot.tensor, nn.Parameter) or slot.paths[0] in kept_wide
+
+
+def _resolve_map(fitting: Fitting, request: Request, wanted: Mapping[Slot, Target]) -> Places | None:
+    device_map = request.device_map
+    if device_map is None:
+        return None
+    if not placement.is_strategy(device_map):
+        return placement.resolve_map(fitting.module, fitting.slots, device_map)
+    can_use_disk = fitting.source.state_dict is None and all(
+        file_tensor.is_local(new.tensor) for new in wanted.values()
+    )
+    return auto_map.infer_map(fitting.module, fitting.slots, wanted, str(device_map), request.max_memory, can_use_disk)
+
+
+def _places(fitting: Fitting, asked: Device | None, by_path: Places | None) -> dict[Slot, Place]:
+    """Where each slot is to end up."""
     parameters = list(fitting.module.parameters())
     is_empty = bool(parameters) and all(parameter.is_meta for parameter in parameters)
     # A module that has no weights yet goes to one device as a whole, so that its buffers follow them.
-    moves_as_a_whole = asked is not None or (is_empty and device_map is None)
-    common_device = resolve_device(asked) if moves_as_a_whole else None
+    moves_as_a_whole = asked is not None or (is_empty and by_path is None)
+    common = Place(resolve_device(asked)) if moves_as_a_whole else None
 
-    def device_of(slot: Slot) -> torch.device:
+    def place_of(slot: Slot) -> Place:
         held: Any = slot.tensor
         if asked is None and held.is_meta and dtensors.is_dtensor(held):
-            return resolve_device(held.device_mesh.device_type)
-        chosen = common_device if device_map is None else placement.mapped_device(device_map, slot)
-        if chosen is not None:
-            return chosen
-        return resolve_device(None if held.is_meta else held.device)
+            return Place(resolve_device(held.device_mesh.device_type))
+        chosen = common if by_path is None else placement.place_of(by_path, slot)
+        if chosen is None:
+            return Place(resolve_device(None if held.is_meta else held.device), offload.where(held))
+        return Place(chosen.device) if dtensors.is_dtensor(held) else chosen
 
-    return {slot: device_of(slot) for slot in fitting.slots}
+    return {slot: place_of(slot) for slot in fitting.slots}
 
 
-def _target(fitting: Fitting, slot: Slot, device: torch.device, dtype: torch.dtype, request: Request) -> Target:
+def _target(fitting: Fitting, slot: Slot, new: Target, place: Place, request: Request) -> Target:
     """What to load for a slot: into the tensor that it holds if that can take it, and otherwise into a new one."""
-    assignment = fitting.assignments[slot]
-    stored = assignment.tensor
+    new = new._replace(device=place.device)
     held: Any = slot.tensor.detach()
-    dequantize = request.dequantize
     if dtensors.is_dtensor(slot.tensor):
-        stored = dtensors.local_part(stored, held)
         held = held.to_local()
-        dequantize = True
-
-    new = target(assignment.key, stored, device, dtype, dequantize)
-    if held.device != new.device or held.dtype != new.dtype:
+    if held.device != new.device or held.dtype != new.dtype or offload.where(held) != place.offload:
         return new
-    packed = None if dequantize else _packed_result(new, fitting.source.state_dict)
+    decodes = request.decodes(slot)
+    packed = None if decodes else _packed_result(new, fitting.source.state_dict)
     if packed is not None:
         return new._replace(into=held) if destinations.has_same_packing(held, packed) else new
     if destinations.is_plain(held):
-        return target(assignment.key, stored, device, new.dtype, dequantize, into=held)
+        return target(new.name, new.tensor, new.device, new.dtype, decodes, into=held)
     return new
 
 
@@ -241,7 +317,10 @@ def _packed_result(new: Target, state_dict: StateDict | None) -> torch.Tensor | 
     """A tensor that is packed as the target would be, to compare layouts with. None if it would be dense."""
     if state_dict is not None:
         entry = state_dicts.whole_entry(state_dict, new.tensor)
-        return entry.to(new.dtype) if isinstance(entry, QuantTensor) else None
+        if isinstance(entry, QuantTensor):
+            return entry.to(new.dtype)
+    if new.encoding:
+        return empty_packed(new.encoding, new.tensor.shape, new.dtype, _META)
     if not new.packed:
         return None
     parts = {}
@@ -270,7 +349,7 @@ def install(slot: Slot, tensor: torch.Tensor) -> None:
     if dtensors.is_dtensor(old):
         tensor = dtensors.distributed_like(tensor, old)
     if isinstance(old, nn.Parameter):
-        tensor = nn.Parameter(tensor, requires_grad=old.requires_grad and not isinstance(tensor, QuantTensor))
+        tensor = nn.Parameter(tensor, requires_grad=old.requires_grad and not isinstance(tensor, read_only.READ_ONLY))
         if type(old) is nn.Parameter:  # keep the marks that libraries put on it; a subclass's attributes are its own
             tensor.__dict__.update(old.__dict__)
     slot.replace(tensor)

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
-# These packages' hooks only respell keys or gather shards, which matching and filling do in their own way.
-_ACCOUNTED_FOR = ("torch.nn.modules.", "torch.distributed.", "transformers.")
+# These packages' hooks only respell keys, add them or gather shards, which matching and filling do in their own way.
+_ACCOUNTED_FOR = ("torch.nn.modules.", "torch.distributed.", "transformers.", "gpuload.")
 
 
 def _is_the_modules_own(hook: Callable[..., Any]) -> bool:
@@ -63,16 +62,7 @@ def run(module: nn.Module, loaded_keys: Collection[str], unexpected: Collection[
             if key.startswith(prefix) and isinstance(entry, torch.Tensor) and entry is not held.get(key):
                 entries[key] = entry.detach().clone()
 
-    with ExitStack() as stack, torch.no_grad(), _NoCopiesOntoItself():
+    with ExitStack() as stack, torch.no_grad():
         for submodule in rewriting.values():
             stack.enter_context(submodule._register_load_state_dict_pre_hook(unshare))
         module.load_state_dict(state_dict, strict=False)
-
-
-class _NoCopiesOntoItself(TorchFunctionMode):
-    """Such a copy changes nothing, and a packed tensor would refuse it."""
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.copy_ and args[0] is args[1]:
-            return args[0]
-        return func(*args, **(kwargs or {}))

@@ -1,180 +1,115 @@
-"""Device maps: which device each of a module's tensors goes to, and accelerate's hooks between them."""
+"""Device maps: where each of a module's tensors lives and is computed with, and accelerate's hooks between GPUs."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+import difflib
+import fnmatch
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
-from gpuload.errors import listing
-from gpuload.modules.logs import unlogged
 from gpuload.modules.match import Slot
-from gpuload.runtime import limits
 from gpuload.runtime.devices import Device, resolve_device
-from gpuload.transfer.plan.budget import MOST_DEVICE_BYTES
 
-DeviceMap = Mapping[str, Device] | str  # a device for each submodule's path, a strategy, or one device
-MaxMemory = Mapping[int | str, int | str]  # bytes or "10GiB", by GPU number or "cpu"
-Budgets = dict[int | str, int]  # the same, in bytes
+DeviceMap = Mapping[str, Device] | str  # a device for each submodule's path or glob, a strategy, or one device
+MaxMemory = Mapping[int | str, int | str]  # bytes or "10GiB", by GPU number, "cpu" or "disk"
+Offload = Literal["cpu", "disk"]
 Entry = TypeVar("Entry")
 
 _STRATEGIES = ("auto", "balanced", "sequential")
 
 
-class Size(NamedTuple):
-    """The memory that a slot will take."""
+class Place(NamedTuple):
+    """The device that computes with a tensor, and where the tensor lives if that is elsewhere."""
 
-    dtype: torch.dtype  # accelerate multiplies this one's size by the number of values
-    allocations: list[int]  # the bytes of each of its tensors
+    device: torch.device
+    offload: Offload | None = None
+
+
+Places = dict[str, Place]  # by path. The longest that covers a tensor wins, and "" covers all.
 
 
 def is_strategy(device_map: DeviceMap | None) -> bool:
-    """Whether accelerate is to work out the map."""
+    """Whether the map is to be worked out from the free memory."""
     return isinstance(device_map, str) and device_map in _STRATEGIES
 
 
-def resolve_map(
-    module: nn.Module, device_map: DeviceMap, sizes: Mapping[Slot, Size], max_memory: MaxMemory | None
-) -> dict[str, torch.device]:
-    """Any form of `device_map` as a device for each path."""
-    if is_strategy(device_map):
-        device_map = _map_that_fits(module, str(device_map), sizes, max_memory)
+def can_offload(slot: Slot) -> bool:
+    """Only matrices are. Norms, biases and buffers are small, and stay on the device that computes."""
+    return isinstance(slot.tensor, nn.Parameter) and slot.tensor.dim() > 1 and slot.tensor.numel() > 0
+
+
+def resolve_map(module: nn.Module, slots: Iterable[Slot], device_map: DeviceMap) -> Places:
+    """A map that the user wrote. An offloaded submodule computes on the GPU around it, or else on the first one."""
     if not isinstance(device_map, Mapping):
         device_map = {"": device_map}
-    if "disk" in device_map.values():
-        remedy = "try dequantize=False or more memory"
-        raise ValueError(f"the device map needs the disk, where gpuload puts nothing; {remedy}")
-    return {path: resolve_device(device) for path, device in device_map.items()}
+    by_path = _without_globs(module, slots, device_map)
+    devices = {path: resolve_device(device) for path, device in by_path.items() if device != "disk"}
+    gpus = {path: device for path, device in devices.items() if device.type == "cuda"}
+    main = next(iter(gpus.values() or devices.values()), None) or resolve_device(None)
+
+    places = {}
+    for path in by_path:
+        computing = entry_for(gpus, path) or main
+        if path not in devices:
+            places[path] = Place(computing, "disk")
+        else:
+            places[path] = Place(computing, None if devices[path] == computing else "cpu")
+    return places
 
 
-def _map_that_fits(
-    module: nn.Module, strategy: str, sizes: Mapping[Slot, Size], max_memory: MaxMemory | None
-) -> dict[str, Device]:
-    """accelerate's map. It adds up exact sizes, so a GPU that overflows once they are rounded gets a lower budget."""
-    # Asking a GPU for its memory opens a context on it, which fails if it is busy.
-    indices = [index for index in range(torch.cuda.device_count()) if max_memory is None or index in max_memory]
-    gpus = [torch.device("cuda", index) for index in indices]
-    room = {gpu: _less_staging(limits.free_bytes(gpu)) for gpu in gpus}
-    budgets = _first_budgets(room, strategy, max_memory)
-    while True:
-        device_map = _accelerates_map(module, strategy, sizes, dict(budgets))
-        allocations: dict[Device | None, list[int]] = defaultdict(list)
-        for slot, size in sizes.items():
-            allocations[_entry_for(device_map, slot.paths[0])] += size.allocations
-
-        overflows = False
-        for gpu in gpus:
-            excess = limits.reserved_for(allocations[gpu.index], gpu) - room[gpu]
-            if excess > 0 and budgets[gpu.index] > 0:
-                budgets[gpu.index] = max(budgets[gpu.index] - excess, 0)
-                overflows = True
-        if not overflows:
-            return device_map
+def _without_globs(module: nn.Module, slots: Iterable[Slot], device_map: Mapping[str, Device]) -> dict[str, Device]:
+    """An entry for each path that a key matches. A plain key wins over a glob, and a glob over an earlier one."""
+    paths = {path for path, _ in module.named_modules(remove_duplicate=False)}
+    paths.update(path for slot in slots for path in slot.paths)
+    matched: dict[str, Device] = {}
+    for key, device in device_map.items():
+        matches = [key] if key in paths else fnmatch.filter(sorted(paths), key)
+        if not matches:
+            near = difflib.get_close_matches(key, paths, n=1)
+            hint = f"did you mean {near[0]!r}?" if near else "see its named_modules()"
+            raise ValueError(f"the device map's {key!r} matches nothing in {type(module).__name__}; {hint}")
+        matched |= dict.fromkeys(matches, device)
+    return matched | {key: device for key, device in device_map.items() if key in paths}
 
 
-def _less_staging(free_bytes: int) -> int:
-    return max(free_bytes - MOST_DEVICE_BYTES, 0)
-
-
-def _first_budgets(room: Mapping[torch.device, int], strategy: str, max_memory: MaxMemory | None) -> Budgets:
-    """The bytes of weights that each device may take. `room` is what is free on each GPU."""
-    budgets: Budgets = dict.fromkeys(range(torch.cuda.device_count()), 0)
-    budgets.update({gpu.index: nbytes for gpu, nbytes in room.items()})
-    if any(limits.is_unified(gpu) for gpu in room):
-        budgets["cpu"] = 0  # it is the GPU's memory, which has been counted
-    else:
-        budgets["cpu"] = _less_staging(limits.host_free_bytes(with_swap=False))
-
-    if max_memory is not None:
-        return _capped(budgets, max_memory)
-    if len(room) == 1 and strategy != "sequential":
-        # Keep a tenth for activations, as accelerate does when it is given no limits.
-        budgets[0] = budgets[0] * 9 // 10
-    return budgets
-
-
-def _capped(budgets: Budgets, max_memory: MaxMemory) -> Budgets:
-    """As in transformers, a device that `max_memory` does not name is not used."""
-    from accelerate.utils import convert_file_size_to_int
-
-    unknown = max_memory.keys() - {*budgets, "disk"}
-    if unknown:
-        known = listing(map(repr, budgets))
-        raise ValueError(f"max_memory names {listing(map(repr, unknown))}; the devices are {known}")
-    capped = {}
-    for device, budget in budgets.items():
-        capped[device] = min(budget, convert_file_size_to_int(max_memory.get(device, 0)))
-    return capped
-
-
-def _accelerates_map(
-    module: nn.Module, strategy: str, sizes: Mapping[Slot, Size], budgets: Budgets
-) -> dict[str, Device]:
-    from accelerate import infer_auto_device_map
-    from accelerate.utils import get_balanced_memory
-
-    dtypes = {}
-    for slot, size in sizes.items():
-        dtypes.update(dict.fromkeys(slot.paths, size.dtype))
-    options = {
-        "no_split_module_classes": list(getattr(module, "_no_split_modules", None) or ()),
-        "special_dtypes": dtypes,
-    }
-    with _tied(sizes):
-        if strategy != "sequential":
-            budgets = get_balanced_memory(module, max_memory=budgets, **options)
-        return dict(infer_auto_device_map(module, max_memory=budgets, **options))
-
-
-@contextmanager
-def _tied(slots: Iterable[Slot]) -> Iterator[None]:
-    """Tie, for a while, what an empty model only declares to be tied. accelerate keeps together the ties it sees."""
-    shared = [slot for slot in slots if len(slot.owners) > 1]
-    originals = []
-    for slot in shared:
-        originals += [(owner, owner.get()) for owner in slot.owners]
-    try:
-        for slot in shared:
-            slot.replace(slot.tensor)
-        yield
-    finally:
-        for owner, tensor in originals:
-            owner.set(tensor)
-
-
-def _entry_for(device_map: Mapping[str, Entry], path: str) -> Entry | None:
+def entry_for(by_path: Mapping[str, Entry], path: str) -> Entry | None:
     """The longest path in the map that covers this one wins."""
-    while path and path not in device_map:
+    while path and path not in by_path:
         path, _, _ = path.rpartition(".")
-    return device_map.get(path)
+    return by_path.get(path)
 
 
-def mapped_device(device_map: Mapping[str, torch.device], slot: Slot) -> torch.device | None:
-    """The slot's device. Only a buffer that is not saved may be left without one."""
-    devices = {_entry_for(device_map, path) for path in slot.paths}
-    if len(devices) > 1:
+def place_of(places: Places, slot: Slot) -> Place | None:
+    """Only a buffer that is not saved may be left without one. A tied weight is offloaded if any of its names is."""
+    found = [entry_for(places, path) for path in slot.paths]
+    if len({place and place.device for place in found}) > 1:
         raise ValueError(f"the device map parts {' and '.join(slot.paths)}, which are tied; give them one device")
-    if None in devices and slot.keys:
-        raise ValueError(f"the device map gives no device for {slot.paths[0]}; add it, or '' for all the rest")
-    return devices.pop()
+    if found[0] is None:
+        if slot.keys:
+            raise ValueError(f"the device map gives no device for {slot.paths[0]}; add it, or '' for all the rest")
+        return None
+    offloads = {place.offload for place in found if place and can_offload(slot)}
+    return Place(found[0].device, "disk" if "disk" in offloads else "cpu" if "cpu" in offloads else None)
 
 
-def dispatch(module: nn.Module, device_map: Mapping[str, torch.device]) -> None:
-    """Add the hooks that carry activations between devices. The weights are in place already."""
-    from accelerate import dispatch_model
+def dispatch(module: nn.Module, places: Places) -> None:
+    """Add the hooks that carry activations between GPUs. The weights are in place already.
 
+    `hf_device_map` names only the devices that compute. With "cpu" or "disk" in it, PEFT would offload them again.
+    """
     # accelerate names a GPU by its number.
-    hf_device_map = {path: "cpu" if device.type == "cpu" else device.index for path, device in device_map.items()}
+    hf_device_map = {
+        path: place.device.index if place.device.type == "cuda" else "cpu" for path, place in places.items()
+    }
     devices = set(hf_device_map.values())
     if len(devices) > 1:
-        # With the CPU as the main device its modules run there, rather than being copied to a GPU at every call.
-        main_device = "cpu" if "cpu" in devices else None
+        from accelerate import dispatch_model
+
         skip_keys = getattr(module, "_skip_keys_device_placement", None)
-        disjoint_map = _without_overlaps(hf_device_map, module, path="", inherited=None)
-        with unlogged("accelerate.big_modeling", "on the meta device"):  # it says so of any map that has the CPU
-            dispatch_model(module, disjoint_map, main_device=main_device, skip_keys=skip_keys)
+        dispatch_model(module, _without_overlaps(hf_device_map, module, path="", inherited=None), skip_keys=skip_keys)
+    else:
+        hf_device_map = dict.fromkeys([""], *devices)
     module.__dict__["hf_device_map"] = hf_device_map
 
 
@@ -185,7 +120,7 @@ def _without_overlaps(device_map: Mapping[str, Any], module: nn.Module, path: st
     """
     device = device_map.get(path, inherited)
     prefix = f"{path}." if path else ""
-    has_exceptions = any(other != path and other.startswith(prefix) for other in device_map)
+    has_exceptions = any(other.startswith(prefix) and device_map[other] != device for other in device_map)
     entries = {}
     if has_exceptions:
         for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):

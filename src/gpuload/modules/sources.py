@@ -26,11 +26,11 @@ class OpenSource(NamedTuple):
     needed_keys: Collection[str] | None = None  # those that it ought to fill, if it is not for the whole module
     conflicts: Sequence[str] = ()
 
-    def read(self, targets: Sequence[Target], dequantize: bool = True) -> Mapping[str, torch.Tensor]:
+    def read(self, targets: Sequence[Target], kept_packed: Collection[str] = ()) -> Mapping[str, torch.Tensor]:
         """Look at some values ahead of the load itself: on this rank alone, and with no bar, log or kernel."""
         if self.state_dict is None:
-            return load_targets(targets, Call(), "torch")
-        return state_dicts.copy_targets(self.state_dict, targets, dequantize)
+            return load_targets(targets, Call(), "torch", quantizing=any(each.encoding for each in targets))
+        return state_dicts.copy_targets(self.state_dict, targets, kept_packed)
 
 
 def open_for(module: nn.Module, shapes: Shapes, source: Source | StateDict, options: Mapping[str, Any]) -> OpenSource:

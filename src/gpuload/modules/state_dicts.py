@@ -4,7 +4,7 @@ They are described as lazy tensors, so that they are matched, fused and sliced a
 fetch or decode, so torch copies them, from device to device.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -12,13 +12,14 @@ import torch
 
 from gpuload import lazy
 from gpuload.errors import fault
-from gpuload.formats import DENSE
+from gpuload.formats import DENSE, Format
 from gpuload.lazy import LazyTensor
 from gpuload.modules.destinations import overwritten_by, parts_of
+from gpuload.quant import encode
 from gpuload.quant.tensor import QuantTensor
 from gpuload.runtime.devices import DTYPES
 from gpuload.storage.store import Blob
-from gpuload.transfer.plan.targets import Target
+from gpuload.transfer.plan.targets import Target, result_dtype
 from gpuload.transfer.progress import Meter, Progress
 from gpuload.transfer.run.place import assign
 
@@ -68,7 +69,7 @@ def whole_entry(state_dict: StateDict, tensor: LazyTensor) -> torch.Tensor | Non
 
 
 def copy_targets(
-    state_dict: StateDict, targets: Sequence[Target], dequantize: bool = True, progress: Progress = False
+    state_dict: StateDict, targets: Sequence[Target], kept_packed: Collection[str] = (), progress: Progress = False
 ) -> dict[str, torch.Tensor]:
     """What `load_targets` is to files. No new tensor shares memory with the state dict."""
     results = {}
@@ -92,8 +93,10 @@ def copy_targets(
         meter.show(done)
         for target in pending:
             entry = whole_entry(entries, target.tensor)
-            if isinstance(entry, QuantTensor) and not dequantize:
+            if isinstance(entry, QuantTensor) and target.name in kept_packed:
                 results[target.name] = _copy_packed(entry, target)
+            elif target.encoding:
+                results[target.name] = _copy_quantized(entries, target, target.encoding)
             else:
                 results[target.name] = _copy_dense(entries, target)
             done += target.tensor.nbytes
@@ -107,6 +110,17 @@ def _copy_packed(entry: QuantTensor, target: Target) -> torch.Tensor:
     for name, part in target.into.parts.items():
         _overwrite(part, entry.parts[name])
     return target.into
+
+
+def _copy_quantized(entries: StateDict, target: Target, format: Format) -> torch.Tensor:
+    as_held = result_dtype(target.tensor.stored_as, None, torch.float32)
+    values = _copy_dense(entries, target._replace(dtype=as_held, into=None))
+    packed = target.into
+    if not isinstance(packed, QuantTensor):
+        packed = encode.empty_packed(format, values.shape, target.dtype, target.device)
+    if cause := encode.out_of_range(format, encode.encode_into(format, values, packed.parts["blocks"])):
+        raise fault(NAME, f"it cannot be quantized: {cause}", target.name)
+    return packed
 
 
 def _copy_dense(entries: StateDict, target: Target) -> torch.Tensor:

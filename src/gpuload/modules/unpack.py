@@ -1,21 +1,23 @@
-"""`unpack`: make a module's packed weights dense."""
+"""`unpack`: make a module's packed and on-disk weights dense."""
 
 from typing import TypeVar
 
 import torch
 from torch import nn
 
+from gpuload.modules import read_only
 from gpuload.modules.match import slots_of
-from gpuload.quant.tensor import QuantTensor
+from gpuload.modules.read_only import READ_ONLY
+from gpuload.quant.writes import make_dense
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
 def unpack(module: Module, dtype: torch.dtype | None = None) -> Module:
-    """Replace each packed parameter or buffer with its values, so that it can be trained, merged into or saved.
+    """Replace each packed or on-disk weight with its values, so that it can be trained, merged into or saved.
 
     Weights are replaced one at a time, so memory never holds the packed model and the dense one together. They keep
-    their devices, their `requires_grad`, and their ties within `module`.
+    their devices and their ties. They require gradients, unless the module is frozen or has an adapter.
 
     Args:
         module: It is changed in place, and returned.
@@ -23,14 +25,23 @@ def unpack(module: Module, dtype: torch.dtype | None = None) -> Module:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"unpack takes a torch module, not {type(module).__name__}; one weight has .dequantize()")
+    requires_grad = _is_trained_whole(module)
     slots, _ = slots_of(module)
     for slot in slots:
-        packed = slot.tensor
-        if not isinstance(packed, QuantTensor):
+        if not isinstance(slot.tensor, READ_ONLY):
             continue
-        with torch.inference_mode(False):  # or the new weights could not be trained
-            dense = packed.dequantize(dtype)
-            if isinstance(packed, nn.Parameter):
-                dense = nn.Parameter(dense, requires_grad=packed.requires_grad)
-        slot.replace(dense)
+        if isinstance(slot.tensor, nn.Parameter):
+            slot.replace(make_dense(slot.tensor, dtype, requires_grad))
+        else:
+            with torch.inference_mode(False):
+                slot.replace(slot.tensor.dequantize(dtype))
+    read_only.declare(module)
     return module
+
+
+def _is_trained_whole(module: nn.Module) -> bool:
+    """A read-only weight never requires gradients, so the module's other parameters must tell."""
+    has_adapter = any("base_layer" in each._modules or "peft_config" in vars(each) for each in module.modules())
+    others = [parameter for parameter in module.parameters() if not isinstance(parameter, READ_ONLY)]
+    is_frozen = bool(others) and not any(parameter.requires_grad for parameter in others)
+    return not has_adapter and not is_frozen

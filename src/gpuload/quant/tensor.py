@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from gpuload.errors import CheckpointError
+from gpuload.errors import CheckpointError, warn
 from gpuload.formats import BLOCKS, Format
 from gpuload.quant import products, saved, views
 from gpuload.quant.backends import check_backend
 from gpuload.quant.decode import undecodable
 from gpuload.quant.geometry import Layout, contiguous_strides, is_whole
 from gpuload.quant.packed import Packed, decode_into, part_names, values
+from gpuload.quant.writes import Trainable, is_idle_copy, written_arguments
 from gpuload.runtime import devices
 
 _REMEDY = "use its .dequantize(), or make a module's weights dense with gpuload.unpack(module)"
@@ -28,7 +30,7 @@ _UNMAPPED_BIT = 1 << 62  # no real address has it
 _OPERATIONS = views.OPERATIONS | products.OPERATIONS
 
 
-class QuantTensor(torch.Tensor):
+class QuantTensor(Trainable):
     """A read-only tensor of packed values. `shape` and `dtype` are those that it decodes to.
 
     Loading with `dequantize=False` gives these, and so does `QuantTensor.from_blocks`. An operation on one gives what
@@ -39,7 +41,9 @@ class QuantTensor(torch.Tensor):
     _layout: Layout
     _origin: int | None
 
-    def __new__(cls, packed: Packed) -> QuantTensor:
+    def __new__(cls, packed: Packed | QuantTensor, requires_grad: bool = False) -> QuantTensor:
+        if isinstance(packed, QuantTensor):
+            packed = packed._packed()
         layout = packed.layout
         offset = layout.offset + (packed.origin or 0)
         tensor = cls._make_wrapper_subclass(
@@ -49,8 +53,11 @@ class QuantTensor(torch.Tensor):
         torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, _NO_MEMORY)
         return tensor
 
-    def __init__(self, packed: Packed) -> None:
+    def __init__(self, packed: Packed | QuantTensor, requires_grad: bool = False) -> None:
         attributes = self.__dict__  # every view comes here, and this is faster than `__setattr__`
+        if isinstance(packed, QuantTensor):  # accelerate moves a parameter by calling its class as `nn.Parameter`
+            attributes["_is_param"] = True
+            packed = packed._packed()
         attributes["_layout"] = packed.layout
         attributes["_origin"] = packed.origin
         for name, part in packed.parts.items():
@@ -152,6 +159,12 @@ class QuantTensor(torch.Tensor):
         first_part = next(iter(self.parts.values()))
         return first_part.data_ptr() | _UNMAPPED_BIT  # so that a kernel faults, rather than take bytes for floats
 
+    def new_zeros(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """FSDP makes each shard with this, and has no hook by which a parameter could object."""
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed.fsdp"):
+            warn("FSDP decodes packed weights, so its shards take their dense size; DDP keeps them packed")
+        return super().new_zeros(*args, **kwargs)
+
     def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise BufferError(_NO_MEMORY)
 
@@ -207,7 +220,7 @@ class QuantTensor(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Only to take `linear` before torch splits it into three operations, which cost more than the product."""
+        """Mainly to take `linear` before torch splits it into three operations, which cost more than the product."""
         kwargs = kwargs or {}
         if func is F.linear and not torch.compiler.is_compiling():
             result = _direct_linear(*args, **kwargs)
@@ -216,7 +229,11 @@ class QuantTensor(torch.Tensor):
         if not all(issubclass(kind, torch.Tensor) for kind in types):
             return NotImplemented
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            # A cast shares the parts, and dispatch is not told whether a copy was asked for.
+            if func is torch.Tensor.to and kwargs.get("copy") and _shares_parts(result, args[0]):
+                return result.clone()
+            return result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -226,13 +243,22 @@ class QuantTensor(torch.Tensor):
         if registered is None:
             return _any_operation(func, args, kwargs)
 
-        operands = [arg._packed() if isinstance(arg, QuantTensor) else arg for arg in args]
+        if func is torch.ops.aten.cat.default:
+            operands = [tree_map_only(QuantTensor, QuantTensor._packed, args[0]), *args[1:]]
+        else:
+            operands = [arg._packed() if isinstance(arg, QuantTensor) else arg for arg in args]
         result = registered(*operands, **kwargs)
         if result is None:
             return _any_operation(func, args, kwargs)
         if not isinstance(result, Packed):
             return result
         return _view_of(args[0], result) if func.is_view else QuantTensor(result)
+
+
+def _shares_parts(first: Any, second: Any) -> bool:
+    if not (isinstance(first, QuantTensor) and isinstance(second, QuantTensor)):
+        return False
+    return all(part is second.parts[name] for name, part in first.parts.items())
 
 
 def _direct_linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
@@ -253,7 +279,9 @@ def _any_operation(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if result is not NotImplemented:
         return result
 
-    if _writes_to_packed(func, args, kwargs):
+    if any(isinstance(tensor, QuantTensor) for tensor in written_arguments(func, args, kwargs)):
+        if is_idle_copy(func, args):
+            return args[0]
         raise RuntimeError(_READ_ONLY.format(func))
 
     if func.is_view and isinstance(args[0], QuantTensor):
@@ -261,17 +289,16 @@ def _any_operation(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = views.view(func, source._packed(), *other_args, **kwargs)
         return tree_map_only(Packed, lambda view: _view_of(source, view), result)
 
-    args, kwargs = tree_map_only(QuantTensor, lambda tensor: values(tensor._packed()), (args, kwargs))
+    args, kwargs = tree_map_only(QuantTensor, _values_for_this_pass, (args, kwargs))
     return func(*args, **kwargs)
 
 
-def _writes_to_packed(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether a QuantTensor is among the arguments that the operation's schema marks as written."""
-    parameters = func._schema.arguments
-    names = [parameter.name for parameter in parameters]
-    given = dict(zip(names, args, strict=False)) | kwargs
-    written = [given.get(parameter.name) for parameter in parameters if parameter.is_write]
-    return any(isinstance(tensor, QuantTensor) for tensor in tree_leaves(written))
+def _values_for_this_pass(tensor: QuantTensor) -> torch.Tensor:
+    """The backward pass decodes to another shape. A compiler would merge equal calls, and keep the dense weight."""
+    packed = tensor._packed()
+    if torch._C._current_graph_task_id() != -1:
+        packed.layout = packed.layout._replace(base=(1, *packed.layout.base))
+    return values(packed)
 
 
 def _view_of(base: QuantTensor, view: Packed) -> QuantTensor:

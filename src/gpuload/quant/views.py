@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._pytree import tree_map_only
 
-from gpuload.quant.geometry import is_whole, reach, same_order, shadow
+from gpuload.formats import BLOCKS
+from gpuload.quant.geometry import contiguous_strides, is_whole, reach, same_order, shadow
 from gpuload.quant.packed import Packed, can_cut_first_dim, picked, values
 from gpuload.quant.products import can_fuse, upload_codebook
 
@@ -173,6 +174,21 @@ def _index(source: Packed, indices_by_dim: list[torch.Tensor | None]) -> torch.T
     return _values_at(entries, indices)
 
 
+def _cat(tensors: list[Any], dim: int = 0) -> Packed | None:
+    """Rows of one block type are joined as they are, which keeps packed a QKV that a converter takes apart."""
+    first = tensors[0]
+    if dim != 0 or not all(isinstance(each, Packed) and is_whole(each.layout) for each in tensors):
+        return None
+    layout = first.layout
+    kinds = {(each.layout.format, each.layout.dtype, each.device, each.layout.size[1:]) for each in tensors}
+    has_own_rows = all(each.layout.size == each.layout.base for each in tensors)
+    if len(kinds) > 1 or layout.format not in BLOCKS or len(layout.size) < 2 or not has_own_rows:
+        return None
+    blocks = torch.cat([each.parts["blocks"] for each in tensors])
+    shape = (len(blocks), *layout.size[1:])
+    return Packed({"blocks": blocks}, layout._replace(base=shape, size=shape, stride=contiguous_strides(shape)))
+
+
 OPERATIONS: dict[Any, Callable[..., Any]] = {
     aten.alias.default: _alias,
     aten.detach.default: _alias,
@@ -183,6 +199,7 @@ OPERATIONS: dict[Any, Callable[..., Any]] = {
     aten.is_set_to.default: _is_set_to,
     aten._to_copy.default: _copy,
     aten.clone.default: _copy,
+    aten.cat.default: _cat,
     aten.embedding.default: _embedding,
     aten.index.Tensor: _index,
 }

@@ -190,3 +190,12 @@ class CudaCopier(HostCopier):
 def copier(device: torch.device, number: int) -> HostCopier:
     """What copies to and from a device. On a GPU, each `number` has a stream of its own."""
     return CudaCopier(device, number) if device.type == "cuda" else HostCopier()
+
+
+def device_address(address: int, gpu: torch.device) -> int:
+    """Where a GPU's kernels find pinned host memory. Under WSL, that is not where the host does."""
+    mapped = c_void_p()
+    with torch.cuda.device(gpu):
+        if code := _cuda("HostGetDevicePointer", c_void_p, c_void_p, c_uint)(ctypes.byref(mapped), address, 0):
+            raise _cuda_error(code)
+    return mapped.value or 0

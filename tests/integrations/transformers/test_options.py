@@ -25,11 +25,10 @@ def test_transformers_options(converted):
     ("options", "message"),
     [
         ({"atn_implementation": "eager"}, "did you mean 'attn_implementation'"),
-        ({"quantization_config": {"bits": 4}}, "does not quantize"),
+        ({"quantization_config": {"bits": 4}}, "pass quantize="),
         ({"dtype": "int8"}, "dtype must be"),
         ({"dtype": "float16", "torch_dtype": torch.float32}, "disagree"),
         ({"max_memory": {"cpu": "1GiB"}}, "needs device_map"),
-        ({"max_memory": {"cpu": "10KB"}, "device_map": "auto"}, "needs the disk"),
         ({"max_memory": {99: "1GiB"}, "device_map": "auto"}, "names 99"),
         ({"model_class": "LlamaModel"}, "model_class must be"),
         ({"model_class": transformers.AutoModelForCTC}, "has no model for LlamaConfig"),

@@ -19,6 +19,7 @@ from gpuload.modules.fill import Request, fill, ordinary_tensors
 from gpuload.modules.placement import DeviceMap
 from gpuload.modules.sources import is_state_dict
 from gpuload.modules.state_dicts import StateDict
+from gpuload.quantizing import Quantize
 from gpuload.runtime.devices import Device, resolve_device
 from gpuload.transfer.call import calling
 from gpuload.transfer.plan.targets import decoded_dtype, result_dtype
@@ -39,6 +40,7 @@ def from_pretrained(
     device_map: DeviceMap | None = None,
     dtype: torch.dtype | str | None = None,
     dequantize: bool = True,
+    quantize: Quantize = None,
     model_class: Any = None,
     strict: bool = True,
     progress: Progress = None,
@@ -53,9 +55,10 @@ def from_pretrained(
         source: What `gpuload.open` takes, or a mapping from names to tensors, such as an edited `WeightMap`.
         config: A configuration, a dict, a folder or a Hub id. By default it comes from the source.
         device: Where the model is to be. By default CUDA, if there is one.
-        device_map: A device for each submodule, or "auto", "balanced" or "sequential".
+        device_map: A device, "cpu" or "disk" for each submodule or glob; or "auto", "balanced" or "sequential".
         dtype: A dtype or its name. "auto" is the configuration's, and None that of most of the weights.
         dequantize: If False, quantized weights stay packed.
+        quantize: A format in which to pack the dense matrices of layers and experts, as in `gpuload.load`.
         model_class: A transformers model class, or an auto class. By default the configuration names it.
         strict: If False, what the checkpoint lacks is initialised as transformers would, with a warning.
         progress: Whether to show a bar, or a function of `(done, total)` bytes.
@@ -70,7 +73,9 @@ def from_pretrained(
         if device_map is None:
             device = resolve_device(device)
         # The dtype is built into the model, which keeps a few tensors wider. So the load is to keep each tensor's own.
-        request = Request(device, device_map, dtype=None, dequantize=dequantize, max_memory=chosen.max_memory)
+        request = Request(
+            device, device_map, dtype=None, dequantize=dequantize, quantize=quantize, max_memory=chosen.max_memory
+        )
         request.check()
 
         weights, checkpoint = _open(source, chosen)

@@ -26,12 +26,15 @@ class Target(NamedTuple):
     dtype: torch.dtype
     packed: Packed | None = None  # its parts, if it is to stay packed
     into: torch.Tensor | None = None  # an existing tensor to fill
+    encoding: Format | None = None  # what its dense values are to be packed in, which a `QuantizingLoad` does
 
     @property
     def allocations(self) -> list[int]:
         """The bytes of each new tensor that it takes."""
         if self.into is not None:
             return []
+        if self.encoding:
+            return [math.prod(self.tensor.shape) // self.encoding.block * self.encoding.block_bytes]
         if self.packed:
             return [part.nbytes for part in self.packed.parts.values()]
         return [math.prod(self.tensor.shape) * self.dtype.itemsize]
