@@ -16,6 +16,7 @@ from gpuload.errors import printable
 COMMANDS = {
     "inspect": "describe a checkpoint from its headers",
     "load": "load a checkpoint, and report its size, time and GB/s",
+    "diff": "compare two checkpoints, tensor by tensor",
     "convert": "write a checkpoint as a dense Hugging Face folder",
     "demo": "write a small model, load it, and check it against the reference libraries",
     "bench dequant": "measure the decoders against the memory's ceiling",
