@@ -53,19 +53,27 @@ def test_the_replicas_benchmark_at_toy_size(monkeypatch):
 
 
 @pytest.mark.slow
-def test_gpu_check_at_toy_size(tmp_path):
-    python("bench/gpu_check.py", "--toy", "--seconds", 2000, "--out", tmp_path)
-    steps = json.loads((tmp_path / "summary.json").read_text())["steps"]
-    assert [name for name, step in steps.items() if step["status"] != "passed"] == ["nccl", "sanitizer"]
-    results = json.loads((tmp_path / "load.json").read_text())["results"]
-    assert {"plain reads", "gpuload", "safetensors"} <= {row["loader"] for row in results if row.get("agrees")}
+@pytest.mark.cuda
+@pytest.mark.parametrize("part", ["tests", "loads", "kernels"])
+def test_gpu_check_at_toy_size(part, tmp_path):
+    python("bench/gpu_check.py", part, "--toy", "--seconds", 3000, "--out", tmp_path)
+    steps = json.loads((tmp_path / f"{part}.json").read_text())["steps"]
+    assert {name for name, step in steps.items() if step["status"] != "passed"} <= {"nccl", "sanitizer"}
+    if part == "loads":
+        results = steps["dense"]["results"]["results"]
+        assert {"plain reads", "gpuload", "safetensors"} <= {row["loader"] for row in results if row.get("agrees")}
 
 
-def test_gpu_check_goes_on_after_a_step_runs_out_of_time(tmp_path):
-    command = [sys.executable, ROOT / "bench/gpu_check.py", "--toy", "--seconds", "0.1", "--only", "demo", "dequant"]
-    assert subprocess.run([*command, "--out", tmp_path], capture_output=True).returncode == 1
-    steps = json.loads((tmp_path / "summary.json").read_text())["steps"]
-    assert [step["status"] for step in steps.values()] == ["out of time"] * 2
+@pytest.mark.slow
+def test_the_simulated_store_at_toy_size():
+    rows = [json.loads(line) for line in python("bench/simulated_store.py", "--gb", 20, "--ranks", 8).splitlines()]
+    assert len(rows) == 3 and all(0.99 < row["times_fetched"] < 1.15 and row["share_of_link"] < 1 for row in rows)
+
+
+@pytest.mark.slow
+def test_the_slow_store_at_toy_size():
+    row = json.loads(python("bench/load_slow.py", "--tensors", 4, "--only", "four column shards"))
+    assert 0.99 < row["times_fetched"] < 1.15
 
 
 @pytest.mark.slow

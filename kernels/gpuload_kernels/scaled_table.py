@@ -3,8 +3,9 @@
 `tables.py` describes a table, and `scaled_tiles.py` has the arithmetic.
 """
 
+import operator
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -143,23 +144,20 @@ class ScaledKernel(NamedTuple):
     launcher: Launcher
     tile_n: int
     tile_k: int
-    address_slots: tuple[int, ...]  # for each part after the codes, which of a row's addresses is its own
+    arrange: Callable[[list[int]], tuple[int, ...]]  # a row's addresses, from the parts' and a 0 for those it lacks
 
-    def row(
-        self, first_tile: int, codes: int, target: int, layout: MatrixLayout, parts: Sequence[int]
-    ) -> tuple[bytes, int]:
-        """A job's row of the table, and how many tiles the job has.
+    def tiles(self, layout: MatrixLayout) -> int:
+        tiles_down = (layout.rows + self.tile_n - 1) // self.tile_n
+        tiles_across = (layout.columns + self.tile_k - 1) // self.tile_k
+        return tiles_down * tiles_across
+
+    def row(self, first_tile: int, codes: int, target: int, layout: MatrixLayout, parts: Sequence[int]) -> bytes:
+        """A job's row of the table.
 
         `parts` are the addresses of the parts after the codes, each contiguous, in the order that `table_kernel` had.
         """
-        addresses = [0] * _ADDRESSES
-        for slot, address in zip(self.address_slots, parts, strict=True):
-            addresses[slot] = address
-        tiles_down = (layout.rows + self.tile_n - 1) // self.tile_n
-        tiles_across = (layout.columns + self.tile_k - 1) // self.tile_k
         overflowed = 0
-        row = _ROW.pack(first_tile, overflowed, codes, target, *layout, *addresses)
-        return row, tiles_down * tiles_across
+        return _ROW.pack(first_tile, overflowed, codes, target, *layout, *self.arrange([*parts, 0]))
 
 
 def table_kernel(
@@ -182,5 +180,7 @@ def table_kernel(
     )  # fmt: skip
     warps = warps_for(scheme, "groups" in parts) if aligned else _WARPS_IF_UNALIGNED
     launcher = Launcher(_table_kernel, constants, device, num_warps=warps, enable_fp_fusion=False)
-    slots = tuple(_COLUMN_OF_ROLE[role].value - _SCALES.value for role in parts if role != "codes")
-    return ScaledKernel(launcher, tile_n, tile_k, slots)
+    columns = [_COLUMN_OF_ROLE[role].value for role in parts if role != "codes"]
+    address_columns = range(_SCALES.value, _SCALES.value + _ADDRESSES)
+    sources = [columns.index(column) if column in columns else -1 for column in address_columns]
+    return ScaledKernel(launcher, tile_n, tile_k, operator.itemgetter(*sources))

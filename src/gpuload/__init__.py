@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from gpuload.weight_map import WeightMap
     from gpuload.weights import load, stream
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Checkpoint",
     "CheckpointError",

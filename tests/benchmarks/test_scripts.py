@@ -3,7 +3,6 @@
 import json
 import os
 import runpy
-import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -36,41 +35,50 @@ def gpu_check():
     return script("gpu_check.py")
 
 
-def test_a_step_that_runs_out_of_time_may_say_what_it_found(gpu_check, tmp_path, monkeypatch):
-    program = "import time\ntry:\n print('ready', flush=True); time.sleep(99)\nfinally:\n print('2 failed')"
-    log = tmp_path / "log"
-    real_wait = subprocess.Popen.wait
-
-    def wait(process, timeout=None):
-        """The step's time is up once it is ready, and it is then given as long as it needs."""
-        while "ready" not in log.read_text() and process.poll() is None:
-            pass
-        return real_wait(process, 0 if timeout == 0 else None)
-
-    monkeypatch.setattr(subprocess.Popen, "wait", wait)
-    assert gpu_check.run([sys.executable, "-c", program], os.environ, log, seconds=0) == "out of time"
-    assert "\n2 failed\n" in log.read_text()
-
-
-def test_a_second_run_adds_to_the_summary_and_skips_say_why(gpu_check, tmp_path, capsys):
+@pytest.fixture
+def run_part(gpu_check, tmp_path, monkeypatch):
+    """Runs a part of made-up steps on a made-up GPU. Gives the status, and the steps as its JSON file has them."""
+    monkeypatch.setitem(gpu_check.main.__globals__, "find_gpus", lambda _: ["Some GPU"])
     out = tmp_path / "with space"
-    gpu_check.STEPS["demo"] = gpu_check.Step(1, "", "-c 'import sys; open(sys.argv[1], \"w\")' {json}")
-    gpu_check.STEPS["tests"] = gpu_check.Step(1, "", "-c 'exit(3)'")
-    common = ["--toy", "--out", str(out), "--wheels", str(tmp_path), "--only"]
-    assert gpu_check.main([*common, "tests", "nccl"]) == 1
-    assert gpu_check.main([*common, "demo"]) == 0
-    steps = json.loads((out / "summary.json").read_text())["steps"]
-    assert {name: steps[name]["status"] for name in steps} == {"tests": "failed", "nccl": "skipped", "demo": "passed"}
-    assert (out / "demo.json").exists()
-    assert "nccl: skipped, as it has no toy size" in capsys.readouterr().out
+
+    def run(steps, *arguments):
+        gpu_check.PARTS["tests"] = steps
+        status = gpu_check.main(["tests", "--toy", "--out", str(out), "--wheels", str(tmp_path), *arguments])
+        assert sorted(path.name for path in out.iterdir()) == ["tests.json", "tests.log"]
+        return status, json.loads((out / "tests.json").read_text())["steps"]
+
+    return run
 
 
-def test_only_wheels_for_this_python_are_unpacked(gpu_check, tmp_path):
+WRITES_JSON = """-c 'import sys, time; print([7], file=open(sys.argv[1], "w"), flush=True)"""
+
+
+def test_a_step_that_runs_out_of_time_keeps_what_it_found(gpu_check, run_part, capsys):
+    hanging = gpu_check.Step(1, WRITES_JSON + "; time.sleep(99)' {json}", shown_lines=1)
+    status, steps = run_part({"hanging": hanging, "next": gpu_check.Step(9, "-c pass")}, "--seconds", "40")
+    assert (status, steps["hanging"]["results"]) == (1, [7])
+    assert [step["status"] for step in steps.values()] == ["out of time", "passed"]
+    assert "==== hanging\nKeyboardInterrupt\n" in capsys.readouterr().out
+
+
+def test_a_second_run_adds_to_the_results_and_skips_say_why(gpu_check, run_part, capsys):
+    steps = {
+        "failing": gpu_check.Step(1, "-c 'exit(3)'"),
+        "large": gpu_check.Step(1, "-c pass", toy=None),
+        "fine": gpu_check.Step(1, WRITES_JSON + "' {json}"),
+    }
+    assert run_part(steps, "--only", "failing", "large")[0] == 1
+    status, found = run_part(steps, "--only", "fine")
+    assert (status, [step["status"] for step in found.values()]) == (0, ["failed", "skipped", "passed"])
+    assert "==== large\nskipped, as it has no toy size" in capsys.readouterr().out
+
+
+def test_only_wheels_for_this_python_are_unpacked(gpu_check, run_part, tmp_path):
     here = f"cp3{sys.version_info.minor}"
     tags = {"pure": "py3-none", "stable": "cp38-abi3", "ours": f"{here}-{here}", "old": "cp38-cp38"}
     for name, tag in (tags | {"safetensors": "cp38-abi3"}).items():
         with zipfile.ZipFile(tmp_path / f"{name}-1.0-{tag}-any.whl", "w") as wheel:
             wheel.writestr(f"{name}-1.0.data/purelib/{name}.py", "")
-    machine = gpu_check.prepare(True, tmp_path, tmp_path)
+    machine = gpu_check.prepare(tmp_path, tmp_path)
     assert sorted(path.stem for path in tmp_path.glob("packages/*")) == ["ours", "pure", "stable"]
-    assert (machine.prefetch / "safetensors.py").exists()
+    assert (tmp_path / "prefetch/safetensors.py").exists() and "prefetch" in machine.prefetch

@@ -76,17 +76,16 @@ def test_pinned_buffers_count_against_the_hosts_limit(function, path, monkeypatc
 
 
 @pytest.mark.parametrize("in_a_group", [False, True])
-def test_sixteen_lanes_stay_within_the_stated_bound(in_a_group, tmp_path, monkeypatch):
+def test_sixteen_cores_stay_within_the_stated_bound(in_a_group, tmp_path, monkeypatch):
     """The most that any load plans: full windows, full slots of scales, a full round, and torch's scratch memory."""
     header = write_safetensors(tmp_path / "m.safetensors", {"w": randn(1024, 1024)})
     gpu = torch.device("cuda", 0)
     targets = [target(str(n), gpuload.open(header)["w"], gpu, torch.float64) for n in range(2000)]
-    monkeypatch.setenv("GPULOAD_THREADS", "16")
+    monkeypatch.setattr(budget, "default_lanes", lambda: 16)
     planned = schedule.plan(targets, "torch", streaming=False, exchanges_on_a_gpu=in_a_group).budget
     fullest = planned._replace(side=batches.SIDE_BYTES, side_slots=budget.SIDE_SLOTS)
     if in_a_group:
         fullest = fullest._replace(round=sharing.ROUND_BYTES, exchange_device=gpu)
-    assert planned.lanes == 16
     assert 200 * MIB < sum(fullest.allocations(gpu)) + budget.SCRATCH_BYTES <= budget.MOST_DEVICE_BYTES == 384 * MIB
 
 

@@ -13,7 +13,7 @@ from gpuload.runtime import native
 from gpuload.runtime.devices import HUGE_PAGE
 from gpuload.runtime.limits import MIB, cpus_near, staying_near
 
-MOST_KEPT_BYTES = 256 * MIB  # of pinned buffers, for the next load. Pinning one takes longer than filling it.
+MOST_KEPT_BYTES = 516 * MIB  # for the next load: 16 threads' buffers, and tables. Pinning takes longer than filling.
 
 
 class HostBuffer:

@@ -29,7 +29,8 @@ _TENSOR_UNIT = 512  # every tensor is rounded up to this
 def _text(path: Path) -> str:
     """Empty where the system has no such file."""
     try:
-        return path.read_text()
+        with open(path, "rb", buffering=0) as file:  # a load reads a dozen, and a text file costs three times as much
+            return file.read().decode()
     except OSError:
         return ""
 

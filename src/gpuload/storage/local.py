@@ -102,7 +102,7 @@ class Folder:
     path: Path
 
     # A core reads 6 to 8 GB/s from the page cache, so a PCIe 5 bus takes eight lanes or more.
-    tuning = Tuning(window=16 << 20, cpu_window=4 << 20, gap=PAGE, row_gap=128 << 10, least_depth=4)
+    tuning = Tuning(window=32 << 20, cpu_window=4 << 20, gap=PAGE, row_gap=128 << 10, least_depth=4)
 
     def __str__(self) -> str:
         return str(self.path)

@@ -13,6 +13,7 @@ from gpuload.runtime.limits import MIB, round_up
 from gpuload.transfer.plan.windows import MOST_JOBS
 
 MOST_DEVICE_BYTES = 384 * MIB  # what the default settings come to at the most
+LANES_BYTES = 256 * MIB  # of that, for all the lanes on a GPU
 MOST_HOST_BYTES = 4096 * MIB  # twice what keeps a link of 100 Gbit/s to S3 busy
 SCRATCH_BYTES = 60 * MIB  # for torch's temporaries on a GPU, where it places jobs
 SIDE_SLOTS = 4  # batches with scaled weights that may be placed at once
@@ -58,8 +59,8 @@ def default_lanes() -> int:
 class Budget(NamedTuple):
     """How much staging a load has, and where.
 
-    A GGUF that is decoded onto one GPU by 16 cores has 16 lanes, each with a buffer of 16 MiB on that GPU. On the host
-    it may have up to 256 such buffers, of which a cached file needs 16.
+    A GGUF that is decoded onto one GPU by 16 cores has 8 lanes, each with a buffer of 32 MiB on that GPU. On the host
+    it may have up to 128 such buffers, of which a cached file needs 16.
     """
 
     lanes: int  # windows that are placed at once

@@ -49,8 +49,8 @@ def plan(targets: Sequence[Target], backend: str, streaming: bool, exchanges_on_
     largest = tuning.window if uses_cuda else tuning.cpu_window
     if exchanges_on_a_gpu:  # a round takes its part of that GPU's staging
         largest = min(largest, 8 << 20)
-    if streaming and uses_cuda:  # so that what it reads ahead keeps its lanes busy
-        largest = min(largest, READ_AHEAD // (2 * lanes))
+    if chosen.threads:  # each of which is a lane
+        largest = min(largest, max(budget.LANES_BYTES // lanes, tuning.least_window))
     wanted = min(max(nbytes // (depth * tuning.windows_for_a_thread), tuning.least_window), largest)
     power_of_two = 1 << (wanted.bit_length() - 1)  # so that the next load can use the same pinned buffers
     window = chosen.staging_bytes or power_of_two - SLACK
@@ -68,6 +68,8 @@ def plan(targets: Sequence[Target], backend: str, streaming: bool, exchanges_on_
     decodings = [(STACKED_COPY, device) for device in stacking_devices] + decodings
 
     side_sizes = [batch.side_bytes for batch in batches if batch.side_bytes]
+    if uses_cuda and not chosen.threads:  # a few lanes fill the bus, while the other threads read
+        lanes = min(lanes, max(budget.LANES_BYTES // (window + SLACK), 1))
     wanted_budget = Budget(
         lanes=min(lanes, _about_how_many_windows(tasks, window, tuning)),
         buffer=window + SLACK,

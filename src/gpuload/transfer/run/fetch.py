@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuload.runtime import native
-from gpuload.runtime.host_buffers import HostBuffer
 from gpuload.runtime.limits import round_up
 from gpuload.storage.store import PAGE, Blob, Reader
 from gpuload.storage.urls import is_url
@@ -21,19 +20,36 @@ class Route(NamedTuple):
     direct: bool  # around the page cache
 
 
-def route_to(blob: Blob, io: str) -> Route:
-    """O_DIRECT wins only for a file on a local disk that is mostly not in the page cache."""
-    is_local = blob.store.is_local
-    is_cached = blob.store.is_cached(blob) if io != "direct" else None
-    direct = io == "direct" or (io == "auto" and is_local and is_cached is False)
-    return Route(is_local, bool(is_cached), direct)
+class Routes:
+    """Those of a load's files. Each file is probed once."""
+
+    def __init__(self, io: str) -> None:
+        self._io = io
+        self._known: dict[str, Route] = {}
+
+    def of(self, window: Window) -> Route:
+        """That of the window's first file, or of any other that is not local."""
+        chosen = None
+        for read in window.reads:
+            blob = read.first.blob
+            route = self._known.get(blob.location) or self._probe(blob)
+            if chosen is None or not route.is_local:
+                chosen = route
+        assert chosen
+        return chosen
+
+    def _probe(self, blob: Blob) -> Route:
+        """O_DIRECT wins only for a file on a local disk that is mostly not in the page cache."""
+        is_local = blob.store.is_local
+        is_cached = blob.store.is_cached(blob) if self._io != "direct" else None
+        direct = self._io == "direct" or (self._io == "auto" and is_local and is_cached is False)
+        return self._known.setdefault(blob.location, Route(is_local, bool(is_cached), direct))
 
 
 class Fetcher:
     """One thread's open blobs, and the count of what it has read."""
 
     def __init__(self) -> None:
-        self.buffer: HostBuffer | None = None  # that it is filling
         self.bytes_read = 0
         self.requests = 0
         self.seconds = 0.0

@@ -48,8 +48,6 @@ class Flight:
 
     def require_in_place(self, window: Window) -> None:
         """Lanes write by address, so they must see for themselves that the caller's tensors are still there."""
-        if not self.borrowed:
-            return
         destinations = {copy.destination for read in window.reads for copy in read.copies}
         destinations.update(job.task.destination for jobs in window.jobs.values() for job in jobs)
         for number in destinations & self.borrowed.keys():

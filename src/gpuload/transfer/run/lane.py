@@ -55,6 +55,11 @@ class Lane:
         finally:
             self.copier.synchronize()  # on errors too, since the buffers are about to be reused or freed
 
+    def close(self) -> None:
+        if self.table:
+            host_buffers.give_back([self.table])
+            self.table = None
+
     def _join(self, flight: Flight) -> None:
         if self.flight is None or flight.device != self.flight.device:
             self.copier = self.staging.copier(flight.device, self.number)

@@ -83,8 +83,8 @@ class Load:
         self._flights = [Flight(batch) for batch in self._plan.batches]
         self._staging = Staging(division.budget)
         self._kernels: dict[tuple[Decoding, torch.device], TableKernel] = {}
-        lanes = [Lane(number, self._staging, self._kernels, backend) for number in range(division.budget.lanes)]
-        self._pipeline = Pipeline(self._plan, division, self._flights, lanes, self._staging.gpu)
+        self._lanes = [Lane(number, self._staging, self._kernels, backend) for number in range(division.budget.lanes)]
+        self._pipeline = Pipeline(self._plan, division, self._flights, self._lanes, self._staging.gpu)
         self._meter = Meter(call.progress, self._plan.nbytes)
         self._borrowed = _borrowed(targets, self._plan)
 
@@ -105,7 +105,8 @@ class Load:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if os.getpid() != self._process:  # the threads, and whatever locks they held, stayed with the parent
             return
-        if self._pipeline.is_own_thread():  # a garbage collection has dropped a stream, and cannot wait for itself
+        if threading.current_thread() in self._pipeline.crew.fetchers:
+            # A garbage collection has dropped a stream on one of its own threads, which cannot wait for itself.
             threading.Thread(target=self._close, daemon=True).start()
             return
         try:
@@ -148,7 +149,7 @@ class Load:
         began = time.perf_counter()
         self._staging.allocate()
         if self._staging.gpu:
-            self._pipeline.fetch_ahead()
+            self._pipeline.tick()
         for decoding, device in self._plan.decodings:
             if decoding.kernel:
                 kernel = with_triton(self._backend, device, functools.partial(_compile, decoding, device))
@@ -156,7 +157,7 @@ class Load:
                     self._kernels[decoding, device] = kernel
         self._seconds["device"] += time.perf_counter() - began
         self._start_flights()
-        self._pipeline.fetch_ahead()
+        self._pipeline.tick()
 
     # Flights
 
@@ -263,7 +264,7 @@ class Load:
             self._tick()
 
     def _tick(self) -> None:
-        self._pipeline.repeat_stragglers()
+        self._pipeline.tick()
         self._ranks.check()
         self._show_progress()
 
@@ -287,6 +288,8 @@ class Load:
             _running.discard(self._pipeline)
             for flight in self._flights:
                 flight.tensors.clear()
+            for lane in self._lanes:
+                lane.close()
             self._tensors.clear()
             self._staging.release()
             self._meter.close()
@@ -300,7 +303,7 @@ class Load:
 
     def _make_report(self) -> Report:
         pipeline = self._pipeline
-        fetchers = pipeline.fetchers
+        fetchers = pipeline.crew.fetchers.values()
         opened = self._began - (self._call.started or self._began)
         phases = {"open": opened, "plan": self._planned - self._began, "transfer": time.perf_counter() - self._planned}
 

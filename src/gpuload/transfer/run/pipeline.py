@@ -1,4 +1,4 @@
-"""The threads of a load. Each fetches a window into a host buffer, and then places it through a lane that is free.
+"""The work of a load's threads. Each fetches a window into a host buffer, and then places it through a free lane.
 
 There are as many threads as the store is worth, and as many lanes as the machine is. A window that cannot be placed yet
 waits with its buffer, and its thread goes on. One lock guards all of this state, and is never held while bytes move.
@@ -18,32 +18,32 @@ from queue import Empty, SimpleQueue
 import torch
 
 from gpuload.errors import clear_frames
-from gpuload.runtime import host_buffers, limits, native
+from gpuload.runtime import limits, native
 from gpuload.runtime.host_buffers import HostBuffer
 from gpuload.transfer.group.division import Division
 from gpuload.transfer.plan.pacing import MOST_DEPTH, Pacer, divide_buffers
 from gpuload.transfer.plan.schedule import Plan
 from gpuload.transfer.plan.sharing import SEGMENTS_OF_A_READER
 from gpuload.transfer.plan.windows import Window
-from gpuload.transfer.run.fetch import Fetcher, Route, route_to
+from gpuload.transfer.run.fetch import Fetcher, Route, Routes
 from gpuload.transfer.run.flight import Flight
 from gpuload.transfer.run.lane import Lane
+from gpuload.transfer.run.threads import Crew, Gate, Pool
 
-_CUT_AT_ONCE = 16  # windows. After a large read every cache is cold, so cutting one at a time costs more.
-_CANCEL_SECONDS = 0.5  # a read that has not ended so long after the load is left behind, with its buffer
+_CPU = torch.device("cpu")
+_CUT_AT_ONCE = 32  # windows. After a large read every cache is cold, so cutting one at a time costs more.
 
 
 @dataclass(eq=False)
 class _Backlog:
-    """Windows of one kind, in order, and the buffers that they hold."""
+    """Windows of one kind, in order, and the number of buffers that they hold."""
 
     windows: Iterator[Window]
-    held: int = 0  # buffers
+    held: int = 0
     cut: deque[Window] = field(default_factory=deque)
 
-    def has_next(self) -> bool:
-        if not self.cut:
-            self.cut.extend(itertools.islice(self.windows, _CUT_AT_ONCE))
+    def cut_more(self) -> bool:
+        self.cut.extend(itertools.islice(self.windows, _CUT_AT_ONCE))
         return bool(self.cut)
 
 
@@ -54,8 +54,7 @@ class _Transit:
     window: Window
     backlog: _Backlog
     buffer: HostBuffer | None = None  # once it is fetched
-    is_paced: bool = False
-    can_stall: bool = False
+    paced_route: Route | None = None  # once the pacer knows of it
     ready_at: float = 0.0
 
 
@@ -69,44 +68,36 @@ class Pipeline:
         self.placing_seconds = 0.0  # with the waits for a lane
         self.repeats = 0  # of requests that straggled
         self.has_written = False  # to any of the caller's own tensors
-        self.fetchers: list[Fetcher] = []  # one for each thread
+        self.crew = Crew()
 
         self._flights = flights
-        self._all_lanes = lanes
         self._gpu = gpu
-        self._io = division.io
-        self._buffer_bytes = division.budget.buffer
-        self._routes: dict[str, Route] = {}
-
-        most = division.budget.host_buffers
-        self._shares = divide_buffers(most, has_rounds=bool(division.rounds))
-        self._own = _Backlog(division.own)
-        self._segments = _Backlog((window for round in division.rounds for _, window in round.given))
-        self._received = _Backlog(iter(()))
+        self._has_several_devices = len(division.budget.all_devices) > 1
+        self._fills_the_cpu = _CPU in division.budget.devices
+        self._routes = Routes(division.io)
+        self._pool = Pool(division.budget.buffer, gpu)
+        self._shares = divide_buffers(division.budget.host_buffers, has_rounds=bool(division.rounds))
         most_depth = plan.first_depth if plan.is_depth_fixed else MOST_DEPTH
-        self._pacer: Pacer[_Transit] = Pacer(plan.first_depth, min(most_depth, most))
-        self._has_waited = False  # for a store
+        self._pacer: Pacer[_Transit] = Pacer(plan.first_depth, min(most_depth, division.budget.host_buffers))
+        self._ahead = self._pacer.depth  # a cached file needs no more
 
         self._lock = threading.Lock()
-        self._lanes = list(lanes)  # the free ones
-        self._buffers: list[HostBuffer] = []
-        self._free_buffers: list[HostBuffer] = []
+        self._gate = Gate(self._lock)
+        self._own = _Backlog(division.own)
+        self._segments = _Backlog(window for round in division.rounds for _, window in round.given)
+        self._received = _Backlog(iter(()))
+        self._has_rounds = bool(division.rounds)
         self._fetching = 0  # windows
-        self._attempts: dict[Fetcher, _Transit] = {}
+        self._attempts: dict[Fetcher, _Transit] = {}  # a straggler has several
         self._stragglers: deque[_Transit] = deque()  # to be asked for again
         self._in_rounds: dict[Window, _Transit] = {}  # segments that are fetched, and windows that rounds are filling
         self._parked: dict[int, list[_Transit]] = {}  # by batch, until its flight can place them
         self._ready: deque[_Transit] = deque()
-        self._writers = 0  # threads that may be writing to destinations
-        self._may_write = True
+        self._free_lanes = list(lanes)
         self._is_closed = False
         self._error: BaseException | None = None
-
-        self._threads: dict[threading.Thread, Fetcher] = {}
-        self._idle = 0
-        self._wake_a_thread: SimpleQueue[None] = SimpleQueue()
         # Waking the caller for each window would cost as much as the window's own calls.
-        self._wake_the_caller: SimpleQueue[None] = SimpleQueue()
+        self._news: SimpleQueue[None] = SimpleQueue()
 
     # For the caller
 
@@ -117,33 +108,31 @@ class Pipeline:
             self._unpark(number)
             self._recruit()
 
-    def fetch_ahead(self) -> None:
+    def tick(self) -> None:
+        """Begin to fetch, and ask again for what straggles. A second read of a local disk would be no faster."""
         with self._lock:
+            for transit in self._pacer.stragglers(time.perf_counter()):
+                if transit.paced_route and not transit.paced_route.is_local:
+                    self._stragglers.append(transit)
             self._recruit()
 
     def sleep(self, seconds: float) -> None:
         """Until something that the caller may be waiting for has happened."""
         with suppress(Empty):
-            self._wake_the_caller.get(timeout=seconds)
+            self._news.get(timeout=seconds)
 
     def raise_error(self) -> None:
         """That of a thread, if one has failed."""
         if self._is_closed:
             raise self._error or RuntimeError("the load was ended, since the interpreter is exiting")
 
-    def repeat_stragglers(self) -> None:
-        with self._lock:
-            late = self._pacer.stragglers(time.perf_counter())
-            self._stragglers.extend(transit for transit in late if transit.can_stall)
-            self._recruit()
-
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Nothing is written to any destination meanwhile. Fetching goes on."""
-        self._stop_writing()
+        self._gate.shut()
         yield
         with self._lock:
-            self._may_write = not self._is_closed
+            self._gate.is_open = not self._is_closed
             self._recruit()
 
     def can_exchange(self, given: Sequence[Window], begun: Sequence[Window]) -> bool:
@@ -153,16 +142,10 @@ class Pipeline:
 
     def begin_round(self, begun: Sequence[Window]) -> dict[Window, int]:
         """The address of each window that a round may read or fill."""
-        for window in begun:
-            with self._lock:
-                self._received.held += 1
-                buffer = self._free_buffers.pop() if self._free_buffers else None
-            if buffer is None:
-                buffer = host_buffers.take(self._buffer_bytes, self._gpu)
-                self._buffers.append(buffer)
-            with self._lock:
-                self._in_rounds[window] = _Transit(window, self._received, buffer)
+        transits = {window: _Transit(window, self._received, self._pool.take()) for window in begun}
         with self._lock:
+            self._received.held += len(begun)
+            self._in_rounds |= transits
             return {window: transit.buffer.address for window, transit in self._in_rounds.items() if transit.buffer}
 
     def end_round(self, given: Sequence[Window], finished: Sequence[Window]) -> None:
@@ -170,113 +153,81 @@ class Pipeline:
             for window in given:
                 self._release(self._in_rounds.pop(window))
             for window in finished:
-                self._queue(self._in_rounds.pop(window))
+                self._queue(self._in_rounds.pop(window), time.perf_counter())
             self._recruit()
-
-    def is_own_thread(self) -> bool:
-        return threading.current_thread() in self._threads
 
     def close(self) -> None:
         """Once this has returned or raised, nothing writes to a destination again."""
         self._is_closed = True
         try:
-            self._stop_writing()
+            self._gate.shut()
         finally:
             with self._lock:
                 reading = set(self._attempts)
-                for fetcher in self.fetchers:
-                    fetcher.cancel()
-                    self._wake_a_thread.put(None)
-        deadline = time.monotonic() + _CANCEL_SECONDS
-        for thread, fetcher in self._threads.items():
-            if thread.is_alive():
-                thread.join(max(deadline - time.monotonic(), 0) if fetcher in reading else None)
-        self._give_back_buffers()
-
-    def _stop_writing(self) -> None:
-        """A second Ctrl-C is put off until the writers are done, which takes a window's time."""
-        self._may_write = False
-        interruption = None
-        while True:
-            try:
-                with self._lock:
-                    if not self._writers:
-                        break
-                self._wake_the_caller.get(timeout=0.05)
-            except Empty:
-                pass
-            except BaseException as error:
-                interruption = error
-        self._wake_the_caller.put(None)  # in the place of any that this wait has taken
-        if interruption:
-            raise interruption
-
-    def _give_back_buffers(self) -> None:
+                self.crew.dismiss()
+        self.crew.join(reading)
         with self._lock:
-            buffers, self._buffers = self._buffers, []
-            left_behind = [fetcher.buffer for fetcher in self._attempts]
-            for waiting in self._free_buffers, self._in_rounds, self._parked, self._ready, self._stragglers:
+            for waiting in self._in_rounds, self._parked, self._ready, self._stragglers:
                 waiting.clear()
             self._error = None
-        buffers = [buffer for buffer in buffers if buffer not in left_behind]
-        for lane in self._all_lanes:
-            if lane.table:
-                buffers.append(lane.table)
-                lane.table = None
-        host_buffers.give_back(buffers)
+        self._pool.close()
 
     # With the lock held
 
     def _backlog_to_fetch(self) -> _Backlog | None:
         if self._fetching >= self._pacer.depth:
             return None
-        ahead = self._pacer.ahead if self._has_waited else self._pacer.depth
         own = self._own
         segments = self._segments
-        has_own = own.held < ahead and self._shares.allow(own.held, segments.held) and own.has_next()
-        is_not_too_far = segments.held < ahead + SEGMENTS_OF_A_READER
-        has_segment = is_not_too_far and self._shares.allow(segments.held, own.held) and segments.has_next()
-        if has_segment and not (has_own and own.held < segments.held):
+        may_give = self._has_rounds and segments.held < self._ahead + SEGMENTS_OF_A_READER
+        has_segment = may_give and self._shares.allow(segments.held, own.held) and (segments.cut or segments.cut_more())
+        if has_segment and segments.held <= own.held:
             return segments
-        return own if has_own else None
+        if own.held < self._ahead and self._shares.allow(own.held, segments.held) and (own.cut or own.cut_more()):
+            return own
+        return segments if has_segment else None
 
     def _recruit(self) -> None:
         """If there is work, wake a thread or start one. That thread recruits the next."""
         second_attempts = len(self._attempts) - self._fetching + len(self._stragglers)
-        may_start = len(self._threads) < self._pacer.depth + second_attempts
-        if self._is_closed or not (self._idle or may_start):
-            return
-        can_place = self._ready and self._lanes and self._may_write
-        if not (can_place or self._stragglers or self._backlog_to_fetch()):
-            return
-        if self._idle:
-            self._idle -= 1
-            self._wake_a_thread.put(None)
-            return
-        fetcher = Fetcher()
-        # A daemon, so that neither a stream that was never closed nor a mount that hangs holds up the exit.
-        thread = threading.Thread(target=self._serve, args=[fetcher], name="gpuload", daemon=True)
-        self.fetchers.append(fetcher)
-        self._threads[thread] = fetcher
-        thread.start()
+        has_thread = self.crew.idle or len(self.crew.fetchers) < self._pacer.depth + second_attempts
+        if has_thread and not self._is_closed:
+            can_place = self._ready and self._free_lanes and self._gate.is_open
+            if can_place or self._stragglers or self._backlog_to_fetch():
+                self.crew.wake_or_start(self._serve)
 
-    def _queue(self, transit: _Transit) -> None:
+    def _take_to_fetch(self, fetcher: Fetcher) -> _Transit | None:
+        while self._stragglers and self._stragglers[0].buffer:  # its answer has come meanwhile
+            self._stragglers.popleft()
+        if self._stragglers:
+            transit = self._stragglers.popleft()
+            self.repeats += 1
+        elif backlog := self._backlog_to_fetch():
+            transit = _Transit(backlog.cut.popleft(), backlog)
+            backlog.held += 1
+            self._fetching += 1
+        else:
+            return None
+        self._attempts[fetcher] = transit
+        return transit
+
+    def _queue(self, transit: _Transit, now: float) -> None:
         """A window is in its buffer."""
         window = transit.window
         if self._flights[window.batch].can_place(window):
-            transit.ready_at = time.perf_counter()
+            transit.ready_at = now
             self._ready.append(transit)
         else:
             self._parked.setdefault(window.batch, []).append(transit)
 
     def _unpark(self, batch: int) -> None:
         for transit in self._parked.pop(batch, ()):
-            self._queue(transit)
+            self._queue(transit, time.perf_counter())
 
     def _release(self, transit: _Transit) -> None:
         assert transit.buffer
         transit.backlog.held -= 1
-        self._free_buffers.append(transit.buffer)
+        self._pool.put(transit.buffer)
 
     def _count_placed(self, transit: _Transit, flight: Flight) -> None:
         window = transit.window
@@ -288,17 +239,7 @@ class Pipeline:
             if not flight.side_bytes_left:
                 self._unpark(window.batch)
         if not flight.bytes_left or transit.backlog is self._received:
-            self._wake_the_caller.put(None)
-
-    def _begin_writing(self, flight: Flight) -> None:
-        self._writers += 1
-        if flight.borrowed:
-            self.has_written = True
-
-    def _end_writing(self) -> None:
-        self._writers -= 1
-        if not self._may_write:
-            self._wake_the_caller.put(None)
+            self._news.put(None)
 
     # For the threads
 
@@ -308,8 +249,7 @@ class Pipeline:
             if self._gpu:
                 torch.cuda.set_device(self._gpu)  # or this thread would open a context on GPU 0
                 native.ignore_captures()
-            is_one_gpu = self._gpu and len({flight.device for flight in self._flights}) == 1
-            with limits.staying_near(self._gpu if is_one_gpu else None):
+            with limits.staying_near(None if self._has_several_devices else self._gpu):
                 self._work(fetcher)
         except BaseException as error:
             clear_frames(error)
@@ -317,158 +257,118 @@ class Pipeline:
                 if not self._is_closed:
                     self._error = error
                     self._is_closed = True
-            self._wake_the_caller.put(None)
+            self._news.put(None)
         finally:
+            self._gate.leave(fetcher)
             fetcher.reset()
 
     def _work(self, fetcher: Fetcher) -> None:
         """Placing comes before fetching, since it frees a buffer."""
-        current_gpu = self._gpu
         while True:
-            lane = transit = None
+            lane = None
             with self._lock:
                 if self._is_closed:
                     return
-                if self._ready and self._lanes and self._may_write:
-                    transit = self._ready.popleft()
-                    flight = self._flights[transit.window.batch]
-                    lane = self._lanes.pop()
-                    self._begin_writing(flight)
+                if self._ready and self._free_lanes and self._gate.is_open:
+                    transit: _Transit | None = self._ready.popleft()
+                    lane = self._free_lanes.pop()
+                    self._gate.enter(fetcher)
                 else:
                     transit = self._take_to_fetch(fetcher)
-                if transit is None:
-                    self._idle += 1
-            if transit is None:
-                self._wake_a_thread.get()
-            elif lane is None:
-                self._fetch(transit, fetcher)
-            else:
-                self._place(transit, flight, lane, selects_gpu=flight.device != current_gpu)
-                current_gpu = flight.device
-
-    def _take_to_fetch(self, fetcher: Fetcher) -> _Transit | None:
-        """With the lock held."""
-        transit = None
-        while self._stragglers and transit is None:
-            straggler = self._stragglers.popleft()
-            if straggler.buffer is None:
-                transit = straggler
-                self.repeats += 1
-        if transit is None and (backlog := self._backlog_to_fetch()):
-            transit = _Transit(backlog.cut.popleft(), backlog)
-            backlog.held += 1
-            self._fetching += 1
-        if transit:
-            self._attempts[fetcher] = transit
-            fetcher.buffer = self._free_buffers.pop() if self._free_buffers else None
-            self._recruit()
-        return transit
-
-    def _place(self, transit: _Transit, flight: Flight, lane: Lane, selects_gpu: bool) -> None:
-        try:
-            if self._ready:
-                with self._lock:
+                if transit:
                     self._recruit()
-            if selects_gpu and flight.device.type == "cuda":
-                torch.cuda.set_device(flight.device)
-            assert transit.buffer
-            flight.require_in_place(transit.window)
-            lane.place(transit.window, transit.buffer, flight)
-        except BaseException:
-            with self._lock:
-                self._end_writing()
-            raise
+                else:
+                    self.crew.idle += 1
+            if transit is None:
+                self.crew.sleep()
+            elif lane:
+                self._place(transit, lane, fetcher)
+            else:
+                self._fetch(transit, fetcher)
+
+    def _place(self, transit: _Transit, lane: Lane, fetcher: Fetcher) -> None:
+        assert transit.buffer
+        flight = self._flights[transit.window.batch]
+        if self._has_several_devices and flight.device.type == "cuda":
+            torch.cuda.set_device(flight.device)
+        if flight.borrowed:
+            self._claim_borrowed(flight, transit.window)
+        lane.place(transit.window, transit.buffer, flight)
+        self._gate.leave(fetcher)
         with self._lock:
-            self._end_writing()
-            self._lanes.append(lane)
+            self._free_lanes.append(lane)
             self.placing_seconds += time.perf_counter() - transit.ready_at
             self._count_placed(transit, flight)
 
+    def _claim_borrowed(self, flight: Flight, window: Window) -> None:
+        flight.require_in_place(window)
+        self.has_written = True
+
     def _fetch(self, transit: _Transit, fetcher: Fetcher) -> None:
         window = transit.window
-        if fetcher.buffer is None:
-            fetcher.buffer = host_buffers.take(self._buffer_bytes, self._gpu)
-            self._buffers.append(fetcher.buffer)
-        route = self._route(window)
+        buffer = self._pool.take()
+        route = self._routes.of(window)
         began = time.perf_counter()
-        flight = self._begin_fetch(transit, route, began) if not route.is_cached or not self._gpu else None
+        if not (route.is_cached or transit.paced_route):
+            with self._lock:
+                transit.paced_route = route
+                self._pacer.begin(transit, window.nbytes, began)
+                self._ahead = self._pacer.ahead
+
+        flight = self._enter_to_read_in_place(transit, route, fetcher) if self._fills_the_cpu else None
         try:
             if flight:
-                flight.require_in_place(window)
-                fetcher.into_destinations(window, fetcher.buffer.view, flight.addresses)
+                fetcher.into_destinations(window, buffer.view, flight.addresses)
+                self._gate.leave(fetcher)
             else:
-                fetcher.into_buffer(window, fetcher.buffer.view, route.direct and not window.has_gaps)
+                fetcher.into_buffer(window, buffer.view, route.direct and not window.has_gaps)
         except BaseException:
-            with self._lock:
-                if flight:
-                    self._end_writing()
-                if transit.buffer is None:  # or else another attempt came first, and cancelled this one
-                    raise
-        if not self._end_fetch(transit, fetcher, flight, began):
+            if transit.buffer is None:  # or else another attempt came first, and cancelled this one
+                raise
+
+        now = time.perf_counter()
+        fetcher.seconds += now - began
+        with self._lock:
+            del self._attempts[fetcher]
+            is_first = transit.buffer is None and not self._is_closed
+            if is_first:
+                transit.buffer = buffer
+                self._count_fetched(transit, flight, now)
+        if not is_first:
+            self._pool.put(buffer)
             fetcher.reset()
 
-    def _route(self, window: Window) -> Route:
-        """That of the window's first file, or of any other that is not local."""
-        chosen = None
-        for read in window.reads:
-            blob = read.first.blob
-            route = self._routes.get(blob.location)
-            if route is None:
-                route = self._routes[blob.location] = route_to(blob, self._io)
-            if chosen is None or not route.is_local:
-                chosen = route
-        assert chosen
-        return chosen
-
-    def _begin_fetch(self, transit: _Transit, route: Route, now: float) -> Flight | None:
+    def _enter_to_read_in_place(self, transit: _Transit, route: Route, fetcher: Fetcher) -> Flight | None:
         """Returns the window's flight, if the read is to go straight into its destinations.
 
         That spares the CPU a copy. Only a local file may be read so, since the end of the load must wait for the read.
         """
         window = transit.window
         is_only_copied = transit.backlog is self._own and not (window.jobs or window.has_gaps or window.checked)
+        if not (is_only_copied and route.is_local and not route.direct):
+            return None
+        flight = self._flights[window.batch]
         with self._lock:
-            if not (route.is_cached or transit.is_paced):
-                transit.is_paced = self._has_waited = True
-                transit.can_stall = not route.is_local
-                self._pacer.begin(transit, window.nbytes, now)
-            if not (is_only_copied and route.is_local and not route.direct and self._may_write):
+            if not (flight.device == _CPU and flight.can_place(window) and self._gate.is_open):
                 return None
-            flight = self._flights[window.batch]
-            if flight.device.type != "cpu" or not flight.can_place(window):
-                return None
-            self._begin_writing(flight)
-            return flight
+            self._gate.enter(fetcher)
+        if flight.borrowed:
+            self._claim_borrowed(flight, window)
+        return flight
 
-    def _end_fetch(self, transit: _Transit, fetcher: Fetcher, placed_in: Flight | None, began: float) -> bool:
-        """Returns whether this attempt was the first to end."""
-        now = time.perf_counter()
-        fetcher.seconds += now - began
-        with self._lock:
-            buffer, fetcher.buffer = fetcher.buffer, None
-            assert buffer
-            del self._attempts[fetcher]
-            if placed_in:
-                self._end_writing()
-            if self._is_closed:
-                return True
-            if transit.buffer:
-                self._free_buffers.append(buffer)
-                return False
-
-            transit.buffer = buffer
-            self._fetching -= 1
-            if transit.is_paced:
-                self._pacer.finish(transit, now)
-            if transit.can_stall and self.repeats:
-                for other, attempted in self._attempts.items():
-                    if attempted is transit:
-                        other.cancel()
-            if placed_in:
-                self._count_placed(transit, placed_in)
-            elif transit.backlog is self._segments:
-                self._in_rounds[transit.window] = transit
-                self._wake_the_caller.put(None)
-            else:
-                self._queue(transit)
-            return True
+    def _count_fetched(self, transit: _Transit, placed_in: Flight | None, now: float) -> None:
+        """With the lock held."""
+        self._fetching -= 1
+        if transit.paced_route:
+            self._pacer.finish(transit, now)
+        if len(self._attempts) > self._fetching:
+            for other, attempted in self._attempts.items():
+                if attempted is transit:
+                    other.cancel()
+        if placed_in:
+            self._count_placed(transit, placed_in)
+        elif transit.backlog is self._segments:
+            self._in_rounds[transit.window] = transit
+            self._news.put(None)
+        else:
+            self._queue(transit, now)

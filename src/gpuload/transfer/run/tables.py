@@ -111,14 +111,17 @@ def _scaled_rows(kernel: ScaledKernel, jobs: list[Job], addresses: Addresses) ->
     slot = addresses[SIDES]
     table = []
     tiles = 0
+    last_cut = None
     for job in jobs:
         task = job.task
-        layout, corner_bytes, sides = _cut(task.form, job.start, job.iterations)
+        if (task.form, job.start, job.iterations) != last_cut:  # most jobs of experts are whole, like matrices
+            last_cut = (task.form, job.start, job.iterations)
+            layout, corner_bytes, sides = _cut(*last_cut)
+            tiles_of_a_job = kernel.tiles(layout)
         side_addresses = []
-        for side_offset, (matrix_bytes, start) in zip(task.side_offsets, sides, strict=True):
-            side_addresses.append(slot + side_offset + job.box * matrix_bytes + start)
+        for number, (matrix_bytes, start) in enumerate(sides):
+            side_addresses.append(slot + task.side_offsets[number] + job.box * matrix_bytes + start)
         destination = addresses[task.destination] + job.destination_offset + corner_bytes
-        row, own_tiles = kernel.row(tiles, staged + job.staged_offset, destination, layout, side_addresses)
-        table.append(row)
-        tiles += own_tiles
+        table.append(kernel.row(tiles, staged + job.staged_offset, destination, layout, side_addresses))
+        tiles += tiles_of_a_job
     return b"".join(table), tiles
