@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gpuload.errors import CheckpointError, fault, listing, warn
 from gpuload.formats import DENSE
 from gpuload.layout import Tensors, leftovers
-from gpuload.layout.schemes import DESCRIPTIONS, awq, comfy, method_of, parts, self_described_method
+from gpuload.layout.schemes import DESCRIPTIONS, awq, comfy, method_of, parts, self_described_method, torchao
 from gpuload.layout.schemes.companions import is_activation_part, is_part, layer_of
 from gpuload.layout.schemes.configuration import quantization_config
 from gpuload.layout.schemes.layer import AS_STORED, Config, Layer, Method, UnsupportedError, Variation
@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 # In a checkpoint with no configuration, and no list in its metadata, only these show that weights are quantized.
-_SIGNS = (comfy.MARKER, *DESCRIPTIONS)
+_SIGNS = (comfy.MARKER, torchao.CODES_ENDING, *DESCRIPTIONS)
 # A method takes its configuration on trust, so Python's own errors in it mean that the file is malformed.
 _METHOD_ERRORS = (UnsupportedError, TypeError, AttributeError, LookupError, ArithmeticError, ValueError, RecursionError)
 _MOST_QUOTED = 200  # characters of such an error
@@ -146,7 +146,7 @@ def activation_parts(tensors: Mapping[str, LazyTensor]) -> list[str]:
 
 def without_descriptions(metadata: Mapping[str, str]) -> dict[str, str]:
     """A file's metadata, less what says how its weights are quantized."""
-    described = {comfy.METADATA_KEY, "quantization_config"}
+    described = {comfy.METADATA_KEY, "quantization_config", *torchao.metadata_keys(metadata)}
     return {key: value for key, value in metadata.items() if key not in described}
 
 

@@ -1,7 +1,7 @@
 """Have each format's own library quantize a tiny Llama, save it, and decode it. Rewrites the folders beside this file.
 
 Each keeps a few layers as they were saved, and in `expected.json` a digest of what the library decodes them to. It
-needs bitsandbytes, auto-round, nvidia-modelopt and compressed-tensors, and runs on a CPU.
+needs bitsandbytes, auto-round, nvidia-modelopt, compressed-tensors, torchao and amd-quark, and runs on a CPU.
 """
 
 import hashlib
@@ -208,7 +208,54 @@ def by_compressed_tensors(case, preset, format):
     keep(case, "compressed-tensors", stored, settings, {DOWN: compressor.decompress(packed, scheme)["weight"]})
 
 
+def by_torchao(case, scratch, settings):
+    model = llama(32, 64).bfloat16()
+    model.save_pretrained(scratch / "dense")
+    quantization = transformers.TorchAoConfig(settings)
+    model = transformers.LlamaForCausalLM.from_pretrained(scratch / "dense", quantization_config=quantization)
+    model.save_pretrained(scratch / case)
+    keep(case, "torchao", *read(scratch / case), {DOWN: model.get_submodule(DOWN).weight.dequantize()})
+
+
+def by_quark(case, scratch, weight):
+    """`weight` is its specification. The reference is Quark's own decoder, on the checkpoint that it reads back."""
+    from quark.torch import ModelQuantizer, export_safetensors, import_model_from_safetensors
+    from quark.torch.quantization.config.config import QConfig, QLayerConfig
+
+    settings = QConfig(global_quant_config=QLayerConfig(weight=weight.to_quantization_spec()), exclude=["lm_head"])
+    quantizer = ModelQuantizer(settings)
+    model = quantizer.freeze(quantizer.quantize_model(llama(32, 64)))
+    export_safetensors(
+        model, scratch / case, custom_mode="quark", weight_format="real_quantized", pack_method="reorder"
+    )
+    layer = import_model_from_safetensors(llama(32, 64), str(scratch / case)).get_submodule(DOWN)
+    keep(case, "amd-quark", *read(scratch / case), {DOWN: layer.weight_quantizer(layer.weight.data).float()})
+
+
+def torchao_cases(scratch):
+    from torchao import quantization as ao
+
+    by_torchao("torchao_fp8_rows", scratch, ao.Float8WeightOnlyConfig())
+    by_torchao("torchao_int8_rows", scratch, ao.Int8WeightOnlyConfig(version=2))
+    asymmetric = {"granularity": ao.PerGroup(16), "mapping_type": ao.MappingType.ASYMMETRIC}
+    by_torchao("torchao_int4_groups", scratch, ao.IntxWeightOnlyConfig(torch.int4, **asymmetric))
+
+
+def quark_cases(scratch):
+    from quark.torch.quantization.config import config as quark
+
+    static = {"is_dynamic": False}
+    by_quark("quark_fp8", scratch, quark.FP8E4M3PerTensorSpec(**static))
+    by_quark("quark_fp8_rows", scratch, quark.FP8E4M3PerChannelSpec(ch_axis=0, **static))
+    by_quark("quark_int8_rows", scratch, quark.Int8PerChannelSpec(ch_axis=0, symmetric=False, **static))
+    by_quark("quark_int8_groups", scratch, quark.Int8PerGroupSpec(ch_axis=1, group_size=16, symmetric=False, **static))
+    by_quark("quark_uint4", scratch, quark.Uint4PerGroupSpec(ch_axis=1, group_size=16, **static))
+    by_quark("quark_mxfp4", scratch, quark.OCP_MXFP4Spec(ch_axis=-1, **static))
+
+
 def main(scratch):
+    torchao_cases(scratch)
+    quark_cases(scratch)
     by_compressed_tensors("ct_nvfp4", "NVFP4A16", "nvfp4-pack-quantized")
     by_compressed_tensors("ct_mxfp8", "MXFP8A16", "mxfp8-quantized")
 

@@ -20,6 +20,8 @@ from gpuload.layout.schemes import (
     gptq,
     modelopt,
     mxfp4,
+    quark,
+    torchao,
 )
 from gpuload.layout.schemes.companions import foreign_format, is_narrow
 from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError
@@ -38,14 +40,16 @@ METHODS: dict[str, Callable[[Config], Method]] = {
     "mxfp4": mxfp4.method,
     "modelopt": modelopt.method,
     "bitsandbytes": bitsandbytes.method,
+    "quark": quark.method,
+    "torchao": torchao.method,
 }
 # These methods tell for themselves whether the rotations under this key are folded into the weights.
-_OWN_ROTATIONS = {"compressed-tensors": ["transform_config"]}
+_OWN_ROTATIONS = {"compressed-tensors": ["transform_config"], "quark": ["algo_config"]}
 # How the names of the tensors end that describe one weight in JSON.
 DESCRIPTIONS = (comfy.DESCRIPTION, *bitsandbytes.STATES.values())
 
 # These are not read. But each packs its weights, so where all are plain floats its configuration is merely stale.
-_UNREAD_METHODS = ("aqlm", "eetq", "exl2", "exl3", "hqq", "marlin", "mlx", "quanto", "spqr", "torchao", "vptq")
+_UNREAD_METHODS = ("aqlm", "eetq", "exl2", "exl3", "hqq", "marlin", "mlx", "quanto", "spqr", "vptq")
 _BUFFER_FORMATS = ("I64", "BOOL")  # of positions and masks, which a dense model has too
 _MOST_QUOTED = 100  # characters of a method's name
 
@@ -68,10 +72,10 @@ def method_of(config: Config) -> Method:
 
 
 def self_described_method(metadata: Mapping[str, Any]) -> Method:
-    """For a file with no configuration. bitsandbytes' weights and ComfyUI's need none."""
+    """For a file with no configuration. The weights of bitsandbytes, torchao and ComfyUI need none."""
     of_comfy = comfy.method(metadata)
 
     def recipe(layer: Layer) -> Recipe | LazyTensor | None:
-        return bitsandbytes.recipe(layer) or of_comfy.recipe(layer)
+        return bitsandbytes.recipe(layer) or torchao.recipe(layer) or of_comfy.recipe(layer)
 
     return Method(recipe, of_comfy.variation)

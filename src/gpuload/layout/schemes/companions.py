@@ -36,6 +36,7 @@ PART_NAMES = {
     *("weight_scale_2", "pre_quant_scale"),  # ModelOpt
     *("absmax", "quant_map", "nested_absmax", "nested_quant_map", "SCB", *_BITSANDBYTES_STATES),  # bitsandbytes
     "W_q",  # HQQ
+    *("_weight_qdata", "_weight_scale", "_weight_zero_point", "_weight_act_pre_scale"),  # torchao
     *_EXPERTS_PARTS,
 }
 _MARLIN_CODES = ("B", "B_24")
@@ -47,6 +48,7 @@ _ACTIVATION_PART = re.compile(
     r"""(^|\.)(
         # A layer's inputs
         input_(scale|zero_point|global_scale|scale_ub) | scale_input | (activation|act)_scale | qscale_act
+        | _\w+_act_quant_(scale|zero_point)
         | \w+_proj_(input|activation)_scale
         # Its outputs
         | \w+_proj\.output_(scale|zero_point)
