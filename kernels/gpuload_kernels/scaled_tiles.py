@@ -111,6 +111,14 @@ def _values_in_rows(
             value = (at_the_top >> 28).to(tl.float32)
         else:
             value = _e2m1(pair >> nibble_start)
+    elif BITS != 4 and BITS != 8:  # a field may end in the next byte
+        field_start = (run * RUN + tl.arange(0, RUN)[None, :]).to(tl.int64) * BITS
+        byte = field_start >> 3
+        codes += first_row * pitch + n.to(tl.int64) * pitch + byte
+        low = tl.load(codes, n_inside & (byte < pitch)).to(tl.int32)
+        high = tl.load(codes + 1, n_inside & (byte + 1 < pitch)).to(tl.int32)
+        field = (((high << 8) | low) >> (field_start & 7).to(tl.int32)) & ((1 << BITS) - 1)
+        value = (field - (1 << (BITS - 1))).to(tl.float32)
     else:
         RUN_BYTES: tl.constexpr = (RUN * BITS) // 8
         byte = run * RUN_BYTES + tl.arange(0, RUN_BYTES)[None, :]
@@ -139,10 +147,17 @@ def packed_zero(
     """A signed zero point, from int32 words [rows in words, G]. It is stored with an offset, as the codes are."""
     FIELD_MASK: tl.constexpr = (1 << BITS) - 1
     MIDDLE: tl.constexpr = 1 << (BITS - 1)
-    word_row = block_of(scale_row, 32 // BITS)
-    word = tl.load(zeros + g + word_row.to(tl.int64) * G, mask)
-    field_start = (scale_row * BITS) & 31
-    return ((word >> field_start) & FIELD_MASK) - MIDDLE
+    if 32 % BITS:  # a field may end in the next word
+        start = scale_row.to(tl.int64) * BITS
+        zeros += g + (start >> 5) * G
+        low = tl.load(zeros, mask).to(tl.uint32, bitcast=True).to(tl.int64)
+        high = tl.load(zeros + G, mask & ((start & 31) + BITS > 32)).to(tl.int64)
+        fields = (((high << 32) | low) >> (start & 31)).to(tl.int32)
+    else:
+        word_row = block_of(scale_row, 32 // BITS)
+        word = tl.load(zeros + g + word_row.to(tl.int64) * G, mask)
+        fields = word >> ((scale_row * BITS) & 31)
+    return (fields & FIELD_MASK) - MIDDLE
 
 
 @triton.jit

@@ -240,6 +240,8 @@ def bit_fields(words: Tensor, span: slice, bits: int, add: int = 0) -> Tensor:
     data = _as_bytes(words + add if add else words)
     if bits == 3:
         data = _three_bits_to_nibbles(data)
+    if bits == 6:
+        data = _six_bits_to_bytes(data)
     if bits <= 4:
         data = _split_bytes(data, 4)
     if bits == 2:
@@ -257,15 +259,21 @@ def _split_bytes(data: Tensor, width: int) -> Tensor:
     return _as_bytes(spread)
 
 
-def _three_bits_to_nibbles(data: Tensor) -> Tensor:
-    """Each three bytes hold eight fields. They become four bytes, with a field in each nibble."""
+def _six_bits_to_bytes(data: Tensor) -> Tensor:
+    """Each three bytes hold four fields, which get a byte each."""
     padding = -data.shape[2] % 3
-    triples = torch.nn.functional.pad(data, (0, padding)).unflatten(2, ((data.shape[2] + padding) // 3, 3))
+    triples = torch.nn.functional.pad(data, (0, padding)).unflatten(2, (-1, 3))
     low, middle, high = triples.unbind(3)
     word = low.int() | (middle.int() << 8) | (high.int() << 16)
     # Each step moves the upper half of every group of fields away from its lower half.
-    word = ((word & 0x00FFF000) << 4) | (word & 0x00000FFF)  # four fields in each 16 bits
-    word = ((word & 0x0FC00FC0) << 2) | (word & 0x003F003F)  # two in each byte
+    word = ((word & 0x00FFF000) << 4) | (word & 0x00000FFF)  # two fields in each 16 bits
+    word = ((word & 0x0FC00FC0) << 2) | (word & 0x003F003F)  # one in each byte
+    return _as_bytes(word)
+
+
+def _three_bits_to_nibbles(data: Tensor) -> Tensor:
+    """Each three bytes hold eight fields. They become four bytes, with a field in each nibble."""
+    word = _six_bits_to_bytes(data).view(torch.int32)  # two fields in each byte
     word = ((word & 0x38383838) << 1) | (word & 0x07070707)  # one in each nibble
     return _as_bytes(word)
 

@@ -187,19 +187,22 @@ def by_modelopt_as_experts(case, scratch, recipe):
     keep(case, "nvidia-modelopt", stored, settings, weights)
 
 
-def by_compressed_tensors(case, preset, format):
+def by_compressed_tensors(case, preset, format, **changes):
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import preset_name_to_scheme
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
-    scheme = preset_name_to_scheme(preset, ["Linear"])
+    scheme = preset_name_to_scheme(preset, ["Linear"]).model_copy(deep=True)
+    scheme.weights = scheme.weights.model_copy(update=changes)
     weight = llama(64).get_submodule(DOWN).weight.bfloat16()
     groups = weight.unflatten(1, (-1, scheme.weights.group_size))
     state = {"weight": weight}
     if preset.startswith("NV"):
         state["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
     limits = (groups.amin(-1), groups.amax(-1))
-    state["weight_scale"], _ = calculate_qparams(*limits, scheme.weights, state.get("weight_global_scale"))
+    state["weight_scale"], zeros = calculate_qparams(*limits, scheme.weights, state.get("weight_global_scale"))
+    if not scheme.weights.symmetric:
+        state["weight_zero_point"] = zeros
     compressor = BaseCompressor.get_value_from_registry(format)
     packed = compressor.compress(state, scheme)
     group = json.loads(scheme.model_dump_json())
@@ -253,7 +256,14 @@ def quark_cases(scratch):
     by_quark("quark_mxfp4", scratch, quark.OCP_MXFP4Spec(ch_axis=-1, **static))
 
 
+def narrow_integer_cases(scratch):
+    by_compressed_tensors("ct_int2", "W4A16", "pack-quantized", num_bits=2)
+    by_compressed_tensors("ct_int3_asymmetric", "W4A16_ASYM", "pack-quantized", num_bits=3)
+    by_compressed_tensors("ct_int6_asymmetric", "W4A16_ASYM", "pack-quantized", num_bits=6)
+
+
 def main(scratch):
+    narrow_integer_cases(scratch)
     torchao_cases(scratch)
     quark_cases(scratch)
     by_compressed_tensors("ct_nvfp4", "NVFP4A16", "nvfp4-pack-quantized")

@@ -138,7 +138,7 @@ def nvfp4_recipe(weights: Config, layer: Layer) -> Recipe:
 def _packed_integer_recipe(weights: Config, layer: Layer) -> Recipe:
     """Bit fields of int32 words. A row may be padded, so `weight_shape` holds the true size."""
     setting(weights, "type", "int", default="int")
-    bits = setting(weights, "num_bits", 4, 8, default=8)
+    bits = setting(weights, "num_bits", 2, 3, 4, 6, 8, default=8)
     scheme = Scheme(code="uint", bits=bits, packing="rows", block=_block(weights))
     parts = _take_parts(weights, layer, has_zeros=_has_zeros(weights, layer))
     shape = _read_shape(stored_of(layer.take("weight_shape")))

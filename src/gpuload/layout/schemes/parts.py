@@ -164,10 +164,9 @@ def _spans(role: str, recipe: Recipe, format: str, rank: int) -> _Spans:
 
 
 def _in_words(dim: int, bits: int) -> Span:
-    """Bit fields packed into int32 words along `dim`. Three-bit fields line up again only after three words."""
-    if bits == 3:
-        return Span(dim, values=32, indices=3)
-    return Span(dim, values=32 // bits)
+    """Bit fields packed into int32 words along `dim`. Those of 3 or 6 bits line up again only after three words."""
+    shared = math.gcd(32, bits)
+    return Span(dim, values=32 // shared, indices=bits // shared)
 
 
 def _code_spans(scheme: Scheme, rank: int) -> _Spans:
