@@ -69,3 +69,12 @@ def test_prefixes_that_fit_equally_well(tmp_path):
     with pytest.raises(gpuload.CheckpointError) as caught:
         gpuload.load_into(torch.nn.Linear(2, 2, bias=False), path)
     assert_harmless(str(caught.value))
+
+
+def test_a_url_in_the_wrong_place_does_not_show_its_secrets(tmp_path):
+    url = "http://me:dummy-secret@127.0.0.1:9/m.safetensors?signature=dummy-secret"  # it is never requested
+    path = write_safetensors(tmp_path / "m.safetensors", {"w": randn(1)})
+    for call in lambda: gpuload.load(path).save(url), lambda: gpuload.from_pretrained(path, config=url):
+        with pytest.raises(ValueError, match="URL") as caught:
+            call()
+        assert "dummy-secret" not in str(caught.value)

@@ -15,6 +15,7 @@ from gpuload.readers.filenames import Candidate, candidates, label_of
 from gpuload.readers.locate import PathLike
 from gpuload.readers.source import Origin
 from gpuload.storage.local import Folder
+from gpuload.storage.urls import without_secrets
 
 MODEL = "model"  # transformers'
 ADAPTER = "adapter_model"  # PEFT's
@@ -41,8 +42,8 @@ def folder_of(path: Path) -> Path:
 
 def checked_destination(path: PathLike) -> Path:
     """The absolute path, if a `.safetensors` file or a folder of that name is what the caller can have meant."""
-    if _URL.match(os.fspath(path)):
-        raise ValueError(printable(f"{path} is a URL; save to a local path, and upload that"))
+    if _URL.match(os.fspath(path).lstrip()):
+        raise ValueError(printable(f"{without_secrets(path)} is a URL; save to a local path, and upload that"))
     path = Path(path).expanduser().absolute()
     if is_single_file(path) or path.is_dir():
         return path

@@ -46,7 +46,6 @@ class Prefix:
         least_window=4 << 20,
         windows_for_a_thread=1,
         most_reads=1,
-        headers_at_once=32,
     )
 
     def __str__(self) -> str:

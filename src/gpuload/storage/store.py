@@ -24,7 +24,6 @@ class Tuning(NamedTuple):
     least_window: int = 512 << 10  # a small load is not cut finer than this to occupy more threads
     windows_for_a_thread: int = 4  # a small load is cut to give so many, as pinning a buffer takes several reads' time
     most_reads: int = 512  # ranges in one window, which one thread reads one after another
-    headers_at_once: int = 1  # files that are looked up and parsed at the same time
 
 
 class Blob(NamedTuple):

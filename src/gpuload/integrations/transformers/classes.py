@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpuload.checkpoint import Checkpoint
-from gpuload.integrations.transformers.configuration import import_transformers, nested_configs
+from gpuload.integrations.transformers.configuration import import_transformers, nested_configs, path_or_hub_id
 from gpuload.integrations.transformers.options import Options
 
 _GENERATING = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
@@ -15,7 +15,7 @@ def remote_config(checkpoint: Checkpoint | None, given: Any, name_or_path: str, 
     """The caller's `config`, loaded by a repository's own class if it needs one. Its `name_or_path` has that code."""
     auto = import_transformers().AutoConfig
     if isinstance(given, str | os.PathLike):
-        return auto.from_pretrained(os.path.expanduser(given), trust_remote_code=True, **options.access)
+        return auto.from_pretrained(path_or_hub_id(given), trust_remote_code=True, **options.access)
     if given is None and checkpoint is not None and "auto_map" in checkpoint.config:
         return auto.from_pretrained(name_or_path, trust_remote_code=True, **options.access_to_source(name_or_path))
     return given

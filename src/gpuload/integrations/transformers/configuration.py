@@ -12,6 +12,7 @@ from typing import Any
 from gpuload.checkpoint import Checkpoint, origin_of
 from gpuload.errors import CheckpointError, fault
 from gpuload.integrations.transformers import gguf_config, gguf_generation, gguf_models
+from gpuload.storage.urls import without_secrets
 
 # Many GGUF repositories hold a config.json that names the model type and nothing else. A real one has one of these.
 _SIZE_KEYS = {"hidden_size", "n_embd", "d_model", "text_config"}
@@ -55,7 +56,7 @@ def model_config(checkpoint: Checkpoint | None, given: Any, **hub_options: Any) 
     elif isinstance(given, Mapping):
         config = _from_fields(given, where)
     elif isinstance(given, str | os.PathLike):
-        config = _from_path(os.path.expanduser(given), where, **hub_options)
+        config = _from_path(path_or_hub_id(given), where, **hub_options)
     else:
         config = copy.deepcopy(given)
     if checkpoint is not None and origin_of(checkpoint).kind == "gguf":
@@ -90,6 +91,14 @@ def _from_fields(fields: Mapping[str, Any], where: object) -> Any:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "config.json").write_text(json.dumps(dict(fields), default=str))
         return _from_path(scratch, where, shown_as="config.json")
+
+
+def path_or_hub_id(given: str | os.PathLike[str]) -> str:
+    """transformers reads no URL, and would quote one whole."""
+    shown = without_secrets(given)
+    if shown != os.fspath(given):
+        raise ValueError(f"a configuration cannot come from the URL {shown}; pass a folder, a Hub id or a dict")
+    return os.path.expanduser(given)
 
 
 def _from_path(path: str, where: object, shown_as: str | None = None, **hub_options: Any) -> Any:
@@ -133,8 +142,8 @@ def _generation_config(checkpoint: Checkpoint | None, config: Any, given: Any, h
     fields = given if isinstance(given, Mapping) else None
     if isinstance(given, str | os.PathLike):
         with suppress(OSError):  # many models have none
-            return transformers.GenerationConfig.from_pretrained(os.path.expanduser(given), **hub_options)
-        fields, _ = transformers.PreTrainedConfig.get_config_dict(os.path.expanduser(given), **hub_options)
+            return transformers.GenerationConfig.from_pretrained(path_or_hub_id(given), **hub_options)
+        fields, _ = transformers.PreTrainedConfig.get_config_dict(path_or_hub_id(given), **hub_options)
     elif fields is None and origin is not None:
         beside = origin.sidecars.get("config.json")
         is_in_force = origin.kind != "gguf" or (given is None and _SIZE_KEYS.intersection(beside or ()))

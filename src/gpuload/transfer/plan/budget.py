@@ -66,6 +66,7 @@ class Budget(NamedTuple):
     lanes: int  # windows that are placed at once
     buffer: int  # the bytes of each host buffer, and of each lane's on a device in `staged`
     host_buffers: int = 0  # the most that it may have
+    fetch_copies: int = 1  # of a window in host memory while it is fetched
     side: int = 0  # the bytes of a slot for one batch's scales, zero points and group indices
     side_slots: int = 0
     devices: frozenset[torch.device] = frozenset()  # that results go to
@@ -119,7 +120,7 @@ def fit(budget: Budget, results: Iterable[tuple[torch.device, Sequence[int]]]) -
         short = [device for device in weights if needs[device] > free[device]]
         # Half of the host's memory is left alone, and the other local ranks want their share of the rest.
         unneeded = free[_CPU] - needs[_CPU] + budget.lanes * budget.buffer
-        affordable = unneeded // (2 * limits.local_ranks()) // budget.buffer
+        affordable = unneeded // (2 * limits.local_ranks()) // (budget.fetch_copies * budget.buffer)
         if budget.lanes > 1 and (short or affordable < budget.lanes):
             budget = budget._replace(lanes=budget.lanes // 2)
         elif short:

@@ -37,20 +37,19 @@ def check_for(part: Part, piece: Piece) -> Check | None:
     return None
 
 
-def run(check: Check, stored: Stored, data: memoryview, row_bytes: int, gap: int) -> str | None:
-    """Raise, or return a warning, or None. `data` is rows of int32, with a gap between each two."""
+def run(check: Check, stored: Stored, data: memoryview, row_bytes: int, gap: int) -> None:
+    """Raise if the check fails. `data` is rows of int32, with a gap between each two."""
     pitch = row_bytes + gap
     shape = ((len(data) + gap) // pitch, row_bytes // _WORD_BYTES)
     words: Words = np.ndarray(shape, np.uint32, data, strides=(pitch, _WORD_BYTES))
     if check.role == "groups":
         _require_groups_in_range(check, stored, words)
     elif check.scheme.zeros_check == "wrapped":
-        return _warning_of_lost_zeros(check, stored, words)
+        _require_no_lost_zeros(check, stored, words)
     elif gap:
         _require_labelled_version(check, stored, words[:, 0])
     else:  # with no gaps, all the stored rows are one row here
         _require_labelled_version(check, stored, words[0, :: stored.shape[-1]])
-    return None
 
 
 def _require_groups_in_range(check: Check, stored: Stored, words: Words) -> None:
@@ -60,19 +59,18 @@ def _require_groups_in_range(check: Check, stored: Stored, words: Words) -> None
         raise fault(stored.blob, f"{cause}; {AS_STORED}", stored.name)
 
 
-def _warning_of_lost_zeros(check: Check, stored: Stored, words: Words) -> str | None:
+def _require_no_lost_zeros(check: Check, stored: Stored, words: Words) -> None:
     """auto-gptq subtracts one from each zero point, so a zero point of 0 borrows from its neighbours in the word.
 
     Only a borrow out of the whole word leaves a sure sign, which is a top field of all ones.
     """
     bits = check.scheme.bits
     if bits == 3:  # its fields do not end with the word
-        return None
+        return
     highest_top_field = words.max() >> (_WORD_BITS - bits)
-    if highest_top_field != (1 << bits) - 1:
-        return None
-    layer = _layer_name(check, stored)
-    return f"{stored.blob}: auto-gptq lost some zero points of '{layer}', so weights are off; quantize anew"
+    if highest_top_field == (1 << bits) - 1:
+        cause = "auto-gptq lost some of its zero points, so its weights would be wrong"
+        raise fault(stored.blob, f"{cause}; quantize it anew, or {AS_STORED}", _layer_name(check, stored))
 
 
 def _require_labelled_version(check: Check, stored: Stored, first_words: Words) -> None:

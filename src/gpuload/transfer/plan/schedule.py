@@ -9,6 +9,7 @@ from gpuload.quant.backends import choose_backend
 from gpuload.runtime.limits import local_ranks, round_up
 from gpuload.storage.local import Folder
 from gpuload.storage.store import Blob, Tuning
+from gpuload.storage.urls import is_url
 from gpuload.transfer.plan import batches as batching
 from gpuload.transfer.plan import budget, windows
 from gpuload.transfer.plan.batches import Batch, Task
@@ -67,12 +68,14 @@ def plan(targets: Sequence[Target], backend: str, streaming: bool, exchanges_on_
     stacking_devices = by_triton if _has_many_small_copies(tasks, decodings) else frozenset()
     decodings = [(STACKED_COPY, device) for device in stacking_devices] + decodings
 
+    files = {stored.blob.location: stored.blob for task in tasks for stored in task.stored}
     side_sizes = [batch.side_bytes for batch in batches if batch.side_bytes]
     if uses_cuda and not chosen.threads:  # a few lanes fill the bus, while the other threads read
         lanes = min(lanes, max(budget.LANES_BYTES // (window + SLACK), 1))
     wanted_budget = Budget(
         lanes=min(lanes, _about_how_many_windows(tasks, window, tuning)),
         buffer=window + SLACK,
+        fetch_copies=2 if any(map(is_url, files)) else 1,  # a response comes whole, in memory of its own
         side=round_up(max(side_sizes, default=0), budget.ALIGNMENT),
         side_slots=min(len(side_sizes), budget.SIDE_SLOTS),
         devices=devices,
@@ -83,7 +86,7 @@ def plan(targets: Sequence[Target], backend: str, streaming: bool, exchanges_on_
         batches=batches,
         limits=limits._replace(window=window),
         budget=wanted_budget,
-        files={stored.blob.location: stored.blob for task in tasks for stored in task.stored},
+        files=files,
         stacking_devices=stacking_devices,
         decodings=decodings,
         nbytes=nbytes,

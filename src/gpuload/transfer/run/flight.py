@@ -37,7 +37,6 @@ class Flight:
         self.addresses: dict[int, int] = {}
         self.borrowed: dict[int, Borrowed] = {}  # those that are the caller's own
         self.allocated: torch.cuda.Event | None = None  # after this event, they are free to write
-        self.warnings: list[str] = []
 
     @property
     def is_complete(self) -> bool:

@@ -47,7 +47,7 @@ class Lane:
         if flight is not self.flight:
             self._join(flight)
         if window.checked:
-            _check(window, buffer.view, flight)
+            _check(window, buffer.view)
         try:
             self._send(window, buffer.address)
             if window.jobs:
@@ -116,13 +116,11 @@ class Lane:
                     raise _overflow(job)
 
 
-def _check(window: Window, buffer: memoryview, flight: Flight) -> None:
+def _check(window: Window, buffer: memoryview) -> None:
     for task, stored, buffer_offset, nbytes in window.checked:
         assert task.check
         data = buffer[buffer_offset : buffer_offset + nbytes]
-        warning = checks.run(task.check, stored, data, task.form.row_bytes, task.form.gap)
-        if warning:
-            flight.warnings.append(warning)
+        checks.run(task.check, stored, data, task.form.row_bytes, task.form.gap)
 
 
 def _overflow(job: Job) -> Exception:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gpuload.errors import clear_frames, warn
+from gpuload.errors import clear_frames
 from gpuload.quant.backends import choose_backend, with_triton
 from gpuload.quant.tensor import QuantTensor, wrap
 from gpuload.runtime import devices
@@ -208,8 +208,6 @@ class Load:
         _require_unchanged([stored for task in batch.side_tasks + batch.tasks for stored in task.stored])
         if number == len(self._flights) - 1 or time.perf_counter() > self._next_tick:
             self._tick()
-        for warning in flight.warnings:
-            warn(warning)
 
     def _take(self, result: Result) -> Named:
         """Let go of a complete result, for the caller."""
