@@ -201,7 +201,7 @@ def test_the_gptq_libraries_own_file_overrides_the_model_configuration(tmp_path)
 
 def test_zero_points_that_auto_gptq_lost(tmp_path):
     config = {"quantization_config": {"quant_method": "gptq", "bits": 4, "sym": False}}
-    with pytest.raises(gpuload.CheckpointError, match="'l.qweight': auto-gptq lost some of its zero points"):
+    with pytest.raises(gpuload.CheckpointError, match=r"'l.qweight': auto-gptq lost some of its zero points"):
         gpuload.load(write_safetensors(tmp_path / "m.safetensors", gptq_layer(0xFFFFF123), config))
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gpuload.errors import CheckpointError, printable
 from gpuload.storage.store import Blob
+from gpuload.storage.waiting import concurrently
 from gpuload.transfer.group.ranks import Ranks
 from gpuload.transfer.plan.forms import Limits
 from gpuload.transfer.plan.schedule import Plan
@@ -14,6 +15,7 @@ from gpuload.transfer.plan.schedule import Plan
 _SAMPLES = 256  # over all the files
 _LEAST_SAMPLES = 4  # of one
 _SAMPLE_BYTES = 256
+_SAMPLES_AT_ONCE = 32
 
 
 class _File(NamedTuple):
@@ -109,8 +111,8 @@ def _require_alike(copies: list[list[_File]], plan: Plan, ranks: Ranks, meanwhil
 
 def _sample(blob: Blob, count: int) -> bytes:
     """A digest of the file's size, and of evenly spaced samples from its first bytes to its last."""
-    digest = hashlib.sha256(str(blob.size).encode())
     last_offset = max(blob.size - _SAMPLE_BYTES, 0)
-    for number in range(count):
-        digest.update(blob.read(last_offset * number // (count - 1), _SAMPLE_BYTES))
-    return digest.digest()
+    offsets = [last_offset * number // (count - 1) for number in range(count)]
+    at_once = 1 if blob.store.is_local else _SAMPLES_AT_ONCE
+    samples = concurrently(lambda offset: blob.read(offset, _SAMPLE_BYTES), offsets, at_once)
+    return hashlib.sha256(b"".join([str(blob.size).encode(), *samples])).digest()
