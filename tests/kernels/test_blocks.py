@@ -148,6 +148,16 @@ def test_bad_arguments_are_refused_before_any_launch(name, blocks, out, message,
         gpuload_kernels.dequantize(name, blocks, out)
 
 
+def test_a_freed_out_is_refused_and_a_write_is_counted(triton_device):
+    blocks = torch.zeros(18, dtype=torch.uint8, device=triton_device)
+    out = torch.empty(32, device=triton_device)
+    gpuload_kernels.dequantize("Q4_0", blocks, out)
+    assert out._version == 1
+    out.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="has been freed"):
+        gpuload_kernels.dequantize("Q4_0", blocks, out)
+
+
 # Past 2^32 values, and past 2^31 bytes of source.
 FAR_BLOCKS = (1 << 32) // 32
 

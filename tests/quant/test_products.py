@@ -13,7 +13,7 @@ import gpuload
 from files import Blocks, assert_same, randn
 from gpuload import QuantTensor
 from gpuload.benchmarks.synthetic_scaled import SCALED_CASES
-from gpuload.formats import BLOCKS
+from gpuload.formats import BLOCKS, SCALED_NVFP4
 from gpuload.quant import backends, products, views
 from gpuload.quant.tensor import wrap
 from quant.weights import pair
@@ -154,6 +154,29 @@ def test_a_scaled_gate_and_up_are_one_matrix(tokens, decodes, fusing):
         torch.testing.assert_close(linear(x, packed, bias), F.linear(x, dense, bias), rtol=2e-3, atol=2e-3)
     assert bool(decodes) == (tokens == 200)
     torch.testing.assert_close(x[:, :64] @ packed.view(32, 64).T, x[:, :64] @ dense.view(32, 64).T)
+
+
+def test_nvfp4_blocks_with_a_scale_for_each_matrix(decodes, fusing):
+    stored = Blocks.random("NVFP4", 2, 8, 64)
+    scales = torch.tensor([[0.3], [77.7]])
+    parts = {"blocks": torch.from_numpy(stored.data).to(fusing), "scale": scales.to(fusing)}
+    packed = wrap(SCALED_NVFP4, parts, (2, 8, 64), (2, 8, 64), torch.bfloat16)
+    dense = stored.values * scales[..., None]
+    x = randn(2, 1, 64, dtype=torch.bfloat16)
+    torch.testing.assert_close((x.to(fusing) @ packed.mT).cpu(), (x.double() @ dense.double().mT).bfloat16())
+    assert not decodes
+    assert_same(F.embedding(torch.tensor([5]).to(fusing), packed[1]), dense[1, [5]].bfloat16())
+    assert decodes == [64]
+
+
+@pytest.mark.parametrize("damage", ["freed", "short"])
+def test_blocks_that_are_not_all_there_raise(damage, fusing):
+    blocks = torch.ones(8 if damage == "freed" else 7, 68, dtype=torch.uint8, device=fusing)
+    packed = wrap(BLOCKS["Q8_0"], {"blocks": blocks}, (8, 64), (8, 64), torch.float32)
+    if damage == "freed":
+        blocks.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="has been freed" if damage == "freed" else "14 Q8_0 blocks hold"):
+        F.linear(randn(1, 64).to(fusing), packed)
 
 
 def test_blocks_that_run_down_the_columns(decodes, fusing):

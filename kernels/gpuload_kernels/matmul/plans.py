@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from gpuload_kernels.blocks import device_codebook
+from gpuload_kernels.blocks import TYPES, device_codebook
 from gpuload_kernels.launching import DirectLaunch, launching
 from gpuload_kernels.matmul import cuda_cores, tensor_cores
 from gpuload_kernels.matmul.choice import Choice, choose, describe_gpu
@@ -46,15 +46,14 @@ def multiply(
     """
     codes = parts["codes"]
     address = codes.data_ptr()
-    sizes = tuple([(role, part.dtype, part.numel()) for role, part in parts.items()])
-    is_aligned = address % _WIDEST_LOAD == 0
-    plan = _plan(
-        format, shape, pieces, sizes, is_aligned, x.dtype, x.device, x.shape, bias is not None, ends is not None, choice
-    )
-    if plan is None:
+    # GGUF blocks are the only part, so they save the host this time.
+    part_sizes = () if len(parts) == 1 else tuple([(role, part.dtype, part.numel()) for role, part in parts.items()])
+    stored = (format, shape, pieces, codes.nbytes, address % _WIDEST_LOAD == 0, part_sizes)
+    plan = _plan(*stored, x.dtype, x.device, x.shape, bias is not None, ends is not None, choice)
+    if plan is None or not address:  # no address: its storage was freed, which decoding will say
         return None
 
-    tensors = dict(plan.other_parts)
+    tensors = plan.other_parts.copy()
     for role, part in parts.items():
         tensors[role] = part.contiguous()
     if address % plan.call.alignment:
@@ -65,7 +64,7 @@ def multiply(
         bias = bias.contiguous()
     if ends is not None:
         ends = ends.contiguous()
-    out = x.new_empty(plan.out_shape)
+    out = x.new_empty(*plan.out_shape)  # torch parses separate sizes faster than a tuple
     plan.launch(x, bias, ends, out, tensors)
     return out
 
@@ -75,6 +74,7 @@ class _Plan:
     call: Call
     out_shape: tuple[int, ...]
     other_parts: dict[str, torch.Tensor | None]  # for each of the call's roles, in order: a codebook, or None
+    arguments: tuple[object, ...]  # the call's sizes and constants
     direct: DirectLaunch | None = None  # set by the first launch on CUDA
 
     def launch(
@@ -90,7 +90,7 @@ class _Plan:
             views = [_as_kernels_take(role, part) for role, part in parts.items()]
             with launching((call.constants, x.dtype), x):
                 compiled = call.kernel[(call.programs,)](
-                    x, bias, ends, out, *views, *call.sizes, *call.constants, num_warps=call.warps
+                    x, bias, ends, out, *views, *self.arguments, num_warps=call.warps
                 )
                 if x.is_cuda and not INTERPRETED:
                     self.direct = DirectLaunch(compiled)
@@ -103,7 +103,7 @@ class _Plan:
                 return self.launch(x, bias, ends, out, parts)
         stream = torch._C._cuda_getCurrentRawStream(device)
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in (x, bias, ends, out, *parts.values())]
-        self.direct.launch(call.programs, stream, *addresses, *call.sizes, *call.constants)
+        self.direct.launch(call.programs, stream, *addresses, *self.arguments)
 
 
 def _as_kernels_take(role: str, part: torch.Tensor | None) -> torch.Tensor | None:
@@ -114,13 +114,20 @@ def _as_kernels_take(role: str, part: torch.Tensor | None) -> torch.Tensor | Non
     return part
 
 
+def _code_bytes(format: str | Scheme, values: int) -> int:
+    if isinstance(format, str):
+        return values // TYPES[format].values * TYPES[format].nbytes
+    return values * format.bits // 8
+
+
 @functools.lru_cache(4096)
 def _plan(
     format: str | Scheme,
     shape: tuple[int, ...],
     pieces: int,
+    code_bytes: int,
+    starts_aligned: bool,
     part_sizes: tuple[tuple[str, torch.dtype, int], ...],
-    is_aligned: bool,
     dtype: torch.dtype,
     device: torch.device,
     x_shape: torch.Size,
@@ -131,10 +138,12 @@ def _plan(
     """The plan for the operands that `multiply` describes. Each part has its role, dtype and number of elements."""
     *stack_shape, rows, columns = shape
     matrices = math.prod(stack_shape)
+    if code_bytes != _code_bytes(format, math.prod(shape)):  # padded rows or damage, which only decoding knows about
+        return None
     counts = {role: count for role, _, count in part_sizes}
     problem = Problem(
         format=format,
-        roles=frozenset(counts),
+        roles=frozenset(["codes", *counts]),
         dtype=dtype,
         tokens=math.prod(x_shape[:-1]),
         matrices=matrices,
@@ -143,7 +152,7 @@ def _plan(
         has_ends=has_ends,
         pieces=pieces,
         scales=counts.get("scales", 0) // (matrices * pieces),
-        is_aligned=is_aligned and counts["codes"] % _WIDEST_LOAD == 0,
+        is_aligned=starts_aligned and code_bytes % _WIDEST_LOAD == 0,
     )
     if choice == "auto":
         choice = choose(problem, describe_gpu(device))
@@ -154,4 +163,4 @@ def _plan(
     other_parts: dict[str, torch.Tensor | None] = dict.fromkeys(call.roles)
     if isinstance(format, str):
         other_parts["codebook"] = device_codebook(format, device)
-    return _Plan(call, (*x_shape[:-1], rows), other_parts)
+    return _Plan(call, (*x_shape[:-1], rows), other_parts, call.sizes + call.constants)

@@ -62,11 +62,12 @@ def _decode_in_chunks(format: Format, blocks: Tensor, out: Tensor) -> None:
     """`blocks` is [n, block_bytes], and `out` is [n, block]."""
     chunk_values = CPU_CHUNK if out.is_cpu else DEVICE_CHUNK
     chunk_blocks = chunk_values // format.block
-    scratch = None if out.dtype == torch.float32 else torch.empty_like(out[:chunk_blocks], dtype=torch.float32)
+    # float32 leaves this untouched. Freeing it still teaches malloc to keep the smaller temporaries' pages.
+    scratch = torch.empty_like(out[:chunk_blocks], dtype=torch.float32)
     for some_blocks, some_out in zip(blocks.split(chunk_blocks), out.split(chunk_blocks), strict=True):
         if format.name not in DECODERS:
             some_out.copy_(_by_gguf(format, some_blocks))
-        elif scratch is None:
+        elif out.dtype == torch.float32:
             _by_torch(format, some_blocks, some_out)
         else:
             some_out.copy_(_by_torch(format, some_blocks, scratch[: len(some_out)]))

@@ -9,6 +9,7 @@ from gpuload.errors import CheckpointError
 from gpuload.formats import BLOCKS, DECODABLE, SCALED_NVFP4, Format, Scheme
 from gpuload.quant.backends import KERNEL_DTYPES, kernels, plain_arithmetic, with_triton
 from gpuload.quant.blocks import decode_blocks
+from gpuload.quant.geometry import reach
 from gpuload.quant.scaled import decode_scaled
 
 _SCRATCH_VALUES = 1 << 23  # how many float32 values `_decode_then_scale` holds at a time
@@ -30,6 +31,14 @@ def undecodable(format: Format) -> str | None:
     return None
 
 
+def check_allocated(format: Format, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Raise if one has lost its memory. FSDP and offloaders resize a storage, which leaves the shape as it was."""
+    for name, tensor in tensors.items():
+        last = tensor.storage_offset() + reach(tensor.shape, tensor.stride())
+        if tensor.numel() and (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
+            raise ValueError(f"cannot decode {format}: the storage of {name} has been freed, or is too small")
+
+
 def decode(format: Format, parts: Mapping[str, torch.Tensor], out: torch.Tensor, backend: str) -> None:
     """Fill `out`, which is contiguous and has one of KERNEL_DTYPES, from a format's parts by name.
 
@@ -39,6 +48,7 @@ def decode(format: Format, parts: Mapping[str, torch.Tensor], out: torch.Tensor,
         raise CheckpointError(cause)
     if not out.numel():
         return
+    check_allocated(format, parts)
     if format == SCALED_NVFP4:
         _decode_then_scale(BLOCKS[format.name], parts["blocks"], parts["scale"], out, backend)
     elif format.scheme:

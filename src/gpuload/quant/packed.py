@@ -14,8 +14,8 @@ from dataclasses import dataclass
 import torch
 
 from gpuload.quant.backends import KERNEL_DTYPES
-from gpuload.quant.decode import decode, exact_dtype
-from gpuload.quant.geometry import Layout, is_whole, reach
+from gpuload.quant.decode import check_allocated, decode, exact_dtype
+from gpuload.quant.geometry import Layout, is_whole
 from gpuload.quant.saved import format_from_text, format_to_text
 from gpuload.quant.scaled_rows import can_pick_rows, pick_rows
 from gpuload.runtime import devices
@@ -111,9 +111,7 @@ def decode_into(packed: Packed, out: torch.Tensor, backend: str) -> None:
     """Fill `out`, which has the view's shape, and may have any strides and any floating dtype."""
     layout = packed.layout
     format = format_from_text(layout.format)
-    for name, tensor in {"out": out, **packed.parts}.items():
-        if _is_freed(tensor):
-            raise ValueError(f"cannot decode {format}: the storage of {name} has been freed, or is too small")
+    check_allocated(format, {"out": out})
     if is_whole(layout) and out.dtype in KERNEL_DTYPES and out.is_contiguous():
         decode(format, packed.parts, out.detach().view(layout.base), backend)
         torch.autograd.graph.increment_version(out)  # autograd does not see a kernel's write
@@ -121,14 +119,6 @@ def decode_into(packed: Packed, out: torch.Tensor, backend: str) -> None:
     base = devices.empty(layout.base, exact_dtype(out.dtype), out.device)
     decode(format, packed.parts, base, backend)
     out.copy_(_viewed(base, layout))
-
-
-def _is_freed(tensor: torch.Tensor) -> bool:
-    """FSDP and offloaders free a tensor by resizing its storage, which leaves its shape as it was."""
-    if not tensor.numel():
-        return False
-    last = tensor.storage_offset() + reach(tensor.shape, tensor.stride())
-    return bool((last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes())
 
 
 def _viewed(base: torch.Tensor, layout: Layout) -> torch.Tensor:

@@ -63,7 +63,7 @@ class _KernelFormat(NamedTuple):
     """A format as the kernels take it."""
 
     arithmetic: str | Scheme  # a GGUF type's name, or a scheme
-    names: dict[str, str]  # each part's name, by role
+    names: list[tuple[str, str]]  # each part's role and name
 
 
 @functools.cache
@@ -73,8 +73,8 @@ def _kernel_format(format_text: str) -> _KernelFormat | None:
     if undecodable(format):
         return None
     if format.kind == "blocks":
-        return _KernelFormat(format.name, {"codes": "blocks"})
-    return _KernelFormat(format.scheme or format.name, {part.role: part.name for part in format.parts})
+        return _KernelFormat(format.name, [("codes", "blocks")])
+    return _KernelFormat(format.scheme or format.name, [(part.role, part.name) for part in format.parts])
 
 
 class _Matrices(NamedTuple):
@@ -170,7 +170,9 @@ def _by_kernel(
     format = _kernel_format(format_text)
     if format is None or not x.numel():
         return None
-    by_role = {role: parts[name] for role, name in format.names.items()}
+    by_role = {}
+    for role, name in format.names:
+        by_role[role] = parts[name]
 
     def multiply() -> Any:
         plans = backends.kernels("matmul.plans")
@@ -241,7 +243,7 @@ def _matmul(left: Any, right: Any) -> torch.Tensor | None:
 
 def linear(x: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
     """x [..., K], weight [N, K]. Outside inference mode, dispatch splits it into `t` and then `mm` or `addmm`."""
-    if _dims(weight) != 2:
+    if not isinstance(weight, Packed) or len(weight.layout.size) != 2:
         return None
     return _fused(x, weight, summed_dim=-1, bias=bias)
 
