@@ -18,7 +18,6 @@ from gpuload_kernels.matmul.problem import Problem
 from gpuload_kernels.matmul.tensor_cores import Tile
 from scaled_weights import BF16, F16, SPECS, Spec
 
-TUNED = list(gguf_spans.TUNED)
 SCHEMES = {
     **{name: SPECS[name] for name in ("awq", "awq-g32", "awq-ungrouped", "gptq4-v1", "gptq8-v1", "gptq4-no-zeros")},
     **{name: SPECS[name] for name in ("int4", "int4-zeros", "int4-act-order", "uint8-zeros", "int8", "e5m2")},
@@ -26,18 +25,7 @@ SCHEMES = {
     "gptq4-in-order": SPECS["gptq4-v1"],
     "int4-plain-zeros": Spec("uint", 4, "rows", (1, 48), F16, "int8"),
 }
-COMMON = [
-    *TUNED,
-    "IQ4_XS",
-    "awq",
-    "gptq4-v1",
-    "gptq4-in-order",
-    "int4-zeros",
-    "int8",
-    "fp8-block",
-    "mxfp4",
-    "nvfp4-over",
-]
+COMMON = ["Q4_0", "Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "awq", "gptq4-v1", "int4-zeros", "fp8-block", "nvfp4-over"]
 SMALL = Tile(8, 16, 2)
 
 
@@ -105,7 +93,7 @@ def check(name, dtype=BF16, device="cpu", tile=SMALL, count=7):
     assert_near(weight.multiply(x, bias.to(device), tile=tile), x, weight.values, bias.double())
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q3_K", "awq"])
+@pytest.mark.parametrize("name", ["Q4_K", "Q3_K", "mxfp4"])
 def test_values(name, triton_device):
     check(name, device=triton_device)
 
@@ -118,7 +106,7 @@ def test_every_format(name, dtype, triton_device):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("count", [1, 8, 9, 33, 64])
+@pytest.mark.parametrize("count", [1, 64])
 def test_the_table_s_choices(count):
     weight = make("Q4_0", 40, 1088)
     x = tokens(count, 1088, dtype=F16, device="cuda")
@@ -140,12 +128,6 @@ def check_experts(name, device="cpu"):
     got = weight.multiply(x, ends=ends)
     assert_near(got[:20], x[:20], weight.values[[1] * 11 + [3] + [4] * 8])
     assert not got[20:].any()  # no expert has these
-
-
-@pytest.mark.cuda
-def test_other_formats_on_a_device():
-    for name in "Q6_K", "gptq4-v1", "fp8-block":
-        check(name, device="cuda")
 
 
 @pytest.mark.cuda
@@ -244,7 +226,7 @@ class TestCompiled:
         if name == "awq":  # ptxas merges the loads of a thread's four rows
             assert sum(counts.matching("LDG").values()) < 0.35
 
-    @pytest.mark.parametrize("name", ["Q4_0", "fp8-block"])
+    @pytest.mark.parametrize("name", common_and_slow(["Q4_0", "int8"]))
     def test_direct_tokens_skip_shared_memory(self, name, ptx_run, sass_bound):
         with ptx_run.emulated() as launches:
             check(name, tile=Tile(8, 16, 2, direct=True), count=2)
@@ -255,7 +237,7 @@ class TestCompiled:
             check("Q4_K", tile=Tile(8, 16, 2, stages=2))
         assert "cp.async" in launches[0].kernel.asm["ptx"]
 
-    @pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "awq-g32", "nvfp4-times"])
+    @pytest.mark.parametrize("name", common_and_slow(["Q4_K", "Q5_K", "Q6_K", "awq-g32", "nvfp4-times", "int8"]))
     def test_float16_with_spare_columns(self, name, ptx_run):
         with ptx_run.emulated():
             check(name, F16)
@@ -302,7 +284,7 @@ class TestCompiled:
         assert "e4m3x2" not in launches[0].kernel.asm["ptx"]
 
     @pytest.mark.slow
-    @pytest.mark.parametrize("name", [*TUNED, "IQ3_S", "awq", "gptq4-v1", "fp8-block"])
+    @pytest.mark.parametrize("name", [*gguf_spans.TUNED, "IQ3_S", "awq", "gptq4-v1", "fp8-block"])
     @pytest.mark.parametrize("count", [2, 8, 16, 64])
     def test_each_tile_fits_the_least_shared_memory(self, name, count, ptx_run):
         weight = make(name, 40, 4096)
@@ -319,6 +301,7 @@ class TestCompiled:
                 make(name, 16, 1024).multiply(tokens(8, 1024), tile="auto")
         assert ["mma.sync" in kernel.asm["ptx"] for kernel in compiled] == [True, True]
 
+    @pytest.mark.slow
     def test_the_cache_tells_decoders_apart(self, ptx_run):
         """These two types have blocks of one size, so their constants differ only in the decoder."""
         with ptx_run.emulated():

@@ -37,7 +37,7 @@ def write_scaled(folder, name, experts):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("experts", [pytest.param(0, marks=pytest.mark.slow), 4], ids=["dense", "experts"])
-@pytest.mark.parametrize("name", ["Q4_K", "AWQ4", "FP8"])
+@pytest.mark.parametrize("name", ["Q4_K", "AWQ4", pytest.param("FP8", marks=pytest.mark.slow)])
 def test_generating(name, experts, tmp_path, decodes):
     if name in SCALED_CASES:
         source = write_scaled(tmp_path, name, experts)

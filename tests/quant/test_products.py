@@ -144,8 +144,10 @@ def test_a_grouped_product_decodes_only_the_experts_with_tokens(device, decodes)
 
 @pytest.mark.parametrize("tokens", [3, 200])
 def test_a_scaled_gate_and_up_are_one_matrix(tokens, decodes, fusing):
-    format, parts, values = SCALED_CASES["GPTQ4"](8, 128, torch.Generator().manual_seed(0))
-    parts = {name: torch.cat([part, part * 2 if name == "scales" else part]).to(fusing) for name, part in parts.items()}
+    format, parts, values = SCALED_CASES["INT4"](8, 128, torch.Generator().manual_seed(0))
+    parts = {
+        name: torch.cat([part, part * 2 if name == "weight_scale" else part]).to(fusing) for name, part in parts.items()
+    }
     packed = wrap(format, parts, (2, 8, 128), (16, 128), torch.float16)
     dense = torch.cat([values[0], 2 * values[0]]).to(fusing, torch.float16)
     x, bias = randn(tokens, 128).to(fusing, torch.float16), randn(16).to(fusing, torch.float16)
