@@ -5,6 +5,7 @@ python -m gpuload.benchmarks.trial MODULE:FUNCTION DEVICE SOURCE CALLS
 
 import gc
 import json
+import math
 import mmap
 import os
 import pkgutil
@@ -13,6 +14,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +34,7 @@ Load = Callable[[], Tensors]
 Loader = Callable[[str, list[str], torch.device], Load]
 
 READ_BYTES = 8 << 20
+_RESET_THE_PEAK = "5"
 
 
 class Calls(NamedTuple):
@@ -49,6 +52,8 @@ def trial(loader: Loader, device: torch.device, source: str, calls: Calls) -> Ro
         raise ValueError(f"{checkpoints.origin_of(checkpoint).blob} holds no tensors")
     figures: Row = {"stored_bytes": checkpoint.stats.nbytes, "tensors": len(checkpoint)}
     has_page_cache = is_local(checkpoint)
+    values = sum(math.prod(tensor.shape) for tensor in checkpoint.values())
+    expected_bytes = max(checkpoint.stats.nbytes, values * torch.bfloat16.itemsize)
     del checkpoint
 
     load = loader(source, files, device)
@@ -56,6 +61,9 @@ def trial(loader: Loader, device: torch.device, source: str, calls: Calls) -> Ro
     if has_page_cache:
         set_cache(files, warm=True)
 
+    _prepare_memory(device, expected_bytes)
+    with suppress(OSError):  # a sandbox may lack it, and the peak then includes that memory
+        Path("/proc/self/clear_refs").write_text(_RESET_THE_PEAK)
     resident_before = resident_bytes("VmRSS")
     figures["first_seconds"], tensors = _timed(load, device)
     host_growth = resident_bytes("VmHWM") - resident_before
@@ -75,15 +83,17 @@ def trial(loader: Loader, device: torch.device, source: str, calls: Calls) -> Ro
     return figures
 
 
-def _timed(load: Load, device: torch.device, bytes_to_touch: int = 0) -> tuple[float, Tensors]:
-    # Every call starts without memory that an earlier one faulted in or cached.
+def _prepare_memory(device: torch.device, bytes_to_touch: int) -> None:
+    """Every call starts without memory that an earlier one faulted in or cached."""
     gc.collect()
     torch.cuda.empty_cache()
     native.trim_heap()
-    if bytes_to_touch and device.type == "cpu":
+    if device.type == "cpu":
         # A hypervisor takes back idle pages, and getting them again would be most of the time, and of the noise.
         devices.empty([bytes_to_touch], torch.uint8, device)[:: mmap.PAGESIZE].zero_()
 
+
+def _timed(load: Load, device: torch.device) -> tuple[float, Tensors]:
     start = time.perf_counter()
     tensors = load()
     if device.type == "cuda":
@@ -93,7 +103,8 @@ def _timed(load: Load, device: torch.device, bytes_to_touch: int = 0) -> tuple[f
 
 def _seconds_again(load: Load, device: torch.device, peak_bytes: int) -> float:
     """The time of a later call, whose tensors are freed at once. `peak_bytes` is what the first call needed."""
-    seconds, _ = _timed(load, device, peak_bytes)
+    _prepare_memory(device, peak_bytes)
+    seconds, _ = _timed(load, device)
     return seconds
 
 
