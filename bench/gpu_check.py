@@ -81,6 +81,7 @@ PARTS = {
             25,
         ),
         "products": Step(5, "bench/product_sweep.py --json {json} --seconds {seconds}", toy="--toy", shown_lines=30),
+        "large_models": Step(3, "bench/large_models.py --json {json}", toy="--toy", shown_lines=12),
         "packed_model": Step(3, "bench/packed_model.py --json {json}", toy="--toy", shown_lines=8),
         "dequant_peers": Step(2, "bench/dequant_peers.py --json {json}", toy="--toy", shown_lines=12),
         "dequant_sweep": Step(2, "bench/dequant_sweep.py --json {json} --seconds {seconds}", toy="--toy"),

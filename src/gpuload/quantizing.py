@@ -8,7 +8,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -25,7 +25,7 @@ from gpuload.transfer.call import Call
 from gpuload.transfer.plan import budget, schedule
 from gpuload.transfer.plan.targets import Target, result_dtype
 from gpuload.transfer.report import Report, log
-from gpuload.transfer.run.load import Load, Named
+from gpuload.transfer.run.load import PARTLY_WRITTEN, Load, Named
 
 Quantize = str | Callable[[str, LazyTensor], str | None] | None
 
@@ -96,6 +96,7 @@ class QuantizingLoad:
         self._slabs: dict[str, _Slab] = {}
         self._unfinished: dict[str, tuple[QuantTensor, list[torch.Tensor]]] = {}  # and each slab's largest magnitude
         self._seconds = 0.0
+        self._has_written = False  # to a weight of the caller's own
         if not streaming:
             _require_room(targets)
         pieces = [piece for target in targets for piece in self._cut(target)]
@@ -113,15 +114,17 @@ class QuantizingLoad:
             stop = start + math.prod(encode.blocks_shape(format, slab.shape))
             name = f"{target.name}\0{start}"
             self._slabs[name] = _Slab(target, start, stop)
-            yield Target(name, slab, target.device, dtype)
+            yield Target(name, slab, target.device, dtype, part_of=target.name)
             start = stop
 
     def __enter__(self) -> QuantizingLoad:
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._unfinished.clear()
-        self._load.__exit__(*exception)
+        self._load.__exit__(kind, error, traceback)
+        if error is not None and self._has_written and PARTLY_WRITTEN not in getattr(error, "__notes__", ()):
+            error.add_note(PARTLY_WRITTEN)
 
     def __iter__(self) -> Iterator[Named]:
         remaining = Counter(slab.target.name for slab in self._slabs.values())
@@ -148,6 +151,7 @@ class QuantizingLoad:
         assert target.encoding
         if target.name not in self._unfinished:
             packed = target.into
+            self._has_written |= packed is not None
             if not isinstance(packed, QuantTensor):
                 packed = encode.empty_packed(target.encoding, target.tensor.shape, target.dtype, target.device)
             self._unfinished[target.name] = packed, []

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import shutil
+import signal
 import sys
 import time
 import warnings
@@ -13,13 +14,15 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import gpuload
 from files import Blocks, assert_equal_values, assert_same, randn, write_gguf, write_shards
+from gpuload import quantizing
+from gpuload.runtime import devices
 from gpuload.storage import local
 from gpuload.transfer.group import division, ranks
-from gpuload.transfer.plan import batches
+from gpuload.transfer.plan import batches, schedule
 
 FOLDER, DEVICE, WORLD = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 URL = sys.argv[4]
@@ -101,7 +104,7 @@ def gathered_on_the_gpu(rank, patch):
     """NCCL's way, with gloo to carry it."""
     if DEVICE == "cpu":
         return None
-    patch(ranks, "_collective_device", lambda *_: torch.device("cuda", 0))
+    patch(ranks, "_uses_nccl", lambda _: True)
     assert_same(gpuload.load(FOLDER / "dense", "cpu", group=dist.group.WORLD), DENSE)
     assert_same(load(), DENSE)
     return quantized(rank, patch)
@@ -324,6 +327,74 @@ def a_rank_falls_silent(rank, patch):
 
 
 @scenario
+def small_shared_tensors_do_not_widen_the_read_ahead(rank, patch):
+    patch(batches, "STREAM_BATCH", 1)
+    patch(schedule, "READ_AHEAD", 1)
+    made, empty = [], devices.empty
+    patch(devices, "empty", lambda shape, *rest: made.append(len(shape) == 2) or empty(shape, *rest))
+    return max(sum(made) - number for number, _ in enumerate(stream()))
+
+
+@scenario
+def uneven_shards_quantized_with_collectives_between(rank, patch):
+    patch(quantizing, "SLAB_VALUES", 8 * 256)
+    patch(batches, "STREAM_BATCH", 1)
+    mine = gpuload.open(FOLDER / "uneven.safetensors").shard({"*": 0}, rank=rank, world_size=WORLD)
+    return len(with_collectives_between(stream(mine, quantize="Q8_0")))
+
+
+@scenario
+def slices_saved_by_each_rank(rank, patch):
+    mine = gpuload.open(FOLDER / "saved").shard({"w": 0}, rank=rank, world_size=WORLD)
+    assert_same(load(mine)["w"], randn(4, 8, seed=rank))
+    return "own values"
+
+
+@scenario
+def failing_too_late_to_call_a_stop_off(rank, patch):
+    """Rank 1's progress function raises only once it has seen every rank come to a stop."""
+    meet = ranks.Ranks.meet
+
+    def meet_and_fail(self, meanwhile, *more, is_a_stop=False):
+        def fail():
+            while not self._have_all_come():
+                time.sleep(0.01)
+            raise TimeoutError
+
+        if is_a_stop and rank != 1:
+            time.sleep(0.3)
+        meet(self, fail if is_a_stop and rank == 1 else meanwhile, *more, is_a_stop=is_a_stop)
+
+    patch(ranks.Ranks, "meet", meet_and_fail)
+    patch(batches, "STREAM_BATCH", 150_000)
+    with_collectives_between(stream())
+
+
+@scenario
+def interrupted_between_two_broadcasts(rank, patch):
+    def interrupted(*_):
+        raise InterruptedError
+
+    handler, broadcast = signal.signal(signal.SIGINT, interrupted), dist.broadcast
+    if rank == 1:
+        patch(dist, "broadcast", lambda *args, **more: signal.raise_signal(signal.SIGINT) or broadcast(*args, **more))
+    try:
+        load()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+@scenario
+def a_forked_child_drops_the_stream(rank, patch):
+    tensors = stream()
+    if not (child := os.fork()):
+        tensors.close()
+        os._exit(0)
+    os.waitpid(child, 0)
+    return len(list(tensors))
+
+
+@scenario
 def other_call(rank, patch):
     dict(stream() if rank == 1 else load())
 
@@ -370,6 +441,13 @@ if __name__ == "__main__":
     write_dense(FOLDER / "nudged", DENSE | {"t09": nudged})
     write_shards(FOLDER / "experts", [{f"experts.{n}.w": randn(8, 8, seed=n)} for n in range(WORLD)])
     write_gguf(FOLDER / "m.gguf", BLOCKS)
+    uneven = {f"layers.{n}.mlp.up_proj.weight": randn(9 * WORLD - 1, 256) for n in range(3)}
+    save_file(uneven, FOLDER / "uneven.safetensors")
+    (FOLDER / "saved").mkdir()
+    for n in range(WORLD):
+        where = {"DCP_SHARDING_INFO": json.dumps({"w": {"saved_offsets": [4 * n, 0]}})}
+        name = f"shard-{n + 1:05}-model-00001-of-00001.safetensors"
+        save_file({"w": randn(4, 8, seed=n)}, FOLDER / "saved" / name, where)
     processes = [multiprocessing.get_context("fork").Process(target=run_rank, args=[rank]) for rank in range(WORLD)]
     for process in processes:
         process.start()

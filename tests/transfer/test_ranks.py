@@ -102,6 +102,8 @@ def test_shards_are_read_by_their_own_ranks(outcomes):
         ("failing_to_keep_the_file", "CheckpointError: "),
         ("failing_to_fit", "CheckpointError: "),
         ("cancelled", "ZeroDivisionError"),
+        ("failing_too_late_to_call_a_stop_off", "TimeoutError"),
+        ("interrupted_between_two_broadcasts", "InterruptedError"),
     ],
 )
 def test_one_ranks_error_reaches_all_with_its_cause(scenario, cause, outcomes):
@@ -117,6 +119,19 @@ def test_a_failure_does_not_pair_with_the_users_collective(outcomes):
 def test_a_rank_can_give_up_without_waiting_for_the_others(outcomes):
     own, *others = outcomes["cancelled_while_waiting_for_the_others"]
     assert (own, set(others)) == ("TimeoutError: ", {"RuntimeError: rank 0 of the group failed: TimeoutError: "})
+
+
+@pytest.mark.parametrize(
+    ("scenario", "outcome"),
+    [
+        ("small_shared_tensors_do_not_widen_the_read_ahead", 1),
+        ("uneven_shards_quantized_with_collectives_between", 3),
+        ("slices_saved_by_each_rank", "own values"),
+        ("a_forked_child_drops_the_stream", 14),
+    ],
+)
+def test_every_rank_has_this_outcome(scenario, outcome, outcomes):
+    assert outcomes[scenario] == [outcome] * outcomes["world"]
 
 
 def test_a_dead_rank_is_noticed(outcomes):
@@ -159,6 +174,9 @@ import torch, torch.distributed as dist
 from gpuload.transfer.group.ranks import Ranks
 dist.init_process_group(store=dist.HashStore(), rank=0, world_size=2)
 print(Ranks(dist.group.WORLD, "cuda:1").device)
+ranks = Ranks(dist.group.WORLD)
+ranks.follow([torch.device("cpu"), torch.device("cuda", 1)])
+print(ranks.device)
 dist.group.WORLD.bound_device_id = torch.device("cuda", 1)
 print(Ranks(dist.group.WORLD, "cuda").device)
 """
@@ -167,4 +185,4 @@ print(Ranks(dist.group.WORLD, "cuda").device)
 @pytest.mark.cuda
 def test_a_group_with_no_named_backend_exchanges_on_its_gpu(second_gpu):
     done = subprocess.run([sys.executable, "-c", DEFAULT_GROUP], capture_output=True, text=True)
-    assert done.stdout.split() == ["cuda:1", "cuda:1"], done.stderr
+    assert done.stdout.split() == ["cuda:1"] * 3, done.stderr

@@ -221,6 +221,38 @@ def test_a_refresh_that_fails_says_so_and_spoils_old_graphs(server, remote, devi
         loss.backward()
 
 
+def test_a_refresh_that_fails_while_it_quantizes_says_so_too(tmp_path):
+    good = {f"{n}.weight": randn(8, 32, seed=n) for n in range(2)}
+    module = torch.nn.Sequential(*(torch.nn.Linear(32, 8, bias=False) for _ in good))
+    gpuload.load_into(module, write_safetensors(tmp_path / "good.safetensors", good), quantize="Q8_0")
+    bad = write_safetensors(tmp_path / "bad.safetensors", good | {"1.weight": good["1.weight"] / 0})
+    with pytest.raises(gpuload.CheckpointError) as caught:
+        gpuload.load_into(module, bad, quantize="Q8_0")
+    assert "The module is partly written" in caught.value.__notes__[0]
+
+
+def test_progress_enforces_a_deadline_while_a_mount_hangs_in_stat(path, mount, monkeypatch):
+    checkpoint, stat = gpuload.open(path), os.stat
+    has_read = threading.Event()
+    mount.before_read = lambda _: has_read.set()
+
+    def hanging_stat(file, **options):
+        if file == str(path) and has_read.is_set():
+            is_hanging.set()
+            mount.is_back.wait(PATIENCE)
+        return stat(file, **options)
+
+    def progress(done, total):
+        if is_hanging.is_set():
+            raise TimeoutError(total)
+
+    is_hanging = threading.Event()
+    monkeypatch.setattr(os, "stat", hanging_stat)
+    with pytest.raises(TimeoutError, match=str(64 * EACH)):
+        gpuload.load_into(zeros_like_the_file("cpu"), checkpoint, progress=progress)
+    assert not mount.is_back.is_set()
+
+
 def test_a_failed_load_leaves_the_callers_generator_open(path):
     def errors():
         for number in range(3):

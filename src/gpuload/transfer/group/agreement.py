@@ -1,8 +1,9 @@
 """Which files the ranks have in common. They share only those that are certain to be the same."""
 
 import hashlib
+import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from gpuload.errors import CheckpointError, printable
@@ -12,6 +13,7 @@ from gpuload.transfer.group.ranks import Ranks
 from gpuload.transfer.plan.forms import Limits
 from gpuload.transfer.plan.schedule import Plan
 
+_SAVING_RANK = re.compile(r"shard-\d+")  # torch.distributed.checkpoint puts parts of one tensor in such files
 _SAMPLES = 256  # over all the files
 _LEAST_SAMPLES = 4  # of one
 _SAMPLE_BYTES = 256
@@ -24,7 +26,7 @@ class _File(NamedTuple):
     rank: int
     location: str
     identity: str
-    first_tensor: str  # the first that the rank takes from it. Files with the same one stand for each other.
+    contents: Hashable  # files with the same stand for each other: the first tensor that the rank takes, and whose part
 
 
 class _Intent(NamedTuple):
@@ -77,20 +79,22 @@ def _own_files(plan: Plan, rank: int) -> list[_File]:
                 first_tensors.setdefault(stored.blob.location, stored.name)
     files = []
     for location, blob in sorted(plan.files.items()):
-        files.append(_File(rank, location, blob.store.identity(blob), first_tensors.get(location, location)))
+        saving_rank = _SAVING_RANK.match(blob.basename)
+        contents = (first_tensors.get(location, location), saving_rank and saving_rank[0])
+        files.append(_File(rank, location, blob.store.identity(blob), contents))
     return files
 
 
 def _sets_of_copies(files: Sequence[_File]) -> list[list[_File]]:
     """Files that ought to be equal, but are not known to be: they hold one tensor, or have one path or URL."""
-    by_tensor: dict[str, list[_File]] = defaultdict(list)
+    by_contents: dict[Hashable, list[_File]] = defaultdict(list)
     by_location: dict[str, list[_File]] = defaultdict(list)
     for file in files:
-        by_tensor[file.first_tensor].append(file)
+        by_contents[file.contents].append(file)
         by_location[file.location].append(file)
 
     sets = []
-    for alike in (*by_tensor.values(), *by_location.values()):
+    for alike in (*by_contents.values(), *by_location.values()):
         one_for_each_rank = len({file.rank for file in alike}) == len(alike)
         if one_for_each_rank and len({file.identity for file in alike}) > 1:
             sets.append(alike)

@@ -27,6 +27,7 @@ class Round:
     begun: list[Window] = field(default_factory=list)  # its windows that get their first bytes
     deliveries: list[tuple[Window, Delivery]] = field(default_factory=list)
     finished: list[Window] = field(default_factory=list)  # and their last
+    flights: int = 0  # so many must have started, to free the buffers that it needs
 
 
 class Division(NamedTuple):
@@ -34,7 +35,8 @@ class Division(NamedTuple):
 
     own: Iterator[Window]
     rounds: list[Round]
-    # Ranks meet before each of these results, counted from 0, once they have run so many rounds. A caller may run
+    rounds_needed: dict[int, int]  # by batch: so many bring its last window
+    # Ranks meet before each of these tensors of the user's, from 0, once they have run so many rounds. A caller may run
     # collectives between two tensors of a stream, so no rank may be left waiting there for another's round.
     stops: dict[int, int]
     budget: Budget
@@ -47,12 +49,13 @@ def divide(
     """Raises if the ranks disagree, or if the load does not fit."""
     if ranks.size == 1:
         own = (window for phase in schedule.phases(plan) for window in schedule.windows_to_fetch(plan, phase))
-        return Division(own, [], {}, schedule.fit(plan, targets, streaming), schedule.io_alone(plan))
+        return Division(own, [], {}, {}, schedule.fit(plan, targets, streaming), schedule.io_alone(plan))
 
     agreement = agree(plan, streaming, ranks, meanwhile)
     origins = {location: number << FILE_BITS for location, number in agreement.numbers.items()}
     phases = list(schedule.phases(plan))
-    results_before = [0, *itertools.accumulate(len(batch.finished) for batch in plan.batches)]
+    counts = [sum(result.reaches_the_user for result in batch.finished) for batch in plan.batches]
+    results_before = [0, *itertools.accumulate(counts)]
     everyones = ranks.gather(_wants(phases, origins, results_before), meanwhile)
     masks = sharing.shared_boxes(everyones, agreement.limits.row_gap)
     segments = sharing.segments(sharing.union(everyones, masks), agreement.holders, ranks.size, agreement.limits)
@@ -66,9 +69,10 @@ def divide(
     private, shared = _split(phases, origins, masks[ranks.rank].tolist())
     most_received = pacing.divide_buffers(budget.host_buffers, has_rounds=True).received
     too_early = _add_taken(rounds, plan, shared, sharing.Index(segments), origins, most_received)
-    stops = _stops(rounds, results_before, ranks, meanwhile) if streaming else {0: len(rounds)}
+    needed = {window.batch: number + 1 for number, round in enumerate(rounds) for window in round.finished}
+    stops = _stops(needed, results_before, ranks, meanwhile) if streaming else {0: len(rounds)}
     io = plan.io if rounds else schedule.io_alone(plan)
-    return Division(_own_windows(plan, private, too_early), rounds, stops, budget, io)
+    return Division(_own_windows(plan, private, too_early), rounds, needed, stops, budget, io)
 
 
 def _wants(phases: Sequence[Phase], origins: dict[str, int], results_before: Sequence[int]) -> Wants:
@@ -130,11 +134,15 @@ def _add_taken(
         spans.append(range(min(numbers), max(numbers) + 1))
 
     too_early = []
+    taken: list[Window] = []
     can_wait = sharing.can_wait(spans, most_received)
     for window, own, span, is_taken in zip(windows, deliveries, spans, can_wait, strict=True):
         if not is_taken:
             too_early.append(window)
             continue
+        if len(taken) >= most_received:
+            rounds[span[0]].flights = taken[-most_received].batch + 1
+        taken.append(window)
         rounds[span[0]].begun.append(window)
         rounds[span[-1]].finished.append(window)
         for delivery in own:
@@ -156,15 +164,14 @@ def _own_windows(plan: Plan, private: Iterable[Phase], too_early: Sequence[Windo
 
 
 def _stops(
-    rounds: Sequence[Round], results_before: Sequence[int], ranks: Ranks, meanwhile: Callable[[], None]
+    needed: dict[int, int], results_before: Sequence[int], ranks: Ranks, meanwhile: Callable[[], None]
 ) -> dict[int, int]:
     """A stop before the first result of any rank's batch, after the rounds that the batch needs."""
     own = dict.fromkeys(results_before[:-1], 0)
-    for number, round in enumerate(rounds):
-        for window in round.finished:
-            own[results_before[window.batch]] = number + 1
+    for batch, count in needed.items():
+        own[results_before[batch]] = max(own[results_before[batch]], count)
     stops: dict[int, int] = {}
     for theirs in ranks.gather(own, meanwhile):
-        for result, needed in theirs.items():
-            stops[result] = max(stops.get(result, 0), needed)
+        for result, count in theirs.items():
+            stops[result] = max(stops.get(result, 0), count)
     return dict(sorted(stops.items()))

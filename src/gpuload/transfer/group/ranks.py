@@ -5,9 +5,12 @@ to, so it can neither hang for a rank that has failed, nor pair with a collectiv
 """
 
 import json
+import os
+import signal
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -27,6 +30,7 @@ _LONGEST_PAUSE = 0.02
 
 _BEAT_SECONDS = 1.0
 _SILENT_SECONDS = 30.0  # a rank whose heartbeat stops for so long has died
+_STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
 _NO_GPU = -1  # with this index, `torch.cuda.device` does nothing
 
 
@@ -47,12 +51,16 @@ class Ranks:
         self.device = torch.device("cpu")  # whose memory the collectives take
         self.seconds = 0.0  # spent in meetings and their collectives
         if self.size > 1:
-            self.device = _collective_device(group, device)
+            self._named_gpu = _named_gpu(group, device)
+            if _uses_nccl(group):  # on every rank alike, whatever each was asked to load onto
+                self.device = resolve_device(self._named_gpu)
+            self._process = os.getpid()
+            self._late_error: Exception | None = None
             self._store: Any = dist.PrefixStore("gpuload", self.group.get_group_store())  # type: ignore[attr-defined]
             self._call = self._store.add(f"calls/{self.rank}", 1)
             self._meetings = 0
             self._began = self._last_beat_at = time.monotonic()
-            self._last_beat = 0  # of the next rank, which this one watches
+            self._last_beat = -1  # of the next rank, which this one watches
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -66,30 +74,47 @@ class Ranks:
             heart.start()
             yield
         except BaseException as error:
-            self._tell(error)
+            if os.getpid() == self._process:  # a forked child that drops a stream is no rank
+                self._tell(error)
             raise
         finally:
             has_ended.set()
-            if heart.is_alive() and heart is not threading.current_thread():
+            if heart.is_alive() and heart is not threading.current_thread() and not sys.is_finalizing():
                 heart.join()
 
-    def meet(self, meanwhile: Callable[[], None], collectives: Callable[[], None] = _nothing) -> None:
-        """Wait for every rank, calling `meanwhile`, and then run the collectives. Raises if a rank has failed."""
+    def follow(self, devices: Iterable[torch.device]) -> None:
+        """If nothing has named this rank's GPU, take the first that it loads onto. The current one may be 0 on all."""
+        if self.device.type == "cuda" and not (self._named_gpu or self._meetings):
+            self.device = next((device for device in devices if device.type == "cuda"), self.device)
+
+    def meet(
+        self, meanwhile: Callable[[], None], collectives: Callable[[], None] = _nothing, is_a_stop: bool = False
+    ) -> None:
+        """Wait for every rank, calling `meanwhile`, and then run the collectives. Raises if a rank has failed.
+
+        After a stop, the others may go into a collective of the user's. So an error that comes too late to call the
+        stop off is kept for the next meeting.
+        """
         if self.size == 1:
             return
+        if self._late_error:
+            raise self._late_error
         began = time.perf_counter()
+        meetings = self._meetings
         try:
             self._store.append(self._key(), f"{self.rank}\n")
             pause = _SHORTEST_PAUSE
-            while not self._have_all_come():
+            while not self._go_on_if_all_have_come(collectives):
                 time.sleep(pause)
                 pause = min(1.5 * pause, _LONGEST_PAUSE)
                 meanwhile()
         except BaseException as error:
-            if self._takes_place(self._tell(error)):  # too late: the others are in the collectives
-                self._go_on(collectives)
-            raise
-        self._go_on(collectives)
+            if self._meetings > meetings or not self._takes_place(self._tell(error)):
+                raise
+            self._go_on_if_all_have_come(collectives)  # as the others have
+            if not (is_a_stop and isinstance(error, Exception)):
+                raise
+            self._late_error = error
         self.seconds += time.perf_counter() - began
 
     def gather(self, mine: Value, meanwhile: Callable[[], None]) -> list[Value]:
@@ -101,6 +126,8 @@ class Ranks:
     def check(self) -> None:
         """Raise if another rank has failed or died. This waits for nobody."""
         if self.size > 1:
+            if self._late_error:
+                raise self._late_error
             self._have_all_come()
             self._require_next_rank_alive()
 
@@ -122,14 +149,18 @@ class Ranks:
             raise RuntimeError("\n".join(map(printable, first_failure.split("\n"))))
         return False
 
-    def _go_on(self, collectives: Callable[[], None]) -> None:
-        if self.rank == 0 and self._meetings:  # every rank has seen the end of the meeting before
-            self._store.delete_key(self._key(meetings_ago=1))
-        self._meetings += 1
-        gpu = self.device.index if self.device.type == "cuda" else _NO_GPU
-        # A thread of gloo's writes the results, outside the caller's inference mode.
-        with torch.cuda.device(gpu), torch.inference_mode(False):
-            collectives()
+    def _go_on_if_all_have_come(self, collectives: Callable[[], None]) -> bool:
+        with _signals_put_off():  # half of the collectives would leave the other ranks in the rest
+            if not self._have_all_come():
+                return False
+            if self.rank == 0 and self._meetings:  # every rank has seen the end of the meeting before
+                self._store.delete_key(self._key(meetings_ago=1))
+            self._meetings += 1
+            gpu = self.device.index if self.device.type == "cuda" else _NO_GPU
+            # A thread of gloo's writes the results, outside the caller's inference mode.
+            with torch.cuda.device(gpu), torch.inference_mode(False):
+                collectives()
+        return True
 
     def _tell(self, error: BaseException) -> bytes:
         """Call off the next meeting. Returns its entries."""
@@ -159,15 +190,34 @@ class Ranks:
             raise RuntimeError(f"rank {watched} has shown no sign of life for {_SILENT_SECONDS:.0f} s")
 
 
-def _collective_device(group: Any, asked: Device | None) -> torch.device:
-    """The same kind on every rank, whatever each was asked to load onto."""
-    # A group that was made with no backend has the name "undefined", but its configuration says what it uses.
-    if "nccl" not in dist.get_backend_config(group):
-        return torch.device("cpu")
+def _named_gpu(group: Any, asked: Device | None) -> torch.device | None:
+    """The GPU that the group is bound to, or else the one that the call asks for."""
     if group.bound_device_id is not None:
         return resolve_device(group.bound_device_id)
     with suppress(RuntimeError, ValueError, TypeError):  # the load itself refuses a bad device, and tells the others
-        chosen = resolve_device(asked)
-        if chosen.type == "cuda":
-            return chosen
-    return resolve_device(None)
+        if asked is not None and resolve_device(asked).type == "cuda":
+            return resolve_device(asked)
+    return None
+
+
+def _uses_nccl(group: Any) -> bool:
+    """A group that was made with no backend has the name "undefined", but its configuration says what it uses."""
+    return "nccl" in dist.get_backend_config(group)
+
+
+@contextmanager
+def _signals_put_off() -> Iterator[None]:
+    """Python's handlers of the signals that stop programs run after the block. They run only on the main thread."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in _STOPPING_SIGNALS if is_main}
+    handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
+    arrived = []
+    try:
+        for number in handlers:
+            signal.signal(number, lambda number, _: arrived.append(number))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number_that_arrived in arrived:
+            signal.raise_signal(number_that_arrived)

@@ -64,6 +64,7 @@ class Result(NamedTuple):
     target: int  # its index among the load's targets
     destinations: range  # one, or one for each packed part
     nbytes: int  # the memory that it takes
+    reaches_the_user: bool  # or it is a part of a tensor, and not the last to come
 
 
 @dataclass
@@ -84,10 +85,14 @@ def batches(targets: Sequence[Target], limits: Limits, streaming: bool) -> list[
     """In file order. A stream's batches are small, since its results count against its read-ahead."""
     planned: list[Batch] = []
     next_destination = 0
-    for first_position, index, last_position in _in_file_order(targets):
+    ordered = _in_file_order(targets)
+    last_parts = {targets[index].part_of: index for _, index, _ in ordered}
+    for first_position, index, last_position in ordered:
         target = targets[index]
         count = len(target.packed.parts) if target.packed else 1
-        result = Result(index, range(next_destination, next_destination + count), sum(target.allocations))
+        reaches_the_user = target.part_of is None or last_parts[target.part_of] == index
+        destinations = range(next_destination, next_destination + count)
+        result = Result(index, destinations, sum(target.allocations), reaches_the_user)
         next_destination += count
 
         if not planned or planned[-1].device != target.device or _is_full(planned, result, first_position, streaming):

@@ -27,6 +27,7 @@ class Target(NamedTuple):
     packed: Packed | None = None  # its parts, if it is to stay packed
     into: torch.Tensor | None = None  # an existing tensor to fill
     encoding: Format | None = None  # what its dense values are to be packed in, which a `QuantizingLoad` does
+    part_of: str | None = None  # the tensor that the user gets in its place, once all its parts have come
 
     @property
     def allocations(self) -> list[int]:

@@ -20,7 +20,7 @@ from gpuload.quant.backends import choose_backend, with_triton
 from gpuload.quant.tensor import QuantTensor, wrap
 from gpuload.runtime import devices
 from gpuload.runtime.devices import DTYPES
-from gpuload.storage.waiting import TICK_SECONDS
+from gpuload.storage.waiting import TICK_SECONDS, watched
 from gpuload.transfer.call import Call
 from gpuload.transfer.group.division import Round, divide
 from gpuload.transfer.group.exchange import exchange
@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from gpuload.transfer.run.tables import TableKernel
 
 Named = tuple[str, torch.Tensor]
+
+PARTLY_WRITTEN = "The module is partly written: it mixes old and new weights. Load it again before using it."
 
 _running: set[Pipeline] = set()
 os.register_at_fork(after_in_child=_running.clear)
@@ -74,11 +76,13 @@ class Load:
         self._process = os.getpid()
 
         with _real_tensors(), call.opening():
+            call.ranks.follow(target.device for target in targets)
             self._plan = schedule.plan(targets, backend, streaming, exchanges_on_a_gpu=call.ranks.device.type == "cuda")
             meanwhile = _every_tick(call.before_the_total_is_known)
             division = divide(self._plan, targets, streaming, call.ranks, meanwhile)
         self._rounds = deque(division.rounds)
         self._round_count = len(division.rounds)
+        self._rounds_needed = division.rounds_needed
         self._stops = deque(division.stops.items())
         self._flights = [Flight(batch) for batch in self._plan.batches]
         self._staging = Staging(division.budget)
@@ -94,7 +98,7 @@ class Load:
         self._slots_taken = 0
         self._tensors: dict[int, torch.Tensor] = {}  # by destination, from their allocation until they are given
         self._held_bytes = 0  # of those
-        self._given = 0  # results
+        self._given = 0  # tensors, as the user counts them
         self._next_tick = 0.0
         self._seconds = dict.fromkeys(("pipeline", "device", "caller"), 0.0)
         self._planned = time.perf_counter()
@@ -124,7 +128,7 @@ class Load:
             with _real_tensors():
                 self._complete(number)
             for result in flight.batch.finished:
-                if self._stops and self._stops[0][0] == self._given:
+                if result.reaches_the_user and self._stops and self._stops[0][0] == self._given:
                     with _real_tensors():
                         self._pass_stop()
                 ready = [self._take(result)]
@@ -200,21 +204,27 @@ class Load:
         """Wait until a flight's windows are placed, and are known to have come from unchanged files."""
         flight = self._flights[number]
         self._needed = max(self._needed, number + 1)
-        if self._stops and self._stops[0][0] == self._given:
-            self._run_rounds(self._stops[0][1])
+        self._run_rounds(self._rounds_needed.get(number, 0))
         self._wait_until(lambda: flight.is_complete)
         flight.tensors.clear()
         batch = flight.batch
-        _require_unchanged([stored for task in batch.side_tasks + batch.tasks for stored in task.stored])
+        self._require_unchanged([stored for task in batch.side_tasks + batch.tasks for stored in task.stored])
         if number == len(self._flights) - 1 or time.perf_counter() > self._next_tick:
             self._tick()
+
+    def _require_unchanged(self, tensors: Sequence[Stored]) -> None:
+        """Look once at each of their files. On a mount, even that can hang."""
+        by_file = {stored.blob.location: stored for stored in tensors}
+        with watched(self._keep_going):
+            for stored in by_file.values():
+                stored.blob.store.require_unchanged(stored.blob, stored.name)
 
     def _take(self, result: Result) -> Named:
         """Let go of a complete result, for the caller."""
         target = self._targets[result.target]
         tensors = [self._tensors.pop(number) for number in result.destinations]
         self._held_bytes -= result.nbytes
-        self._given += 1
+        self._given += result.reaches_the_user
         packed = target.packed
         if not packed:
             return target.name, tensors[0]
@@ -228,7 +238,7 @@ class Load:
     def _pass_stop(self) -> None:
         _, rounds = self._stops.popleft()
         self._run_rounds(rounds)
-        self._ranks.meet(self._keep_going)
+        self._ranks.meet(self._keep_going, is_a_stop=True)
 
     def _run_rounds(self, count: int) -> None:
         """Until so many have run in all."""
@@ -237,9 +247,9 @@ class Load:
 
     def _run_round(self, round: Round) -> None:
         given = [window for _, window in round.given]
-        self._needed = max([self._needed] + [window.batch + 1 for window in round.begun])
+        self._needed = max(self._needed, round.flights)
         self._wait_until(lambda: self._pipeline.can_exchange(given, round.begun))
-        _require_unchanged([window.reads[0].first for window in given])
+        self._require_unchanged([window.reads[0].first for window in given])
         addresses = self._pipeline.begin_round(round.begun)
         exchange(round, addresses, *self._staging.for_exchange(), self._ranks, self._keep_going)
         self._pipeline.end_round(given, round.finished)
@@ -297,7 +307,7 @@ class Load:
         filled = [target.into for target in self._targets if target.into is not None]
         torch.autograd.graph.increment_version([tensor for tensor in filled if not tensor.is_inference()])
         if error is not None:
-            error.add_note("The module is partly written: it mixes old and new weights. Load it again before using it.")
+            error.add_note(PARTLY_WRITTEN)
 
     def _make_report(self) -> Report:
         pipeline = self._pipeline
@@ -380,10 +390,3 @@ def _borrowed(targets: Sequence[Target], plan: schedule.Plan) -> dict[int, Borro
                 for number, tensor in zip(result.destinations, _destinations(target), strict=True):
                     borrowed[number] = Borrowed(target.name, tensor, tensor.untyped_storage().data_ptr())
     return borrowed
-
-
-def _require_unchanged(tensors: Sequence[Stored]) -> None:
-    """Look once at each of their files."""
-    by_file = {stored.blob.location: stored for stored in tensors}
-    for stored in by_file.values():
-        stored.blob.store.require_unchanged(stored.blob, stored.name)

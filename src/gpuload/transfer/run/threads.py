@@ -1,5 +1,6 @@
 """What a pipeline's threads share besides their work: a gate to the destinations, host buffers, and a way to sleep."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -100,5 +101,5 @@ class Crew:
     def join(self, reading: Collection[Fetcher]) -> None:
         deadline = time.monotonic() + _CANCEL_SECONDS
         for thread, fetcher in self.fetchers.items():
-            if thread.is_alive():
+            if thread.is_alive() and not sys.is_finalizing():
                 thread.join(max(deadline - time.monotonic(), 0) if fetcher in reading else None)
