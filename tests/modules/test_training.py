@@ -1,5 +1,8 @@
 """A packed model under Trainer, PEFT, accelerate and torch's own wrappers."""
 
+import copy
+import weakref
+
 import accelerate
 import peft
 import pytest
@@ -73,6 +76,17 @@ def test_trainer_wants_an_adapter_or_an_unpacked_model(load, tmp_path, fresh_acc
 
 def test_the_footprint_is_the_packed_one(load, converted):
     assert load().get_memory_footprint(return_buffers=False) == gpuload.open(converted("llama").q8).stats.nbytes
+
+
+def test_a_copy_has_its_own_quantizer_and_is_freed_when_it_is_dropped(load):
+    model = load()
+    twin = copy.deepcopy(model)
+    assert twin.get_memory_footprint() == model.get_memory_footprint()
+    assert not hasattr(gpuload.unpack(model), "hf_quantizer") and twin.is_quantized
+    assert twin.get_memory_footprint() < model.get_memory_footprint()
+    reference = weakref.ref(twin)
+    del twin
+    assert reference() is None
 
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
@@ -159,7 +173,7 @@ def test_a_refresh_keeps_the_parameter_and_spares_its_copies(tmp_path):
     assert module.weight is held
     assert_same({"new": held, "old": snapshot}, {"new": stored[1].values, "old": stored[0].values.double()})
     gpuload.load_into(module, paths[1], dequantize=True)
-    assert type(module.weight) is nn.Parameter
+    assert type(module.weight) is nn.Parameter and module.weight.requires_grad
 
 
 def test_rows_are_joined_packed():

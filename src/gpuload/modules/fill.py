@@ -175,22 +175,30 @@ def fill(fitting: Fitting, request: Request, call: Call) -> Report | None:
     for slot in targets.keys() - offloaded.keys():
         _require_still_held(slot, targets[slot])
 
-    for slot in fitting.slots:
-        if slot in offloaded:
-            install(slot, offloaded[slot])
-        elif slot not in targets:
-            _move(slot, places[slot].device)
-        elif targets[slot].into is None:
-            install(slot, loaded.pop(targets[slot].name))
-        else:
-            _note_write(slot)
-    forget_broken_ties(fitting.module, fitting.slots)
-    read_only.declare(fitting.module)
+    created = {slot: loaded.pop(new.name) for slot, new in targets.items() if new.into is None}
+    _install_all(fitting, created | offloaded, places)
     if by_path is not None and not any(slot.tensor.is_meta for slot in fitting.slots):
         placement.dispatch(fitting.module, by_path)
         homes = {slot.paths[0]: offload.where(slot.tensor) for slot in fitting.slots}
         fitting.module.__dict__["offloaded_weights"] = {path: home for path, home in homes.items() if home}
     return loaded.report
+
+
+def _install_all(fitting: Fitting, created: Mapping[Slot, torch.Tensor], places: Mapping[Slot, Place]) -> None:
+    """Finish every slot: those with a new tensor, those that were filled in place, and those that were not loaded."""
+    were_read_only = {slot for slot in created if isinstance(slot.tensor, read_only.READ_ONLY)}
+    is_trained_whole = bool(were_read_only) and read_only.is_trained_whole(fitting.module)
+    for slot in fitting.slots:
+        if slot in created:
+            install(slot, created[slot])
+        elif slot in fitting.assignments:
+            _note_write(slot)
+        else:
+            _move(slot, places[slot].device)
+        if slot in were_read_only and type(slot.tensor) is nn.Parameter:
+            slot.tensor.requires_grad_(is_trained_whole)
+    forget_broken_ties(fitting.module, fitting.slots)
+    read_only.declare(fitting.module)
 
 
 def _load(fitting: Fitting, targets: Mapping[Slot, Target], request: Request, call: Call) -> WeightMap:

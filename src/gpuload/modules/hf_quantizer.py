@@ -1,6 +1,7 @@
 """What transformers, Trainer, PEFT and accelerate ask of a quantized model."""
 
 import itertools
+import weakref
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ class Quantizer(HfQuantizer):
         super().__init__(QuantizationConfigMixin(quant_method=_METHOD))
 
     def attach(self, model: Any) -> None:
-        self._model = model
+        self._model = weakref.ref(model)  # a cycle would keep a deleted model on the GPU until the next collection
         model.hf_quantizer = self
         model.is_quantized = True
         model.quantization_method = _METHOD
@@ -34,6 +35,13 @@ class Quantizer(HfQuantizer):
             model.register_load_state_dict_pre_hook(_keep_base),
         ]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model gets a quantizer that refers to the copy."""
+        return vars(self) | {"_model": self._model()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _model=weakref.ref(state["_model"]))
+
     def remove_quantization_config(self, model: Any) -> None:
         for hook in self._hooks:
             hook.remove()
@@ -42,7 +50,8 @@ class Quantizer(HfQuantizer):
 
     def _memory_footprint(self, return_buffers: bool = True) -> int:
         """transformers' own would count a packed weight as dense."""
-        tensors = itertools.chain(self._model.parameters(), self._model.buffers() if return_buffers else ())
+        model: Any = self._model()
+        tensors = itertools.chain(model.parameters(), model.buffers() if return_buffers else ())
         return sum(tensor.nbytes for tensor in tensors if not isinstance(tensor, FileTensor))
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
@@ -60,7 +69,8 @@ class Quantizer(HfQuantizer):
 
     @property
     def is_compileable(self) -> bool:
-        return not any(isinstance(parameter, FileTensor) for parameter in self._model.parameters())
+        model: Any = self._model()
+        return not any(isinstance(parameter, FileTensor) for parameter in model.parameters())
 
 
 def _base_weights(model: nn.Module, prefix: str) -> dict[str, nn.Parameter]:

@@ -1,4 +1,4 @@
-"""Tell the training libraries that a model's weights are packed or on disk, and cannot be trained themselves."""
+"""Weights that are packed or on disk cannot be trained. What that means for the module that holds them."""
 
 import sys
 from typing import Any
@@ -9,6 +9,14 @@ from gpuload.modules.file_tensor import FileTensor
 from gpuload.quant.tensor import QuantTensor
 
 READ_ONLY = (QuantTensor, FileTensor)
+
+
+def is_trained_whole(module: nn.Module) -> bool:
+    """Whether a read-only weight that turns dense is to require gradients. The other parameters must tell."""
+    has_adapter = any("base_layer" in each._modules or "peft_config" in vars(each) for each in module.modules())
+    others = [parameter for parameter in module.parameters() if not isinstance(parameter, READ_ONLY)]
+    is_frozen = bool(others) and not any(parameter.requires_grad for parameter in others)
+    return not has_adapter and not is_frozen
 
 
 def declare(module: nn.Module) -> None:

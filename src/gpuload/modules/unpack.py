@@ -25,7 +25,7 @@ def unpack(module: Module, dtype: torch.dtype | None = None) -> Module:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"unpack takes a torch module, not {type(module).__name__}; one weight has .dequantize()")
-    requires_grad = _is_trained_whole(module)
+    requires_grad = read_only.is_trained_whole(module)
     slots, _ = slots_of(module)
     for slot in slots:
         if not isinstance(slot.tensor, READ_ONLY):
@@ -37,11 +37,3 @@ def unpack(module: Module, dtype: torch.dtype | None = None) -> Module:
                 slot.replace(slot.tensor.dequantize(dtype))
     read_only.declare(module)
     return module
-
-
-def _is_trained_whole(module: nn.Module) -> bool:
-    """A read-only weight never requires gradients, so the module's other parameters must tell."""
-    has_adapter = any("base_layer" in each._modules or "peft_config" in vars(each) for each in module.modules())
-    others = [parameter for parameter in module.parameters() if not isinstance(parameter, READ_ONLY)]
-    is_frozen = bool(others) and not any(parameter.requires_grad for parameter in others)
-    return not has_adapter and not is_frozen

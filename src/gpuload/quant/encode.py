@@ -12,8 +12,8 @@ from gpuload.quant.tensor import QuantTensor, wrap
 from gpuload.runtime import devices
 
 # How many values are encoded at once: enough to hide a GPU's launches, and few enough to stay in a CPU's cache.
-CHUNK_VALUES = {"cuda": 1 << 24, "cpu": 1 << 17}
-SCRATCH_BYTES_PER_VALUE = 22  # five float32 temporaries, and the figures of each group
+CHUNK_VALUES = {"cuda": 1 << 23, "cpu": 1 << 17}
+SCRATCH_BYTES_PER_VALUE = 48  # Q4_K's float32 temporaries, as torch's allocator holds them
 
 _LARGEST_HALF = 65504.0  # a block's scale is a float16
 # Q4_K tries to spread each group's range over so many steps. More than 15 clips the top value, to serve the rest.
@@ -52,6 +52,28 @@ def _q4_0(blocks: Tensor) -> Tensor:
     return torch.cat([_half_bytes(scales), codes[:, :16] | (codes[:, 16:] << 4)], 1)
 
 
+def _moments(fractions: Tensor, floor: Tensor) -> tuple[Tensor, ...]:
+    """Weighted means in each row: of its values, and for each candidate, of code, code * code and code * value.
+
+    The values are fractions of their row's range, so that no sum overflows or vanishes.
+    """
+    weights = (fractions - floor).abs_()
+    weights += weights.square().mean(1, keepdim=True).sqrt()
+    weights *= _inverse(weights.sum(1, keepdim=True))
+    mean = (weights * fractions).sum(1, keepdim=True)
+
+    codes = torch.empty_like(fractions)
+    weighted = torch.empty_like(fractions)
+    means = fractions.new_empty(len(_STEPS_TO_TRY), 3, len(fractions))
+    for steps, (code_mean, code_square, product) in zip(_STEPS_TO_TRY, means, strict=True):
+        torch.mul(fractions, steps, out=codes).round_().clamp_(max=15)
+        torch.mul(weights, codes, out=weighted)
+        torch.sum(weighted, 1, out=code_mean)
+        torch.sum(codes.mul_(weighted), 1, out=code_square)
+        torch.sum(weighted.mul_(fractions), 1, out=product)
+    return mean, *means.permute(1, 2, 0)
+
+
 def _fit_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
     """For each row of values, the scale and the minimum with which `scale * code - minimum` comes closest to them.
 
@@ -60,20 +82,8 @@ def _fit_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
     low, high = groups.aminmax(dim=1, keepdim=True)
     low = low.clamp(max=0)  # the stored minimum has no sign
     unit = _inverse(high - low)
-    fractions = (groups - low) * unit  # from 0 to 1, so that no sum below overflows or vanishes
-    floor = -low * unit  # the fraction at which a value is 0
-
-    weights = (fractions - floor).abs_()
-    weights += weights.square().mean(1, keepdim=True).sqrt()
-    weights *= _inverse(weights.sum(1, keepdim=True))
-    mean = (weights * fractions).sum(1, keepdim=True)
-
-    moments = []
-    for steps in _STEPS_TO_TRY:
-        codes = (fractions * steps).round_().clamp_(max=15)
-        weighted = weights * codes
-        moments += [weighted.sum(1), codes.mul_(weighted).sum(1), weighted.mul_(fractions).sum(1)]
-    code_mean, code_square, product = torch.stack(moments, 1).unflatten(1, (-1, 3)).unbind(2)
+    floor = -low * unit  # the fraction of the range at which a value is 0
+    mean, code_mean, code_square, product = _moments((groups - low) * unit, floor)
 
     slopes = (product - code_mean * mean) / (code_square - code_mean.square())
     intercepts = mean - slopes * code_mean

@@ -15,14 +15,14 @@ from gpuload.modules.placement import MaxMemory
 MODEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")  # a configuration has these with an underscore
-_WITHOUT_EFFECT = ("low_cpu_mem_usage", "use_safetensors", "weights_only")  # gpuload always loads in that way
+# gpuload always loads in that way, and leaves what is on disk in the checkpoint's own files.
+_WITHOUT_EFFECT = ("low_cpu_mem_usage", "use_safetensors", "weights_only", "offload_folder")
 _NO_QUANTIZING = "pass quantize='Q4_K' or 'Q8_0', or dequantize=False to keep a quantized checkpoint packed"
 _REFUSED = {
     "gguf_file": "name the file as the source, or its type with variant=",
     "quantization_config": _NO_QUANTIZING,
     "load_in_4bit": _NO_QUANTIZING,
     "load_in_8bit": _NO_QUANTIZING,
-    "offload_folder": "weights that are mapped to 'disk' stay in the checkpoint's own files",
     "state_dict": "pass it as the source",
 }
 
