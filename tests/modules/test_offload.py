@@ -103,6 +103,17 @@ def test_a_table_reads_only_its_rows(dequantize, tmp_path, reads, device):
     assert table(ids[:0].to(device)).shape == (0, 3, 256)
     with pytest.raises(IndexError, match="4000 rows of weight"):
         table(ids.to(device) + 1)
+    gpuload.load_into(table, path, device=device)
+    assert isinstance(table.weight, gpuload.QuantTensor) != dequantize and not table.offloaded_weights
+
+
+def test_a_compiled_module_reads_its_table(tmp_path):
+    stored = Blocks.random("Q8_0", 8, 32)
+    table = nn.Embedding(8, 32, device="meta")
+    path = write_gguf(tmp_path / "m.gguf", {"weight": stored})
+    gpuload.load_into(table, path, device_map={"": "cpu", "weight": "disk"}, dequantize=False)
+    ids = torch.tensor([7, 2])
+    assert_same(torch.compile(lambda ids: table(ids) * 2, backend="eager")(ids), stored.values[ids] * 2)
 
 
 def test_experts_read_only_those_that_have_tokens(tmp_path, reads):
@@ -157,7 +168,8 @@ def test_a_weight_on_disk_is_cast_copied_and_saved_but_not_written(tmp_path):
     assert_same(torch.load(io.BytesIO(saved.getvalue())), {"weight": values})
     with pytest.raises(RuntimeError, match=r"weight is on disk.*gpuload\.unpack"):
         layer.weight[0].zero_()
-    assert type(gpuload.unpack(layer).weight) is nn.Parameter
+    assert layer.offloaded_weights == {"weight": "disk"}
+    assert type(gpuload.unpack(layer).weight) is nn.Parameter and not layer.offloaded_weights
     assert_same(layer.weight, values)
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
+from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_map_only
 
 from gpuload import lazy
@@ -113,6 +114,10 @@ class FileTensor(Trainable):
     def __init__(self, source: _Source, *_: Any) -> None:
         self._source = source
 
+    @property
+    def reads_packed(self) -> bool:
+        return self._source.target.packed is not None
+
     def read(self) -> torch.Tensor:
         """Its values, which are packed if the load was to keep them so. It reads only the entries that it covers."""
         source = self._source
@@ -162,6 +167,7 @@ class FileTensor(Trainable):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
+    @_disable_dynamo  # a compiled model breaks its graph here, and must not trace the load
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         result = _OPERATIONS[func](*args, **kwargs) if func in _OPERATIONS else None

@@ -81,7 +81,11 @@ class Request(NamedTuple):
             return True
         if self.quantize is not None:
             return False
-        return not isinstance(slot.tensor, QuantTensor) if self.dequantize is None else self.dequantize
+        if self.dequantize is not None:
+            return self.dequantize
+        if isinstance(slot.tensor, file_tensor.FileTensor):
+            return not slot.tensor.reads_packed
+        return not isinstance(slot.tensor, QuantTensor)
 
 
 def load_into(
@@ -179,8 +183,8 @@ def fill(fitting: Fitting, request: Request, call: Call) -> Report | None:
     _install_all(fitting, created | offloaded, places)
     if by_path is not None and not any(slot.tensor.is_meta for slot in fitting.slots):
         placement.dispatch(fitting.module, by_path)
-        homes = {slot.paths[0]: offload.where(slot.tensor) for slot in fitting.slots}
-        fitting.module.__dict__["offloaded_weights"] = {path: home for path, home in homes.items() if home}
+    if by_path is not None or "offloaded_weights" in vars(fitting.module):
+        offload.record(fitting.module, fitting.slots)
     return loaded.report
 
 

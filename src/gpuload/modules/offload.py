@@ -1,5 +1,6 @@
 """Weights that a device computes with, but does not hold: those in host memory, and those in their file."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from gpuload import lazy
 from gpuload.modules.destinations import parts_of
 from gpuload.modules.file_tensor import FileTensor, is_local
+from gpuload.modules.match import Slot
 from gpuload.modules.placement import Offload
 from gpuload.modules.state_dicts import StateDict
 from gpuload.quant.products import upload_codebook
@@ -54,6 +56,12 @@ def require_in_files(targets: list[Target], state_dict: StateDict | None) -> Non
             raise ValueError(f"{wanted.name} cannot stay on 'disk', as the source is a state dict; pass its file")
         if not is_local(wanted.tensor):
             raise lazy.blame(wanted.tensor, "it cannot stay on 'disk', as it is not in a local file; download it first")
+
+
+def record(module: torch.nn.Module, slots: Iterable[Slot]) -> None:
+    """Say in `module.offloaded_weights` which weights live elsewhere."""
+    homes = {slot.paths[0]: where(slot.tensor) for slot in slots}
+    module.__dict__["offloaded_weights"] = {path: home for path, home in homes.items() if home}
 
 
 def where(tensor: torch.Tensor) -> Offload | None:

@@ -5,7 +5,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from gpuload.modules import read_only
+from gpuload.modules import offload, read_only
 from gpuload.modules.match import slots_of
 from gpuload.modules.read_only import READ_ONLY
 from gpuload.quant.writes import make_dense
@@ -36,4 +36,6 @@ def unpack(module: Module, dtype: torch.dtype | None = None) -> Module:
             with torch.inference_mode(False):
                 slot.replace(slot.tensor.dequantize(dtype))
     read_only.declare(module)
+    if "offloaded_weights" in vars(module):
+        offload.record(module, slots)
     return module
