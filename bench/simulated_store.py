@@ -60,7 +60,7 @@ class Rank:
         count = budget.MOST_HOST_BYTES // TUNING.window
         self.link = link
         self.buffers = pacing.divide_buffers(count, has_rounds)
-        self.pacer = pacing.Pacer(TUNING.least_depth, min(pacing.MOST_DEPTH, count))
+        self.pacer = pacing.Pacer(TUNING.least_depth // 2, min(pacing.MOST_DEPTH, count))
         self.own_left = own_windows
         self.own_held = 0
         self.segments = deque(segments)

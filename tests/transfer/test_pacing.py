@@ -56,7 +56,7 @@ def test_a_straggler_is_asked_for_twice_more(pacer):
 
 def test_a_larger_request_gets_more_time(pacer):
     pacer.begin("large", 8000, 0.0)
-    assert (pacer.stragglers(19.0), pacer.stragglers(21.0)) == ([], ["large"])
+    assert (pacer.stragglers(15.0), pacer.stragglers(17.0)) == ([], ["large"])
 
 
 def test_nothing_is_late_before_anything_is_known():

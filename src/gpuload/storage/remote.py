@@ -42,7 +42,7 @@ class Prefix:
         cpu_window=8 << 20,
         gap=16 << 10,
         row_gap=256 << 10,
-        least_depth=32,
+        least_depth=64,
         least_window=4 << 20,
         windows_for_a_thread=1,
         most_reads=1,

@@ -20,7 +20,7 @@ class Tuning(NamedTuple):
     cpu_window: int  # the same for a load onto the CPU, which copies them out again while they are in its cache
     gap: int  # unwanted bytes between two tensors are read and dropped if there are fewer than this
     row_gap: int  # the same between the rows of a column shard, where the alternative is a read for each row
-    least_depth: int  # a load begins with at least so many windows in flight, however few its cores
+    least_depth: int  # a load begins with so many windows in flight, however few its cores, or half beside other ranks
     least_window: int = 512 << 10  # a small load is not cut finer than this to occupy more threads
     windows_for_a_thread: int = 4  # a small load is cut to give so many, as pinning a buffer takes several reads' time
     most_reads: int = 512  # ranges in one window, which one thread reads one after another

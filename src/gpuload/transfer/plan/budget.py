@@ -150,6 +150,7 @@ def _out_of_memory(device: torch.device, weights: int, needed: int, free: int) -
         return kind(f"{cause}; free some, or lower GPULOAD_STAGING_BYTES")
     return kind(
         f"the weights need {size_text(weights)} on {device}, and {size_text(needed - weights)} more for staging and "
-        f"rounding, but it has {size_text(free)} free; keep quantized ones packed (dequantize=False), use a "
-        "narrower dtype, spread them (device_map=), load a part (select, shard), or take them one at a time (stream)"
+        f"rounding, but it has {size_text(free)} free; keep quantized ones packed (dequantize=False), pack "
+        "dense ones (quantize='Q4_K'), use a narrower dtype, spread or offload them (device_map=), load a part "
+        "(select, shard), or take them one at a time (stream)"
     )

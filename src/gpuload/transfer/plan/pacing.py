@@ -18,7 +18,7 @@ _FEWEST_SAMPLES = 3
 _ROOM_TO_GROW = 1.6
 _CROWDED = 2.2
 
-_LATE = 2.5  # times the usual time
+_LATE = 2.0  # times the usual time
 _LEAST_LATE_SECONDS = 0.5  # a busy host delays any request by less
 _MOST_ATTEMPTS = 3
 _AHEAD = 8  # times the depth: windows that may be fetched or wait, while an earlier one straggles

@@ -44,7 +44,7 @@ def plan(targets: Sequence[Target], backend: str, streaming: bool, exchanges_on_
     tuning = _tuning(targets)
     nbytes = sum([target.tensor.nbytes for target in targets])
     lanes = chosen.threads or budget.default_lanes()
-    depth = chosen.threads or max(lanes, tuning.least_depth)
+    depth = chosen.threads or max(lanes, tuning.least_depth // min(local_ranks(), 2))
 
     uses_cuda = any(target.device.type == "cuda" for target in targets)
     largest = tuning.window if uses_cuda else tuning.cpu_window
