@@ -286,6 +286,7 @@ def main(argv=None):
         parser.error(f"the steps of {args.part} are {', '.join(known)}")
     steps = {name: known[name] for name in args.only or known}
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # the steps of a background job would ignore it
     deadline = time.monotonic() + args.seconds
     out = args.out.resolve()
     out.mkdir(parents=True, exist_ok=True)

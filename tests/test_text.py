@@ -32,12 +32,12 @@ def test_inspect_on_an_ascii_terminal(path):
     assert_harmless((done.stdout + done.stderr).decode("ascii"))
 
 
-@pytest.mark.parametrize(("options", "status"), [(["--dtype", "float16"], 0), (["--names", "hf"], 1)], ids=str)
-def test_load_on_an_ascii_terminal(options, status, path, monkeypatch):
+@pytest.mark.parametrize("options", [["--dtype", "float16"], ["--names", "hf"]], ids=str)
+def test_loads_errors_on_an_ascii_terminal(options, path, monkeypatch):
     terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
     monkeypatch.setattr(sys, "stdout", terminal)
     monkeypatch.setattr(sys, "stderr", terminal)
-    assert main(["load", *options, str(path)]) == status
+    assert main(["load", *options, str(path)]) == 1
     assert_harmless(terminal.buffer.getvalue().decode("ascii"))
 
 
