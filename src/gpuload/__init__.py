@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gpuload.integrations.transformers.models import from_pretrained
     from gpuload.integrations.transformers.tokenizer import load_tokenizer
     from gpuload.modules.fill import load_into
+    from gpuload.modules.through.load import load_through
     from gpuload.modules.unpack import unpack
     from gpuload.quant.encode import quantize
     from gpuload.quant.tensor import QuantTensor, dequantize
@@ -30,6 +31,7 @@ __all__ = [
     "from_pretrained",
     "load",
     "load_into",
+    "load_through",
     "load_tokenizer",
     "open",
     "parse_name",
@@ -41,6 +43,7 @@ __all__ = [
 # These import torch, which reading headers does not need.
 _ON_FIRST_USE = {
     "load_into": "modules.fill",
+    "load_through": "modules.through.load",
     "from_pretrained": "integrations.transformers.models",
     "load_tokenizer": "integrations.transformers.tokenizer",
     "unpack": "modules.unpack",

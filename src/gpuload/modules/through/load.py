@@ -1,0 +1,130 @@
+"""`load_through`."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from gpuload import checkpoint as checkpoints
+from gpuload.checkpoint import Checkpoint, Source
+from gpuload.lazy import LazyTensor
+from gpuload.modules.through.patches import patched
+from gpuload.modules.through.reading import Reader, file_position
+from gpuload.modules.through.stand_ins import Trace
+from gpuload.quant.backends import KERNEL_DTYPES
+from gpuload.runtime.devices import resolve_device
+from gpuload.storage.waiting import TICK_SECONDS
+from gpuload.transfer.call import Call, calling
+from gpuload.transfer.progress import Progress
+
+Weights = Iterable[tuple[str, torch.Tensor]]
+
+
+def load_through(
+    model: nn.Module,
+    source: Source,
+    load_weights: Callable[[Weights], Any] | None = None,
+    *,
+    progress: Progress = None,
+    group: Any = None,
+    **open_options: Any,
+) -> Any:
+    """Fill a model by its own loader, reading only the bytes that the loader copies, straight into place.
+
+        def load_weights(weights):
+            for name, tensor in weights:
+                model.get_parameter(name).copy_(tensor.chunk(world_size)[rank])
+
+        gpuload.load_through(model, "my-model", load_weights)
+
+    The model ends as if the tensors had been real. Returns what the loader does.
+
+    Args:
+        model: The tensors are on its device, and quantized ones decode to its dtype.
+        source: A file, a folder, a list of files, a URL, a Hub id or a `Checkpoint`.
+        load_weights: Called once, without gradients, on an iterable of `(name, tensor)`. None is `model.load_weights`.
+        progress: Whether to show a bar, or a function of (done, total) bytes, which stops the load if it raises.
+        group: A process group whose ranks all make this call, and so read each byte once between them.
+        open_options: Those of `gpuload.open`. Without `names` or `experts`, safetensors come as they are stored, and a
+            GGUF under Hugging Face names with separate experts.
+    """
+    device = _device_of(model)
+    with calling(progress, group, device) as call:
+        if load_weights is None:
+            load_weights = getattr(model, "load_weights", None)
+        if not callable(load_weights):
+            remedy = "pass a function that takes (name, tensor) pairs, or use gpuload.load_into"
+            raise TypeError(f"there is no load_weights to call for this {type(model).__name__}; {remedy}")
+        with call.opening():
+            tensors = in_file_order(open_for_a_loader(source, **open_options))
+        with tracing(Reader(tensors, resolve_device(device), _dtype_of(model)), call) as trace:
+            positions = watched(range(len(tensors)), call)
+            return load_weights((tensors[position][0], trace.stand_in(position)) for position in positions)
+
+
+def _device_of(model: nn.Module) -> torch.device | None:
+    """Its first GPU, or else the CPU. None if it has no memory yet."""
+    devices = [tensor.device for tensor in (*model.parameters(), *model.buffers())]
+    for kind in "cuda", "cpu":
+        for device in devices:
+            if device.type == kind:
+                return device
+    return None
+
+
+def _dtype_of(model: nn.Module) -> torch.dtype:
+    """That of most of its floating values."""
+    elements: Counter[torch.dtype] = Counter()
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.dtype in KERNEL_DTYPES and not nn.parameter.is_lazy(tensor):
+            elements[tensor.dtype] += tensor.numel()
+    return max(elements, key=elements.__getitem__, default=torch.bfloat16)
+
+
+def open_for_a_loader(source: Source, **options: Any) -> Checkpoint:
+    """In the layout that a model's loader expects, unless the options ask for another."""
+    if isinstance(source, Checkpoint) or options.get("names") or options.get("experts"):
+        return checkpoints.opened(source, **options)
+    checkpoint = checkpoints.opened(source, **options | {"names": "stored"})
+    if checkpoints.origin_of(checkpoint).kind == "gguf":
+        return checkpoints.opened(source, **options | {"experts": "separate"})
+    return checkpoint
+
+
+def in_file_order(checkpoint: Checkpoint) -> list[tuple[str, LazyTensor]]:
+    return sorted(checkpoint.items(), key=lambda item: file_position(item[1]))
+
+
+def watched(positions: Iterable[int], call: Call) -> Iterator[int]:
+    """The same, but a deadline or another rank's failure ends a loader that takes long."""
+    due = time.perf_counter() + TICK_SECONDS
+    for position in positions:
+        if time.perf_counter() > due:
+            call.before_the_total_is_known()
+            due = time.perf_counter() + TICK_SECONDS
+        yield position
+
+
+@contextmanager
+def tracing(reader: Reader, call: Call) -> Iterator[Trace]:
+    """Surround a loader that takes the trace's stand-ins. On leaving, its copies are done, as the call's one load."""
+    trace = Trace(reader)
+    try:
+        with torch.no_grad():
+            with patched(), trace:
+                yield trace
+            trace.make_survivors_real()
+            reader.close()
+            with trace.pending.unobserved():
+                trace.pending.complete_all(call)
+    except BaseException as error:
+        if not any("partly written" in note for note in getattr(error, "__notes__", ())):
+            error.add_note("The model may be partly written. Load it again before using it.")
+        raise
+    finally:
+        reader.close()
+        trace.pending.discard()

@@ -1,0 +1,563 @@
+"""`load_through` against the same loaders on real tensors."""
+
+import copy
+import gc
+import os
+import queue
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import gpuload
+import llama_cpp
+from files import Blocks, assert_same, randn, write_gguf, write_safetensors
+from gpuload.modules.through import copies, reading
+from servers import serving
+
+
+def module(device="cpu", **shapes):
+    model = nn.Module()
+    for name, shape in (shapes or {"p": (8, 8), "q": (8, 8)}).items():
+        tensor = shape if isinstance(shape, torch.Tensor) else torch.ones(shape)
+        model.register_parameter(name, nn.Parameter(tensor.to(device), requires_grad=False))
+    return model
+
+
+def traits(tensor):
+    return type(tensor), tensor.requires_grad, tensor.stride(), tensor.device
+
+
+def check(loader, source, values, make=module, device="cpu", **options):
+    """The loader leaves the same model, and returns the same, as it does with real tensors."""
+    expected, model = make(device), make(device)
+    with torch.no_grad():
+        returned = loader(expected, {name: tensor.to(device, copy=True) for name, tensor in values.items()})
+    got = gpuload.load_through(model, source, lambda weights: loader(model, dict(weights)), **options)
+    ours, theirs = model.state_dict(keep_vars=True), expected.state_dict(keep_vars=True)
+    assert_same(ours, theirs)
+    assert list(map(traits, ours.values())) == list(map(traits, theirs.values()))
+    return got, returned
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    counts, preadv = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *args: counts.append((got := preadv(*args)) * (got > 1)) or got)
+    return counts  # less the single bytes that test the page cache
+
+
+# Loaders that a trace could get wrong
+
+LOADERS = []
+POOL = ThreadPoolExecutor(1)
+
+
+def loader(function):
+    LOADERS.append(function)
+    return function
+
+
+def in_a_thread(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(function, *args).result()
+
+
+@loader
+def reads_back(m, w):
+    m.p.copy_(w["a"])
+    m.p.copy_(m.p * 3)
+    m.q.copy_(w["b"])
+    m.q[0].fill_(m.q.tolist()[1][2])
+
+
+@loader
+def writes_twice(m, w):
+    m.p.copy_(w["b"])
+    m.p[2:6, 1:3].copy_(w["a"][:4, :2])
+    m.p[3] = w["a"][0]
+    m.p[:, 2:4].zero_()
+    for row in range(8):
+        m.q[0] = w["a"][row]
+
+
+@loader
+def changes_a_tensor_in_place(m, w):
+    view, clone = w["a"][:4], w["a"].clone()
+    m.q[:4].copy_(view)
+    w["a"].mul_(2)
+    m.p[:4].copy_(view)
+    m.p[4:].copy_(clone[4:])
+    w["b"].t_()
+    m.q[4:].copy_(w["b"][4:])
+
+
+@loader
+def copies_one_tensor_into_another(m, w):
+    w["a"][:4].copy_(w["b"][4:])
+    w["a"][4] = w["b"][0]
+    m.p.copy_(w["a"])
+
+
+@loader
+def computes(m, w):
+    m.p.copy_(torch.cat([w["a"][:4], w["b"][[7, 1, 2, 3]]]))
+    m.q.add_(torch.empty_like(w["a"]).copy_(w["a"]), alpha=w["b"][0, 0].item())
+
+
+@loader
+def reinterprets_and_casts(m, w):
+    m.p.view(torch.uint8)[:, :16].copy_(w["a"].view(torch.uint8)[:, 16:])
+    m.q.copy_(w["b"].half().T.contiguous())
+
+
+@loader
+def overflows(m, w):
+    m.p.data = m.p.half()
+    m.p.copy_(w["huge"])
+
+
+@loader
+def replaces_data(m, w):
+    m.p.copy_(w["b"])
+    m.p.data = w["a"].T
+    m.q.set_(w["b"])
+
+
+@loader
+def exchanges_data(m, w):
+    m.p.copy_(w["a"])
+    m.p.data, m.q.data = m.q.data, m.p.data
+    m.q[0].neg_()
+
+
+class Tagged(nn.Parameter):
+    pass
+
+
+@loader
+def keeps_tensors(m, w):
+    m.p = nn.Parameter(w["a"])
+    m.q = Tagged(w["b"][:4], requires_grad=False)
+    m.r = nn.Parameter(w["a"][1], requires_grad=False)
+    m.register_buffer("kept", w["huge"].T[2:])
+    m.register_buffer("copied", copy.deepcopy(w["b"]))
+
+
+@loader
+def assigns_a_state_dict(m, w):
+    m.load_state_dict({"p": w["a"], "q": w["b"]}, assign=True)
+
+
+@loader
+def loads_a_state_dict(m, w):
+    m.load_state_dict({"p": w["a"], "q": w["b"]})
+
+
+@loader
+def copies_a_parameter(m, w):
+    staging = torch.zeros_like(m.p)
+    staging[2:].copy_(w["a"][:6])
+    m.p.copy_(w["b"])
+    m.p.copy_(staging)
+    staging[3] = w["b"][0]
+    m.q.copy_(staging)
+
+
+@loader
+def indexes_by_a_parameter(m, w):
+    m.register_buffer("start", torch.zeros(1, dtype=torch.int64, device=m.p.device))
+    m.start.copy_(w["three"])
+    m.p[m.start[0] :].zero_()
+    m.q.copy_(w["a"].narrow(0, w["three"][0], 1))
+
+
+@loader
+def uses_numpy(m, w):
+    if m.p.is_cpu:
+        array = m.p.numpy()
+        m.p.copy_(w["a"])
+        array *= np.asarray(w["b"])
+
+
+@loader
+def uses_the_storage(m, w):
+    storage = m.p[0].untyped_storage()
+    m.p.copy_(w["a"])
+    m.q.untyped_storage().copy_(storage)
+
+
+@loader
+def counts_copies(m, w):
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            counts.extend([args[0].numel()] * (func is torch.ops.aten.copy_.default))
+            return func(*args, **(kwargs or {}))
+
+    counts = []
+    with Counting():
+        m.p[:3].copy_(w["a"][:3])
+        m.q.to("meta").copy_(w["b"])
+    m.q.fill_(sum(counts))
+
+
+@loader
+def copies_in_a_thread(m, w):
+    m.p.copy_(w["b"])
+    in_a_thread(lambda: m.p[:4].copy_(w["a"][4:]))
+    in_a_thread(lambda: setattr(m, "q", nn.Parameter(w["b"])))
+
+
+@loader
+def replaces_data_in_a_thread(m, w):
+    in_a_thread(setattr, m.p, "data", w["a"])
+
+
+@loader
+def reads_back_in_a_new_thread(m, w):
+    thread = threading.Thread(target=m.p.data[2:].mul_, args=[2])
+    m.p.copy_(w["a"])
+    thread.start()
+    thread.join()
+
+
+@loader
+def reads_back_in_an_old_thread(m, w):
+    POOL.submit(int).result()
+    m.p.copy_(w["a"])
+    POOL.submit(m.q.copy_, m.p).result()
+
+
+@loader
+def hands_over_by_a_queue(m, w):
+    tasks = queue.Queue()
+    thread = threading.Thread(target=lambda: tasks.get().neg_())
+    thread.start()
+    m.p.copy_(w["a"])
+    tasks.put(m.p)
+    thread.join()
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    values = {"a": randn(8, 8), "b": randn(8, 8, seed=1), "huge": randn(8, 8) * 1e5, "three": torch.tensor([3])}
+    return write_safetensors(tmp_path_factory.mktemp("small") / "m.safetensors", values), values
+
+
+@pytest.mark.parametrize("loader", LOADERS, ids=lambda loader: loader.__name__)
+def test_a_loader_ends_as_with_real_tensors(loader, small, device):
+    patched = [threading.Thread, threading.Condition, nn.Parameter, torch.Tensor]
+    before = [dict(vars(kind)) for kind in patched]
+    check(loader, *small, device=device)
+    assert [dict(vars(kind)) for kind in patched] == before
+
+
+def test_returned_tensors_are_real_and_still_alias(small):
+    got, expected = check(lambda m, w: [w["a"], w["a"][2:].T], *small)
+    got[0].zero_()
+    assert [type(tensor) for tensor in got] == [torch.Tensor] * 2
+    assert got[1].shape == expected[1].shape and not got[1].any()
+
+
+def test_an_array_from_before_the_call_sees_each_copy(small):
+    path, values = small
+    model = module()
+    array = model.p.numpy()
+    seen = gpuload.load_through(model, path, lambda weights: (model.p.copy_(dict(weights)["a"]), array.copy())[1])
+    assert_same(torch.from_numpy(seen), values["a"])
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda m, w: m.p.copy_(w["a"][:3]),
+        lambda m, w: m.p[0].expand(8, 8).copy_(w["a"]),
+        lambda m, w: w["a"].narrow(0, 7, 2),
+        lambda m, w: w["a"].T.view(-1),
+        lambda m, w: torch.enable_grad()(nn.Parameter(m.p).copy_)(w["a"]),
+    ],
+)
+def test_mistakes_raise_what_torch_does(mistake, small):
+    path, values = small
+    with pytest.raises(RuntimeError) as expected:
+        mistake(module(), values)
+    model = module()
+    with pytest.raises(RuntimeError) as raised:
+        gpuload.load_through(model, path, lambda weights: mistake(model, dict(weights)))
+    assert str(raised.value) == str(expected.value)
+
+
+def test_the_default_loader_is_the_models_own(small):
+    path, _ = small
+    model = module()
+    with pytest.raises(TypeError, match="no load_weights"):
+        gpuload.load_through(model, path)
+    model.load_weights = lambda weights: [name for name, _ in weights]
+    assert gpuload.load_through(model, path) == [name for name, _ in gpuload.stream(path, "cpu")]
+
+
+def test_a_graph_with_the_old_values_is_refused(small):
+    layer = nn.Linear(8, 8)
+    loss = layer(randn(8).requires_grad_()).sum()
+    gpuload.load_through(layer, small[0], lambda weights: layer.weight.copy_(dict(weights)["a"]))
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
+
+
+# Random loaders
+
+
+def random_view(rng, tensor):
+    for _ in range(rng.randrange(4)):
+        tensor = random_step(rng, tensor) if tensor.ndim else tensor
+    return tensor
+
+
+def random_step(rng, tensor):
+    dim = rng.randrange(tensor.ndim)
+    size = tensor.shape[dim]
+    start = rng.randrange(size)
+    before = (slice(None),) * dim
+    return rng.choice(
+        [
+            lambda t: t.narrow(dim, start, rng.randint(1, size - start)),
+            lambda t: rng.choice(t.chunk(rng.choice([2, 4]), dim)),
+            lambda t: rng.choice(t.chunk(2, dim)),
+            lambda t: t[(*before, slice(start, None, rng.randint(1, 3)))],
+            lambda t: t.select(dim, start),
+            lambda t: t.transpose(0, dim),
+            lambda t: t.unsqueeze(dim),
+            lambda t: t.unflatten(dim, (2 - size % 2, -1)),
+            lambda t: t.reshape(-1, t.shape[-1]),
+            lambda t: t.flatten(),
+            lambda t: t.contiguous(),
+            lambda t: t.clone(),
+            lambda t: t.to(rng.choice([torch.float32, torch.bfloat16, torch.float16])),
+            lambda t: t.data,
+        ]
+    )(tensor)
+
+
+def random_place(rng, parameter, shape):
+    """A view of that shape, with its dimensions in any order and with gaps."""
+    strides, span = [0] * len(shape), rng.choice([1, 1, 1, 2])
+    for dim in rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.3 else reversed(range(len(shape))):
+        strides[dim] = span
+        span = span * shape[dim] + rng.choice([0, 0, 3])
+    rows = parameter.data[rng.randrange(2000) :][:span]
+    return torch.empty(0, dtype=rows.dtype, device=rows.device).set_(rows).as_strided(shape, strides)
+
+
+def random_loader(seed):
+    def load(model, weights):
+        rng = random.Random(seed)
+        held = [weights[name] for name in sorted(weights)]
+        seen = []
+        for step in range(rng.randint(1, 25)):
+            source = random_view(rng, rng.choice(held))
+            parameter = rng.choice([model.p, model.p, model.q, model.r])
+            shape = (2,) * (rng.random() < 0.1) + source.shape
+            # Made through a twin, since `as_strided` on the parameter itself would complete its copies.
+            layout = random_place(rng, torch.empty_like(parameter, device="meta"), shape)
+            place = strided(parameter, layout)
+            action = rng.choices(range(9), [12, 4, 3, 1, 1, 1, 1, 1, 1] if seed % 2 else [3, 1, 1, 0, 0, 0, 0, 0, 0])[0]
+            if action == 0:
+                place.copy_(source)
+            elif action == 1:
+                place[...] = source
+            elif action == 2:
+                held.append(source)
+            elif action == 3:
+                place.copy_(source * 0.5)
+            elif action == 4:
+                source.neg_()
+            elif action == 5:
+                place.mul_(2)
+            elif action == 6:
+                seen.append(repr(place.flatten()[-1].item()))
+            elif action == 7:
+                model.register_buffer(f"kept{step}", source)
+            else:
+                in_a_thread(place.copy_, source)
+        return seen
+
+    return load
+
+
+def strided(parameter, layout):
+    with torch._C.DisableTorchFunction():
+        return parameter.data.as_strided(layout.shape, layout.stride(), layout.storage_offset())
+
+
+def flat_module(device):
+    dtypes = {"p": torch.float32, "q": torch.bfloat16, "r": torch.float16}
+    return module(device, **{name: torch.ones(40_000 + (name == "p"), dtype=dtype) for name, dtype in dtypes.items()})
+
+
+@pytest.fixture(scope="module", params=["safetensors", "gguf", "stacked"])
+def mixed(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixed")
+    if request.param == "gguf":
+        blocks = {
+            "a": Blocks.random("Q8_0", 8, 128),
+            "b": Blocks.random("Q4_K", 2, 2, 512),
+            "c": Blocks.random("Q4_0", 64),
+        }
+        path = write_gguf(folder / "m.gguf", blocks | {"d": randn(6, 10)})
+        return path, {name: each.values for name, each in blocks.items()} | {"d": randn(6, 10)}
+    if request.param == "stacked":
+        experts = {f"model.layers.0.mlp.experts.{n}.up_proj.weight": randn(6, 8, seed=n) for n in range(4)}
+        checkpoint = gpuload.open(write_safetensors(folder / "m.safetensors", experts))
+        [name] = checkpoint
+        return checkpoint, {name: torch.stack(list(experts.values()))}
+    values = {"a": randn(8, 12), "b": randn(4, 6, 8, dtype=torch.bfloat16), "c": randn(16, dtype=torch.float16)}
+    values |= {"d": randn(8, 12, seed=1), "e": randn(1)[0], "f": randn(5, 3, dtype=torch.float64)}
+    return write_safetensors(folder / "m.safetensors", values), values
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(60), pytest.param(range(60, 1500), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+def test_random_loaders(mixed, seeds, device, monkeypatch):
+    for seed in seeds if device.type == "cpu" else seeds[: len(seeds) // 10]:
+        monkeypatch.setattr(copies, "SLAB_BYTES", 200 if seed % 3 else 1 << 20)
+        monkeypatch.setattr(copies, "READ_AHEAD", 0 if seed % 5 == 0 else 1 << 20)
+        monkeypatch.setattr(reading, "READ_AHEAD", 500 if seed % 7 < 3 else 1 << 20)
+        try:
+            got, expected = check(random_loader(seed), *mixed, make=flat_module, device=device)
+            assert got == expected
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+
+
+# What is read
+
+
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda w: w.chunk(4)[1],
+        lambda w: w.to(torch.bfloat16)[128:256],
+        lambda w: w.T.contiguous()[:, :128].T,
+        lambda w: w.view(4, 128, 256)[2].clone(),
+    ],
+)
+@pytest.mark.parametrize("format", ["F32", "Q8_0"])
+def test_only_the_slice_is_read(take, format, tmp_path, bytes_read, device, request):
+    blocks = Blocks.random("Q8_0", 512, 256)
+    stored = blocks if format == "Q8_0" else blocks.values
+    path = write_gguf(tmp_path / "m.gguf", {"w": stored, "unused": stored})
+    checkpoint = gpuload.open(path)
+    model = module(device, p=(130, 256))
+
+    def load_weights(weights):
+        tensor = dict(weights)["w"]
+        model.p[:128].copy_(take(tensor))
+        model.p[128:] = torch.zeros_like(tensor[0])
+
+    bytes_read.clear()
+    gpuload.load_through(model, checkpoint, load_weights)
+    assert_same(model.p.data, torch.cat([take(blocks.values).float(), torch.zeros(2, 256)]))
+    assert sum(bytes_read) == checkpoint["w"].nbytes // 4
+
+
+def test_a_layers_experts_are_one_target(tmp_path, caplog):
+    values = {f"experts.{n}": randn(8, 8, seed=n) for n in range(40)}
+    model = module(p=(40, 4, 8))
+
+    def load_weights(weights):
+        for name, tensor in weights:
+            model.p[int(name[8:])] = tensor[4:]
+
+    shown = []
+    with caplog.at_level("INFO", "gpuload"):
+        path = write_safetensors(tmp_path / "m.safetensors", values)
+        gpuload.load_through(model, path, load_weights, progress=lambda *figures: shown.append(figures))
+    assert_same(model.p.data, torch.stack(list(values.values()))[:, 4:])
+    assert [record.report.tensors for record in caplog.records] == [1]
+    assert shown[-1] == (model.p.nbytes, model.p.nbytes)
+
+
+def test_a_gguf_comes_under_hugging_face_names_with_separate_experts(converted):
+    model = converted("mixtral")
+    path = model.write(model.hf.parent / "through.gguf", llama_cpp.quantized(model.tensors))
+    values = dict(gpuload.load(path, "cpu", torch.float32, experts="separate"))
+    assert any(".experts.1." in name for name in values)
+
+    def make(device):
+        return module(**{str(n): values[name].chunk(2, -1)[1].shape for n, name in enumerate(sorted(values))})
+
+    def load_weights(m, w):
+        for parameter, name in zip(m.parameters(), sorted(w), strict=True):
+            parameter.copy_(w[name].chunk(2, -1)[1])
+
+    check(load_weights, path, values, make)
+
+
+@pytest.mark.parametrize("case", ["awq_g128", "nvfp4_modelopt", "mxfp4_gptoss"])
+def test_quantized_safetensors_are_as_stored_unless_names_are_asked_for(case):
+    folder = os.path.join(os.path.dirname(__file__), "..", "data", case, "checkpoint")
+    assert_same(gpuload.load_through(module(), folder, dict), dict(gpuload.load(folder, "cpu", names="stored")))
+    values = dict(gpuload.load(folder, "cpu", torch.float32, names="hf"))
+    weights = [name for name, tensor in gpuload.open(folder).items() if tensor.stored_as.kind == "scaled"]
+    for seed in range(0, 20, 2):
+
+        def load_weights(m, w, seed=seed):
+            rng = random.Random(seed)
+            for name in weights:
+                source = random_view(rng, w[name])
+                m.register_buffer(str(len(m._buffers)), torch.empty(source.shape).copy_(source))
+
+        check(load_weights, folder, values, names="hf")
+
+
+@pytest.mark.parametrize("reads_back", [False, True])
+def test_small_tensors_do_not_cost_a_request_each(tmp_path, reads_back):
+    values = {f"{n}.scale": randn(1, seed=n) for n in range(200)}
+    values |= {f"{n}.weight": randn(256, 256, seed=n, dtype=torch.bfloat16) for n in range(20)}
+    path = write_safetensors(tmp_path / "m.safetensors", values)
+    model = module(scales=(200,))
+
+    def load_weights(weights):
+        for name, tensor in weights:
+            place = model.scales[int(name.split(".")[0])]
+            if "scale" in name:
+                place.copy_(tensor[0]).mul_(2) if reads_back else place.fill_(2 * tensor.item())
+
+    with serving(tmp_path) as server:
+        checkpoint = gpuload.open(f"{server.url}/m.safetensors")
+        server.reset()
+        gpuload.load_through(model, checkpoint, load_weights)
+    assert_same(model.scales.data, 2 * torch.cat([values[f"{n}.scale"] for n in range(200)]))
+    assert len(server.requests) <= 3 and server.bytes_served < path.stat().st_size / 20
+
+
+def test_a_loader_that_needs_every_value_reads_each_once_in_bounded_memory(tmp_path, bytes_read, monkeypatch):
+    values = {f"{n}.{kind}": randn(256, 256, seed=n) for n in range(30) for kind in "abc"}
+    checkpoint = gpuload.open(write_safetensors(tmp_path / "m.safetensors", values))
+    streams, stream = [], reading._stream
+    monkeypatch.setattr(reading, "_stream", lambda targets: streams.append(targets) or stream(targets))
+    storages = []
+
+    def load_weights(weights):
+        sums = {}
+        for name, tensor in weights:
+            sums[name] = tensor.double().sum()
+            storages.append(torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage()))
+            assert sum(not storage.expired() for storage in storages) == 1
+        return sums
+
+    bytes_read.clear()
+    gc.disable()
+    try:
+        sums = gpuload.load_through(module(), checkpoint, load_weights)
+    finally:
+        gc.enable()
+    assert_same(sums, {name: tensor.double().sum() for name, tensor in values.items()})
+    assert sum(bytes_read) == checkpoint.stats.nbytes and len(streams) <= 3
