@@ -61,10 +61,11 @@ test-newest:
 	$(MAKE) test test-driver test-cuda test-triton-3.9 VENV=.venv-newest PINS= CUDA_TESTS="cuda and not slow"
 
 # vLLM pins its own torch. Its wheel has no CPU kernels, so a plug-in stands in for the few that generating needs.
+VLLM ?= 0.35.0
 test-vllm:
 	test -d .venv-vllm || $(PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/pip install -q uv
-	.venv-vllm/bin/uv pip install -q --python .venv-vllm/bin/python vllm==0.35.0 ./tests/tools/vllm_on_cpu pytest -e '.[remote]'
+	.venv-vllm/bin/uv pip install -q --python .venv-vllm/bin/python vllm==$(VLLM) ./tests/tools/vllm_on_cpu pytest -e '.[remote]'
 	GPULOAD_HUB=1 .venv-vllm/bin/pytest -q tests/integrations/test_vllm.py
 
 host-costs: $(VENV)/.installed

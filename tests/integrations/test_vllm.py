@@ -10,26 +10,16 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
 
-from files import randn, write_safetensors
+import gpuload
+from files import bits, randn, write_safetensors
 from servers import serving
 
 pytestmark = pytest.mark.vllm
 
-ON_A_CPU = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "CUDA_VISIBLE_DEVICES": "",
-    "TRITON_INTERPRET": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
+FAMILIES = Path(__file__).parents[1] / "data" / "families"
 SIZES = {
-    "vocab_size": 256,
+    "vocab_size": 250,
     "hidden_size": 256,
     "intermediate_size": 256,
     "num_hidden_layers": 2,
@@ -39,131 +29,183 @@ SIZES = {
 }
 
 
-@pytest.fixture
-def run(tmp_path):
-    def run_case(function, **arguments):
-        out = tmp_path / "result.json"
-        script = Path(__file__).with_name("vllm_cases.py")
-        command = [sys.executable, script, function, out, json.dumps(arguments, default=str)]
-        done = subprocess.run(command, env=os.environ | ON_A_CPU, capture_output=True, text=True)
-        assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
-        return json.loads(out.read_text())
+@pytest.fixture(scope="module")
+def run():
+    """Call a function of vllm_cases.py."""
+    reading, writing = os.pipe()
+    command = [sys.executable, Path(__file__).with_name("vllm_cases.py"), f"/dev/fd/{writing}"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[writing], text=True) as cases:
+        os.close(writing)
 
-    return run_case
+        def run_case(function, **arguments):
+            print(json.dumps([function, arguments], default=str), file=cases.stdin, flush=True)
+            answer = json.loads(answers.readline())
+            assert "error" not in answer, answer["error"][-6000:]
+            return answer["result"]
+
+        with open(reading) as answers:
+            yield run_case
 
 
-def tiny_model(folder, seed=0, config=None):
+def tiny_model(folder, config, seed=0):
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config or transformers.LlamaConfig(**SIZES))
-    model.bfloat16().save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
     return folder
 
 
 def config_only(model, folder):
     folder.mkdir()
-    shutil.copy(model / "config.json", folder)
+    shutil.copy(Path(model) / "config.json", folder)
     return folder
 
 
-def without_reports(states):
+def stored_bytes(folder):
+    return gpuload.open(folder, names="stored").stats.nbytes
+
+
+# A whole engine
+
+
+def outputs(states):
     return [{key: state[key] for key in ("tokens", "digests")} for state in states]
 
 
-def test_two_ranks_share_their_reads_and_reload(run, tmp_path):
-    first, second = tiny_model(tmp_path / "first"), tiny_model(tmp_path / "second", seed=1)
-    options = {"model": first, "tensor_parallel_size": 2, "reloads": [None, second]}
-    ours = run("serve", load_format="gpuload", **options)
-    assert without_reports(ours) == without_reports(run("serve", **options))
-    assert ours[0]["digests"] == ours[1]["digests"] != ours[2]["digests"]
-    for [(read, stored)] in ours[2]["reports"]:
-        assert 0.45 * stored < read < 0.55 * stored
+@pytest.mark.parametrize("mode", ["layerwise", "direct"])
+def test_a_moe_on_two_ranks_from_files_and_from_a_url(run, tmp_path, mode):
+    config = transformers.MixtralConfig(**SIZES, num_local_experts=4)
+    first, second = tiny_model(tmp_path / "first", config), tiny_model(tmp_path / "second", config, seed=1)
+    options = {"tensor_parallel_size": 2, "reloads": [None, second], "environment": {"VLLM_RELOAD_MODE": mode}}
+    expected = outputs(run("serve", model=first, **options))
+    assert expected[0] == expected[1] != expected[2]
 
+    options["load_format"] = "gpuload"
+    ours = run("serve", model=first, **options)
+    assert outputs(ours) == expected
+    assert sum(rank["read"] for rank in ours[2]["bytes"]) < 1.15 * stored_bytes(second)
+    assert max(rank["placed"] for rank in ours[2]["bytes"]) < 0.6 * stored_bytes(second)
 
-def test_a_url_is_the_weights_until_a_reload_names_others(run, tmp_path):
-    first, second = tiny_model(tmp_path / "first"), tiny_model(tmp_path / "second", seed=1)
-    with serving(first) as server:
-        ours = run(
-            "serve",
-            model=config_only(first, tmp_path / "config"),
-            load_format="gpuload",
-            model_loader_extra_config={"weights": f"{server.url}/model.safetensors"},
-            reloads=[None, second],
-        )
-    assert without_reports(ours) == without_reports(run("serve", model=first, reloads=[None, second]))
+    with serving(first) as server:  # the URL is the weights until a reload names others
+        options["model_loader_extra_config"] = {"weights": f"{server.url}/model.safetensors"}
+        assert outputs(run("serve", model=config_only(first, tmp_path / "config"), **options)) == expected
 
 
 @pytest.mark.hub
 def test_smollm2(run, tmp_path):
     """Its BF16 GGUF too, if GPULOAD_SMOLLM2_GGUF names one that llama.cpp's converter made."""
+    from huggingface_hub import snapshot_download
+
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    expected = run("serve", model=model)
-    assert run("serve", model=model, revision="main", load_format="gpuload") == expected
-    if not (gguf := os.environ.get("GPULOAD_SMOLLM2_GGUF")):
-        pytest.skip("GPULOAD_SMOLLM2_GGUF is not set")
-    transformers.AutoConfig.from_pretrained(model).save_pretrained(tmp_path / "config")
-    extras = {"weights": gguf}
-    assert run("serve", model=tmp_path / "config", load_format="gpuload", model_loader_extra_config=extras) == expected
+    expected = outputs(run("serve", model=model)) * 2
+    options = {"load_format": "gpuload", "reloads": [None]}
+    assert outputs(run("serve", model=model, revision="main", **options)) == expected
+
+    folder = Path(snapshot_download(model, allow_patterns=["config.json", "model.safetensors"]))
+    options["model"] = config_only(folder, tmp_path / "config")
+    with serving(folder) as server:
+        for weights in filter(None, [f"{server.url}/model.safetensors", os.environ.get("GPULOAD_SMOLLM2_GGUF")]):
+            assert outputs(run("serve", model_loader_extra_config={"weights": weights}, **options)) == expected
 
 
-def quantized(dense, folder, parts_of, quantization):
-    tensors = {}
-    for name, tensor in load_file(dense / "model.safetensors").items():
-        layer = name.removesuffix("weight")
-        parts = parts_of(*tensor.shape) if name.endswith("_proj.weight") else {"weight": tensor}
-        tensors |= {layer + part: values for part, values in parts.items()}
-    config = json.loads((dense / "config.json").read_text()) | {"quantization_config": quantization}
-    return write_safetensors(folder / "model.safetensors", tensors, config).parent
+# Parameters, straight after `load_weights`
+
+RANKS = [(1, 0, False), (2, 0, False), (2, 1, False)]
+EXPERT_RANKS = [*RANKS, (2, 0, True), (2, 1, True)]
+SCHEMES = ["bf16", "fp8_block", "fp8_static", "awq", "gptq", "ct_int4", "ct_fp8_static", "nvfp4"]
+DENSE = "llama qwen2 phi3 gemma2 gpt_neox falcon bloom mamba2 falcon_h1 nemotron_h qwen35 gemma4"
+DENSE += " qwen3vl qwen25vl gemma3_vl mistral3_vl"
+MOE = "qwen3_moe mixtral deepseek_v2 dbrx deepseek_v3 qwen3next granitehybrid granitemoe llama4 glm4moe minimax_m2"
+MOE += " qwen35moe gemma4_moe"
+OVERRIDES = {"deepseek_v3": {"topk_method": "noaux_tc"}, "minimax_m2": {"use_routing_bias": True}}  # that vLLM needs
 
 
-def awq_parts(rows, columns):
-    words = torch.randint(1 << 31, (columns + columns // 128, rows // 8), dtype=torch.int32)
-    return {"qweight": words[:columns], "qzeros": words[columns:].clone(), "scales": randn(columns // 128, rows).half()}
+def assert_equal(results):
+    assert [result["different"] for result in results] == [[]] * len(results)
+    assert all(result["filled"] and result["placed"] for result in results)
 
 
-def int8_parts(rows, columns):
-    return {"weight": torch.randint(-99, 99, (rows, columns), dtype=torch.int8), "weight_scale": torch.rand(rows, 1)}
+@pytest.mark.parametrize("family", DENSE.split() + MOE.split())
+def test_families(run, family):
+    ranks = EXPERT_RANKS if family in MOE.split() else RANKS
+    assert_equal(
+        run("pretended_ranks", folder=FAMILIES / family / "hf", ranks=ranks, hf_overrides=OVERRIDES.get(family, {}))
+    )
 
 
-AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
-INT8 = {
-    "quant_method": "compressed-tensors",
-    "format": "int-quantized",
-    "ignore": ["lm_head"],
-    "config_groups": {
-        "group_0": {
-            "targets": ["Linear"],
-            "weights": {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"},
-            "input_activations": {
-                "num_bits": 8,
-                "type": "int",
-                "symmetric": True,
-                "strategy": "token",
-                "dynamic": True,
-            },
-        }
-    },
-}
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [*((family, scheme) for family in ("dense", "qwen") for scheme in SCHEMES), ("deepseek", "fp8_block")],
+)
+def test_formats(run, tmp_path, family, scheme):
+    folder = run("synthetic", folder=tmp_path, family=family, scheme=scheme, files=2)
+    results = run("pretended_ranks", folder=folder, ranks=RANKS if family == "dense" else EXPERT_RANKS)
+    assert_equal(results)
+    assert [result for result in results if result["placed"] > 1.15 * result["kept"]] == []
 
 
-@pytest.fixture
-def moe(tmp_path):
-    return tiny_model(tmp_path / "moe", config=transformers.MixtralConfig(**SIZES, num_local_experts=4))
+@pytest.mark.parametrize(
+    ("family", "sizes", "options"),
+    [
+        ("qwen", {"scheme": "fp8_block", "inner": 384}, {}),
+        ("qwen", {}, {"dtype": "float16"}),
+        ("dense", {}, {"quantization": "fp8_per_tensor"}),
+    ],
+    ids=["ragged blocks", "cast", "online quantization"],
+)
+def test_what_is_more_than_a_copy(run, tmp_path, family, sizes, options):
+    folder = run("synthetic", folder=tmp_path, family=family, **sizes)
+    assert_equal(run("pretended_ranks", folder=folder, ranks=RANKS, **options))
 
 
-def test_awq_int8_and_moe_parameters_are_equal(run, tmp_path, moe):
-    dense = tiny_model(tmp_path / "dense")
-    models = [quantized(dense, tmp_path / "awq", awq_parts, AWQ), quantized(dense, tmp_path / "int8", int8_parts, INT8)]
-    results = run("parameters", models=[moe, *models], store=tmp_path / "store")  # the first sets up the groups
-    assert len(results) == 3
-    for by_format in results.values():
-        assert by_format["gpuload"] == by_format["auto"]
-        # The scales of a quantized cache, under `attn`, are in none of these checkpoints.
-        assert [name for name in by_format["gpuload"]["unfilled"] if ".self_attn.attn." not in name] == []
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tensor_parallel_size": 2},
+        {"tensor_parallel_size": 2, "enable_expert_parallel": True},
+        {"tensor_parallel_size": 2, "enable_expert_parallel": True, "enable_ep_weight_filter": True},
+        {"pipeline_parallel_size": 2},
+    ],
+    ids=["tensor", "expert", "filtered", "pipeline"],
+)
+def test_ranks_read_the_checkpoint_once_between_them(run, tmp_path, options):
+    folder = run("synthetic", folder=tmp_path, family="qwen", layers=4, files=3)
+    ranks = run("real_ranks", folder=folder, **options)
+    assert_equal(ranks)
+    assert [(rank["loads"], rank["placed"] <= rank["kept"]) for rank in ranks] == [(1, True)] * 2
+    assert sum(rank["read"] for rank in ranks) < 1.15 * stored_bytes(folder)
 
 
-def test_prefixes_and_filters_apply_and_registering_imports_no_loader(run, moe):
-    results = run("iterators", folder=moe)
-    assert results["imported"] == []
-    del results["auto"]["tower.lm_head.weight"]  # vLLM itself passes over only whole files
+def test_experts_are_traced_unless_their_layer_is_like_an_earlier_one(run, tmp_path):
+    folder = run("synthetic", folder=tmp_path, family="qwen")
+    alike, swapped = run("with_two_experts_swapped", folder=folder)
+    assert_equal([alike, swapped])
+    left_out_of_a_layer = 7 * 3
+    assert alike["traced"] == len(gpuload.open(folder, names="stored")) - 2 * left_out_of_a_layer
+    assert swapped["traced"] == alike["traced"] + left_out_of_a_layer
+
+
+def test_tensors_come_in_vllms_order_with_its_prefixes_and_filters(run, tmp_path):
+    folder = run("synthetic", folder=tmp_path / "model", family="qwen", scheme="fp8_static", layers=1)
+    for number in 2, 10:
+        write_safetensors(tmp_path / "tower" / f"part-{number}.safetensors", {"w": randn(3, seed=number)})
+    results = run("given", folder=folder, secondary=tmp_path / "tower")
     assert results["gpuload"] == results["auto"]
-    assert {name.split(".")[6] for name in results["gpuload"] if ".experts." in name} == {"1", "2"}
+    names = [name for name, *_ in results["gpuload"]]
+    assert names[-2:] == ["tower.w"] * 2
+    assert {name.split(".")[5] for name in names if ".experts." in name and name.endswith("weight")} == {"1", "2"}
+
+
+def test_a_table_that_stays_on_disk_is_a_view_of_its_file(run, tmp_path):
+    table = randn(64, 8)
+    path = write_safetensors(tmp_path / "m.safetensors", {"before": randn(2000), "table": table})
+    file, offset = run("file_behind_a_table", path=path, name="table")
+    assert Path(file).read_bytes()[offset:] == bits(table).numpy().tobytes()
+
+
+def test_registering_imports_no_loader():
+    code = "import sys, vllm.plugins; vllm.plugins.load_general_plugins(); print(*sys.modules)"
+    environment = os.environ | {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1"}
+    imported = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
+    ).stdout.split()
+    assert "gpuload.integrations.vllm.loader" in imported
+    assert not {"gpuload.weights", "gpuload_kernels"} & set(imported)

@@ -1,9 +1,33 @@
-"""Run by test_vllm.py, in a process for each case: python vllm_cases.py FUNCTION OUT ARGUMENTS_AS_JSON."""
+"""Run by test_vllm.py: python vllm_cases.py OUT. It imports vLLM once, and forks for each line of its input.
 
+A line is a function's name and its arguments, as JSON. The answer, a line in the file OUT, is its result or its error.
+"""
+
+import functools
+import gc
+import hashlib
 import json
 import logging
+import os
 import sys
 from pathlib import Path
+from unittest import mock
+
+sys.path.append(str(Path(__file__).parents[2] / "bench"))
+import vllm_rank  # first, since it sets vLLM's environment
+
+# isort: split
+import torch
+import vllm.model_executor.models.transformers  # which serves Llama
+import vllm.utils.system_utils
+from vllm import LLM, SamplingParams
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.model_loader import DefaultModelLoader
+
+import gpuload
+from gpuload.integrations.vllm.tables import TableReader
+from gpuload.modules.through.stand_ins import Trace
+from vllm_rank import forked
 
 ENGINE = {
     "enforce_eager": True,
@@ -15,101 +39,157 @@ ENGINE = {
 }
 
 
-def digests(model):
-    from vllm.model_executor.model_loader.weight_checksum import compute_tensor_digests
-
-    return compute_tensor_digests(model)
-
-
 def zero(model):
     for parameter in model.parameters():
         parameter.data.zero_()
 
 
-def reports_of_a_reload(worker, path):
-    reports, handler = [], logging.Handler()
-    handler.emit = lambda record: reports.append([record.report.bytes_read, record.report.bytes_stored])
-    logger = logging.getLogger("gpuload")
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    worker.reload_weights(weights_path=path)
-    logger.removeHandler(handler)
-    return reports
+def bytes_of_a_reload(worker, path):
+    with vllm_rank.counting() as sums:
+        worker.reload_weights(weights_path=path)
+    return dict(sums)
 
 
-def serve(reloads=(), **options):
+def serve(reloads=(), environment=(), **options):
     """The tokens and each rank's digests, at first and after each reload."""
-    from vllm import LLM, SamplingParams
-
+    os.environ.update(environment, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    # vLLM would spawn its workers, and each would import it anew.
+    vllm.utils.system_utils._maybe_force_spawn = lambda: os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="fork")
     llm = LLM(**ENGINE | options)
 
     def state():
         prompt = {"prompt_token_ids": [1, 5, 9, 20, 7]}
         llm.reset_prefix_cache()
-        [output] = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=6, detokenize=False, ignore_eos=True))
+        [output] = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=4, detokenize=False, ignore_eos=True))
         return {"tokens": list(output.outputs[0].token_ids), "digests": llm.apply_model(digests)}
 
-    states = [state()]
-    for path in reloads:
-        llm.apply_model(zero)
-        reports = llm.collective_rpc(reports_of_a_reload, args=(path,))
-        states.append(state() | {"reports": reports})
-    return states
+    try:
+        states = [state()]
+        for path in reloads:
+            llm.apply_model(zero)
+            sums = llm.collective_rpc(bytes_of_a_reload, args=(path,))
+            states.append(state() | {"bytes": sums})
+        return states
+    finally:
+        llm.llm_engine.engine_core.shutdown()
 
 
-def parameters(models, store):
-    """For models that cannot generate on a CPU: each loader's digests, right after `load_weights`."""
-    import torch
-    from vllm.config import set_current_vllm_config
-    from vllm.distributed import init_distributed_environment, initialize_model_parallel
-    from vllm.engine.arg_utils import EngineArgs
-    from vllm.model_executor.model_loader import get_model_loader
-    from vllm.utils.torch_utils import set_default_torch_dtype
+def digests(model):
+    """Of copies, since gpuload lets no copy wait for memory that NumPy has seen."""
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    described = {}
+    for name, tensor in tensors.items():
+        data = b"" if tensor.is_meta else tensor.detach().flatten().clone().view(torch.uint8).numpy()
+        described[name] = f"{type(tensor)} {tensor.dtype} {tensor.shape} {hashlib.sha256(data).hexdigest()}"
+    return described
+
+
+def compare(config, change=None, **extras):
+    """Load a model by each loader. What differs, and what gpuload did."""
+    results = {}
+    for loader in vllm_rank.loader("auto"), vllm_rank.loader("gpuload", **extras):
+        model = vllm_rank.new_model(config)
+        if change:
+            change(model)
+        blank = digests(model)
+        with (
+            vllm_rank.counting() as sums,
+            mock.patch.object(Trace, "stand_in", autospec=True, side_effect=Trace.stand_in) as stand_in,
+        ):
+            loader.load_weights(model, config.model_config)
+        results[type(loader) is DefaultModelLoader] = digests(model)
+    theirs, ours = results[True], results[False]
+    return {
+        "different": [name for name in theirs | ours if theirs.get(name) != ours.get(name)],
+        "filled": sum(ours[name] != blank.get(name) for name in ours),
+        "kept": sum(parameter.nbytes for parameter in model.parameters()),
+        "traced": stand_in.call_count,
+        **sums,
+    }
+
+
+def pretended_ranks(folder, ranks, **options):
+    """Each rank is its group's size, its number, and whether it is parallel by experts."""
+    with vllm_rank.engine(folder, **options) as config:
+        results = []
+        for rank in ranks:
+            vllm_rank.pretend(config, *rank)
+            results.append(compare(config, share_reads=False))
+        return results
+
+
+def real_ranks(folder, **options):
+    def one(rank):
+        with vllm_rank.engine(folder, port, rank, **options) as config:
+            return compare(config)
+
+    port = vllm_rank.get_open_port()
+    return forked(functools.partial(one, 0), functools.partial(one, 1))
+
+
+def with_two_experts_swapped(folder):
+    """In the last layer's placement map. A sample of its experts would not show that."""
+
+    def swap(model):
+        *_, layer = [module for module in model.modules() if isinstance(module, RoutedExperts)]
+        placement = layer.expert_map_manager.expert_map
+        placement[[1, 2]] = placement[[2, 1]]
+
+    with vllm_rank.engine(folder) as config:
+        vllm_rank.pretend(config, 2, 0, by_experts=True)
+        return [compare(config, change, share_reads=False) for change in (None, swap)]
+
+
+def given(folder, secondary):
+    """What each loader gives a model that keeps its tensors, with an expert filter and a secondary source."""
+
+    class Model(torch.nn.Module):
+        secondary_weights = (DefaultModelLoader.Source(secondary, None, prefix="tower."),)
+
+        def load_weights(self, weights):
+            self.kept = list(weights)
 
     results = {}
-    for folder in models:
-        for load_format in "auto", "gpuload":
-            config = EngineArgs(model=folder, load_format=load_format, **ENGINE).create_engine_config()
-            with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
-                if not torch.distributed.is_initialized():
-                    init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
-                    initialize_model_parallel()
-                loader = get_model_loader(config.load_config)
-                model = loader.create_model(config, config.model_config)
-                zero(model)
-                blank = digests(model)
-                loader.load_weights(model, config.model_config)
-            loaded = digests(model)
-            unfilled = [name for name, _ in model.named_parameters() if loaded[name] == blank[name]]
-            results.setdefault(folder, {})[load_format] = {"digests": loaded, "unfilled": unfilled}
+    with vllm_rank.engine(folder) as config:
+        for format in "auto", "gpuload":
+            loader, model = vllm_rank.loader(format), Model()
+            loader.local_expert_ids = {1, 2}
+            loader.load_weights(model, config.model_config)
+            results[format] = [
+                [name, repr((type(tensor), tensor.dtype, tensor.shape, tensor.device)), tensor.double().sum().item()]
+                for name, tensor in model.kept
+            ]
     return results
 
 
-def iterators(folder):
-    """What each loader's iterator gives for a secondary source, with an expert filter and an unused tensor."""
-    import hashlib
+def file_behind_a_table(path, name):
+    """Where vLLM's n-gram embedding would look for a table that stays on disk."""
+    table = TableReader([(name, gpuload.open(path)[name])], torch.device("cpu"), torch.bfloat16, True).take(0)
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        addresses, _, offset, _, _, *file = line.split()
+        start, stop = (int(address, 16) for address in addresses.split("-"))
+        if start <= table.data_ptr() < stop:
+            return [*file, int(offset, 16) + table.data_ptr() - start]
 
-    import torch
-    from vllm.config import LoadConfig
-    from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader
-    from vllm.plugins import load_general_plugins
 
-    load_general_plugins()
-    results = {"imported": sorted({"gpuload.weights", "gpuload_kernels"} & set(sys.modules))}
-    for load_format in "auto", "gpuload":
-        loader = get_model_loader(LoadConfig(load_format=load_format))
-        loader.local_expert_ids = {1, 2}
-        source = DefaultModelLoader.Source(folder, None, prefix="tower.", is_unused_weight="lm_head.weight".__eq__)
-        results[load_format] = {
-            name: [str(tensor.dtype), tensor.shape, hashlib.sha256(tensor.view(torch.uint8).numpy()).hexdigest()]
-            for name, tensor in loader._get_weights_iterator(source)
-        }
-    return results
+def synthetic(**arguments):
+    return str(vllm_rank.synthetic(**arguments))
+
+
+def main(out):
+    logging.disable(logging.WARNING)
+    gc.freeze()  # or a collection in a child would copy every page
+    with open(out, "w") as answers:
+        for line in sys.stdin:
+            function, arguments = json.loads(line)
+            try:
+                answer = {"result": forked(functools.partial(globals()[function], **arguments))[0]}
+            except RuntimeError as error:
+                answer = {"error": str(error)}
+            print(json.dumps(answer), file=answers, flush=True)
 
 
 if __name__ == "__main__":
     import vllm_cases  # vLLM pickles functions for its workers, which could not find them in `__main__`
 
-    function, out, arguments = sys.argv[1:]
-    result = getattr(vllm_cases, function)(**json.loads(arguments))
-    Path(out).write_text(json.dumps(result))
+    vllm_cases.main(sys.argv[1])

@@ -1,23 +1,27 @@
-"""vLLM's own loader chooses the files, and gpuload streams them. Written against vLLM 0.35."""
+"""vLLM's own loader chooses the files, and the model's own `load_weights` places them, through stand-ins."""
 
 import copy
+import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_tp_group
+from vllm.model_executor.model_loader import weight_utils
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
-from vllm.platforms import current_platform
 
 from gpuload import checkpoint as checkpoints
-from gpuload.checkpoint import Checkpoint, origin_of, with_tensors
 from gpuload.errors import fault
+from gpuload.lazy import LazyTensor
+from gpuload.storage.collector import collector_paused
 
 Weights = Iterator[tuple[str, torch.Tensor]]
+Tensors = list[tuple[str, LazyTensor]]
 
 _REPLACED = "_gpuload_replaced"  # on a model: the folder whose weights the `weights` option stands for
 
@@ -28,19 +32,17 @@ class Options(NamedTuple):
     weights: str | None = None
     variant: str | None = None
     storage_options: dict[str, Any] | None = None
-    device: str | None = None
+    device: str = "cpu"  # as with vLLM's own loader, so that no whole tensor has to fit on the GPU
     share_reads: bool = True
 
 
 class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
-    """vLLM's default loader, with gpuload in place of its iterators over files."""
+    """vLLM's default loader, with one plan over all files in place of its iterators."""
 
     def __init__(self, load_config: Any) -> None:
         extras = load_config.model_loader_extra_config
         self._given_config = load_config
         self._options = Options(**{key: extras[key] for key in Options._fields if key in extras})
-        # Only while every rank is known to be loading. vLLM also asks single ranks for weights.
-        self._is_collective = False
 
         default_config = copy.copy(load_config)
         default_config.load_format = "auto"
@@ -59,29 +61,108 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
             served = config.speculative_config.target_model_config
         if self._options.weights is not None and model_config.model == served.model:
             setattr(model, _REPLACED, served.model)
-        self._is_collective = True
-        try:
+        with self._loading_through(model, model_config, config):
             super().load_weights(model, model_config)
-        finally:
-            self._is_collective = False
 
-    def reload_model(self, *args: Any, **options: Any) -> None:
+    def reload_model(self, vllm_config: Any, model_config: Any, model: torch.nn.Module, **options: Any) -> None:
         fresh = GpuloadModelLoader(self._given_config)  # as vLLM makes one, so that no expert filter is stale
-        fresh._is_collective = True
-        DefaultModelLoader.reload_model(fresh, *args, **options)
+        with fresh._loading_through(model, model_config, vllm_config):
+            DefaultModelLoader.reload_model(fresh, vllm_config, model_config, model, **options)
 
     def get_all_weights(self, model_config: Any, model: torch.nn.Module) -> Weights:
-        source = model_config.model
-        if getattr(model, _REPLACED, None) == source:
-            source = self._options.weights
-        elif "://" not in source and not os.path.isfile(source):
+        """Real tensors, for the parts of vLLM that ask a single rank for some weights."""
+        from gpuload.modules.through.reading import Reader
+
+        source = self._foreign_source(model_config, model)
+        if source is None:
             yield from super().get_all_weights(model_config, model)
             return
-        yield from self._from_elsewhere(source, model_config, getattr(model, "is_unused_checkpoint_weight", None))
+        reader = Reader(self._from_elsewhere(source, model_config, model), torch.device("cpu"), model_config.dtype)
+        try:
+            for position, (name, _) in enumerate(reader.tensors):
+                yield name, reader.take(position)
+        finally:
+            reader.close()
         for secondary in getattr(model, "secondary_weights", ()):
             yield from self._get_weights_iterator(secondary)
 
-    def _get_weights_iterator(self, source: Any) -> Weights:
+    @contextmanager
+    def _loading_through(self, model: torch.nn.Module, model_config: Any, config: Any) -> Iterator[None]:
+        """vLLM calls `model.load_weights(self.get_all_weights(...))`, and its next step needs the weights."""
+        load_weights: Any = model.load_weights
+        own = vars(model).get("load_weights")
+
+        def through(unread: Weights) -> Any:
+            restore()
+            return self._load_through(load_weights, model, model_config, config)
+
+        def restore() -> None:
+            if vars(model).get("load_weights") is through:
+                del vars(model)["load_weights"]
+                vars(model).update({"load_weights": own} if own else {})
+
+        vars(model)["load_weights"] = through
+        try:
+            yield
+        finally:
+            restore()
+
+    def _load_through(
+        self, load_weights: Callable[[Weights], Any], model: torch.nn.Module, model_config: Any, config: Any
+    ) -> Any:
+        # Not sooner, so that other load formats do not pay for the imports.
+        from gpuload.integrations.vllm.experts import Shortcut
+        from gpuload.integrations.vllm.tables import TableReader
+        from gpuload.modules.through.load import tracing, watched
+        from gpuload.runtime.devices import resolve_device
+        from gpuload.transfer.call import calling
+
+        self.counter_before_loading_weights: float = time.perf_counter()  # vLLM logs the time since this
+        ranks = get_tp_group()
+        group = ranks.device_group if self._options.share_reads and ranks.world_size > 1 else None
+        with calling(False, group, None) as call:
+            with call.opening():
+                tensors, others = self._stored_tensors(model_config, model)
+            stay_on_disk = bool(config.engram_config and config.engram_config.disk_offload)
+            reader = TableReader(tensors, resolve_device(self._options.device), model_config.dtype, stay_on_disk)
+            shortcut = Shortcut(model)
+            with tracing(reader, call) as trace:
+                stand_ins = shortcut.stand_ins(trace, watched(range(len(tensors)), call))
+                return load_weights(itertools.chain(stand_ins, *others))
+
+    def _foreign_source(self, model_config: Any, model: torch.nn.Module) -> str | None:
+        """A GGUF or a URL, which vLLM's own loader does not take, or whatever the `weights` option names."""
+        source: str = model_config.model
+        if getattr(model, _REPLACED, None) == source:
+            return self._options.weights
+        return source if "://" in source or os.path.isfile(source) else None
+
+    def _stored_tensors(self, model_config: Any, model: torch.nn.Module) -> tuple[Tensors, list[Weights]]:
+        """In vLLM's order. From the first source that only vLLM can read, its own iterators take over."""
+        sources = list(getattr(model, "secondary_weights", ()))
+        foreign = self._foreign_source(model_config, model)
+        tensors = [] if foreign is None else self._from_elsewhere(foreign, model_config, model)
+        if foreign is None:
+            primary = DefaultModelLoader.Source(
+                model_config.model,
+                model_config.revision,
+                fall_back_to_pt=getattr(model, "fall_back_to_pt_during_load", True),
+                allow_patterns_overrides=getattr(model, "allow_patterns_overrides", None),
+                is_unused_weight=getattr(model, "is_unused_checkpoint_weight", None),
+            )
+            sources.insert(0, primary)
+
+        for number, source in enumerate(sources):
+            files = self._safetensors_of(source)
+            if files is None:
+                return tensors, [self._get_weights_iterator(other) for other in sources[number:]]
+            with collector_paused():
+                for file in files:  # one by one, since vLLM lets two files hold the same name
+                    stored = checkpoints.open(file, names="stored")
+                    tensors += [(source.prefix + name, stored[name]) for name in sorted(stored) if self._wants(name)]
+        return tensors, []
+
+    def _safetensors_of(self, source: Any) -> list[str] | None:
         _, files, are_safetensors, _ = self._prepare_weights(
             source.model_or_path,
             source.subfolder,
@@ -91,44 +172,31 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
         )
         is_torchao = self.load_config.safetensors_load_strategy == "torchao"
         if is_torchao or self._encoder_only_lm_prefixes or not are_safetensors:
-            yield from super()._get_weights_iterator(source)
-            return
-        for file in sorted(files):  # one by one, since vLLM lets two files hold the same name
-            stored = checkpoints.open(file, names="stored")
-            for name, tensor in self._stream(stored, None, source.is_unused_weight):
-                yield source.prefix + name, tensor
+            return None
+        if source.is_unused_weight:
+            files = weight_utils.filter_safetensors_files_by_weight_name(files, source.is_unused_weight)
+        if getattr(self.load_config, "release_weight_page_cache", False):  # since 0.36
+            weight_utils.record_checkpoint_files(files)
+        return sorted(files, key=weight_utils._natural_sort_key)
 
-    def _from_elsewhere(self, source: str, model_config: Any, is_unused: Any) -> Weights:
-        """A GGUF or a URL, which vLLM's own loader does not take."""
+    def _from_elsewhere(self, source: str, model_config: Any, model: torch.nn.Module) -> Tensors:
         options: dict[str, Any] = {"variant": self._options.variant, "storage_options": self._options.storage_options}
-        stored = checkpoints.open(source, names="stored", **options)
-        if origin_of(stored).kind != "gguf":
-            yield from self._stream(stored, None, is_unused)
-            return
-        if model_config.quantization:
-            cause = f"it decodes to dense weights, but vLLM expects {model_config.quantization} ones"
-            raise fault(origin_of(stored).blob, f"{cause}; serve it with the unquantized model's configuration")
+        checkpoint = checkpoints.open(source, names="stored", **options)
+        origin = checkpoints.origin_of(checkpoint)
+        if origin.kind == "gguf":
+            if model_config.quantization:
+                cause = f"it decodes to dense weights, but vLLM expects {model_config.quantization} ones"
+                raise fault(origin.blob, f"{cause}; serve it with the unquantized model's configuration")
+            checkpoint = checkpoints.open(source, names="hf", experts="separate", **options)
 
-        # Dense tensors keep their dtype, since vLLM holds a few parameters in float32.
-        converted = checkpoints.open(source, names="hf", experts="separate", **options)
-        dense = {name: tensor for name, tensor in converted.items() if tensor.stored_as.kind == "dense"}
-        quantized = {name: tensor for name, tensor in converted.items() if name not in dense}
-        yield from self._stream(with_tensors(converted, dense), None, is_unused)
-        yield from self._stream(with_tensors(converted, quantized), model_config.dtype, is_unused)
+        files: dict[str, Tensors] = {}
+        is_unused = getattr(model, "is_unused_checkpoint_weight", None)
+        for name in sorted(checkpoint):
+            if self._wants(name) and not (is_unused and is_unused(name)):
+                tensor = checkpoint[name]
+                file = tensor.pieces[0].stored[0].blob.name if tensor.pieces else ""
+                files.setdefault(file, []).append((name, tensor))
+        return [named for file in sorted(files, key=weight_utils._natural_sort_key) for named in files[file]]
 
-    def _stream(self, checkpoint: Checkpoint, dtype: torch.dtype | None, is_unused: Any) -> Weights:
-        from gpuload.weights import stream  # not sooner, so that other load formats do not pay for the import
-
-        def is_wanted(name: str) -> bool:
-            if is_unused and is_unused(name):
-                return False
-            return not should_skip_weight(name, self.local_expert_ids)
-
-        # vLLM logs the time since this.
-        self.counter_before_loading_weights: float = self.counter_before_loading_weights or time.perf_counter()
-        wanted = with_tensors(checkpoint, {name: tensor for name, tensor in checkpoint.items() if is_wanted(name)})
-        device = self._options.device or ("cuda" if current_platform.is_cuda_alike() else "cpu")
-        # With an expert filter, each rank wants tensors of its own.
-        shares = self._is_collective and self._options.share_reads and self.local_expert_ids is None
-        group = get_tp_group().device_group if shares else None
-        return stream(wanted, device, dtype, progress=False, group=group)
+    def _wants(self, name: str) -> bool:
+        return not should_skip_weight(name, self.local_expert_ids)

@@ -1,0 +1,182 @@
+"""Most of a checkpoint's tensors are experts, and running vLLM's loader on each is most of a load's CPU time.
+
+So an expert's tensor is left out, and given the copies that the same expert's had in an earlier layer, if:
+
+- every `load_weights` on the way to its layer is one that has been read, and routes an expert by its name alone;
+- the two layers are vLLM's own class, with equal settings, placement maps and parameters;
+- that earlier tensor was only copied, into its layer's parameters;
+- a tensor of its kind has been traced in this layer too, and landed as in the earlier one.
+"""
+
+import enum
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+import vllm
+from torch import nn
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+from gpuload.lazy import LazyTensor
+from gpuload.modules.through import views
+from gpuload.modules.through.copies import Content, Copy, Move
+from gpuload.modules.through.stand_ins import Trace
+
+_READ_VERSIONS = [(0, 35), (0, 36)]
+_READ_FAMILIES = ["DeepseekV2", "Glm4Moe", "MiniMaxM2", "Mixtral", "Qwen3Moe", "Qwen3Next"]
+_READ_CLASSES = ["MoERunner", "RoutedExperts"]
+_READ_CLASSES += [family + role for family in _READ_FAMILIES for role in ("Model", "ForCausalLM")]
+_READ_LOADERS = {f"{name}.load_weights" for name in _READ_CLASSES}
+
+_EXPERTS = ".experts."
+
+
+class _Landing(NamedTuple):
+    """One copy of an expert's tensor."""
+
+    parameter: str
+    start: int
+    move: Move
+    clone: Content | None  # what was copied, if not the tensor as it was given
+
+
+_Key = tuple[str, tuple[int, ...], str]  # a name within a layer, such as "7.up_proj.weight"; its shape; its format
+
+
+@dataclass
+class _Layer:
+    storages: dict[str, torch.UntypedStorage]  # of its parameters
+    landings: dict[_Key, list[_Landing]]  # shared by the layers that are alike
+    confirmed: set[str] = field(default_factory=set)  # kinds of tensor, such as "up_proj.weight"
+
+
+class Shortcut:
+    """The expert layers of a model for which the shortcut holds."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._layers: dict[str, _Layer] = {}
+        alike: dict[str, dict[_Key, list[_Landing]]] = {}
+        for path, module in model.named_modules():
+            if type(module) is RoutedExperts and _has_known_loaders(model, path):
+                storages = {name: parameter.untyped_storage() for name, parameter in module.named_parameters()}
+                self._layers[module.layer_name + "."] = _Layer(storages, alike.setdefault(_settings(module), {}))
+
+    def stand_ins(self, trace: Trace, positions: Iterable[int]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Those that the loader has to see. It has finished with each by the time that it asks for the next."""
+        for position in positions:
+            name, tensor = trace.reader.tensors[position]
+            before, experts, rest = name.partition(_EXPERTS)
+            layer = self._layers.get(before + experts)
+            number, _, kind = rest.partition(".")
+            if layer is None or not number.isdecimal():
+                yield name, trace.stand_in(position)
+                continue
+
+            key = (rest, tensor.shape, tensor.format)
+            known = layer.landings.get(key)
+            if known is not None and kind in layer.confirmed:
+                _repeat(known, layer, trace, position)
+                continue
+
+            journal = trace.pending.journal = []
+            yield name, trace.stand_in(position)
+            trace.pending.journal = None
+            landings = _landings(journal, layer, tensor)
+            if known is None and landings is not None:
+                layer.landings[key] = landings
+            elif known and landings is not None and _places(known) == _places(landings):
+                layer.confirmed.add(kind)
+            elif known is not None and landings != known:  # the layers are not alike after all
+                layer.landings = {}
+                layer.confirmed.clear()
+
+
+def _has_known_loaders(model: nn.Module, path: str) -> bool:
+    if vllm.__version_tuple__[:2] not in _READ_VERSIONS:
+        return False
+    module: Any = model
+    for child in [*path.split("."), None]:
+        loader = getattr(type(module), "load_weights", None)
+        if loader and not (loader.__module__.startswith("vllm.") and loader.__qualname__ in _READ_LOADERS):
+            return False
+        if module is not model and "load_weights" in vars(module):
+            return False
+        module = module.get_submodule(child) if child else module
+    # A reload by layers, and online quantization, wrap these to count what has come.
+    loaders = [getattr(parameter, "weight_loader", None) for parameter in module.parameters()]
+    has_own_loaders = all(loader in (None, module.weight_loader) for loader in loaders)
+    is_on_meta = any(parameter.is_meta for parameter in module.parameters())
+    return has_own_loaders and not is_on_meta and module.shared_expert_online_loader is None
+
+
+def _settings(layer: Any) -> str:
+    """All that `RoutedExperts.load_weights` and its `weight_loader` look at, besides the tensor and its name."""
+    manager = layer.expert_map_manager
+    placement = None if manager.expert_map is None else manager.expert_map.tolist()
+    holders = [layer, manager, layer.moe_config, layer.moe_config.moe_parallel_config, layer.quant_config]
+    holders += [layer.quant_method, *layer.parameters()]
+    values = [(type(holder), _plain_attributes(holder)) for holder in holders]
+    layouts = [(name, views.view_of(parameter), parameter.device) for name, parameter in layer.named_parameters()]
+    return repr((placement, values, layouts))
+
+
+def _plain_attributes(holder: Any) -> list[tuple[str, Any]]:
+    """Numbers, strings and the like, except the layer's own name."""
+    attributes = getattr(holder, "__dict__", {}).items()
+    return [
+        (name, value) for name, value in attributes if _is_plain(value) and not name.endswith(("layer_name", "prefix"))
+    ]
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, int | float | str | enum.Enum | torch.dtype)
+
+
+def _landings(
+    journal: list[tuple[torch.UntypedStorage, Copy | None]], layer: _Layer, tensor: LazyTensor
+) -> list[_Landing] | None:
+    """None if the loader did more with the layer than copy this tensor into it."""
+    parameter_of = {storage: name for name, storage in layer.storages.items()}
+    landings = []
+    for storage, copy in journal:
+        if copy is None and storage not in parameter_of:  # such as the placement map
+            continue
+        if copy is None or storage not in parameter_of:
+            return None
+        content = copy.content
+        is_as_given = content.tensor is tensor and not content.casts
+        is_a_clone = _is_all_of_a_stored_tensor(tensor) and _stored_in(content.tensor) == _stored_in(tensor)
+        if not is_as_given and not is_a_clone:
+            return None
+        landings.append(_Landing(parameter_of[storage], copy.start, copy.move, None if is_as_given else content))
+    return landings
+
+
+def _is_all_of_a_stored_tensor(tensor: LazyTensor) -> bool:
+    return views.is_verbatim(tensor) and tensor.pieces[0].stored[0].shape == tensor.shape
+
+
+def _stored_in(tensor: LazyTensor) -> set[str]:
+    return {stored.name for piece in tensor.pieces for stored in piece.stored}
+
+
+def _places(landings: list[_Landing]) -> list[tuple[Any, ...]]:
+    """What is left of them without the stored tensor."""
+    return [(*landing[:-1], landing.clone and _from(landing.clone, ())) for landing in landings]
+
+
+def _from(clone: Content, stored: tuple[Any, ...]) -> Content:
+    pieces = tuple([piece._replace(stored=stored) for piece in clone.tensor.pieces])
+    return clone._replace(tensor=replace(clone.tensor, pieces=pieces), position=None)
+
+
+def _repeat(landings: list[_Landing], layer: _Layer, trace: Trace, position: int) -> None:
+    for parameter, start, move, clone in landings:
+        content = trace.content(position)
+        if clone:
+            content = _from(clone, content.tensor.pieces[0].stored)
+        with torch._C.DisableTorchFunction():
+            trace.pending.add(layer.storages[parameter], [Copy(start, move, content)])
