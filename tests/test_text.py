@@ -10,7 +10,9 @@ import torch
 
 import gpuload
 from files import randn, write_gguf, write_safetensors
+from gpuload.cli import load as load_command
 from gpuload.cli.main import main
+from gpuload.errors import warn
 
 NASTY = "é\x1b[31m\x9b\u202e"
 
@@ -39,6 +41,12 @@ def test_loads_errors_on_an_ascii_terminal(options, path, monkeypatch):
     monkeypatch.setattr(sys, "stderr", terminal)
     assert main(["load", *options, str(path)]) == 1
     assert_harmless(terminal.buffer.getvalue().decode("ascii"))
+
+
+def test_a_warning_on_the_terminal(path, monkeypatch, capsys):
+    monkeypatch.setattr(load_command, "load", lambda *args, **more: warn(NASTY) or gpuload.load(*args, **more))
+    assert main(["load", str(path)]) == 0
+    assert_harmless(capsys.readouterr().err)
 
 
 def test_reprs_and_reports(path):
