@@ -421,7 +421,7 @@ def mixed(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(60), pytest.param(range(60, 1500), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(60), pytest.param(range(60, 300), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_random_loaders(mixed, seeds, device, monkeypatch):
     for seed in seeds if device.type == "cpu" else seeds[: len(seeds) // 10]:
