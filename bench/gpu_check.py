@@ -83,7 +83,13 @@ PARTS = {
         "products": Step(5, "bench/product_sweep.py --json {json} --seconds {seconds}", toy="--toy", shown_lines=30),
         "large_models": Step(3, "bench/large_models.py --json {json}", toy="--toy", shown_lines=12),
         "packed_model": Step(3, "bench/packed_model.py --json {json}", toy="--toy", shown_lines=8),
-        "dequant_peers": Step(2, "bench/dequant_peers.py --json {json}", toy=None, shown_lines=12),
+        "dequant_peers": Step(
+            2,
+            "-m gpuload bench dequant --device cuda --peers --json {json}",
+            "--types Q4_0 Q4_K --sizes 8192x8192",
+            toy=None,
+            shown_lines=20,
+        ),
         "dequant_sweep": Step(2, "bench/dequant_sweep.py --json {json} --seconds {seconds}", toy="--toy"),
     },
 }
