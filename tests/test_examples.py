@@ -58,7 +58,11 @@ def test_the_replicas_benchmark_at_toy_size(monkeypatch):
 def test_gpu_check_at_toy_size(part, tmp_path):
     python("bench/gpu_check.py", part, "--toy", "--seconds", 3000, "--out", tmp_path)
     steps = json.loads((tmp_path / f"{part}.json").read_text())["steps"]
-    assert {name for name, step in steps.items() if step["status"] != "passed"} <= {"nccl", "sanitizer", "dequant_peers"}
+    assert {name for name, step in steps.items() if step["status"] != "passed"} <= {
+        "nccl",
+        "sanitizer",
+        "dequant_peers",
+    }
     if part == "loads":
         results = steps["dense"]["results"]["results"]
         assert {"plain reads", "gpuload", "safetensors"} <= {row["loader"] for row in results if row.get("agrees")}

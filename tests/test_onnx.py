@@ -334,7 +334,7 @@ def test_a_session_leaves_the_current_gpu_alone(save, second_gpu, monkeypatch):
     session = Session(save(AFFINE), second_gpu)
     assert torch.cuda.current_device() == 0
     with pytest.raises(RuntimeError, match="bound"):
-        session(torch.zeros(2, 4, device=second_gpu), torch.zeros(4, device=second_gpu))
+        session.run(torch.zeros(2, 4, device=second_gpu), torch.zeros(4, device=second_gpu))
     assert torch.cuda.current_device() == 0
 
 

@@ -195,6 +195,7 @@ def test_a_destination_that_moves_is_an_error(change, path, mount, device):
     def meddle(done, total):
         if is_waiting.is_set() and not mount.is_back.is_set():
             CHANGES[change](module["t63"])
+            torch.ones(1, device=device).item()  # which waits for a cast, or its read would race with the load's write
             mount.is_back.set()
 
     def hold_the_last(offset):

@@ -1,5 +1,6 @@
 """What a load takes besides its results: whether it fits, and that it is given back."""
 
+import gc
 import os
 
 import pytest
@@ -95,6 +96,7 @@ def test_no_staging_stays_on_the_device(backend, tmp_path, monkeypatch):
     monkeypatch.setenv("GPULOAD_STAGING_BYTES", str(8 * MIB))
     blocks = Blocks.random("Q4_0", 64, 256)
     path = write_gguf(tmp_path / "m.gguf", {"w": blocks})
+    gc.collect()  # or what other tests left may be freed meanwhile
     torch.cuda.empty_cache()
     allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
     torch.cuda.reset_peak_memory_stats()

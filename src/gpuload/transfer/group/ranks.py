@@ -29,7 +29,7 @@ _SHORTEST_PAUSE = 1e-4  # seconds between two looks at a meeting
 _LONGEST_PAUSE = 0.02
 
 _BEAT_SECONDS = 1.0
-_SILENT_SECONDS = 30.0  # a rank whose heartbeat stops for so long has died
+_SILENT_SECONDS = 60.0  # a rank whose heartbeat stops for so long has died
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
 _NO_GPU = -1  # with this index, `torch.cuda.device` does nothing
 
