@@ -117,7 +117,12 @@ def union(everyones: Sequence[Wants], masks: Sequence[NDArray[np.bool_]]) -> lis
     starts, stops, turns = boxes[:, np.argsort(boxes[0])]
     run_starts, run_stops, firsts = _clusters(starts, stops)
     order = np.argsort(np.minimum.reduceat(turns, firsts), kind="stable")
-    return list(zip(run_starts[order].tolist(), run_stops[order].tolist(), strict=True))
+    run_starts, run_stops = run_starts[order], run_stops[order]
+    # Neighbours in the file that are also needed one after the other are one run, however many tensors they are.
+    breaks = np.flatnonzero(run_starts[1:] != run_stops[:-1])
+    joined_starts = run_starts[np.append(0, breaks + 1)]
+    joined_stops = run_stops[np.append(breaks, -1)]
+    return list(zip(joined_starts.tolist(), joined_stops.tolist(), strict=True))
 
 
 def segments(
