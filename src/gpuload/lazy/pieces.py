@@ -25,6 +25,10 @@ class Stored(NamedTuple):
     format: Format
     shape: tuple[int, ...]
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.format.block_bytes // self.format.block
+
 
 class Axis(NamedTuple):
     """One loop over a piece: each iteration moves `pitch` bytes in the file and `step` places along the result's `dim`.
