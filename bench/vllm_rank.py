@@ -1,4 +1,4 @@
-"""For through.py and the plug-in's tests: checkpoints of random bytes, and ranks of a stock vLLM model on a CPU.
+"""For vllm_load.py and the plug-in's tests: checkpoints of random bytes, and ranks of a stock vLLM model on a CPU.
 
 Importing vLLM takes 15 CPU seconds, so import this once, and run each case by `forked`.
 """
@@ -290,7 +290,7 @@ def counting():
 
     def counted(load, *error):
         close(load, *error)
-        report = load._make_report()
+        report = load.report_so_far()
         sums.update(loads=1, placed=report.bytes_stored, read=report.bytes_read)
 
     with mock.patch.object(Load, "__exit__", counted):

@@ -143,7 +143,7 @@ class Load:
         for borrowed in self._borrowed.values():
             borrowed.require_in_place()
         self._close()
-        self.report = self._make_report()
+        self.report = self.report_so_far()
         if self._call.started is not None:
             log(self.report)
 
@@ -309,7 +309,8 @@ class Load:
         if error is not None:
             error.add_note(PARTLY_WRITTEN)
 
-    def _make_report(self) -> Report:
+    def report_so_far(self) -> Report:
+        """Also for a load that was ended early."""
         pipeline = self._pipeline
         fetchers = pipeline.crew.fetchers.values()
         opened = self._began - (self._call.started or self._began)
