@@ -1,5 +1,6 @@
 """The plan of a group, on random boxes, against a count of who wants each byte."""
 
+import itertools
 import random
 
 import numpy as np
@@ -17,13 +18,18 @@ def wants_of(boxes):
     return Wants(*np.array(boxes, np.int64).reshape(-1, 3).T)
 
 
+def masks_of(everyones, small_bytes):
+    runs = [sharing.join(wants) for wants in everyones]
+    return [sharing.shared_boxes(own, runs[:n] + runs[n + 1 :], small_bytes) for n, own in enumerate(everyones)]
+
+
 def random_boxes(rng):
     boxes = []
     for _ in range(rng.randrange(12)):
         start = rng.randrange(FILE_BYTES - 9000)
         origin = rng.randrange(2) << FILE_BITS
         boxes.append((origin + start, origin + start + rng.choice([1, 50, 9000]), rng.randrange(3)))
-    return boxes
+    return sorted(boxes) if rng.randrange(3) else boxes
 
 
 def bytes_of(boxes):
@@ -38,7 +44,7 @@ def test_each_rank_gets_its_shared_bytes_and_each_is_read_once(seed, monkeypatch
     limits = Limits(window=rng.choice([700, 10_000]), gap=rng.choice([1, 100]), row_gap=0, most_reads=1 + seed % 3)
     boxes = [random_boxes(rng) for _ in range(ranks)]
     everyones = [wants_of(own) for own in boxes]
-    masks = sharing.shared_boxes(everyones, small_bytes=0)
+    masks = masks_of(everyones, small_bytes=0)
     shared = []
     for rank, own in enumerate(boxes):
         others = bytes_of(box for other in range(ranks) if other != rank for box in boxes[other])
@@ -46,7 +52,8 @@ def test_each_rank_gets_its_shared_bytes_and_each_is_read_once(seed, monkeypatch
         shared += [box for box, is_shared in zip(own, masks[rank], strict=True) if is_shared]
 
     holders = [list(range(ranks)), [0, 1]]
-    segments = sharing.segments(sharing.union(everyones, masks), holders, ranks, limits)
+    runs = [sharing.join(wants.select(mask)) for wants, mask in zip(everyones, masks, strict=True)]
+    segments = sharing.segments(sharing.union(runs), holders, ranks, limits)
     wanted = [part for segment in segments for part in segment.wanted]
     assert sum(stop - start for start, stop, _ in wanted) == len(bytes_of(wanted)) == len(bytes_of(shared))
 
@@ -58,11 +65,29 @@ def test_each_rank_gets_its_shared_bytes_and_each_is_read_once(seed, monkeypatch
             assert offset % PAGE == start % PAGE and segment.reader in holders[start >> FILE_BITS]
             buffers[segment.round][segment.round_offset + offset :][: stop - start] = np.arange(start, stop)
     index = sharing.Index(segments)
-    for start, stop, _ in shared:
-        window = np.full(stop - start, -1)
-        for round, round_offset, offset, nbytes in index.deliveries([Range(start, stop, 0)]):
-            window[offset : offset + nbytes] = buffers[round][round_offset : round_offset + nbytes]
-        assert np.array_equal(window, np.arange(start, stop))
+    files = [Range(origin, origin + FILE_BYTES, 0) for origin in (0, 1 << FILE_BITS)]
+    for own, mask, own_runs in zip(boxes, masks, runs, strict=True):
+        windows = np.full((len(files), FILE_BYTES), -1)
+        for window, deliveries in zip(windows, index.deliveries(own_runs, [[file] for file in files]), strict=True):
+            for round, round_offset, offset, nbytes in deliveries:
+                window[offset : offset + nbytes] = buffers[round][round_offset : round_offset + nbytes]
+        for start, stop, _ in itertools.compress(own, mask):
+            file, offset = divmod(start, 1 << FILE_BITS)
+            assert np.array_equal(windows[file, offset:][: stop - start], np.arange(start, stop))
+
+
+def test_a_window_takes_a_gap_only_with_its_neighbours():
+    limits = Limits(window=PAGE, gap=1, row_gap=0, most_reads=1)
+    segments = sharing.segments([(0, 30), (40, 50), (30, 40)], [[0]], 1, limits)
+    sharing.rounds(segments)
+    runs = wants_of([(0, 10, 0), (20, 30, 0), (40, 50, 0)])
+    [deliveries] = sharing.Index(segments).deliveries(runs, [[Range(0, 50, 0)]])
+    assert [(delivery.buffer_offset, delivery.nbytes) for delivery in deliveries] == [(0, 30), (40, 10)]
+
+
+def test_neighbours_of_one_turn_are_one_run():
+    boxes = wants_of([(0, 10, 0), (10, 30, 0), (15, 20, 0), (31, 40, 0), (40, 50, 1), (35, 45, 1)])
+    assert np.transpose(sharing.join(boxes)).tolist() == [[0, 30, 0], [31, 40, 0], [40, 50, 1], [35, 45, 1]]
 
 
 def test_more_ranks_do_not_make_requests_smaller():
@@ -74,12 +99,12 @@ def test_more_ranks_do_not_make_requests_smaller():
 
 def test_small_neighbours_share_a_request_and_large_ones_do_not():
     halves = [wants_of([(0, 10, 0), (20, 1020, 0)]), wants_of([(10, 20, 0), (1020, 2020, 0)])]
-    assert [mask.tolist() for mask in sharing.shared_boxes(halves, small_bytes=100)] == [[True, False]] * 2
+    assert [mask.tolist() for mask in masks_of(halves, small_bytes=100)] == [[True, False]] * 2
 
 
 def test_bytes_come_in_the_order_in_which_they_are_first_needed():
     everyones = [wants_of([(0, 10, 5), (50, 60, 1)]), wants_of([(0, 10, 3), (50, 60, 7)])]
-    assert sharing.union(everyones, sharing.shared_boxes(everyones, 0)) == [(50, 60), (0, 10)]
+    assert sharing.union(everyones) == [(50, 60), (0, 10)]
 
 
 def test_a_rank_reads_for_itself_what_it_could_not_hold():

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuload.lazy import Stored
+from gpuload.storage.collector import collector_paused
 from gpuload.transfer.group.agreement import agree
 from gpuload.transfer.group.ranks import Ranks
 from gpuload.transfer.plan import pacing, schedule, sharing
@@ -16,6 +17,8 @@ from gpuload.transfer.plan.schedule import Phase, Plan
 from gpuload.transfer.plan.sharing import FILE_BITS, Delivery, Range, Segment, Wants
 from gpuload.transfer.plan.targets import Target
 from gpuload.transfer.plan.windows import MOST_JOBS, Read, Window
+
+_UNSHARED = -1 << FILE_BITS  # the origin of the files that no other rank reads
 
 
 @dataclass
@@ -43,6 +46,13 @@ class Division(NamedTuple):
     io: str
 
 
+class _Shared(NamedTuple):
+    """A phase with only its shared boxes, and the runs that hold them."""
+
+    phase: Phase
+    runs: Wants
+
+
 def divide(
     plan: Plan, targets: Sequence[Target], streaming: bool, ranks: Ranks, meanwhile: Callable[[], None]
 ) -> Division:
@@ -53,12 +63,15 @@ def divide(
 
     agreement = agree(plan, streaming, ranks, meanwhile)
     origins = {location: number << FILE_BITS for location, number in agreement.numbers.items()}
-    phases = list(schedule.phases(plan))
     counts = [sum(result.reaches_the_user for result in batch.finished) for batch in plan.batches]
     results_before = [0, *itertools.accumulate(counts)]
-    everyones = ranks.gather(_wants(phases, origins, results_before), meanwhile)
-    masks = sharing.shared_boxes(everyones, agreement.limits.row_gap)
-    segments = sharing.segments(sharing.union(everyones, masks), agreement.holders, ranks.size, agreement.limits)
+    small_bytes = agreement.limits.row_gap
+    with collector_paused():
+        phases = list(schedule.phases(plan))
+        wants = [_wants(phase, origins, results_before[phase.batch], small_bytes) for phase in phases]
+    private, shared = _split(phases, wants, small_bytes, ranks, meanwhile)
+    everyones = ranks.gather(sharing.concatenate([runs for _, runs in shared]), meanwhile)
+    segments = sharing.segments(sharing.union(everyones), agreement.holders, ranks.size, agreement.limits)
     rounds = [Round(grouped) for grouped in sharing.rounds(segments)]
     _add_given(rounds, phases, origins, ranks.rank)
 
@@ -66,7 +79,6 @@ def divide(
     with_rounds = plan._replace(budget=plan.budget._replace(round=round_bytes, exchange_device=ranks.device))
     budget = schedule.fit(with_rounds, targets, streaming)
 
-    private, shared = _split(phases, origins, masks[ranks.rank].tolist())
     most_received = pacing.divide_buffers(budget.host_buffers, has_rounds=True).received
     too_early = _add_taken(rounds, plan, shared, sharing.Index(segments), origins, most_received)
     needed = {window.batch: number + 1 for number, round in enumerate(rounds) for window in round.finished}
@@ -75,28 +87,40 @@ def divide(
     return Division(_own_windows(plan, private, too_early), rounds, needed, stops, budget, io)
 
 
-def _wants(phases: Sequence[Phase], origins: dict[str, int], results_before: Sequence[int]) -> Wants:
-    """The boxes in files that other ranks read too."""
-    rows = []
-    for phase in phases:
-        turn = 2 * results_before[phase.batch] + (not phase.is_side)
-        for location, offset, _, task, _, _ in phase.boxes:
-            if location in origins:
-                start = origins[location] + offset
-                rows.append((start, start + task.form.box_span, turn))
-    return Wants(*np.array(rows, np.int64).reshape(-1, len(Wants._fields)).T)
+def _wants(phase: Phase, origins: dict[str, int], results_before: int, small_bytes: int) -> Wants:
+    """A phase's boxes on the line. A part of a small tensor stands for all of it, so that such tensors make one run."""
+    starts = []
+    stops = []
+    for location, offset, stored, task, _, _ in phase.boxes:
+        nbytes = stored.nbytes
+        if nbytes < small_bytes:
+            offset = stored.offset
+        else:
+            nbytes = task.form.box_span
+        start = origins.get(location, _UNSHARED) + offset
+        starts.append(start)
+        stops.append(start + nbytes)
+    turn = 2 * results_before + (not phase.is_side)
+    return Wants(np.array(starts, np.int64), np.array(stops, np.int64), np.full(len(starts), turn, np.int64))
 
 
-def _split(phases: Sequence[Phase], origins: dict[str, int], mask: list[bool]) -> tuple[list[Phase], list[Phase]]:
-    """Each phase with only its private boxes, and with only its shared ones. `mask` follows `_wants`."""
-    is_shared = iter(mask)
-    private = [phase._replace(boxes=[]) for phase in phases]
-    shared = [phase._replace(boxes=[]) for phase in phases]
-    for number, phase in enumerate(phases):
-        for box in phase.boxes:
-            location, *_ = box
-            kind = shared if location in origins and next(is_shared) else private
-            kind[number].boxes.append(box)
+def _split(
+    phases: Sequence[Phase], wants: Sequence[Wants], small_bytes: int, ranks: Ranks, meanwhile: Callable[[], None]
+) -> tuple[list[Phase], list[_Shared]]:
+    """Each phase with only its private boxes, and with only its shared ones."""
+    own = sharing.concatenate(wants)
+    others = ranks.gather(sharing.join(own.select(own.starts >= 0)), meanwhile)
+    del others[ranks.rank]
+    ends = np.cumsum([len(phase.boxes) for phase in phases], dtype=np.int64)
+    *masks, _ = np.split(sharing.shared_boxes(own, others, small_bytes), ends)
+
+    private = []
+    shared = []
+    for phase, wanted, mask in zip(phases, wants, masks, strict=True):
+        private_boxes = list(itertools.compress(phase.boxes, (~mask).tolist()))
+        shared_boxes = list(itertools.compress(phase.boxes, mask.tolist()))
+        private.append(phase._replace(boxes=private_boxes))
+        shared.append(_Shared(phase._replace(boxes=shared_boxes), sharing.join(wanted.select(mask))))
     return private, shared
 
 
@@ -116,18 +140,23 @@ def _add_given(rounds: Sequence[Round], phases: Sequence[Phase], origins: dict[s
             round.given.append((segment, window))
 
 
+@collector_paused()
 def _add_taken(
     rounds: Sequence[Round],
     plan: Plan,
-    shared: Sequence[Phase],
+    shared: Sequence[_Shared],
     index: sharing.Index,
     origins: dict[str, int],
     most_received: int,
 ) -> list[Window]:
     """Have the rounds fill the windows of the shared boxes. Returns those that would come too early to be held."""
-    without_gaps = plan.limits._replace(gap=1, most_reads=MOST_JOBS)  # no request is made for them
-    windows = [window for phase in shared for window in schedule.windows_of(plan, phase, without_gaps)]
-    deliveries = [index.deliveries([_on_the_line(read, origins) for read in window.reads]) for window in windows]
+    limits = plan.limits._replace(most_reads=MOST_JOBS)  # no request is made for them
+    windows: list[Window] = []
+    deliveries: list[list[Delivery]] = []
+    for phase, runs in shared:
+        cut = list(schedule.windows_of(plan, phase, limits))
+        windows += cut
+        deliveries += index.deliveries(runs, ([_on_the_line(read, origins) for read in window.reads] for window in cut))
     spans = []
     for own in deliveries:
         numbers = [delivery.round for delivery in own]

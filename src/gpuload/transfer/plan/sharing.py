@@ -2,12 +2,13 @@
 
 The files that ranks share lie far apart on one line, so a range of any of them is a start and a stop. A rank's box
 that overlaps another rank's is *shared*. The shared boxes of all ranks are cut into *segments*, which the ranks read in
-turn. Every rank works out the same segments from the same `Wants`.
+turn. Every rank works out the same segments from the same `Wants`. A rank may have 500,000 boxes, so it tells the
+others only of their *runs*, in which neighbours are joined.
 """
 
 import bisect
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from gpuload.storage.store import PAGE
 from gpuload.transfer.plan.forms import Limits
 
 Integers = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 FILE_BITS = 44  # file number n starts at n << FILE_BITS
 ROUND_BYTES = 64 * MIB
@@ -26,11 +28,14 @@ SEGMENTS_OF_A_READER = 4  # in one round. It holds a buffer for each.
 
 
 class Wants(NamedTuple):
-    """One rank's boxes, with an entry in each array for each."""
+    """One rank's boxes or runs, with an entry in each array for each."""
 
     starts: Integers
     stops: Integers
     turns: Integers  # when the rank needs it. Ranks that load the same names number their turns alike.
+
+    def select(self, chosen: Mask | Integers) -> "Wants":
+        return Wants(self.starts[chosen], self.stops[chosen], self.turns[chosen])
 
 
 class Range(NamedTuple):
@@ -67,62 +72,47 @@ class Delivery(NamedTuple):
     nbytes: int
 
 
-def _clusters(starts: Integers, stops: Integers) -> tuple[Integers, Integers, Integers]:
-    """Of ranges in order of their starts: the start, the stop and the first member of each group that overlaps."""
-    if not len(starts):
-        return starts, stops, starts
-    reached = np.maximum.accumulate(stops)
-    firsts = np.flatnonzero(np.concatenate([[True], starts[1:] >= reached[:-1]]))
-    return starts[firsts], np.maximum.reduceat(stops, firsts), firsts
+def concatenate(several: Sequence[Wants]) -> Wants:
+    return Wants(*np.concatenate([np.empty((3, 0), np.int64), *several], axis=1))
 
 
-def shared_boxes(everyones: Sequence[Wants], small_bytes: int) -> list[NDArray[np.bool_]]:
-    """For each rank, which of its boxes are shared.
+def join(wants: Wants) -> Wants:
+    """The same bytes as runs. An entry joins the one before it if it has the same turn, and leaves no gap."""
+    starts, stops, turns = wants
+    continues = np.zeros(len(starts), bool)
+    continues[1:] = (starts[:-1] <= starts[1:]) & (starts[1:] <= stops[:-1]) & (turns[1:] == turns[:-1])
+    firsts = np.flatnonzero(~continues)
+    return Wants(starts[firsts], np.maximum.reduceat(stops, firsts), turns[firsts])
 
-    So are small boxes that only touch, such as the row shards of a small tensor. Each is not worth a request.
+
+def _clusters(several: Sequence[Wants]) -> Wants:
+    """One entry for each group that overlaps, with its earliest turn. They are in order along the line."""
+    wants = concatenate(several)
+    starts, stops, turns = wants.select(np.argsort(wants.starts, kind="stable"))  # the fastest on sorted stretches
+    overlaps = np.zeros(len(starts), bool)
+    overlaps[1:] = starts[1:] < np.maximum.accumulate(stops)[:-1]
+    firsts = np.flatnonzero(~overlaps)
+    return Wants(starts[firsts], np.maximum.reduceat(stops, firsts), np.minimum.reduceat(turns, firsts))
+
+
+def shared_boxes(own: Wants, others: Sequence[Wants], small_bytes: int) -> Mask:
+    """Which of a rank's boxes overlap what the others want.
+
+    A small box need only touch that, as the row shards of a tensor do. It is not worth a request of its own.
     """
-    masks = _overlapping(everyones)
-    are_small = [wants.stops - wants.starts < small_bytes for wants in everyones]
-    widened = []
-    for wants, is_small in zip(everyones, are_small, strict=True):
-        widened.append(Wants(wants.starts[is_small], wants.stops[is_small] + 1, wants.turns[is_small]))
-    for mask, is_small, is_touching in zip(masks, are_small, _overlapping(widened), strict=True):
-        mask[is_small] |= is_touching
-    return masks
+    theirs = _clusters(others)
+    margins = own.stops - own.starts < small_bytes
+    begun = np.searchsorted(theirs.starts, own.stops + margins, side="left")
+    ended = np.searchsorted(theirs.stops, own.starts - margins, side="right")
+    return begun > ended
 
 
-def _overlapping(everyones: Sequence[Wants]) -> list[NDArray[np.bool_]]:
-    """For each rank, which of its boxes overlap another rank's."""
-    own_unions = []  # so that a rank which wants a byte twice does not count as two
-    for wants in everyones:
-        order = np.argsort(wants.starts)
-        own_unions.append(_clusters(wants.starts[order], wants.stops[order]))
-    all_starts = np.sort(np.concatenate([starts for starts, _, _ in own_unions]))
-    all_stops = np.sort(np.concatenate([stops for _, stops, _ in own_unions]))
-
-    masks = []
-    for wants in everyones:
-        begun = np.searchsorted(all_starts, wants.stops, side="left")
-        ended = np.searchsorted(all_stops, wants.starts, side="right")
-        masks.append(begun - ended > 1)  # one of the ranges that it meets is its own rank's
-    return masks
-
-
-def union(everyones: Sequence[Wants], masks: Sequence[NDArray[np.bool_]]) -> list[tuple[int, int]]:
-    """The start and the stop of each run of shared bytes, in the order in which they are first needed."""
-    shared = [np.stack(wants)[:, mask] for wants, mask in zip(everyones, masks, strict=True)]
-    boxes = np.concatenate(shared, axis=1)
-    if not boxes.size:
-        return []
-    starts, stops, turns = boxes[:, np.argsort(boxes[0])]
-    run_starts, run_stops, firsts = _clusters(starts, stops)
-    order = np.argsort(np.minimum.reduceat(turns, firsts), kind="stable")
-    run_starts, run_stops = run_starts[order], run_stops[order]
-    # Neighbours in the file that are also needed one after the other are one run, however many tensors they are.
-    breaks = np.flatnonzero(run_starts[1:] != run_stops[:-1])
-    joined_starts = run_starts[np.append(0, breaks + 1)]
-    joined_stops = run_stops[np.append(breaks, -1)]
-    return list(zip(joined_starts.tolist(), joined_stops.tolist(), strict=True))
+def union(everyones: Sequence[Wants]) -> list[tuple[int, int]]:
+    """The start and the stop of each run of the ranks' bytes, in the order in which they are first needed."""
+    clusters = _clusters(everyones)
+    in_turn = clusters.select(np.argsort(clusters.turns, kind="stable"))
+    runs = join(in_turn._replace(turns=np.zeros_like(in_turn.turns)))  # the order now says all that the turns did
+    return list(zip(runs.starts.tolist(), runs.stops.tolist(), strict=True))
 
 
 def segments(
@@ -196,34 +186,30 @@ class Index:
     def __init__(self, cut: Sequence[Segment]) -> None:
         self._ranges = [(wanted, segment) for segment in cut for wanted in segment.wanted]
         self._ranges.sort(key=lambda entry: entry[0].start)
-        self._stops = [wanted.stop for wanted, _ in self._ranges]
+        self._starts = np.array([wanted.start for wanted, _ in self._ranges], np.int64)
+        self._stops = np.array([wanted.stop for wanted, _ in self._ranges], np.int64)
 
-    def deliveries(self, reads: Sequence[Range]) -> list[Delivery]:
-        """The copies that fill a window's buffer. Every byte of its reads must be shared."""
-        found: list[Delivery] = []
-        for read in reads:
-            start = read.start
-            index = bisect.bisect_right(self._stops, start)
-            while start < read.stop:
-                wanted, segment = self._ranges[index]
-                assert wanted.start <= start
-                stop = min(read.stop, wanted.stop)
-                round_offset = segment.round_offset + wanted.buffer_offset + start - wanted.start
-                buffer_offset = read.buffer_offset + start - read.start
-                _append(found, Delivery(segment.round, round_offset, buffer_offset, stop - start))
-                start = stop
-                index += 1
-        return found
+    def deliveries(self, runs: Wants, windows: Iterable[Sequence[Range]]) -> Iterator[list[Delivery]]:
+        """For the reads of each window, the copies that bring all that they hold of these shared runs.
 
-
-def _append(deliveries: list[Delivery], new: Delivery) -> None:
-    """As a part of the last delivery, if it continues that in both buffers."""
-    if deliveries:
-        last = deliveries[-1]
-        if new[:3] == (last.round, last.round_offset + last.nbytes, last.buffer_offset + last.nbytes):
-            deliveries[-1] = last._replace(nbytes=last.nbytes + new.nbytes)
-            return
-    deliveries.append(new)
+        A small gap between two runs comes with them where that spares a copy. No window waits for a gap's own round.
+        """
+        firsts = np.searchsorted(self._stops, runs.starts, side="right").tolist()
+        ends = np.searchsorted(self._starts, runs.stops, side="left").tolist()
+        needed = sorted({number for numbers in map(range, firsts, ends) for number in numbers})
+        starts = self._starts[needed].tolist()
+        stops = self._stops[needed].tolist()
+        for reads in windows:
+            found = []
+            for read in reads:
+                for number in needed[bisect.bisect_right(stops, read.start) : bisect.bisect_left(starts, read.stop)]:
+                    wanted, segment = self._ranges[number]
+                    start = max(read.start, wanted.start)
+                    nbytes = min(read.stop, wanted.stop) - start
+                    round_offset = segment.round_offset + wanted.buffer_offset + start - wanted.start
+                    buffer_offset = read.buffer_offset + start - read.start
+                    found.append(Delivery(segment.round, round_offset, buffer_offset, nbytes))
+            yield found
 
 
 def can_wait(spans: Sequence[range], most_held: int) -> list[bool]:
