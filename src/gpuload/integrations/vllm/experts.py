@@ -9,6 +9,7 @@ So an expert's tensor is left out, and given the copies that the same expert's h
 """
 
 import enum
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from gpuload.lazy import LazyTensor
 from gpuload.modules.through import views
 from gpuload.modules.through.copies import Content, Copy, Move
 from gpuload.modules.through.stand_ins import Trace
+from gpuload.storage.collector import collector_paused
 
 _READ_VERSIONS = [(0, 35), (0, 36)]
 _READ_FAMILIES = ["DeepseekV2", "Glm4Moe", "MiniMaxM2", "Mixtral", "Qwen3Moe", "Qwen3Next"]
@@ -64,21 +66,15 @@ class Shortcut:
 
     def stand_ins(self, trace: Trace, positions: Iterable[int]) -> Iterator[tuple[str, torch.Tensor]]:
         """Those that the loader has to see. It has finished with each by the time that it asks for the next."""
-        for position in positions:
+        remaining = iter(positions)
+        while (position := self._repeat_known(trace, remaining)) is not None:
             name, tensor = trace.reader.tensors[position]
-            before, experts, rest = name.partition(_EXPERTS)
-            layer = self._layers.get(before + experts)
-            number, _, kind = rest.partition(".")
-            if layer is None or not number.isdecimal():
+            layer, kind, key = self._find(name, tensor)
+            if layer is None:
                 yield name, trace.stand_in(position)
                 continue
 
-            key = (rest, tensor.shape, tensor.format)
             known = layer.landings.get(key)
-            if known is not None and kind in layer.confirmed:
-                _repeat(known, layer, trace, position)
-                continue
-
             journal = trace.pending.journal = []
             yield name, trace.stand_in(position)
             trace.pending.journal = None
@@ -90,6 +86,33 @@ class Shortcut:
             elif known is not None and landings != known:  # the layers are not alike after all
                 layer.landings = {}
                 layer.confirmed.clear()
+
+    def _find(self, name: str, tensor: LazyTensor) -> tuple[_Layer | None, str, _Key]:
+        """A tensor's layer, if it is an expert's in one of these; its kind; and its key."""
+        before, experts, rest = name.partition(_EXPERTS)
+        number, _, kind = rest.partition(".")
+        layer = self._layers.get(before + experts) if number.isdecimal() else None
+        return layer, kind, (rest, tensor.shape, tensor.format)
+
+    def _repeat_known(self, trace: Trace, positions: Iterator[int]) -> int | None:
+        """Give tensors their copies, up to the first that the loader has to see. Returns its position."""
+        repeated: dict[torch.UntypedStorage, list[Copy]] = defaultdict(list)
+        unknown = None
+        with collector_paused():
+            for position in positions:
+                layer, kind, key = self._find(*trace.reader.tensors[position])
+                if layer is None or kind not in layer.confirmed or key not in layer.landings:
+                    unknown = position
+                    break
+                for parameter, start, move, clone in layer.landings[key]:
+                    content = trace.content(position)
+                    if clone:
+                        content = _from(clone, content.tensor.pieces[0].stored)
+                    repeated[layer.storages[parameter]].append(Copy(start, move, content))
+        with torch._C.DisableTorchFunction():
+            for storage, copies in repeated.items():
+                trace.pending.add(storage, copies)
+        return unknown
 
 
 def _has_known_loaders(model: nn.Module, path: str) -> bool:
@@ -171,12 +194,3 @@ def _places(landings: list[_Landing]) -> list[tuple[Any, ...]]:
 def _from(clone: Content, stored: tuple[Any, ...]) -> Content:
     pieces = tuple([piece._replace(stored=stored) for piece in clone.tensor.pieces])
     return clone._replace(tensor=replace(clone.tensor, pieces=pieces), position=None)
-
-
-def _repeat(landings: list[_Landing], layer: _Layer, trace: Trace, position: int) -> None:
-    for parameter, start, move, clone in landings:
-        content = trace.content(position)
-        if clone:
-            content = _from(clone, content.tensor.pieces[0].stored)
-        with torch._C.DisableTorchFunction():
-            trace.pending.add(layer.storages[parameter], [Copy(start, move, content)])
