@@ -3,14 +3,15 @@
     python bench/vllm_load.py [--only qwen] [--repeats 3]
 
 The checkpoints have about as many tensors and files as the real models, but tiny ones, so the time is that of the
-work for each tensor. It is the CPU time of all threads of rank 3, alone, and the least of several forked runs. The
-bytes are those of eight real ranks over gloo.
+work for each tensor. It is the CPU time of all threads of a rank, measured in two ways. Alone, it is the least of
+several forked runs of rank 3. Among eight real ranks over gloo, it is their mean, and each loader has its own eight.
 """
 
 import argparse
 import functools
 import gc
 import json
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -35,43 +36,59 @@ MODELS = {
 }
 
 
-def cpu_seconds(folder, repeats):
-    def once(loader):
-        began = time.process_time()
-        loader.load_weights(model, config.model_config)
-        return time.process_time() - began
+def ready_model(config):
+    model = vllm_rank.new_model(config)
+    gc.collect()
+    gc.freeze()  # or a collection in a child would copy every page
+    return model
 
+
+def cpu_seconds(loader, model, config):
+    began = time.process_time()
+    loader.load_weights(model, config.model_config)
+    return time.process_time() - began
+
+
+def alone(folder, repeats):
     with vllm_rank.engine(folder) as config:
         vllm_rank.pretend(config, RANKS, 3)
-        model = vllm_rank.new_model(config)
-        gc.collect()
-        gc.freeze()  # or a collection in a child would copy every page
+        model = ready_model(config)
         loaders = {"default": vllm_rank.loader("auto"), "gpuload": vllm_rank.loader("gpuload", share_reads=False)}
-        runs = [{name: forked(functools.partial(once, loaders[name]))[0] for name in loaders} for _ in range(repeats)]
-    return {name: min(run[name] for run in runs) for name in loaders}
+        runs = {name: [] for name in loaders}
+        for _ in range(repeats):
+            for name, loader in loaders.items():
+                runs[name] += forked(functools.partial(cpu_seconds, loader, model, config))
+    return {name: min(seconds) for name, seconds in runs.items()}
 
 
-def one_of_the_ranks(folder, port, rank):
+def one_of_the_ranks(folder, format, port, rank):
     with vllm_rank.engine(folder, port, rank, tensor_parallel_size=RANKS) as config:
-        model = vllm_rank.new_model(config)
-        began = time.process_time()
+        model = ready_model(config)
+        vllm_rank.parallel_state.get_world_group().barrier()
         with vllm_rank.counting() as sums:
-            vllm_rank.loader("gpuload").load_weights(model, config.model_config)
-        seconds = time.process_time() - began
+            seconds = cpu_seconds(vllm_rank.loader(format), model, config)
+        vllm_rank.parallel_state.get_world_group().barrier()  # rank 0 serves the store
     return {**sums, "kept": sum(parameter.nbytes for parameter in model.parameters()), "seconds": seconds}
+
+
+def real_ranks(folder, format):
+    port = vllm_rank.get_open_port()
+    return forked(*[functools.partial(one_of_the_ranks, folder, format, port, rank) for rank in range(RANKS)])
 
 
 def measure(name, scratch, repeats, shares):
     folder = vllm_rank.synthetic(scratch / name, **MODELS[name])
     stats = gpuload.open(folder, names="stored").stats
-    [seconds] = forked(functools.partial(cpu_seconds, folder, repeats))
+    [seconds] = forked(functools.partial(alone, folder, repeats))
     row = {"model": name, "tensors": stats.tensors}
     row |= {f"{loader}_microseconds_a_tensor": seconds[loader] / stats.tensors * 1e6 for loader in seconds}
     row["cpu_against_default"] = seconds["gpuload"] / seconds["default"]
     if shares:
-        port = vllm_rank.get_open_port()
-        ranks = forked(*[functools.partial(one_of_the_ranks, folder, port, rank) for rank in range(RANKS)])
-        row["cpu_against_default_while_sharing"] = ranks[3]["seconds"] / seconds["default"]
+        default_seconds = statistics.mean(rank["seconds"] for rank in real_ranks(folder, "auto"))
+        ranks = real_ranks(folder, "gpuload")
+        sharing_seconds = statistics.mean(rank["seconds"] for rank in ranks)
+        row["sharing_against_default_among_ranks"] = sharing_seconds / default_seconds
+        row["sharing_against_default_alone"] = sharing_seconds / seconds["default"]
         row["placed_against_kept"] = max(rank["placed"] / rank["kept"] for rank in ranks)
         row["all_read_against_checkpoint"] = sum(rank["read"] for rank in ranks) / stats.nbytes
     return {key: round(value, 2) if isinstance(value, float) else value for key, value in row.items()}
@@ -83,6 +100,7 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--alone", action="store_true", help="leave out the eight real ranks")
     arguments = parser.parse_args()
+    gc.freeze()
     with tempfile.TemporaryDirectory() as scratch:
         for name in MODELS:
             if arguments.only in name:
