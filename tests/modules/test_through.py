@@ -6,13 +6,17 @@ import os
 import queue
 import random
 import threading
+import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.dlpack import to_dlpack
 
 import gpuload
 import llama_cpp
@@ -66,6 +70,69 @@ def loader(function):
 def in_a_thread(function, *args):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(function, *args).result()
+
+
+with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
+    SCRIPT = torch.jit.CompilationUnit("def add_twice(a, b):\n    return a.add_(b * 2)\n")
+
+
+def in_an_extension(function, *args):
+    """As C++ calls an operator: no torch function mode sees it."""
+    with torch._C.DisableTorchFunction():
+        return function(*args)
+
+
+def by_a_lock():
+    lock = threading.Lock()
+    lock.acquire()
+    return lock.release, lock.acquire
+
+
+def by_a_simple_queue():
+    signals = queue.SimpleQueue()
+    return lambda: signals.put(None), signals.get
+
+
+def by_a_flag():
+    flag = []
+
+    def poll():
+        while not flag:
+            time.sleep(0.001)
+
+    return lambda: flag.append(True), poll
+
+
+SIGNALS = [by_a_lock, by_a_simple_queue, by_a_flag]
+
+
+@contextmanager
+def waiting_thread(signal):
+    """Gives a function that has the thread make one call, and raises what that does."""
+    wake, wait = signal()
+    job, errors = [], []
+
+    def work():
+        wait()
+        try:
+            job and job[0](*job[1:])
+        except RuntimeError as error:
+            errors.append(error)
+
+    def call(*function_and_args):
+        job.extend(function_and_args)
+        wake()
+        thread.join()
+        if errors:
+            raise errors[0]
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    try:
+        yield call
+    finally:
+        if not job:
+            call()
 
 
 @loader
@@ -243,6 +310,50 @@ def hands_over_by_a_queue(m, w):
     thread.join()
 
 
+@loader
+def wakes_its_own_threads(m, w):
+    for row, signal in enumerate(SIGNALS):
+        with waiting_thread(signal) as call:
+            m.p[row] = w["a"][row]
+            call(m.p.mul_, 2)
+
+
+@loader
+def calls_torchscript(m, w):
+    m.p.copy_(w["a"])
+    SCRIPT.add_twice(m.q, m.p.data)
+    m.p.copy_(w["b"])
+    SCRIPT.add_twice(m.p[2:], w["a"][:6])
+
+
+@loader
+def calls_a_script_module(m, w):
+    layer = nn.Linear(8, 8, bias=False, device=m.p.device)
+    with warnings.catch_warnings(action="ignore"):
+        scripted = torch.jit.script(layer)
+    layer.weight.copy_(w["a"])
+    m.p.copy_(scripted(torch.eye(8, device=m.p.device)))
+
+
+@loader
+def writes_beside_a_copy(m, w):
+    m.p[:2].copy_(w["a"][:2])
+    m.p[2].zero_().add_(3)
+    m.q[:, :2] = w["b"][:, :2]
+    m.q[:, 2].fill_(w["a"][0, 0])
+    m.q[:, 3] = 5
+    m.q[0, 4:6] = w["a"][:1, :2] * 2
+    m.q[:, 6:].copy_(m.q[:, :2])
+
+
+@loader
+def follows_the_remedies(m, w):
+    m.p.data_ptr()
+    m.p.copy_(w["a"])
+    in_an_extension(m.q.copy_, m.p)
+    m.p.copy_(torch.from_dlpack(to_dlpack(torch.asarray(w["b"], copy=True))))
+
+
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     values = {"a": randn(8, 8), "b": randn(8, 8, seed=1), "huge": randn(8, 8) * 1e5, "three": torch.tensor([3])}
@@ -251,7 +362,7 @@ def small(tmp_path_factory):
 
 @pytest.mark.parametrize("loader", LOADERS, ids=lambda loader: loader.__name__)
 def test_a_loader_ends_as_with_real_tensors(loader, small, device):
-    patched = [threading.Thread, threading.Condition, nn.Parameter, torch.Tensor]
+    patched = [threading.Thread, threading.Condition, nn.Parameter, torch.Tensor, threading, torch.ScriptFunction]
     before = [dict(vars(kind)) for kind in patched]
     check(loader, *small, device=device)
     assert [dict(vars(kind)) for kind in patched] == before
@@ -270,6 +381,91 @@ def test_an_array_from_before_the_call_sees_each_copy(small):
     array = model.p.numpy()
     seen = gpuload.load_through(model, path, lambda weights: (model.p.copy_(dict(weights)["a"]), array.copy())[1])
     assert_same(torch.from_numpy(seen), values["a"])
+
+
+@pytest.mark.parametrize("use", [lambda alias, w: alias.mul_(2), lambda alias, w: alias.copy_(w["b"][2:])])
+def test_another_storage_on_the_same_memory_is_kept_in_order(use, small):
+    def make(device):
+        model = module(device)
+        model.register_buffer("alias", torch.from_dlpack(model.p.data[2:]))
+        return model
+
+    check(lambda m, w: (m.p.copy_(w["a"]), use(m.alias, w)), *small, make)
+
+
+def test_shared_memory_gets_each_copy_at_once(small):
+    check(lambda m, w: in_an_extension(m.q.copy_, m.p.copy_(w["a"])), *small, lambda device: module().share_memory())
+
+
+# What the guard cannot see
+
+
+@pytest.mark.parametrize("use", [to_dlpack, torch.sum, torch.Tensor.zero_, torch.Tensor.tolist, torch.Tensor.data_ptr])
+def test_an_extension_is_refused_old_values(use, small, device):
+    model = module(device)
+    alias = model.p.data[2:]
+
+    def load_weights(weights):
+        model.p[:4].copy_(dict(weights)["a"][:4])
+        model.p[4:].zero_()
+        in_an_extension(use, alias)
+
+    with pytest.raises(RuntimeError, match=r"C\+\+ extension.*Call tensor.data_ptr\(\)"):
+        gpuload.load_through(model, small[0], load_weights)
+    assert model.p.sum(1).tolist() == [8] * 4 + [0] * 4  # the failure has left it open
+
+
+def test_an_extension_is_refused_a_stand_ins_null_address(small):
+    with pytest.raises(RuntimeError, match=r"torch\.asarray"):
+        gpuload.load_through(module(), small[0], lambda weights: to_dlpack(dict(weights)["a"][1:]))
+
+
+@pytest.mark.parametrize("signal", SIGNALS)
+def test_a_thread_from_before_the_call_is_refused_old_values(signal, small, device):
+    model = module(device)
+    with waiting_thread(signal) as call, pytest.raises(RuntimeError, match="did not see the loader wake"):
+        gpuload.load_through(model, small[0], lambda w: call(model.q.copy_, model.p.copy_(dict(w)["a"])))
+
+
+@pytest.mark.parametrize("signal", SIGNALS)
+def test_a_thread_from_before_the_call_may_use_stand_ins(signal, small):
+    path, values = small
+    model = module()
+
+    def load_weights(weights):
+        w = dict(weights)
+        model.p.copy_(w["a"])
+        call(model.p.add_, w["b"])
+
+    with waiting_thread(signal) as call:
+        gpuload.load_through(model, path, load_weights)
+    assert_same(model.p.data, values["a"] + values["b"])
+
+
+def test_a_refusal_that_ends_a_thread_fails_the_load(small, monkeypatch):
+    printed = []
+    monkeypatch.setattr(threading, "excepthook", printed.append)
+    model = module()
+    wake, wait = by_a_lock()
+    thread = threading.Thread(target=lambda: (wait(), model.p.neg_()))
+    thread.start()
+    with pytest.raises(RuntimeError, match="did not see the loader wake"):
+        gpuload.load_through(model, small[0], lambda w: (model.p.copy_(dict(w)["a"]), wake(), thread.join()))
+    assert len(printed) == 1
+
+
+def test_the_seal_holds_until_the_bytes_have_landed(small):
+    model = module()
+    refusals = []
+
+    def progress(done, total):
+        with pytest.raises(RuntimeError, match="has not read") as refusal:
+            model.p.sum()
+        refusals.append(refusal)
+
+    gpuload.load_through(model, small[0], lambda w: model.p.copy_(dict(w)["a"]), progress=progress)
+    assert refusals
+    assert_same(model.p.data, small[1]["a"])
 
 
 @pytest.mark.parametrize(
@@ -365,7 +561,7 @@ def random_loader(seed):
             # Made through a twin, since `as_strided` on the parameter itself would complete its copies.
             layout = random_place(rng, torch.empty_like(parameter, device="meta"), shape)
             place = strided(parameter, layout)
-            action = rng.choices(range(9), [12, 4, 3, 1, 1, 1, 1, 1, 1] if seed % 2 else [3, 1, 1, 0, 0, 0, 0, 0, 0])[0]
+            [action] = rng.choices(range(13), [12, 4, 3] + [seed % 2] * 10)
             if action == 0:
                 place.copy_(source)
             elif action == 1:
@@ -382,11 +578,35 @@ def random_loader(seed):
                 seen.append(repr(place.flatten()[-1].item()))
             elif action == 7:
                 model.register_buffer(f"kept{step}", source)
-            else:
+            elif action == 8:
                 in_a_thread(place.copy_, source)
+            elif action == 9:
+                place.fill_(step)
+            elif action == 10:
+                SCRIPT.add_twice(place, source)
+            elif action == 11:
+                with waiting_thread(rng.choice(SIGNALS)) as call:
+                    place.copy_(source)
+                    call(place.neg_)
+            else:
+                try:
+                    behind_the_guard(step, place.neg_)
+                except RuntimeError as error:  # a refusal has changed nothing, and its remedy works
+                    assert "Call tensor.data_ptr()" in str(error)
+                    place.data_ptr()
+                    in_an_extension(place.neg_)
         return seen
 
     return load
+
+
+def behind_the_guard(step, function):
+    """In an extension, or on a thread that the guard did not see begin, and does not see wake."""
+    if step % 2:
+        return in_an_extension(function)
+    with ExitStack() as stack:
+        call = in_an_extension(stack.enter_context, waiting_thread(SIGNALS[step % 3]))
+        return call(function)
 
 
 def strided(parameter, layout):

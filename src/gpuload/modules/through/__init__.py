@@ -2,4 +2,5 @@
 
 A *stand-in* is a tensor that has not been read. A copy of one is *pending* from when the loader asks for it until its
 bytes have landed. The *guard* sees every torch call of the loader's, and first completes what that call could notice.
+A storage with pending copies is *sealed*, so that whatever gets past the guard raises, and never finds old values.
 """

@@ -33,6 +33,7 @@ CLONES = _methods("clone")
 LIKE_ANOTHER = {Tensor.view_as: Tensor.view, Tensor.reshape_as: Tensor.reshape}
 CONVERSIONS = frozenset(getattr(Tensor, name) for name in ("to", "type_as", "float", "half", "bfloat16", "cpu", "cuda"))
 NEW_LIKE = _methods("empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full")
+FILLS = _methods("fill_ zero_")
 
 # These reach all of a tensor's storage, or hand out its address.
 EXPOSING = _methods(

@@ -114,8 +114,8 @@ def tracing(reader: Reader, call: Call) -> Iterator[Trace]:
     """Surround a loader that takes the trace's stand-ins. On leaving, its copies are done, as the call's one load."""
     trace = Trace(reader)
     try:
-        with torch.no_grad():
-            with patched(), trace:
+        with torch.no_grad(), patched(trace):
+            with trace:
                 yield trace
             trace.make_survivors_real()
             reader.close()

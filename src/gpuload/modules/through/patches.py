@@ -1,4 +1,4 @@
-"""What the guard cannot see, and neither torch nor Python has a hook for. These are wrapped while any loader runs."""
+"""Calls that the guard cannot see. While any loader runs they are wrapped, to get values and not a refusal."""
 
 import functools
 import threading
@@ -10,24 +10,48 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode_stack
 
+from gpuload.modules.through.seals import UNSEEN
 from gpuload.modules.through.stand_ins import DATA, Trace, with_real_tensors
 
 _lock = threading.Lock()
-_loaders = 0
-_originals: dict[tuple[type, str], Any] = {}
+_refusals: dict[Trace, list[BaseException]] = {}  # for each loader that is running
+_originals: dict[tuple[Any, str], Any] = {}
+
+
+def _guards() -> list[Trace]:
+    """Those that watch this thread. None does while gpuload itself loads."""
+    modes = _get_current_function_mode_stack() if torch._C._is_torch_function_mode_enabled() else []
+    return [mode for mode in modes if isinstance(mode, Trace)]
 
 
 def _after_pending_copies(method: Callable[..., Any]) -> Callable[..., Any]:
-    """The guard sees only its own thread. So copies land before the loader can set another thread to work."""
-
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch._C._is_torch_function_mode_enabled():  # not while gpuload itself loads
-            for mode in _get_current_function_mode_stack():
-                if isinstance(mode, Trace):
-                    with mode.pending.unobserved():
-                        mode.pending.complete_early()
+        for trace in _guards():
+            with trace.pending.unobserved():
+                trace.pending.complete_early()
         return method(*args, **kwargs)
+
+    return wrapper
+
+
+def _as_a_worker(start: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
+    @functools.wraps(start)
+    def wrapper(thread: threading.Thread) -> None:
+        for trace in _guards():
+            if not thread.daemon:  # a progress bar's would end all waiting, for good
+                trace.add_worker(thread)
+        start(thread)
+
+    return wrapper
+
+
+def _noting_refusals(excepthook: Callable[[Any], Any]) -> Callable[[Any], None]:
+    def wrapper(failure: Any) -> None:
+        if UNSEEN in str(failure.exc_value):
+            for refusals in list(_refusals.values()):
+                refusals.append(failure.exc_value)
+        excepthook(failure)
 
     return wrapper
 
@@ -40,12 +64,15 @@ def _on_real_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _patches() -> dict[tuple[type, str], Any]:
+def _patches() -> dict[tuple[Any, str], Any]:
+    scripts = (torch._C.ScriptFunction, torch._C.ScriptMethod)
     return {
-        (threading.Thread, "start"): _after_pending_copies(threading.Thread.start),
+        **{(script, "__call__"): _after_pending_copies(_on_real_tensors(script.__call__)) for script in scripts},
+        (threading.Thread, "start"): _after_pending_copies(_as_a_worker(threading.Thread.start)),
         # Queues, events, semaphores and barriers notify a condition, and pools make one for each task.
         (threading.Condition, "notify"): _after_pending_copies(threading.Condition.notify),
         (threading.Condition, "__init__"): _after_pending_copies(threading.Condition.__init__),
+        (threading, "excepthook"): _noting_refusals(threading.excepthook),
         # Given a subclass of Tensor, this would return one, and not the class that was asked for.
         (nn.Parameter, "__new__"): staticmethod(_on_real_tensors(nn.Parameter.__new__)),
         # On another thread, this would take a stand-in's null address.
@@ -54,20 +81,22 @@ def _patches() -> dict[tuple[type, str], Any]:
 
 
 @contextmanager
-def patched() -> Iterator[None]:
-    global _loaders
+def patched(trace: Trace) -> Iterator[None]:
+    """Raises if a seal has ended another thread, whose work on the model is then missing."""
     with _lock:
-        if not _loaders:
+        if not _refusals:
             for (owner, name), patch in _patches().items():
                 _originals[owner, name] = vars(owner).get(name)
                 setattr(owner, name, patch)
-        _loaders += 1
+        _refusals[trace] = []
     try:
         yield
+        if _refusals[trace]:
+            raise _refusals[trace][0]
     finally:
         with _lock:
-            _loaders -= 1
-            while _originals and not _loaders:
+            del _refusals[trace]
+            while _originals and not _refusals:
                 (owner, name), original = _originals.popitem()
                 if original is None:
                     delattr(owner, name)

@@ -4,13 +4,14 @@ import math
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gpuload.modules.through import copies, views
+from gpuload.modules.through import copies, seals, views
 from gpuload.modules.through.copies import Content, Copy
 from gpuload.modules.through.reading import SMALL_BYTES, Reader
 from gpuload.modules.through.views import View
@@ -25,6 +26,13 @@ def is_ordinary(tensor: Tensor) -> bool:
     return not wraps_others and torch._C._has_storage(tensor) and not tensor.is_nested
 
 
+class _Waiting(NamedTuple):
+    """One storage's pending copies."""
+
+    copies: list[Copy]
+    memory: UntypedStorage  # the way in for our own writes, so that the seal holds until they have landed
+
+
 class Pending:
     """Use it only inside `unobserved`, since it calls torch itself."""
 
@@ -33,8 +41,9 @@ class Pending:
         # While this is a list, it gets each copy, and each storage that is used in any other way, with None.
         self.journal: list[tuple[UntypedStorage, Copy | None]] | None = None
         # Copies into a tensor that the loader has dropped go with it, and are never read.
-        self._copies: WeakKeyDictionary[UntypedStorage, list[Copy]] = WeakKeyDictionary()
+        self._waiting: WeakKeyDictionary[UntypedStorage, _Waiting] = WeakKeyDictionary()
         self._exposed: WeakSet[UntypedStorage] = WeakSet()
+        self.workers: set[threading.Thread] = set()  # the loader's own, which may use any tensor while they live
         self.lock = threading.RLock()
 
     @contextmanager
@@ -46,7 +55,7 @@ class Pending:
 
     def defer(self, destination: Tensor, content: Content, source: View) -> bool:
         """Take on `destination.copy_(source)`, unless only torch can say what that does."""
-        if not _is_writable(destination):
+        if not is_writable(destination):
             return False
         move = copies.move_for(source, destination.shape, destination.stride(), destination.dtype)
         if move is None:
@@ -61,31 +70,66 @@ class Pending:
         return True
 
     def add(self, storage: UntypedStorage, added: list[Copy]) -> None:
-        self._copies.setdefault(storage, []).extend(added)
         if self.journal is not None:
             self.journal += [(storage, copy) for copy in added]
+        with self.lock:
+            if storage in self._waiting:
+                self._waiting[storage].copies.extend(added)
+            elif self._is_used_unseen(storage):
+                self._complete_under(storage)
+                self._land(_Waiting(added, storage))
+            else:
+                self._waiting[storage] = _Waiting(list(added), seals.alias_of(storage))
+                seals.seal(storage)
+
+    def _is_used_unseen(self, storage: UntypedStorage) -> bool:
+        self.workers = set(filter(threading.Thread.is_alive, self.workers))
         # torch fixes the size of memory that it shares with NumPy, a mapped file or another library.
-        if storage in self._exposed or not storage.resizable():
-            self._complete(storage, len(self._copies[storage]))
+        is_shared = not storage.resizable() or (storage.device.type == "cpu" and storage.is_shared())
+        return is_shared or storage in self._exposed or bool(self.workers)
 
     def forward(self, destination: Tensor, source: Tensor) -> bool:
         """Take on a copy of all of a storage that has pending copies, by repeating those in the destination."""
-        if not _is_writable(destination) or not _is_writable(source) or source.requires_grad:
+        if not is_writable(destination) or not is_writable(source) or source.requires_grad:
             return False
         storage = source.untyped_storage()
         view = views.view_of(source)
         is_whole = source.is_contiguous() and source.nbytes == storage.nbytes()
-        if storage not in self._copies or not is_whole or views.view_of(destination) != view:
+        if storage not in self._waiting or not is_whole or views.view_of(destination) != view:
             return False
         if destination.untyped_storage() is storage:  # a copy onto itself
             return True
-        self.before_using([destination])
-        destination.copy_(source)  # for the bytes that no pending copy writes
-        self.add(destination.untyped_storage(), self._copies[storage])
+        waiting = self._waiting[storage]
+        place = self.opened(destination)
+        place.copy_(view.on(waiting.memory))  # for the bytes that no pending copy writes
+        self.add(destination.untyped_storage(), waiting.copies)
         return True
 
+    def opened(self, destination: Tensor) -> Tensor:
+        """Where to write for it now. Copies into the rest of its storage stay pending, as when padding is zeroed."""
+        storage = destination.untyped_storage()
+        view = views.view_of(destination)
+        start = view.offset * destination.itemsize
+        stop = start + view.span * destination.itemsize
+        from_zero = view._replace(offset=0)
+        waiting = self._waiting.get(storage)
+        own = waiting.copies if waiting else []
+        near = [copy for copy in own if copy.start < stop and start < copy.start + copy.move.span]
+        is_overwritten = any(copies.writes_to(copy, start, from_zero) for copy in near)
+        if not waiting or is_overwritten or not _is_kept(storage, waiting):
+            self.before_using([destination])
+            return destination
+        if self.journal is not None:
+            self.journal.append((storage, None))
+        torch.autograd.graph.increment_version(destination)
+        return view.on(waiting.memory)
+
+    def waits_for(self, tensor: Tensor) -> bool:
+        """Whether its storage has pending copies."""
+        return is_ordinary(tensor) and tensor.untyped_storage() in self._waiting
+
     def before_using(self, tensors: Iterable[Tensor]) -> None:
-        """Complete the copies that write to any of these."""
+        """Complete the copies into their storages."""
         for tensor in tensors:
             if not is_ordinary(tensor):
                 self.complete_early()
@@ -93,59 +137,60 @@ class Pending:
             storage = tensor.untyped_storage()
             if self.journal is not None:
                 self.journal.append((storage, None))
-            own = self._copies.get(storage)
-            if not own:
-                continue
-            view = views.view_of(tensor)
-            start = view.offset * tensor.itemsize
-            stop = start + view.span * tensor.itemsize
-            view = view._replace(offset=0)
-            for count in range(len(own), 0, -1):
-                copy = own[count - 1]
-                if copy.start < stop and start < copy.start + copy.move.span and copies.writes_to(copy, start, view):
-                    self._complete(storage, count)  # with all those before it, which keeps their order
-                    break
+            self._complete_under(storage)
 
-    def before_exposing(self, tensors: Iterable[Tensor]) -> None:
+    def expose(self, tensors: Iterable[Tensor]) -> None:
         """Their storages may from now on be used behind torch's back."""
-        for tensor in filter(is_ordinary, tensors):
-            storage = tensor.untyped_storage()
-            self._exposed.add(storage)
-            if storage in self._copies:
-                self._complete(storage, len(self._copies[storage]))
+        self._exposed.update([tensor.untyped_storage() for tensor in tensors if is_ordinary(tensor)])
 
     def complete_all(self, call: Call) -> None:
         """With a group, every rank must do this with the same call."""
-        copies.load_copies(dict(self._copies), call)
-        self._copies.clear()
+        waiting = dict(self._waiting)  # which keeps the storages alive
+        copies.load_copies({own.memory: own.copies for storage, own in waiting.items() if _is_kept(storage, own)}, call)
+        self.discard()
 
     def complete_early(self) -> None:
         """All of them, while the loader is still running."""
-        if sum(map(len, self._copies.values())) > _FEW_COPIES:
+        if sum([len(waiting.copies) for waiting in self._waiting.values()]) > _FEW_COPIES:
             self.complete_all(Call())
-        for storage, own in list(self._copies.items()):
-            self._complete(storage, len(own))
+        for storage in list(self._waiting):
+            self._complete(storage)
 
     def discard(self) -> None:
-        self._copies.clear()
+        with self.lock:
+            for storage in self._waiting:
+                seals.unseal(storage)
+            self._waiting.clear()
 
-    def _complete(self, storage: UntypedStorage, count: int) -> None:
-        """A storage's first copies."""
-        own = self._copies[storage]
-        first = own[:count]
-        if count <= _FEW_COPIES and all(map(self._is_worth_reading_whole, first)):
-            # A loader that reads one parameter back tends to read them all, and the reader then streams ahead.
-            _synchronize(storage.device)
-            for copy in first:
-                assert copy.content.position is not None
-                values = self.reader.peek(copy.content.position)
-                copies.finish(values, copy.move.source, copy.content.casts, copy.destination.on(storage))
-            _synchronize(storage.device)
-        else:
-            copies.load_copies({storage: first}, Call())
-        del own[:count]
-        if not own:
-            del self._copies[storage]
+    def _complete_under(self, storage: UntypedStorage) -> None:
+        """Those into its memory, which may be another storage's, as after `from_dlpack`."""
+        if storage in self._waiting:
+            self._complete(storage)
+        elif self._waiting and not storage.resizable() and storage.device.type != "meta":
+            start = storage.data_ptr()
+            for owner, (_, memory) in list(self._waiting.items()):
+                if -storage.nbytes() < start - memory.data_ptr() < memory.nbytes():
+                    self._complete(owner)
+
+    def _complete(self, storage: UntypedStorage) -> None:
+        waiting = self._waiting[storage]
+        if _is_kept(storage, waiting):
+            self._land(waiting)
+        seals.unseal(storage)
+        del self._waiting[storage]
+
+    def _land(self, waiting: _Waiting) -> None:
+        own, memory = waiting
+        if len(own) > _FEW_COPIES or not all(map(self._is_worth_reading_whole, own)):
+            copies.load_copies({memory: own}, Call())
+            return
+        # A loader that reads one parameter back tends to read them all, and the reader then streams ahead.
+        _synchronize(memory.device)
+        for copy in own:
+            assert copy.content.position is not None
+            values = self.reader.peek(copy.content.position)
+            copies.finish(values, copy.move.source, copy.content.casts, copy.destination.on(memory))
+        _synchronize(memory.device)
 
     def _is_worth_reading_whole(self, copy: Copy) -> bool:
         position = copy.content.position
@@ -156,7 +201,12 @@ class Pending:
         return nbytes <= SMALL_BYTES or (takes_it_all and nbytes <= copies.SLAB_BYTES)
 
 
-def _is_writable(tensor: Tensor) -> bool:
+def _is_kept(storage: UntypedStorage, waiting: _Waiting) -> bool:
+    """A seal does not stop `resize_(0)` from freeing the memory."""
+    return storage.nbytes() == waiting.memory.nbytes()
+
+
+def is_writable(tensor: Tensor) -> bool:
     """Whether a copy into it does nothing but set its bytes."""
     if not is_ordinary(tensor) or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
         return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gpuload.modules.through import calls, views
+from gpuload.modules.through import calls, seals, views
 from gpuload.modules.through.copies import SLAB_BYTES, Content
-from gpuload.modules.through.pending import Pending
+from gpuload.modules.through.pending import Pending, is_writable
 from gpuload.modules.through.reading import Reader
 from gpuload.modules.through.views import View
 
@@ -74,7 +75,10 @@ class StandIn(Tensor):
         """Only where the guard is not watching, such as on another thread. So nothing is left pending."""
         if func in calls.FACTS and args:
             return _fact(func, args, kwargs or {})
-        return _trace_of(args, kwargs).run(func, args, kwargs or {})
+        trace = _trace_of(args, kwargs)
+        if threading.current_thread() is not trace.thread:
+            trace.add_worker(threading.current_thread())
+        return trace.run(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -144,6 +148,7 @@ class Trace(TorchFunctionMode):
         super().__init__()
         self.reader = reader
         self.pending = Pending(reader)
+        self.thread = threading.current_thread()
         self._alive: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDictionary()
         self._results: dict[tuple[Function, View, str], Any] = {}  # like tensors take the same views
 
@@ -161,6 +166,7 @@ class Trace(TorchFunctionMode):
             made: StandIn = Tensor._make_wrapper_subclass(
                 StandIn, view.shape, view.strides, view.offset, dtype=view.dtype, device=memory.device
             )
+        seals.seal_stand_in(made)
         made._trace = self
         made._memory = memory
         made._view = view
@@ -269,13 +275,33 @@ class Trace(TorchFunctionMode):
     def _copy(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         if len(args) < 2 or not isinstance(args[1], Tensor):
             return _UNHANDLED
-        return args[0] if self._takes_on(args[0], args[1]) else _UNHANDLED
+        return args[0] if self._takes_on(args[0], args[1]) else self._write(func, args, kwargs)
 
     def _set_item(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         tensor, index, value = args
-        if not _is_unread(value) or not calls.has_no_override(tensor) or not _is_basic_index(index):
+        if not calls.has_no_override(tensor) or not _is_basic_index(index):
             return _UNHANDLED
-        return None if self._takes_on(tensor[index], value) else _UNHANDLED
+        if _is_unread(value) and self._takes_on(tensor[index], value):
+            return None
+        with torch._C.DisableTorchFunction():
+            is_sealed = self.pending.waits_for(tensor) and not torch._C._len_torch_dispatch_stack()
+        return self._write(func, (tensor[index], ..., value), {}) if is_sealed else _UNHANDLED
+
+    def _write(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        """Set the first argument's elements for real, without landing the copies beside them."""
+        destination, *rest = args
+        if not calls.has_no_override(destination) or torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack():
+            return _UNHANDLED
+        with self.pending.unobserved():
+            if kwargs or not self.pending.waits_for(destination) or not is_writable(destination):
+                return _UNHANDLED
+            rest = with_real_tensors(rest)
+            sources = list(_tensors_in(rest))
+            if not all(calls.has_no_override(source) and is_writable(source) for source in sources):
+                return _UNHANDLED
+            self.pending.before_using(sources)
+            result = func(self.pending.opened(destination), *rest)
+        return None if result is None else destination
 
     def _takes_on(self, destination: Tensor, source: Tensor) -> bool:
         """Whether `destination.copy_(source)` has been seen to."""
@@ -299,6 +325,12 @@ class Trace(TorchFunctionMode):
 
     # Calls that do
 
+    def add_worker(self, thread: threading.Thread) -> None:
+        """No copy waits while this thread lives."""
+        with self.pending.unobserved():
+            self.pending.workers.add(thread)
+            self.pending.complete_early()
+
     def real(self, tensor: StandIn) -> Tensor:
         with self.pending.unobserved():
             if tensor._real is None:
@@ -312,7 +344,7 @@ class Trace(TorchFunctionMode):
             tensors = list(_tensors_in((args, kwargs)))
             self.pending.before_using(with_real_tensors([tensor for tensor in tensors if not _is_unread(tensor)]))
             if func in calls.EXPOSING:
-                self.pending.before_exposing(with_real_tensors(tensors))
+                self.pending.expose(with_real_tensors(tensors))
             has_stand_ins = any(isinstance(tensor, StandIn) for tensor in tensors)
             real_args, real_kwargs = with_real_tensors((args, kwargs)) if has_stand_ins else (args, kwargs)
         result = func(*real_args, **real_kwargs)
@@ -365,6 +397,7 @@ _HANDLERS: dict[Function, Callable[[Trace, Function, Arguments, Keywords], Any]]
     **dict.fromkeys(calls.LIKE_ANOTHER, Trace._view_as),
     **dict.fromkeys(calls.CONVERSIONS, Trace._to),
     **dict.fromkeys(calls.NEW_LIKE, Trace._new_like),
+    **dict.fromkeys(calls.FILLS, Trace._write),
     DATA.__get__: Trace._data,
     DATA.__set__: Trace._new_data,
     Tensor.copy_: Trace._copy,
