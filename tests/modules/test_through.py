@@ -203,6 +203,13 @@ def exchanges_data(m, w):
     m.q[0].neg_()
 
 
+@loader
+def sets_a_parameter_to_another(m, w):
+    m.p.copy_(w["a"])
+    m.q.set_(m.p)
+    m.q[0].neg_()
+
+
 class Tagged(nn.Parameter):
     pass
 
@@ -423,7 +430,7 @@ def test_an_extension_is_refused_a_stand_ins_null_address(small):
 @pytest.mark.parametrize("signal", SIGNALS)
 def test_a_thread_from_before_the_call_is_refused_old_values(signal, small, device):
     model = module(device)
-    with waiting_thread(signal) as call, pytest.raises(RuntimeError, match="did not see the loader wake"):
+    with waiting_thread(signal) as call, pytest.raises(RuntimeError, match="another thread"):
         gpuload.load_through(model, small[0], lambda w: call(model.q.copy_, model.p.copy_(dict(w)["a"])))
 
 
@@ -449,7 +456,7 @@ def test_a_refusal_that_ends_a_thread_fails_the_load(small, monkeypatch):
     wake, wait = by_a_lock()
     thread = threading.Thread(target=lambda: (wait(), model.p.neg_()))
     thread.start()
-    with pytest.raises(RuntimeError, match="did not see the loader wake"):
+    with pytest.raises(RuntimeError, match="another thread"):
         gpuload.load_through(model, small[0], lambda w: (model.p.copy_(dict(w)["a"]), wake(), thread.join()))
     assert len(printed) == 1
 

@@ -56,9 +56,15 @@ def more_than_copies_on_rank_1(p, weights):
         p[5, :4] = weights["w5"][:4, :256]
 
 
+def broadcasts(p, weights):
+    columns(p, weights)
+    dist.broadcast(p, 1)
+
+
 assert 1 <= times_read(columns) < 1.01
 assert times_read(only_on_rank_0) < 1.01
 times_read(more_than_copies_on_rank_1)
+times_read(broadcasts)
 copies.READ_AHEAD = 0 if rank else 1 << 30  # so one rank has to stream its casts
 assert 1 <= times_read(columns, torch.bfloat16) < 1.01
 

@@ -13,6 +13,8 @@ from torch.overrides import _get_current_function_mode_stack
 from gpuload.modules.through.seals import UNSEEN
 from gpuload.modules.through.stand_ins import DATA, Trace, with_real_tensors
 
+_COLLECTIVES = ["alltoall", "broadcast", "gather", "recv", "reduce", "scatter", "send"]  # torch 2.11 hides these
+
 _lock = threading.Lock()
 _refusals: dict[Trace, list[BaseException]] = {}  # for each loader that is running
 _originals: dict[tuple[Any, str], Any] = {}
@@ -65,9 +67,12 @@ def _on_real_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _patches() -> dict[tuple[Any, str], Any]:
-    scripts = (torch._C.ScriptFunction, torch._C.ScriptMethod)
+    natives: list[tuple[Any, str]] = [(torch.ScriptFunction, "__call__"), (torch.ScriptMethod, "__call__")]
+    natives.append((Tensor, "set_"))
+    if torch.distributed.is_available():
+        natives += [(torch.distributed.ProcessGroup, name) for name in _COLLECTIVES]
     return {
-        **{(script, "__call__"): _after_pending_copies(_on_real_tensors(script.__call__)) for script in scripts},
+        **{(owner, name): _after_pending_copies(_on_real_tensors(getattr(owner, name))) for owner, name in natives},
         (threading.Thread, "start"): _after_pending_copies(_as_a_worker(threading.Thread.start)),
         # Queues, events, semaphores and barriers notify a condition, and pools make one for each task.
         (threading.Condition, "notify"): _after_pending_copies(threading.Condition.notify),

@@ -1,17 +1,19 @@
 """Torch refuses the address of a *sealed* storage: through every alias, on every thread, and to C++ as well."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 UNSEEN = "gpuload.load_through has not read this tensor's values yet, and code that it cannot watch asked for them"
 _PENDING = (
-    f"{UNSEEN}: a C++ extension, or a thread that it did not see the loader wake. "
+    f"{UNSEEN}: a C++ extension, or another thread. "
     "Call tensor.data_ptr() in the loader first. From then on, each copy into that tensor lands at once."
 )
 _STAND_IN = f"{UNSEEN}, such as a C++ extension. Pass it torch.asarray(tensor, copy=True), which reads them."
 _HEAD_BYTES = 64  # of a c10::StorageImpl, which end with its flags
+_storage_at: Any = torch._C._construct_storage_from_data_pointer
 
 
 def seal(storage: UntypedStorage) -> None:
@@ -32,11 +34,11 @@ def unseal(storage: UntypedStorage) -> None:
 
 def alias_of(storage: UntypedStorage) -> UntypedStorage:
     """The same memory, which stays open when the storage is sealed. It does not keep the storage alive."""
-    return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
+    return _storage_at(storage.data_ptr(), storage.device, storage.nbytes())
 
 
 def _head_of(storage: UntypedStorage) -> UntypedStorage:
-    return torch._C._construct_storage_from_data_pointer(storage._cdata, torch.device("cpu"), _HEAD_BYTES)
+    return _storage_at(storage._cdata, torch.device("cpu"), _HEAD_BYTES)
 
 
 @functools.cache
