@@ -84,9 +84,8 @@ def test_reads_that_come_up_short_go_on_where_they_ended(tmp_path, monkeypatch):
 
 
 ATTRIBUTE_CHANGES = {
-    "chmod": lambda path: path.chmod(0o664),
-    "chmod to the same mode": lambda path: path.chmod(path.stat().st_mode),
-    "chown": lambda path: os.chown(path, -1, os.getgid()),
+    "chmod": lambda path: path.chmod(path.stat().st_mode ^ 0o020),
+    "chown": lambda path: os.chown(path, -1, os.getgid() + 1) if os.getuid() == 0 else pytest.skip("needs root"),
     "link": lambda path: os.link(path, path.with_name("link")),
 }
 
@@ -115,13 +114,14 @@ def test_cp_p_of_other_weights_with_the_same_header_and_date_is_caught(date_ns, 
         gpuload.load(checkpoint, "cpu")
 
 
-def test_cp_p_of_one_other_value_between_files_from_an_archive_is_caught(tmp_path):
+@pytest.mark.parametrize("date_ns", [10**9, 1_234_567_891])
+def test_cp_p_of_one_other_value_is_caught(date_ns, tmp_path):
     weight = randn(512, 512)
     old = write_safetensors(tmp_path / "old", {"w": weight})
     weight[100, 100] += 1
     new = write_safetensors(tmp_path / "new", {"w": weight})
     for path in old, new:
-        os.utime(path, (1, 1))
+        os.utime(path, ns=(date_ns, date_ns))
     checkpoint = gpuload.open(old)
     time.sleep(0.02)
     shutil.copy2(new, old)

@@ -71,6 +71,34 @@ def test_a_watcher_ends_the_wait_for_a_mount_that_hangs(hung, server, tmp_path, 
     is_over.set()
 
 
+@pytest.mark.parametrize("call", ["open the folder", "open the file", "load"])
+def test_a_local_folder_may_hold_links_into_a_mount_that_hangs(call, server, tmp_path, monkeypatch):
+    folder = tmp_path / "links"
+    folder.mkdir()
+    for file in server.folder.iterdir():
+        (folder / file.name).symlink_to(file)
+    (tmp_path / "mounts").write_text(f"disk / ext4 rw 0 0\nserver:/ {server.folder} nfs4 rw 0 0\n")
+    monkeypatch.setattr(mounts, "_MOUNTS", tmp_path / "mounts")
+    checkpoint = gpuload.open(folder)
+    threads = []
+
+    def noting_the_thread(function):
+        def noted(path, *arguments, **options):
+            if not isinstance(path, int) and os.path.dirname(path) == str(folder) and os.access(path, os.F_OK):
+                threads.append(threading.current_thread())
+            return function(path, *arguments, **options)
+
+        return noted
+
+    for name in "stat", "open":  # each follows the link, and so could hang
+        monkeypatch.setattr(os, name, noting_the_thread(getattr(os, name)))
+    if call == "load":
+        gpuload.load(checkpoint, "cpu")
+    else:
+        gpuload.open(folder if call == "open the folder" else folder / "model-00001-of-00003.safetensors")
+    assert threads and all(thread.daemon for thread in threads)
+
+
 @pytest.mark.parametrize("scheme", ["s3", "http"])
 def test_ctrl_c_ends_the_process(scheme, server):
     server.fault = lambda request: "stall" if "-of-" in request.name else None

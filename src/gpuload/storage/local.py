@@ -9,7 +9,7 @@ import os
 import random
 import stat
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Concatenate, NamedTuple, ParamSpec
 
@@ -60,18 +60,15 @@ def _sample(location: str, size: int) -> bytes:
 
 
 def _is_unchanged(blob: Blob, now: _Version) -> bool:
-    """A new ctime alone may be from `chmod`, or from `cp -p` of another file with the same size and date."""
+    """`cp -p` and `rsync -t` restore the mtime. So a new ctime passes only where `chmod` or the like explains it."""
     then = blob.version
     assert isinstance(then, _Version)
     if (now.size, now.mtime_ns) != (then.size, then.mtime_ns):
         return False
     if now.ctime_ns == then.ctime_ns:  # whatever the inode, as some FUSE mounts renumber files
         return True
-    # Two files share a date to the nanosecond only on purpose. Archives and builds give many the same whole second.
-    is_date_common = then.mtime_ns % 10**9 == 0
-    if now.inode != then.inode or (is_date_common and now.attributes == then.attributes):
-        return False
-    return then.samples is not None and then.samples == _sample(blob.location, blob.size)
+    is_explained = now.inode == then.inode and now.attributes != then.attributes
+    return is_explained and then.samples is not None and then.samples == _sample(blob.location, blob.size)
 
 
 def _require_unchanged(blob: Blob, status: os.stat_result, tensor: str | None) -> None:
@@ -100,6 +97,7 @@ class Folder:
     """A `Store` on a file system. Links stay unresolved: in the Hub's cache, siblings lie beside the link."""
 
     path: Path
+    file: str = field(default="", compare=False, repr=False)  # a blob's name, which may link to another file system
 
     # A core reads 6 to 8 GB/s from the page cache, so a PCIe 5 bus takes eight lanes or more.
     tuning = Tuning(window=32 << 20, cpu_window=4 << 20, gap=PAGE, row_gap=128 << 10, least_depth=4)
@@ -111,10 +109,12 @@ class Folder:
         return str(self.path / name)
 
     def below(self, folder: str) -> Folder:
-        return Folder(self.path / folder) if folder else self
+        return Folder(self.path / folder)
 
-    @_interruptible
     def names(self) -> list[str]:
+        return in_background(self._names)  # any entry may be a link into a mount that hangs
+
+    def _names(self) -> list[str]:
         names = []
         with os.scandir(self.path) as entries:
             for entry in entries:
@@ -124,12 +124,15 @@ class Folder:
                     names += [f"{entry.name}/{name}" for name in os.listdir(entry)]
         return [name for name in names if not is_placeholder(self.path / name)]
 
-    @_interruptible
     def lists(self, name: str) -> bool:
-        return os.path.lexists(self.path / name) and not is_placeholder(self.path / name)
+        path = self.path / name
+        return interruptibly(lambda: os.path.lexists(path) and not is_placeholder(path), path)
+
+    def blob(self, name: str) -> Blob:
+        return Folder(self.path, name)._blob(name)
 
     @_interruptible
-    def blob(self, name: str) -> Blob:
+    def _blob(self, name: str) -> Blob:
         location = self.location(name)
         try:
             status = os.stat(location)
@@ -159,7 +162,7 @@ class Folder:
 
     @functools.cached_property
     def _file_system(self) -> str:
-        return file_system_of(self.path)
+        return file_system_of(self.path / self.file)
 
     @property
     def is_local(self) -> bool:
@@ -170,7 +173,7 @@ class Folder:
         """Only one kernel's inode is sure to be one file. Other machines know a shared file by its path and times."""
         status = os.stat(blob.location)
         _require_unchanged(blob, status, None)
-        if file_system_of(Path(blob.location)) in SHARED_FILE_SYSTEMS:
+        if self._file_system in SHARED_FILE_SYSTEMS:
             return f"{os.path.realpath(blob.location)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
         return f"{boot_id()} {status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns}"
 
