@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import select
+import socket
 import threading
 import time
 from datetime import timedelta
@@ -213,6 +214,21 @@ class _Handler(BaseHTTPRequestHandler):
         form = dict(parse_qsl(self.rfile.read(int(self.headers["Content-Length"])).decode()))
         self.commit = None
         self.reply(200, json.dumps({"access_token": f"for-{form['subject_token']}", "expires_in": 3600}).encode())
+
+    def do_CONNECT(self):
+        """As a proxy, open a tunnel to another of these servers."""
+        headers = {key.lower(): value for key, value in self.headers.items()}
+        request = Request(self.command, "", None, {}, headers, self.path)
+        self.server.requests.append(request)
+        self.commit = None
+        self.close_connection = True
+        if status := self.server.fault(request):
+            return self.reply(status)
+        with socket.create_connection(("127.0.0.1", urlsplit(f"//{self.path}").port)) as far:
+            self.reply(200)
+            sinks = {far: self.connection, self.connection: far}
+            while chunk := (source := select.select(sinks, [], [])[0][0]).recv(_BURST):
+                sinks[source].sendall(chunk)
 
     def linger(self, drop):
         """Send a drop now and then, until the client hangs up."""

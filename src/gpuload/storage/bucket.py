@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from http import HTTPStatus
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
-from gpuload.storage import clients, credentials, native
+from gpuload.storage import clients, credentials, gate, native
 from gpuload.storage.failures import RedirectedError, status_of
 from gpuload.storage.http_client import Address, HttpClient
 from gpuload.storage.messages import Listing, Request, Response
@@ -18,12 +18,19 @@ from gpuload.storage.web import Web
 
 # obstore reads these from AWS_PROXY_URL and the like, but forgets them once it is given any client option.
 _CLIENT_VARIABLES = ("proxy_url", "proxy_ca_certificate", "proxy_excludes", "allow_invalid_certificates", "user_agent")
-# Where a client may fetch credentials, besides any URL among its settings.
-_CREDENTIAL_HOSTS = {
-    "s3": ["169.254.0.0/16", "sts.{region}.amazonaws.com"],
-    "gs": ["169.254.0.0/16", "metadata.google.internal", "oauth2.googleapis.com", "accounts.google.com"],
-    "az": ["169.254.0.0/16", "login.microsoftonline.com"],
+# Where a client that was given no credentials may fetch them, besides any URL among its settings.
+_CREDENTIAL_URLS = {
+    "s3": ["http://169.254.169.254", "http://169.254.170.2", "https://sts.{region}.amazonaws.com"],
+    "gs": [
+        "http://169.254.169.254",
+        "http://metadata.google.internal",
+        "https://oauth2.googleapis.com",
+        "https://accounts.google.com",
+    ],
+    "az": ["http://169.254.169.254", "https://login.microsoftonline.com"],
 }
+_GIVEN_CREDENTIALS = {"access_key_id", "bearer_token", "token", "sas_key", "sas_token", "account_key"}
+_GIVEN_CREDENTIALS |= {"credential_provider"}
 _WRONG_REGION = (HTTPStatus.MOVED_PERMANENTLY, HTTPStatus.BAD_REQUEST)
 
 
@@ -82,7 +89,7 @@ def _without_region(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Connection:
-    """An obstore client that takes no secret to another host. The clouds' own endpoints never redirect to one."""
+    """An obstore client that takes no secret to another origin. Without an endpoint, it trusts the cloud's own."""
 
     def __init__(self, root_url: str, options: Mapping[str, Any]) -> None:
         self.root_url = root_url
@@ -96,30 +103,24 @@ class _Connection:
         self.is_signed = not clients.is_true(self.settings.get("skip_signature"))
         self.gateway: _Gateway | None = None
 
-        could_leak = bool(self.endpoint) and self._has_secret_that_follows_redirects()
-        has_proxy = clients.proxy_for(self.endpoint, self.client_options) is not None
-        route = self.client_options
-        if could_leak and not has_proxy:
-            route = clients.confined(route, self._trusted_hosts())
-        self.client = clients.connect(root_url, root_url, {**options, "client_options": route})
-        if could_leak and has_proxy and self._can_presign():
-            self.gateway = _Gateway(self)
+        options["client_options"] = self.client_options
+        if self.endpoint and self._sends_a_secret():
+            self.client = gate.connect(root_url, root_url, options, [self.endpoint, *self._credential_urls()])
+        else:
+            self.client = clients.connect(root_url, root_url, options)
 
-    def _has_secret_that_follows_redirects(self) -> bool:
-        """A header of the user's, S3's session token or Azure's SAS. A plain key goes only into `Authorization`."""
-        if self.client_options.get("default_headers"):
-            return True
+    def _sends_a_secret(self) -> bool:
+        """A plain S3 key is not sent. It only signs each request."""
         names = self.settings.keys()
-        if self.scheme == "gs" or not self.is_signed:
-            return False
-        if names & {"session_token", "token", "sas_key", "sas_token", "credential_provider"}:
-            return True
-        return self.scheme == "s3" and "access_key_id" not in names  # a role comes with a session token
+        is_plain_key = "access_key_id" in names and not names & {"session_token", "token", "credential_provider"}
+        return bool(self.client_options.get("default_headers")) or (self.is_signed and not is_plain_key)
 
-    def _trusted_hosts(self) -> list[str]:
-        urls = [value for value in self.settings.values() if isinstance(value, str) and re.match("https?://", value)]
-        hosts = [urlsplit(url).hostname or "" for url in urls]
-        return hosts + [host.format(region=self.region) for host in _CREDENTIAL_HOSTS[self.scheme]]
+    def _credential_urls(self) -> list[str]:
+        if not self.is_signed or self.settings.keys() & _GIVEN_CREDENTIALS:
+            return []
+        values = [str(value) for name, value in self.settings.items() if name != "proxy_url"]
+        urls = [value for value in values if re.match("https?://", value)]
+        return urls + [url.format(region=self.region) for url in _CREDENTIAL_URLS[self.scheme]]
 
     def _can_presign(self) -> bool:
         return self.scheme == "s3" and self.is_signed

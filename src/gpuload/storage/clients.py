@@ -1,4 +1,4 @@
-"""Make an obstore client, with its timeouts and its route: straight to one host, or through the user's proxy."""
+"""Make an obstore client, with its timeouts, and find the user's proxy."""
 
 import ipaddress
 import os
@@ -70,15 +70,6 @@ def _strings_in(values: Iterable[object]) -> list[str]:
         elif isinstance(value, str):
             strings.append(value)
     return strings
-
-
-def confined(options: Mapping[str, Any], hosts: Iterable[str]) -> dict[str, Any]:
-    """Client options with which a request can reach only these hosts, and fails with RedirectedError otherwise.
-
-    obstore follows every redirect, with the old URL's query as `Referer` and with any header but `Authorization`, and
-    has no setting against that. So all other hosts get a proxy of a kind that it refuses, on a port that cannot exist.
-    """
-    return {**options, "proxy_url": "socks4://127.0.0.1:0", "proxy_excludes": ",".join(hosts)}
 
 
 def proxy_for(url: str, options: Mapping[str, Any]) -> str | None:

@@ -16,6 +16,9 @@ IGNORES_RANGE = "the server ignores Range requests; download the file, and load 
 TIMED_OUT = "the request timed out; try again, or raise client_options' read_timeout"
 KEEPS_BREAKING = "the connection keeps breaking before the data ends; try again later"
 
+# The statuses with which `gate` answers a plain HTTP request itself. No standard has them.
+GATE_REFUSES, GATE_CANNOT_CONNECT = 597, 598
+
 _GATED = "the repository is gated; ask for access on its page on the Hub, and pass token= or set HF_TOKEN"
 
 
@@ -28,7 +31,7 @@ class RangeIgnoredError(OSError):
 
 
 class RedirectedError(OSError):
-    """The server redirects to another host, where obstore would have taken a secret."""
+    """The server redirects to another origin, where obstore would have taken a secret."""
 
 
 class TransientError(Exception):
@@ -107,9 +110,9 @@ _CONNECTION_FAILURE = re.compile(r"ConnectionRefused|ConnectionReset|dns error|I
 _PROVIDER_FAILURE = re.compile(r"External \w+ credential provider: (\w+)")
 _LASTING_FAILURES: dict[str, tuple[type[OSError], str]] = {
     "RangeNotSupported|NotPartial|UnexpectedRange|ContentRange": (RangeIgnoredError, IGNORES_RANGE),
-    "unsupported scheme socks4": (  # see `clients.confined`
+    f"ProxyAuthRequired|status code: {GATE_REFUSES}": (
         RedirectedError,
-        "the server redirects to another host, which must not see the credentials; make that host the endpoint",
+        "the server redirects to another host or port, which must not see the credentials; make that the endpoint",
     ),
     r"InvalidPath \{|EmptySegment|BadSegment": (
         CannotListError,
@@ -129,7 +132,10 @@ def from_obstore(subject: str, error: BaseException) -> OSError | TransientError
         reported = failure(PermissionError, subject, f"fetching the credentials failed ({provider[1]}); log in again")
         return TransientError(reported, is_unreachable=True)
 
-    if status := _STATUS.search(text):
+    if re.search(f"TunnelUnsuccessful|status code: {GATE_CANNOT_CONNECT}", text):
+        cause = "no connection could be made; check the URL or endpoint, and any proxy and its login"
+        return TransientError(failure(ConnectionError, subject, cause), is_unreachable=True)
+    if (status := _STATUS.search(text)) and int(status[1]) != GATE_REFUSES:
         return from_status(subject, int(status[1]), {})
     if "BareRedirect" in text:
         return from_status(subject, HTTPStatus.MOVED_PERMANENTLY, {})

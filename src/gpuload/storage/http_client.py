@@ -37,7 +37,7 @@ _UNITS |= {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800, "y": 3.2e7}
 
 
 class Address(NamedTuple):
-    """A URL, and the headers that only its host may see."""
+    """A URL, and the headers that only its origin may see."""
 
     url: str
     headers: Mapping[str, Any]
@@ -57,7 +57,7 @@ class HttpClient:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = options
-        self._idle: deque[tuple[_Origin, http.client.HTTPConnection]] = deque()
+        self._idle: deque[tuple[Origin, http.client.HTTPConnection]] = deque()
         self._lock = threading.Lock()
         weakref.finalize(self, _close_all, self._idle)
 
@@ -70,13 +70,13 @@ class HttpClient:
         waiter: Waiter,
         most_bytes: int = 0,
     ) -> Answer:
-        """Follow redirects, with `headers` to any host. A HEAD stops where it would leave the first host."""
+        """Follow redirects, with `headers` to any host. A HEAD stops where it would leave the first origin."""
         for _ in range(_MOST_REDIRECTS):
             answer = self._ask_once(method, address, headers, subject, waiter, most_bytes)
             if answer.status not in _REDIRECTS or "location" not in answer.headers:
                 return answer
             target = self._redirected(address, answer.headers["location"], subject)
-            if method == "HEAD" and not _is_same_host(address.url, target.url):
+            if method == "HEAD" and origin_of(target.url) != origin_of(address.url):
                 return answer._replace(address=target)
             address = target
         raise failure(OSError, subject, f"the server redirects more than {_MOST_REDIRECTS} times; check the URL")
@@ -85,9 +85,9 @@ class HttpClient:
         schemes = ("https", "http") if clients.is_true(self.options["allow_http"]) else ("https",)
         with suppress(ValueError):  # whose message would quote the URL
             url = urljoin(address.url, escaped(location.encode("latin-1")))
-            origin = _origin(url)
+            origin = origin_of(url)
             if origin.scheme in schemes and origin.host:
-                return Address(url, address.headers if _is_same_host(address.url, url) else {})
+                return Address(url, address.headers if origin == origin_of(address.url) else {})
         raise failure(OSError, subject, f"the server redirects to what is no {' or '.join(schemes)} URL")
 
     def _ask_once(
@@ -103,7 +103,7 @@ class HttpClient:
             return outcome
         raise _transient(subject, outcome)
 
-    def take_idle(self, origin: _Origin) -> http.client.HTTPConnection | None:
+    def take_idle(self, origin: Origin) -> http.client.HTTPConnection | None:
         with self._lock:
             for entry in reversed(self._idle):
                 if entry[0] == origin:
@@ -111,14 +111,14 @@ class HttpClient:
                     return entry[1]
         return None
 
-    def keep_idle(self, origin: _Origin, connection: http.client.HTTPConnection) -> None:
+    def keep_idle(self, origin: Origin, connection: http.client.HTTPConnection) -> None:
         with self._lock:
             self._idle.append((origin, connection))
             if len(self._idle) > _MOST_IDLE_CONNECTIONS:
                 _, oldest = self._idle.popleft()
                 oldest.close()
 
-    def connect(self, origin: _Origin, proxy: SplitResult | None) -> http.client.HTTPConnection:
+    def connect(self, origin: Origin, proxy: SplitResult | None) -> http.client.HTTPConnection:
         host, port = (proxy.hostname or "", proxy.port or 80) if proxy else (origin.host, origin.port)
         timeout = _seconds(self.options["connect_timeout"])
         if origin.scheme == "http":
@@ -128,7 +128,7 @@ class HttpClient:
                 context = self._tls
             connection = http.client.HTTPSConnection(host, port, timeout=timeout, context=context)
             if proxy:
-                connection.set_tunnel(origin.host, origin.port, _proxy_login(proxy))
+                connection.set_tunnel(origin.host, origin.port, proxy_login(proxy))
         connection.connect()
         connection.sock.settimeout(_seconds(self.options["read_timeout"]))
         return connection
@@ -168,7 +168,7 @@ class _Exchange:
                 socket.socket.shutdown(self.socket, socket.SHUT_RDWR)  # below TLS, which is in use on the other thread
 
     def run(self) -> Answer | Exception:
-        origin = _origin(self.address.url)
+        origin = origin_of(self.address.url)
         proxy_url = clients.proxy_for(self.address.url, self.client.options)
         proxy = urlsplit(proxy_url) if proxy_url else None
         try:
@@ -181,13 +181,13 @@ class _Exchange:
         except (OSError, ValueError, http.client.HTTPException) as error:
             return error.with_traceback(None)
 
-    def _on(self, connection: http.client.HTTPConnection, origin: _Origin, proxy: SplitResult | None) -> Answer:
+    def _on(self, connection: http.client.HTTPConnection, origin: Origin, proxy: SplitResult | None) -> Answer:
         parts = urlsplit(self.address.url)
         target = parts._replace(scheme="", netloc="", path=parts.path or "/", fragment="").geturl()
         headers = self.headers
         if proxy and origin.scheme == "http":
             target = parts._replace(fragment="").geturl()
-            headers = headers | _proxy_login(proxy)
+            headers = headers | proxy_login(proxy)
 
         response = None
         is_reusable = False
@@ -229,21 +229,15 @@ class _Exchange:
         return body, room >= 0
 
 
-class _Origin(NamedTuple):
+class Origin(NamedTuple):
     scheme: str
     host: str
     port: int | None
 
 
-def _origin(url: str) -> _Origin:
+def origin_of(url: str) -> Origin:
     parts = urlsplit(url)
-    return _Origin(parts.scheme, parts.hostname or "", parts.port or _PORTS.get(parts.scheme))
-
-
-def _is_same_host(url: str, target: str) -> bool:
-    """The same scheme, host and port, or a step up from plain HTTP to TLS."""
-    before, after = _origin(url), _origin(target)
-    return before == after or (before, after) == (("http", before.host, 80), ("https", before.host, 443))
+    return Origin(parts.scheme, parts.hostname or "", parts.port or _PORTS.get(parts.scheme))
 
 
 def escaped(url: str | bytes) -> str:
@@ -256,7 +250,7 @@ def basic_login(login: str) -> str:
     return "Basic " + base64.b64encode(unquote(login).encode()).decode()
 
 
-def _proxy_login(proxy: SplitResult) -> dict[str, str]:
+def proxy_login(proxy: SplitResult) -> dict[str, str]:
     login, _, _ = proxy.netloc.rpartition("@")
     return {"proxy-authorization": basic_login(login)} if login else {}
 
@@ -280,6 +274,6 @@ def _transient(subject: str, error: Exception) -> TransientError:
     return TransientError(failure(ConnectionError, subject, f"the request failed ({reason})"), is_unreachable=True)
 
 
-def _close_all(idle: deque[tuple[_Origin, http.client.HTTPConnection]]) -> None:
+def _close_all(idle: deque[tuple[Origin, http.client.HTTPConnection]]) -> None:
     for _, connection in list(idle):
         connection.close()

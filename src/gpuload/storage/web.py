@@ -1,7 +1,7 @@
 """Files behind HTTP URLs, as a `Backend`.
 
 Python's client makes the small requests and every retry, and finds where a file's redirects lead. obstore then reads
-the weights from there, and is allowed no other host.
+the weights from there, and takes no secret elsewhere.
 """
 
 from __future__ import annotations
@@ -11,9 +11,9 @@ import threading
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
-from gpuload.storage import clients, failures, native
+from gpuload.storage import clients, failures, gate, native
 from gpuload.storage.failures import IGNORES_RANGE, RangeIgnoredError, RedirectedError, failure, status_of
 from gpuload.storage.http_client import SMALL_BODY_BYTES, Address, Answer, HttpClient
 from gpuload.storage.messages import Listing, Request, Response, Span, Version
@@ -105,8 +105,6 @@ class Web:
         else:
             name = ""
         client = self._bulk_client(end)
-        if client is None:
-            return None
         try:
             return native.get(client, name, request, waiter)
         except OSError as error:
@@ -116,7 +114,6 @@ class Web:
         return None
 
     def _bulk_client(self, address: Address) -> Any:
-        """None if obstore could not be kept from passing a secret on, since it has to use a proxy."""
         with self._lock:
             if address.url in self._bulk_clients:
                 client = self._bulk_clients.pop(address.url)
@@ -128,13 +125,12 @@ class Web:
         return client
 
     def _connect(self, address: Address) -> Any:
-        parts = urlsplit(address.url)
-        options = _IDLE_CONNECTIONS | self.client_options | {"default_headers": dict(address.headers)}
-        if not clients.proxy_for(address.url, options):
-            options = clients.confined(options, [parts.hostname or ""])
-        elif parts.query or address.headers.keys() - {"authorization", "user-agent"}:
-            return None
-        return clients.connect(self.label, address.url, {"client_options": options})
+        options = {
+            "client_options": _IDLE_CONNECTIONS | self.client_options | {"default_headers": dict(address.headers)}
+        }
+        if "?" in address.url or address.headers:
+            return gate.connect(self.label, address.url, options, [address.url])
+        return clients.connect(self.label, address.url, options)
 
 
 class HubCommit(Web):
