@@ -43,7 +43,7 @@ def connect(label: str, url: str, options: Mapping[str, Any], allowed_urls: Sequ
     """As `clients.connect`. A request for any origin but those of `allowed_urls` raises RedirectedError."""
     client_options = options["client_options"]
     home = origin_of(allowed_urls[0])
-    is_cloud = home == ("https", home.host, 443) and _CLOUD.fullmatch(home.host)
+    is_cloud = home.scheme == "https" and home.port == 443 and _CLOUD.fullmatch(home.host)
     is_direct = is_cloud and not clients.proxy_for(allowed_urls[0], client_options)
     login = f"gpuload:{secrets.token_hex()}"
     route = {"proxy_url": f"http://{login}@127.0.0.1:{_port()}", "proxy_excludes": home.host if is_direct else ""}
