@@ -129,15 +129,15 @@ class Folder:
         return interruptibly(lambda: os.path.lexists(path) and not is_placeholder(path), path)
 
     def blob(self, name: str) -> Blob:
-        return Folder(self.path, name)._blob(name)
+        try:
+            return Folder(self.path, name)._blob(name)
+        except UnicodeEncodeError:  # the name came from an index
+            raise fault(self.location(name), "this locale cannot spell the file's name; set PYTHONUTF8=1") from None
 
     @_interruptible
     def _blob(self, name: str) -> Blob:
         location = self.location(name)
-        try:
-            status = os.stat(location)
-        except UnicodeEncodeError:  # the name came from an index
-            raise fault(location, "this locale cannot spell the file's name; set PYTHONUTF8=1") from None
+        status = os.stat(location)
         if stat.S_ISDIR(status.st_mode):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), location)
         if not stat.S_ISREG(status.st_mode):  # opening a pipe would block
