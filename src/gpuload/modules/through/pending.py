@@ -73,8 +73,8 @@ class Pending:
         if self.journal is not None:
             self.journal += [(storage, copy) for copy in added]
         with self.lock:
-            if storage in self._waiting:
-                self._waiting[storage].copies.extend(added)
+            if waiting := self._waiting.get(storage):
+                waiting.copies.extend(added)
             elif self._is_used_unseen(storage):
                 self._complete_under(storage)
                 self._land(_Waiting(added, storage))

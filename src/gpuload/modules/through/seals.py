@@ -1,7 +1,7 @@
 """Torch refuses the address of a *sealed* storage: through every alias, on every thread, and to C++ as well."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -13,7 +13,7 @@ _PENDING = (
 )
 _STAND_IN = f"{UNSEEN}, such as a C++ extension. Pass it torch.asarray(tensor, copy=True), which reads them."
 _HEAD_BYTES = 64  # of a c10::StorageImpl, which end with its flags
-_storage_at: Any = torch._C._construct_storage_from_data_pointer
+_storage_at: Callable[..., UntypedStorage] = torch._C._construct_storage_from_data_pointer  # type: ignore[assignment]
 
 
 def seal(storage: UntypedStorage) -> None:
