@@ -20,7 +20,7 @@ import torch
 
 import gpuload
 from gpuload.benchmarks import synthetic
-from gpuload.manifest import aligned
+from gpuload.display import align_columns
 
 FULL = synthetic.Model(layers=2, hidden=2048, intermediate=768, vocabulary=16384, experts=128, queries=4096, keys=512)
 TOY = synthetic.Model(layers=1, hidden=256, intermediate=256, vocabulary=64, experts=8, queries=64, keys=64)
@@ -112,7 +112,7 @@ def main() -> None:
         for part in encoding(args.toy), loading(model, Path(folder)), generating(model, Path(folder), args.toy):
             for row in part:
                 figures = [f"{value:.3g} {unit}" for unit, value in row.items() if unit != "work"]
-                print(*aligned([(row["work"].ljust(22), *figures)]), flush=True)
+                print(*align_columns([(row["work"].ljust(22), *figures)]), flush=True)
                 rows.append(row | {"finished at s": time.perf_counter() - began})
                 if args.json:
                     args.json.write_text(json.dumps(report, indent=1))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from gpuload.checkpoint import Checkpoint, open
 from gpuload.errors import CheckpointError
 from gpuload.layout.roles import parse_name
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 
 if TYPE_CHECKING:
     from gpuload.integrations.transformers.models import from_pretrained

@@ -10,27 +10,27 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpuload import lazy, manifest
-from gpuload.errors import fault
+from gpuload import display, lazy
+from gpuload.errors import file_error
 from gpuload.layout import alike, gate_up, quantized, shards, small_values
 from gpuload.layout import experts as expert_layouts
 from gpuload.layout import names as naming
 from gpuload.layout.llama_cpp import names as llama_cpp
 from gpuload.layout.roles import parse_name
 from gpuload.layout.selection import Names, Pattern
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 from gpuload.readers import source as sources
 from gpuload.readers.locate import PathLike
 from gpuload.readers.source import Contents, Origin
 from gpuload.storage.access import DEFAULT_ACCESS, Access
-from gpuload.storage.collector import collector_paused
+from gpuload.storage.collector import pause_collector
 
 NAMES = ("auto", "hf", "stored", "llama")
 EXPERTS = ("stacked", "fused", "separate")
 _ACCESS_OPTIONS = tuple(field.name for field in dataclasses.fields(Access))
 OPEN_OPTIONS = ("names", "experts", "variant", *_ACCESS_OPTIONS)
 
-Tensors = dict[str, LazyTensor]
+Tensors = dict[str, Lazy]
 
 
 @dataclass(frozen=True)
@@ -84,14 +84,14 @@ class _GgufMetadata(_KnowsItsCheckpoint, ChainMap[str, Any]):
         return repr(self.maps[0])
 
 
-class Checkpoint(Mapping[str, LazyTensor]):
+class Checkpoint(Mapping[str, Lazy]):
     """A read-only mapping from names to tensors that have not been read. `gpuload.open` makes one."""
 
     def __init__(self, tensors: Tensors, opening: _Opening) -> None:
         self._tensors = tensors
         self._opening = opening
 
-    def __getitem__(self, name: str) -> LazyTensor:
+    def __getitem__(self, name: str) -> Lazy:
         return self._tensors[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -173,10 +173,10 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return with_tensors(self, tensors)
 
     def __repr__(self) -> str:
-        return manifest.as_text("Checkpoint", manifest.rows(self))
+        return display.as_text("Checkpoint", display.rows(self))
 
     def _repr_html_(self) -> str:
-        return manifest.as_html("Checkpoint", manifest.rows(self))
+        return display.as_html("Checkpoint", display.rows(self))
 
 
 # What the rest of gpuload needs of a Checkpoint. These are functions so that they stay out of its public interface.
@@ -265,12 +265,12 @@ def open(
     if isinstance(source, Checkpoint):
         _require_opened_with(source._opening, names, experts, variant, access)
         return source
-    with collector_paused():
+    with pause_collector():
         contents = sources.read(source, variant, access)
-        return laid_out(contents, Options(names or "auto", experts or "stacked", variant, access))
+        return lay_out(contents, Options(names or "auto", experts or "stacked", variant, access))
 
 
-def opened(source: Source, **options: Any) -> Checkpoint:
+def open_source(source: Source, **options: Any) -> Checkpoint:
     """`open`, for a function that passes on its own keywords."""
     for key in options:
         if key not in OPEN_OPTIONS:
@@ -307,8 +307,8 @@ def _require_opened_with(
             raise ValueError(f"{cause}; pass that to gpuload.open() with its files")
 
 
-@collector_paused()
-def laid_out(contents: Contents, options: Options) -> Checkpoint:
+@pause_collector()
+def lay_out(contents: Contents, options: Options) -> Checkpoint:
     """The checkpoint that these headers make, under the names and the experts' layout that were asked for."""
     origin = contents.origin
     is_gguf = origin.kind == "gguf"
@@ -328,7 +328,7 @@ def laid_out(contents: Contents, options: Options) -> Checkpoint:
 
 
 def _whole(stored: Mapping[str, lazy.Stored]) -> Tensors:
-    return {name: lazy.whole(tensor) for name, tensor in stored.items()}
+    return {name: lazy.from_stored(tensor) for name, tensor in stored.items()}
 
 
 def _from_gguf(contents: Contents, options: Options) -> Tensors | None:
@@ -347,7 +347,9 @@ def _from_safetensors(contents: Contents, options: Options) -> Tensors:
     quantization = quantized.configured(contents.origin)
     if quantization and contents.sliced:
         remedy = "merge them first with torch.distributed.checkpoint's consolidation"
-        raise fault(contents.origin.blob, f"quantized weights cannot be decoded from several ranks' slices; {remedy}")
+        raise file_error(
+            contents.origin.blob, f"quantized weights cannot be decoded from several ranks' slices; {remedy}"
+        )
     folded = alike.Folded(contents.tensors, {})
     if options.experts != "separate":
         folded = alike.folded(contents.tensors, configured, quantized.variation(quantization))
@@ -364,5 +366,5 @@ def _model_type(origin: Origin) -> str:
     else:
         model_type = origin.sidecars.settings().get("model_type")
     if not isinstance(model_type, str):
-        raise fault(origin.blob, "names='llama' needs the model_type, from a config.json beside the weights")
+        raise file_error(origin.blob, "names='llama' needs the model_type, from a config.json beside the weights")
     return model_type

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from gpuload import manifest
-from gpuload.lazy import LazyTensor
+from gpuload import display
+from gpuload.lazy import Lazy
 from gpuload.lazy.slabs import slabs
 from gpuload.quant.decode import undecodable
 from gpuload.transfer.call import Call
-from gpuload.transfer.plan.targets import Target, result_dtype, target
+from gpuload.transfer.plan.targets import Target, make_target, result_dtype
 from gpuload.weights import load_targets
 
 _VALUES_AT_A_TIME = 1 << 23  # of each checkpoint
@@ -49,7 +49,7 @@ def relative_error(squared_error: float, squared_norm: float) -> float:
     return math.sqrt(squared_error / squared_norm) if squared_norm and math.isfinite(squared_error) else math.inf
 
 
-def compare(a: Mapping[str, LazyTensor], b: Mapping[str, LazyTensor], device: torch.device) -> list[Difference]:
+def compare(a: Mapping[str, Lazy], b: Mapping[str, Lazy], device: torch.device) -> list[Difference]:
     """One for each name that either has."""
     found = {}
     for name in (*a, *b):
@@ -72,7 +72,7 @@ def compare(a: Mapping[str, LazyTensor], b: Mapping[str, LazyTensor], device: to
     return [difference._replace(worst=difference.relative_error) for difference in found.values()]
 
 
-def _obstacle(a: LazyTensor | None, b: LazyTensor | None) -> str:
+def _obstacle(a: Lazy | None, b: Lazy | None) -> str:
     if a is None or b is None:
         return "only in B" if a is None else "only in A"
     if a.shape != b.shape:
@@ -83,9 +83,9 @@ def _obstacle(a: LazyTensor | None, b: LazyTensor | None) -> str:
     return ""
 
 
-def _batches(pairs: Iterable[tuple[str, Sequence[LazyTensor]]]) -> Iterator[list[tuple[str, Sequence[LazyTensor]]]]:
+def _batches(pairs: Iterable[tuple[str, Sequence[Lazy]]]) -> Iterator[list[tuple[str, Sequence[Lazy]]]]:
     """The two files may be in any order, so each load takes the same few slabs from both."""
-    batch: list[tuple[str, Sequence[LazyTensor]]] = []
+    batch: list[tuple[str, Sequence[Lazy]]] = []
     values = 0
     for name, pair in pairs:
         size = math.prod(pair[0].shape)
@@ -98,8 +98,8 @@ def _batches(pairs: Iterable[tuple[str, Sequence[LazyTensor]]]) -> Iterator[list
     yield batch
 
 
-def _exactly(name: str, tensor: LazyTensor, device: torch.device) -> Target:
-    return target(name, tensor, device, result_dtype(tensor.stored_as, None, torch.float32))
+def _exactly(name: str, tensor: Lazy, device: torch.device) -> Target:
+    return make_target(name, tensor, device, result_dtype(tensor.stored_as, None, torch.float32))
 
 
 def _squared_sums(a: torch.Tensor, b: torch.Tensor) -> tuple[float, float]:
@@ -124,7 +124,7 @@ def folded(differences: Iterable[Difference]) -> list[Difference]:
         groups[pattern, each.a, each.b, each.obstacle].append(each)
     rows = []
     for members in groups.values():
-        (row,) = manifest.folded(manifest.Row(each.name, 1, "", (), 0) for each in members)
+        (row,) = display.fold_rows(display.Row(each.name, 1, "", (), 0) for each in members)
         rows.append(total(members)._replace(name=row.name))
     return sorted(rows, key=lambda row: row.name)
 

@@ -29,7 +29,7 @@ def _escaped(character: str) -> str:
     return character.encode("unicode_escape").decode()
 
 
-def fault(file: object, cause: str, tensor: str | None = None) -> CheckpointError:
+def file_error(file: object, cause: str, tensor: str | None = None) -> CheckpointError:
     """The error "FILE: tensor 'NAME': CAUSE", safe to print. By custom, `cause` ends with "; REMEDY"."""
     if tensor is None:
         return CheckpointError(printable(f"{file}: {cause}"))

@@ -6,15 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gpuload import manifest
-from gpuload.checkpoint import Checkpoint, Options, laid_out
+from gpuload import display
+from gpuload.checkpoint import Checkpoint, Options, lay_out
 from gpuload.errors import CheckpointError
 from gpuload.formats import DENSE
 from gpuload.layout.experts import configured_count
 from gpuload.layout.llama_cpp.settings import gguf_settings
-from gpuload.layout.packing import packed
+from gpuload.layout.packing import packed_parts
 from gpuload.layout.roles import ParsedName, parse_name
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 from gpuload.readers import choose, filenames, source
 from gpuload.readers.locate import Location
 from gpuload.readers.sidecars import Sidecars
@@ -115,10 +115,10 @@ def _report(component: str, location: Location, names: str, unfolded: bool) -> R
         return report
 
     try:
-        checkpoint = laid_out(contents, Options(names))
+        checkpoint = lay_out(contents, Options(names))
     except _FILE_ERRORS as error:
         errors.append(str(error))
-        checkpoint = laid_out(contents, Options("stored"))  # the tensors can still be listed as the files have them
+        checkpoint = lay_out(contents, Options("stored"))  # the tensors can still be listed as the files have them
 
     origin = contents.origin
     identity: Identity = {}
@@ -131,9 +131,9 @@ def _report(component: str, location: Location, names: str, unfolded: bool) -> R
             errors.append(str(error))
 
     parsed = {name: parse_name(name) for name in checkpoint}
-    rows = manifest.rows(checkpoint)
+    rows = display.rows(checkpoint)
     if not unfolded:
-        rows = manifest.folded(rows)
+        rows = display.fold_rows(rows)
     return report | {
         "identity": identity,
         "disagreements": _disagreements(identity, checkpoint, parsed),
@@ -156,14 +156,14 @@ def _bytes_by_role(checkpoint: Checkpoint, parsed: dict[str, ParsedName]) -> dic
     return dict(roles.most_common())
 
 
-def _bytes_if_packed(tensor: LazyTensor) -> int:
+def _bytes_if_packed(tensor: Lazy) -> int:
     """Its size after `load(dequantize=False)`, which decodes a quantized tensor only if it cannot stay packed."""
-    if tensor.stored_as.kind in ("dense", "unknown") or packed(tensor):
+    if tensor.stored_as.kind in ("dense", "unknown") or packed_parts(tensor):
         return tensor.nbytes
     return _bytes_in_bfloat16(tensor)
 
 
-def _bytes_in_bfloat16(tensor: LazyTensor) -> int:
+def _bytes_in_bfloat16(tensor: Lazy) -> int:
     """Its size after `load(dtype=torch.bfloat16)`, which leaves integers, complex numbers and pairs of FP4 alone."""
     is_float = tensor.format.startswith(("F", "BF")) and tensor.format != "F4"
     if tensor.format in DENSE and not is_float:

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 import torch  # before onnxruntime, which then finds torch's CUDA libraries
 from torch.utils.dlpack import from_dlpack
 
-from gpuload.errors import fault, listing, printable
+from gpuload.errors import file_error, listing, printable
 from gpuload.readers import sniff
 from gpuload.runtime.devices import Device, resolve_device
 
@@ -183,7 +183,7 @@ def _check_shape(name: str, declared: _Shape, shape: list[int]) -> None:
 def _element_type(path: Path, node: Any) -> _ElementType:
     """Of one of onnxruntime's inputs or outputs."""
     if node.type not in _TYPES:
-        raise fault(path, f"its type is {node.type}, which a Session cannot pass as a tensor", node.name)
+        raise file_error(path, f"its type is {node.type}, which a Session cannot pass as a tensor", node.name)
     return _TYPES[node.type]
 
 
@@ -204,11 +204,11 @@ def _refuse_other_formats(path: Path) -> None:
     with path.open("rb") as file:
         head = file.read(sniff.HEAD_BYTES)
     if not head:
-        raise fault(path, "the file is empty; download it again")
+        raise file_error(path, "the file is empty; download it again")
     if kind := sniff.kind(head):
-        raise fault(path, f"this is a {kind} checkpoint, not an ONNX model; read it with gpuload.load")
+        raise file_error(path, f"this is a {kind} checkpoint, not an ONNX model; read it with gpuload.load")
     if cause := sniff.impostor(head):
-        raise fault(path, f"not an ONNX model: {cause}")
+        raise file_error(path, f"not an ONNX model: {cause}")
 
 
 def _open(path: Path, asked: Device | None, threads: int | None) -> tuple[Any, torch.device]:
@@ -269,7 +269,7 @@ def _cpu_session(path: Path, threads: int | None) -> Any:
     except Exception as error:
         is_unparsed = type(error).__name__ == "InvalidProtobuf"
         cause = "cut short, damaged or not an ONNX model" if is_unparsed else "onnxruntime refuses this graph"
-        raise fault(path, f"{cause}: {error}") from error
+        raise file_error(path, f"{cause}: {error}") from error
 
 
 def _no_cuda(device: torch.device, cause: str) -> str:

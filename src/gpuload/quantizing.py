@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from gpuload import lazy
 from gpuload.formats import BLOCKS, WIDE_FLOATS, Format
 from gpuload.layout.roles import parse_name
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 from gpuload.lazy.slabs import slabs
 from gpuload.quant import encode
 from gpuload.quant.tensor import QuantTensor
@@ -27,7 +27,7 @@ from gpuload.transfer.plan.targets import Target, result_dtype
 from gpuload.transfer.report import Report, log
 from gpuload.transfer.run.load import PARTLY_WRITTEN, Load, Named
 
-Quantize = str | Callable[[str, LazyTensor], str | None] | None
+Quantize = str | Callable[[str, Lazy], str | None] | None
 
 SLAB_VALUES = encode.CHUNK_VALUES["cuda"]
 
@@ -55,7 +55,7 @@ def _is_matrix_of_a_layer(name: str, shape: Sequence[int]) -> bool:
     return is_expert_stack(name, shape) or (len(shape) == 2 and is_in_a_layer and name.endswith("weight"))
 
 
-def encoding_for(name: str, tensor: LazyTensor, quantize: Quantize) -> Format | None:
+def encoding_for(name: str, tensor: Lazy, quantize: Quantize) -> Format | None:
     """The format to pack a tensor in. None if it is to load as it would without `quantize`."""
     is_dense = all(format.name in WIDE_FLOATS and format.castable for format in tensor.stored_as.ingredients)
     if quantize is None or not is_dense or len(tensor.shape) < 2 or 0 in tensor.shape:
@@ -165,7 +165,7 @@ class QuantizingLoad:
         packed, magnitudes = self._unfinished.pop(target.name)
         if cause := encode.out_of_range(target.encoding, torch.stack(magnitudes).amax()):
             remedy = "mend the checkpoint, or leave it dense by passing a function as quantize="
-            raise lazy.blame(target.tensor, f"{target.name} cannot be quantized: {cause}; {remedy}")
+            raise lazy.tensor_error(target.tensor, f"{target.name} cannot be quantized: {cause}; {remedy}")
         return target.name, packed
 
     def _make_report(self) -> Report:

@@ -10,14 +10,14 @@ from typing import Any
 
 from gpuload import lazy
 from gpuload.errors import CheckpointError
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 
 
 @dataclass(frozen=True, repr=False)
 class Slice:
     """A part of a tensor that has not been read. It has a `shape`, can be indexed again, and can `load`."""
 
-    _tensor: LazyTensor
+    _tensor: Lazy
     _ranges: tuple[range, ...]  # along each dimension of the tensor
     _dims: tuple[int, ...]  # those that no integer has removed
 
@@ -59,7 +59,7 @@ class Slice:
         return weights.load_part(tensor, self._tensor, tuple(trimming), self.shape, device, dtype)
 
 
-def whole(tensor: LazyTensor) -> Slice:
+def whole(tensor: Lazy) -> Slice:
     ranges = tuple(range(size) for size in tensor.shape)
     return Slice(tensor, ranges, tuple(range(len(ranges))))
 
@@ -88,7 +88,7 @@ def _checked(item: Any) -> Any:
     return operator.index(item)
 
 
-def _covering(tensor: LazyTensor, dim: int, wanted: range) -> tuple[LazyTensor, int]:
+def _covering(tensor: Lazy, dim: int, wanted: range) -> tuple[Lazy, int]:
     """The whole blocks that hold these positions of a dimension, and the position at which they start."""
     if len(wanted) == tensor.shape[dim]:
         return tensor, 0

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from gpuload import manifest
+from gpuload import display
 from gpuload.checkpoint import Checkpoint
 from gpuload.quant.tensor import QuantTensor
 from gpuload.readers.locate import PathLike
@@ -115,21 +115,21 @@ class WeightMap(dict[str, torch.Tensor]):
     def __missing__(self, name: str) -> NoReturn:
         raise _NoTensorError(name, list(self))
 
-    def _rows(self) -> list[manifest.Row]:
+    def _rows(self) -> list[display.Row]:
         rows = []
         for name, tensor in self.items():
             if isinstance(tensor, torch.Tensor):
                 format_and_device = f"{_format_name(tensor)} {tensor.device}"
-                rows.append(manifest.Row(str(name), 1, format_and_device, tuple(tensor.shape), tensor.nbytes))
+                rows.append(display.Row(str(name), 1, format_and_device, tuple(tensor.shape), tensor.nbytes))
             else:
-                rows.append(manifest.Row(str(name), 1, type(tensor).__name__, (), 0))
+                rows.append(display.Row(str(name), 1, type(tensor).__name__, (), 0))
         return rows
 
     def __repr__(self) -> str:
-        return manifest.as_text("WeightMap", self._rows())
+        return display.as_text("WeightMap", self._rows())
 
     def _repr_html_(self) -> str:
-        return manifest.as_html("WeightMap", self._rows())
+        return display.as_html("WeightMap", self._rows())
 
 
 def source_of(weights: object) -> Checkpoint | None:

@@ -9,15 +9,22 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gpuload.checkpoint import Checkpoint, Source, opened
+from gpuload.checkpoint import Checkpoint, Source, open_source
 from gpuload.layout.quantized import is_scaled
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 from gpuload.quant.backends import check_backend
 from gpuload.quantizing import Quantize, QuantizingLoad, check_quantize, encoding_for
 from gpuload.readers.sidecars import Sidecars
 from gpuload.runtime.devices import Device, resolve_device
-from gpuload.transfer.call import Call, calling
-from gpuload.transfer.plan.targets import Target, check_dtype, configured_dtype, decoded_dtype, result_dtype, target
+from gpuload.transfer.call import Call, public_call
+from gpuload.transfer.plan.targets import (
+    Target,
+    check_dtype,
+    configured_dtype,
+    decoded_dtype,
+    make_target,
+    result_dtype,
+)
 from gpuload.transfer.progress import Progress
 from gpuload.transfer.report import Report
 from gpuload.transfer.run.load import Load, Named
@@ -38,12 +45,12 @@ def _targets(
     check_dtype(dtype)
     check_backend(backend, where)
     check_quantize(quantize)
-    checkpoint = opened(source, **options)
+    checkpoint = open_source(source, **options)
     decoded = decoded_dtype(checkpoint)
     targets = []
     for name, tensor in checkpoint.items():
         own_dtype = result_dtype(tensor.stored_as, dtype, decoded)
-        wanted = target(name, tensor, where, own_dtype, dequantize and quantize is None)
+        wanted = make_target(name, tensor, where, own_dtype, dequantize and quantize is None)
         targets.append(wanted._replace(encoding=encoding_for(name, tensor, quantize)) if quantize else wanted)
     return checkpoint, targets
 
@@ -63,8 +70,8 @@ def load_targets(targets: Sequence[Target], call: Call, backend: str = "auto", q
 
 
 def load_part(
-    part: LazyTensor,
-    whole: LazyTensor,
+    part: Lazy,
+    whole: Lazy,
     index: tuple[slice, ...],
     shape: tuple[int, ...],
     device: Device | None,
@@ -77,7 +84,7 @@ def load_part(
         file = whole.pieces[0].stored[0].blob
         decoded = configured_dtype(Sidecars(file.folder).settings())
     name = whole.pieces[0].name if whole.pieces else ""
-    wanted = target(name, part, resolve_device(device), result_dtype(whole.stored_as, dtype, decoded))
+    wanted = make_target(name, part, resolve_device(device), result_dtype(whole.stored_as, dtype, decoded))
     loaded = load_targets([wanted], Call())[name]
     with _disable_current_modes():
         if loaded.numel() > math.prod(shape):
@@ -113,7 +120,7 @@ def load(
         group: A process group whose ranks all make this call, and so read each byte once between them.
         open_options: Those of `gpuload.open`.
     """
-    with calling(progress, group, device) as call:
+    with public_call(progress, group, device) as call:
         with call.opening():
             checkpoint, targets = _targets(source, device, dtype, dequantize, quantize, backend, **open_options)
         weights = load_targets(targets, call, backend, quantizing=quantize is not None)
@@ -142,7 +149,7 @@ def stream(
     """
 
     def generate() -> Generator[Any, None, Report]:
-        with calling(progress, group, device) as call:
+        with public_call(progress, group, device) as call:
             with call.opening():
                 _, targets = _targets(source, device, dtype, dequantize, quantize, backend, **open_options)
             yield None

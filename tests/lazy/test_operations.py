@@ -24,7 +24,7 @@ OPERATIONS = {
         lambda t: lazy.transpose_runs(lazy.cat(lazy.split(t, 0, [3, 3, 3, 3]), 0), 0, (1, 3, 4, 1)),
         lambda t: t.unflatten(0, [3, 4]).transpose(0, 1).flatten(0, 1),
     ),
-    "minus one": (lambda t: lazy.fixed_up(t, lazy.MINUS_ONE), lambda t: t - 1),
+    "minus one": (lambda t: lazy.apply_fixup(t, lazy.MINUS_ONE), lambda t: t - 1),
 }
 
 
@@ -60,7 +60,7 @@ def test_every_range_of_reordered_rows(checkpoint):
         (lambda t: lazy.split(t, 0, [5, 5]), "does not split"),
         (lambda t: lazy.reshape(t, [5, 96]), "cannot become"),
         (lambda t: lazy.unzip_rows(t, 4), "do not make 4 heads"),
-        (lambda t: lazy.fixed_up(lazy.fixed_up(t, lazy.Fixup("scale", 2)), lazy.MINUS_ONE), "a second change"),
+        (lambda t: lazy.apply_fixup(lazy.apply_fixup(t, lazy.Fixup("scale", 2)), lazy.MINUS_ONE), "a second change"),
     ],
 )
 def test_a_refusal_names_the_file_and_the_tensor(operation, cause, checkpoint):

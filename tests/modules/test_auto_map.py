@@ -9,7 +9,7 @@ import gpuload
 from gpuload.modules import auto_map
 from gpuload.modules.fit import fit
 from gpuload.modules.placement import entry_for
-from gpuload.transfer.plan.targets import target
+from gpuload.transfer.plan.targets import make_target
 from llama_cpp import logits
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -28,7 +28,7 @@ def place(mixture, converted, monkeypatch):
     fitting = fit(mixture, converted("mixtral").q8, {})
     cpu = torch.device("cpu")
     targets = {
-        slot: target(key, tensor, cpu, slot.tensor.dtype, False)
+        slot: make_target(key, tensor, cpu, slot.tensor.dtype, False)
         for slot, (key, _, tensor) in fitting.assignments.items()
     }
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)

@@ -15,7 +15,7 @@ import gpuload
 from files import Blocks, assert_same, randn, write_gguf, write_safetensors
 from gpuload.modules.file_tensor import FileTensor, in_file
 from gpuload.runtime import host_tensors
-from gpuload.transfer.plan.targets import target
+from gpuload.transfer.plan.targets import make_target
 from llama_cpp import logits
 from servers import serving
 
@@ -36,7 +36,7 @@ def homes(device):
 
 
 def on_disk(checkpoint, name, dequantize=True):
-    return in_file(target(name, checkpoint[name], CPU, torch.float32, dequantize))
+    return in_file(make_target(name, checkpoint[name], CPU, torch.float32, dequantize))
 
 
 @pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm", "eager"])

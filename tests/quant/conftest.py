@@ -1,6 +1,6 @@
 import pytest
 
-from gpuload.quant import packed, products
+from gpuload.quant import matmul, packed
 
 
 @pytest.fixture
@@ -14,5 +14,5 @@ def decodes(monkeypatch):
         decode(format, parts, out, backend)
 
     monkeypatch.setattr(packed, "decode", spy)
-    monkeypatch.setattr(products, "decode", spy)
+    monkeypatch.setattr(matmul, "decode", spy)
     return sizes

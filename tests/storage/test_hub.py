@@ -16,7 +16,7 @@ from files import assert_same, randn, write_gguf, write_json, write_safetensors,
 from gpuload.cli.main import main
 from gpuload.readers.locate import companions, matching
 from gpuload.storage.access import Access
-from gpuload.storage.waiting import watched
+from gpuload.storage.waiting import watch
 from servers import IMPATIENT, serving
 
 A, B = {"a": randn(2)}, {"b": randn(3)}
@@ -342,7 +342,7 @@ def test_a_watcher_ends_a_wait_for_the_hub(stalled, source, server):
             raise TimeoutError("the deadline")
 
     server.fault = stall
-    with watched(watcher), pytest.raises(TimeoutError, match="the deadline"):
+    with watch(watcher), pytest.raises(TimeoutError, match="the deadline"):
         gpuload.open(source)
     is_over.set()
     for thread in threading.enumerate():

@@ -13,7 +13,7 @@ import pytest
 import gpuload
 from files import randn, write_shards
 from gpuload.storage import mounts
-from gpuload.storage.waiting import concurrently, watched
+from gpuload.storage.waiting import concurrently, watch
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +44,7 @@ def test_a_watcher_ends_the_wait_and_the_request(scheme, stalled, server):
             return "stall"
 
     server.fault = stall
-    with watched(deadline_after(is_stalled)), pytest.raises(TimeoutError, match="the deadline"):
+    with watch(deadline_after(is_stalled)), pytest.raises(TimeoutError, match="the deadline"):
         server.open(scheme, "")
     assert server.hung_up.wait(5)
 
@@ -65,7 +65,7 @@ def test_a_watcher_ends_the_wait_for_a_mount_that_hangs(hung, server, tmp_path, 
     (tmp_path / "link").symlink_to("served")
     monkeypatch.setattr(mounts, "_MOUNTS", tmp_path / "mounts")
     monkeypatch.setattr(os, "stat", hanging_stat)
-    with watched(deadline_after(is_hung)), pytest.raises(TimeoutError, match="the deadline"):
+    with watch(deadline_after(is_hung)), pytest.raises(TimeoutError, match="the deadline"):
         gpuload.open(tmp_path / "link")
     assert any(thread.name == "gpuload-open" for thread in threading.enumerate())
     is_over.set()

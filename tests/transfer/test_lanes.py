@@ -16,7 +16,7 @@ from gpuload.quant import decode
 from gpuload.runtime import native
 from gpuload.runtime.devices import DTYPES
 from gpuload.transfer.plan import batches, schedule
-from gpuload.transfer.plan.targets import target
+from gpuload.transfer.plan.targets import make_target
 from gpuload.transfer.plan.windows import STAGED
 from gpuload.transfer.run import lane, place
 
@@ -35,7 +35,7 @@ def model(tmp_path):
 
 def planned_windows(path, device, dtype=None, into=None, backend="torch"):
     checkpoint = gpuload.open(path)
-    targets = [target(name, t, device, dtype or own_dtype(t), into=into) for name, t in checkpoint.items()]
+    targets = [make_target(name, t, device, dtype or own_dtype(t), into=into) for name, t in checkpoint.items()]
     plan = schedule.plan(targets, backend, streaming=False)
     return [window for phase in schedule.phases(plan) for window in schedule.windows_to_fetch(plan, phase)]
 

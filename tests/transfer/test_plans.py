@@ -73,7 +73,7 @@ def test_random_plans(seed, tmp_path, device, backend, monkeypatch):
     for tensor, eager in leaves[:1] if seed % 2 else ():
         sizes = (3, 2, 4, 4)
         leaves.append((lazy.transpose_runs(tensor, 1, sizes), eager.unflatten(1, sizes).transpose(2, 3).flatten(1)))
-        leaves.append((lazy.fixed_up(tensor, lazy.Fixup("scale", 0.375)), eager * 0.375))
+        leaves.append((lazy.apply_fixup(tensor, lazy.Fixup("scale", 0.375)), eager * 0.375))
 
     plans = {}
     while len(plans) < (2 if interpreted else 40):

@@ -11,7 +11,7 @@ from files import Blocks, assert_same, randn, write_gguf, write_safetensors
 from gpuload.runtime import host_buffers, limits
 from gpuload.runtime.limits import MIB
 from gpuload.transfer.plan import batches, budget, schedule, sharing
-from gpuload.transfer.plan.targets import target
+from gpuload.transfer.plan.targets import make_target
 
 TENSORS = {f"t{n:02}": randn(256, 256, seed=n) for n in range(40)}
 
@@ -81,7 +81,7 @@ def test_sixteen_cores_stay_within_the_stated_bound(in_a_group, tmp_path, monkey
     """The most that any load plans: full windows, full slots of scales, a full round, and torch's scratch memory."""
     header = write_safetensors(tmp_path / "m.safetensors", {"w": randn(1024, 1024)})
     gpu = torch.device("cuda", 0)
-    targets = [target(str(n), gpuload.open(header)["w"], gpu, torch.float64) for n in range(2000)]
+    targets = [make_target(str(n), gpuload.open(header)["w"], gpu, torch.float64) for n in range(2000)]
     monkeypatch.setattr(budget, "default_lanes", lambda: 16)
     planned = schedule.plan(targets, "torch", streaming=False, exchanges_on_a_gpu=in_a_group).budget
     fullest = planned._replace(side=batches.SIDE_BYTES, side_slots=budget.SIDE_SLOTS)

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from gpuload.cli import options
+from gpuload.display import size_text
 from gpuload.errors import printable
 from gpuload.integrations.transformers.convert import convert
-from gpuload.manifest import size_text
 from gpuload.saving.writing import SHARD_BYTES
 
 

@@ -7,7 +7,7 @@ import torch
 from gpuload.benchmarks.demo import Comparison, comparisons
 from gpuload.benchmarks.dequant import is_interpreted, working_backend
 from gpuload.cli import options
-from gpuload.manifest import size_text
+from gpuload.display import size_text
 from gpuload.runtime.devices import resolve_device
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuload import checkpoint as checkpoints
-from gpuload import comparison, manifest
+from gpuload import comparison, display
 from gpuload.cli import options, output
 from gpuload.comparison import Difference
 from gpuload.errors import printable
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(summary | {"tensors": [_as_json(row) for row in rows]}, indent=2))
     else:
         heading = ("tensor", "A", "B", "shape", "error", "worst")
-        print("\n".join(manifest.aligned([heading, *map(_cells, rows)])))
+        print("\n".join(display.align_columns([heading, *map(_cells, rows)])))
         counts = f"{len(compared)} of {len(differences)} tensors compared, {identical} identical"
         print(f"\n{counts}" if overall is None else f"\n{counts}; relative error {overall:.3g}")
     if args.plot:
@@ -66,7 +66,7 @@ def _as_json(row: Difference) -> dict[str, Any]:
     }
 
 
-def _cells(row: Difference) -> manifest.Cells:
+def _cells(row: Difference) -> display.Cells:
     name = row.name if row.tensors == 1 else f"{row.name} ×{row.tensors}"
     formats = [side.format if side else "" for side in (row.a, row.b)]
     shapes = " and ".join(dict.fromkeys(str(list(side.shape)) for side in (row.a, row.b) if side))

@@ -3,12 +3,12 @@
 import argparse
 import json
 
-from gpuload import manifest
+from gpuload import display
 from gpuload.checkpoint import NAMES
 from gpuload.cli import options
+from gpuload.display import size_text
 from gpuload.errors import printable
 from gpuload.inspection import Report, reports_on
-from gpuload.manifest import size_text
 from gpuload.readers.locate import locate_headers
 
 
@@ -38,7 +38,7 @@ def _text(report: Report) -> str:
         lines += [f"  {label:8} {text}" for label, text in _summary(report).items() if text]
         lines += [f"  mismatch {text}" for text in report["disagreements"]]
         lines.append("")
-        lines += manifest.aligned([manifest.Row(**row).cells() for row in report["manifest"]])
+        lines += display.align_columns([display.Row(**row).cells() for row in report["manifest"]])
     return "\n".join(map(printable, lines))
 
 

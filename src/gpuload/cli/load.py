@@ -6,7 +6,7 @@ import torch
 
 from gpuload import checkpoint as checkpoints
 from gpuload.cli import options
-from gpuload.manifest import size_text
+from gpuload.display import size_text
 from gpuload.quant.encode import ENCODERS
 from gpuload.runtime.devices import resolve_device
 from gpuload.weights import load

@@ -1,5 +1,5 @@
 """Names, architectures, experts and quantized weights: functions between lazy tensors."""
 
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 
-Tensors = dict[str, LazyTensor]  # by name
+Tensors = dict[str, Lazy]  # by name

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from gpuload import lazy
 from gpuload.errors import listing
 from gpuload.layout import Tensors, gate_up
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 
-_Entry = tuple[str, LazyTensor]  # a name and its tensor
+_Entry = tuple[str, Lazy]  # a name and its tensor
 
 
 class _Projections(NamedTuple):
@@ -74,7 +74,7 @@ def arranged(tensors: Tensors, layout: str, configured: int = 0) -> Tensors:
 
 def gpt_oss_lists_joined(tensors: Tensors, configured: int) -> Tensors:
     """A gpt-oss's tensors, with Unsloth's lists as the parameters that transformers has: [E, in, out] and [E, out]."""
-    lists: dict[tuple[str, str], dict[int, LazyTensor]] = defaultdict(dict)
+    lists: dict[tuple[str, str], dict[int, Lazy]] = defaultdict(dict)
     entries = []
     for name, tensor in tensors.items():
         if match := _LISTED.fullmatch(name):
@@ -95,11 +95,11 @@ def collected(entries: Iterable[_Entry]) -> Tensors:
     tensors: Tensors = {}
     for name, tensor in entries:
         if tensors.setdefault(name, tensor) is not tensor:
-            raise lazy.blame(tensor, f"two tensors would be named '{name}'; use names='stored'")
+            raise lazy.tensor_error(tensor, f"two tensors would be named '{name}'; use names='stored'")
     return tensors
 
 
-def stack_numbered(members: dict[int, LazyTensor], count: int, template: str, way_out: str) -> LazyTensor:
+def stack_numbered(members: dict[int, Lazy], count: int, template: str, way_out: str) -> Lazy:
     """Stack the experts from 0 to `count`, or raise if some are missing.
 
     For that message, `template` is an expert's name with `{}` for its number, and `way_out` the option to suggest.
@@ -110,13 +110,13 @@ def stack_numbered(members: dict[int, LazyTensor], count: int, template: str, wa
         example = template.replace("{}", str(missing[0]), 1)
         numbers = listing(missing, _MOST_LISTED)
         cause = f"{count - len(members)} of {count} experts are missing (numbers {numbers}), such as '{example}'"
-        raise lazy.blame(members[min(members)], f"{cause}; load every shard, or use {way_out}")
+        raise lazy.tensor_error(members[min(members)], f"{cause}; load every shard, or use {way_out}")
     return lazy.stack([members[number] for number in range(count)])
 
 
 def _stacked(tensors: Tensors, configured: int) -> Iterator[_Entry]:
     # By what precedes the number and what follows it, and then by the number.
-    numbered: dict[tuple[str, str], dict[int, LazyTensor]] = defaultdict(dict)
+    numbered: dict[tuple[str, str], dict[int, Lazy]] = defaultdict(dict)
     for name, tensor in tensors.items():
         match = NUMBERED.fullmatch(name) if "experts." in name else None  # the plain search is much faster
         if match:
@@ -139,7 +139,7 @@ def numbered_name(stacked_name: str, number: int) -> str:
     return f"{before}{experts}{number}.{rest}".removeprefix(".")
 
 
-def was_stacked(name: str, tensor: LazyTensor) -> bool:
+def was_stacked(name: str, tensor: Lazy) -> bool:
     """Whether a safetensors checkpoint stores this tensor expert by expert, whatever its layer is called."""
     stored = NUMBERED.fullmatch(tensor.pieces[0].name) if tensor.pieces else None
     if stored is None or NUMBERED.fullmatch(name):
@@ -193,7 +193,7 @@ def _fused(tensors: Tensors) -> Iterator[_Entry]:
             _other_half(tensors, tensor, f"{experts}.{names.gate}.{attribute}")
 
 
-def _other_half(tensors: Tensors, half: LazyTensor, name: str) -> LazyTensor:
+def _other_half(tensors: Tensors, half: Lazy, name: str) -> Lazy:
     """The tensor of that name, which must be there and have the same shape."""
     other = tensors.get(name)
     if other is None:
@@ -202,4 +202,4 @@ def _other_half(tensors: Tensors, half: LazyTensor, name: str) -> LazyTensor:
         cause = f"has shape {list(other.shape)}, not {list(half.shape)}"
     else:
         return other
-    raise lazy.blame(half, f"it cannot be fused, as '{name}' {cause}; use experts='stacked'")
+    raise lazy.tensor_error(half, f"it cannot be fused, as '{name}' {cause}; use experts='stacked'")

@@ -8,14 +8,14 @@ from gpuload.errors import CheckpointError
 from gpuload.layout import Tensors
 from gpuload.layout.schemes.companions import PART_NAMES, foreign_format, is_activation_part, is_narrow, is_part
 from gpuload.layout.schemes.layer import AS_STORED, Config, ancestors
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 
 # Under any other method, a tensor named `scales` may be an ordinary parameter.
 _METHODS_WITH_SCALES = ("awq", "gptq", "auto-round")
 
 
-def _refusal(tensor: LazyTensor, cause: str) -> CheckpointError:
-    return lazy.blame(tensor, f"{cause}; {AS_STORED}")
+def _refusal(tensor: Lazy, cause: str) -> CheckpointError:
+    return lazy.tensor_error(tensor, f"{cause}; {AS_STORED}")
 
 
 def refuse_undescribed_parts(tensors: Tensors) -> None:
@@ -28,7 +28,7 @@ def refuse_undescribed_parts(tensors: Tensors) -> None:
         if cause := foreign_format(tensors, name):
             raise _refusal(tensor, cause)
         cause = "it is part of a quantized weight that no quantization_config beside the file describes"
-        raise lazy.blame(tensor, f"{cause}; restore config.json, or note that {AS_STORED}")
+        raise lazy.tensor_error(tensor, f"{cause}; restore config.json, or note that {AS_STORED}")
 
 
 def refuse_unclaimed_parts(rest: Tensors, weights: Tensors, config: Config) -> None:
@@ -47,7 +47,7 @@ def refuse_unclaimed_parts(rest: Tensors, weights: Tensors, config: Config) -> N
             raise _refusal(tensor, cause)
 
 
-def _is_codes(attribute: str, tensor: LazyTensor) -> bool:
+def _is_codes(attribute: str, tensor: Lazy) -> bool:
     if len(tensor.shape) < 2:
         return False
     return tensor.format.startswith("F8") or (attribute == "weight" and is_narrow(tensor))

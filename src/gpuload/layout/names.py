@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from gpuload import lazy
 from gpuload.layout import Tensors
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 
 _MLP = {r"dense_h_to_4h": "up_proj", r"dense_4h_to_h": "down_proj"}
 # For each model type, patterns for whole segments of a name, and what replaces them. They apply in this order.
@@ -46,7 +46,7 @@ _LLAMA_STYLE = {
 _MODEL_TYPE_ALIASES = {"gptneox": "gpt_neox", "RefinedWeb": "falcon", "RefinedWebModel": "falcon"}
 
 
-def renamed(tensors: Mapping[str, LazyTensor], function: Callable[[str], str]) -> Tensors:
+def renamed(tensors: Mapping[str, Lazy], function: Callable[[str], str]) -> Tensors:
     """Each tensor under `function(name)`. Two names that collide raise."""
     old_names: dict[str, str] = {}
     for old in tensors:
@@ -54,7 +54,7 @@ def renamed(tensors: Mapping[str, LazyTensor], function: Callable[[str], str]) -
         if not isinstance(new, str):
             raise TypeError(f"renaming {old!r} gave {new!r}, not a string; to drop tensors, use select()")
         if new in old_names:
-            raise lazy.blame(tensors[old], f"'{old_names[new]}' and '{old}' would both be named '{new}'")
+            raise lazy.tensor_error(tensors[old], f"'{old_names[new]}' and '{old}' would both be named '{new}'")
         old_names[new] = old
     return {new: tensors[old] for new, old in old_names.items()}
 
@@ -87,10 +87,12 @@ def _with_dbrx_experts_stacked(tensors: Tensors) -> Tensors:
     return result
 
 
-def _split_by_expert(flat: LazyTensor, router: LazyTensor | None) -> LazyTensor:
+def _split_by_expert(flat: Lazy, router: Lazy | None) -> Lazy:
     """[E * I, H] as [E, I, H]. The router has a row for each expert."""
     count = router.shape[0] if router and router.shape else 0
     if not count or len(flat.shape) != 2 or 0 in flat.shape or flat.shape[0] % count:
-        raise lazy.blame(flat, "its rows do not divide among its router's experts; load all shards, or use names='hf'")
+        raise lazy.tensor_error(
+            flat, "its rows do not divide among its router's experts; load all shards, or use names='hf'"
+        )
     rows = flat.shape[0] // count
     return lazy.stack(lazy.split(flat, 0, [rows] * count))

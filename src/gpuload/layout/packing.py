@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpuload import lazy
 from gpuload.formats import DENSE, SCALED_NVFP4, Format, Part, Scheme, scaled_format
-from gpuload.lazy import Axis, Fixup, LazyTensor, Piece
+from gpuload.lazy import Axis, Fixup, Lazy, Piece
 
 # How a GGUF's FP8 weight stays packed.
 _SCALED_FP8 = scaled_format(
@@ -16,16 +16,16 @@ _SCALED_FP8 = scaled_format(
 )
 
 
-class Packed(NamedTuple):
+class PackedParts(NamedTuple):
     """What a QuantTensor is made from: dense parts by name, which are loaded as any other tensors are."""
 
     format: Format
-    parts: dict[str, LazyTensor]
+    parts: dict[str, Lazy]
     shape: tuple[int, ...]  # what the parts decode to
     transposed: bool = False  # the weight is that, with its last two dimensions swapped
 
 
-def packed(tensor: LazyTensor) -> Packed | None:
+def packed_parts(tensor: Lazy) -> PackedParts | None:
     """The tensor's parts. None if it is dense, or if its conversion broke up blocks or mixed formats."""
     if not tensor.pieces:
         return None
@@ -51,15 +51,15 @@ def packed(tensor: LazyTensor) -> Packed | None:
 # GGUF's block types.
 
 
-def _pack_blocks(tensor: LazyTensor) -> Packed | None:
+def _pack_blocks(tensor: Lazy) -> PackedParts | None:
     """[..., K] values become one part of [..., bytes of K values]."""
     format = tensor.pieces[0].format
     *leading, columns = tensor.shape
     if columns % format.block or not all(_has_whole_blocks(piece) for piece in tensor.pieces):
         return None
     pieces = tuple(_as_bytes(piece) for piece in tensor.pieces)
-    blocks = LazyTensor((*leading, _bytes_of(columns, format)), DENSE["U8"], pieces)
-    return Packed(format, {"blocks": blocks}, tensor.shape)
+    blocks = Lazy((*leading, _bytes_of(columns, format)), DENSE["U8"], pieces)
+    return PackedParts(format, {"blocks": blocks}, tensor.shape)
 
 
 def _bytes_of(values: int, format: Format) -> int:
@@ -94,7 +94,7 @@ def _as_bytes(piece: Piece) -> Piece:
 # GGUF's FP8 and NVFP4 weights, whose `.scale` is a fix-up of each piece.
 
 
-def _pack_gguf_scaled(tensor: LazyTensor) -> Packed | None:
+def _pack_gguf_scaled(tensor: Lazy) -> PackedParts | None:
     """Codes [..., rows, bytes], and a scale [..., 1] for each matrix."""
     stored_as = tensor.pieces[0].format
     if len(tensor.shape) < 2 or any(piece.format != stored_as or not piece.fixup for piece in tensor.pieces):
@@ -109,12 +109,12 @@ def _pack_gguf_scaled(tensor: LazyTensor) -> Packed | None:
     return _with_a_scale_for_each_matrix(tensor, SCALED_NVFP4, unscaled.parts["blocks"])
 
 
-def _without_fixups(tensor: LazyTensor, format: Format) -> LazyTensor:
+def _without_fixups(tensor: Lazy, format: Format) -> Lazy:
     pieces = tuple(piece._replace(format=format, fixup=None) for piece in tensor.pieces)
-    return LazyTensor(tensor.shape, format, pieces)
+    return Lazy(tensor.shape, format, pieces)
 
 
-def _with_a_scale_for_each_matrix(tensor: LazyTensor, format: Format, codes: LazyTensor) -> Packed | None:
+def _with_a_scale_for_each_matrix(tensor: Lazy, format: Format, codes: Lazy) -> PackedParts | None:
     *batch, rows, columns = tensor.shape
     scales = _scale_of_each_matrix(tensor, rows)
     if scales is None and rows % 2 == 0:  # fused gate and up are two matrices, since each has its own scale
@@ -128,10 +128,10 @@ def _with_a_scale_for_each_matrix(tensor: LazyTensor, format: Format, codes: Laz
         codes_part.name: lazy.reshape(codes, [*batch, rows, codes.shape[-1]]),
         scales_part.name: lazy.reshape(scales, [*batch, 1]),
     }
-    return Packed(format, parts, (*batch, rows, columns))
+    return PackedParts(format, parts, (*batch, rows, columns))
 
 
-def _scale_of_each_matrix(tensor: LazyTensor, rows: int) -> LazyTensor | None:
+def _scale_of_each_matrix(tensor: Lazy, rows: int) -> Lazy | None:
     """The scales, stacked, if the tensor is seen as matrices of so many rows. None if one would have two scales."""
     if not rows:
         return None
@@ -151,7 +151,7 @@ def _scale_of_each_matrix(tensor: LazyTensor, rows: int) -> LazyTensor | None:
 # Quantized safetensors, whose pieces have parts already.
 
 
-def _pack_scaled(tensor: LazyTensor) -> Packed | None:
+def _pack_scaled(tensor: Lazy) -> PackedParts | None:
     """A matrix, or a batch of matrices that are alike."""
     rank = len(tensor.shape)
     if rank > 3:
@@ -160,11 +160,11 @@ def _pack_scaled(tensor: LazyTensor) -> Packed | None:
     is_one_matrix = rank == 2 and len(tensor.pieces) == 1 and [axis.dim for axis in first.axes] == [0, 1]
     if is_one_matrix:
         names = [part.name for part in first.format.parts]
-        return Packed(first.format, dict(zip(names, first.parts, strict=True)), tensor.shape)
+        return PackedParts(first.format, dict(zip(names, first.parts, strict=True)), tensor.shape)
     return _pack_matrices(tensor)
 
 
-def _pack_matrices(tensor: LazyTensor) -> Packed | None:
+def _pack_matrices(tensor: Lazy) -> PackedParts | None:
     """[N, K] or [E, N, K], joined from several stored matrices.
 
     Fused gate and up are two sections of the rows. Each keeps its own scales and group index, so the parts get a
@@ -190,10 +190,10 @@ def _pack_matrices(tensor: LazyTensor) -> Packed | None:
         parts[part.name] = joined if batch else lazy.unbind(joined)[0]
     if len(sections) > 1:
         batch.append(len(sections))
-    return Packed(first.format, parts, (*batch, section_rows, columns))
+    return PackedParts(first.format, parts, (*batch, section_rows, columns))
 
 
-def _stack(entries: list[Packed | None]) -> Packed | None:
+def _stack(entries: list[PackedParts | None]) -> PackedParts | None:
     """One more leading dimension. None unless all are packed, and alike."""
     found = [entry for entry in entries if entry is not None]
     if len(found) < len(entries) or len({entry.shape for entry in found}) > 1:
@@ -202,7 +202,7 @@ def _stack(entries: list[Packed | None]) -> Packed | None:
     parts = {}
     for name in first.parts:
         parts[name] = lazy.stack([entry.parts[name] for entry in found])
-    return Packed(first.format, parts, (len(found), *first.shape))
+    return PackedParts(first.format, parts, (len(found), *first.shape))
 
 
 def _lands_unchanged(piece: Piece, rank: int, rows: int, columns: int) -> bool:
@@ -222,7 +222,7 @@ def _part_shapes(piece: Piece) -> list[tuple[int, ...]]:
     return [part.shape[batch_dims:] for part in piece.parts]
 
 
-def _joined_part(pieces: list[Piece], number: int) -> LazyTensor:
+def _joined_part(pieces: list[Piece], number: int) -> Lazy:
     """One part of all these pieces, with exactly one leading dimension, which counts their matrices."""
     batches = []
     for piece in pieces:

@@ -7,7 +7,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpuload.errors import CheckpointError, fault, listing, warn
+from gpuload.errors import CheckpointError, file_error, listing, warn
 from gpuload.formats import DENSE
 from gpuload.layout import Tensors, leftovers
 from gpuload.layout.schemes import DESCRIPTIONS, awq, comfy, method_of, parts, self_described_method, torchao
@@ -15,7 +15,7 @@ from gpuload.layout.schemes.companions import is_activation_part, is_part, layer
 from gpuload.layout.schemes.configuration import quantization_config
 from gpuload.layout.schemes.layer import AS_STORED, Config, Layer, Method, UnsupportedError, Variation
 from gpuload.layout.schemes.stored import stored_of
-from gpuload.lazy import LazyTensor, Stored
+from gpuload.lazy import Lazy, Stored
 from gpuload.readers.source import Origin
 
 __all__ = [
@@ -104,7 +104,7 @@ def _take_weights(tensors: Tensors, method: Method) -> Tensors:
             continue
         try:
             found = method.recipe(Layer(name, tensors))
-            if isinstance(found, LazyTensor):
+            if isinstance(found, Lazy):
                 weights[name] = found
             elif found is not None:
                 weights[found.weight_name] = parts.weight(found)
@@ -121,15 +121,15 @@ def _as_checkpoint_error(error: Exception, file: object, tensor: str | None = No
     if not isinstance(error, UnsupportedError):
         detail = f"{type(error).__name__}: {cause[:_MOST_QUOTED]}"
         cause = f"its shape or its quantization configuration is malformed ({detail})"
-    return fault(file, f"{cause}; {AS_STORED}", tensor)
+    return file_error(file, f"{cause}; {AS_STORED}", tensor)
 
 
-def is_scaled(tensor: LazyTensor) -> bool:
+def is_scaled(tensor: Lazy) -> bool:
     """Whether any of the tensor is decoded from codes and scales."""
     return any(format.kind == "scaled" for format in tensor.stored_as.ingredients)
 
 
-def activation_parts(tensors: Mapping[str, LazyTensor]) -> list[str]:
+def activation_parts(tensors: Mapping[str, Lazy]) -> list[str]:
     """The scales of quantized activations and caches, for which a model has no place once its weights are decoded."""
     quantized_layers = {layer_of(name) for name, tensor in tensors.items() if is_scaled(tensor)}
     if not quantized_layers:
@@ -160,11 +160,11 @@ def uncast(tensors: Tensors) -> Tensors:
         if tensor.stored_as.kind == "dense" and _is_raw(name, tensor, quantized_layers):
             format = _UNCAST[tensor.format]
             pieces = tuple([piece._replace(format=format) for piece in tensor.pieces])
-            result[name] = LazyTensor(tensor.shape, format, pieces)
+            result[name] = Lazy(tensor.shape, format, pieces)
     return result
 
 
-def _is_raw(name: str, tensor: LazyTensor, quantized_layers: set[str]) -> bool:
+def _is_raw(name: str, tensor: Lazy, quantized_layers: set[str]) -> bool:
     """Whether a tensor of a quantized checkpoint is codes or scales, and not an ordinary weight."""
     if layer_of(name) in quantized_layers and not name.endswith("bias"):
         return True

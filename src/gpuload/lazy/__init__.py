@@ -2,8 +2,8 @@
 
 from gpuload.lazy.cutting import cut, granule, narrow, require_whole_rows
 from gpuload.lazy.operations import (
+    apply_fixup,
     cat,
-    fixed_up,
     flatten,
     permute,
     reshape,
@@ -22,12 +22,12 @@ from gpuload.lazy.pieces import (
     MINUS_ONE,
     Axis,
     Fixup,
-    LazyTensor,
+    Lazy,
     Piece,
     Stored,
-    blame,
     extent_of,
-    whole,
+    from_stored,
+    tensor_error,
 )
 
 __all__ = [
@@ -36,15 +36,15 @@ __all__ = [
     "MINUS_ONE",
     "Axis",
     "Fixup",
-    "LazyTensor",
+    "Lazy",
     "Piece",
     "Stored",
-    "blame",
+    "apply_fixup",
     "cat",
     "cut",
     "extent_of",
-    "fixed_up",
     "flatten",
+    "from_stored",
     "granule",
     "narrow",
     "permute",
@@ -53,10 +53,10 @@ __all__ = [
     "split",
     "stack",
     "stack_alike",
+    "tensor_error",
     "transpose",
     "transpose_runs",
     "unbind",
     "unflatten",
     "unzip_rows",
-    "whole",
 ]

@@ -4,29 +4,29 @@ import math
 from collections.abc import Iterator
 
 from gpuload.formats import Span, mixed_format
-from gpuload.lazy.pieces import LISTED, LazyTensor, Piece, extent_of, replaced, shifted
+from gpuload.lazy.pieces import LISTED, Lazy, Piece, extent_of, replace_dim, shift_piece
 
 
-def narrow(tensor: LazyTensor, dim: int, start: int, stop: int) -> LazyTensor:
+def narrow(tensor: Lazy, dim: int, start: int, stop: int) -> Lazy:
     """`tensor[..., start:stop]` along `dim`."""
     require_whole_rows(tensor)
     pieces: list[Piece] = []
     if start < stop:
         for piece in tensor.pieces:
             for box in _boxes_within(piece, dim, start, stop):
-                pieces.append(shifted(box, dim, -start))
+                pieces.append(shift_piece(box, dim, -start))
 
     format = tensor.stored_as
     if format.kind == "mixed" and len({piece.format.name for piece in pieces}) == 1:
         format = mixed_format({piece.format for piece in pieces})  # only one of its formats is left
-    return LazyTensor(replaced(tensor.shape, dim, stop - start), format, tuple(pieces))
+    return Lazy(replace_dim(tensor.shape, dim, stop - start), format, tuple(pieces))
 
 
-def require_whole_rows(tensor: LazyTensor) -> None:
+def require_whole_rows(tensor: Lazy) -> None:
     """Refuse a tensor whose blocks cross rows: it can only be decoded whole, into contiguous memory."""
     for piece in tensor.pieces:
         if piece.format.kind == "blocks" and piece.stored[0].shape[-1] % piece.format.block:
-            raise piece.fault(f"its {piece.format} blocks cross rows, so it cannot be cut or reordered; load it whole")
+            raise piece.error(f"its {piece.format} blocks cross rows, so it cannot be cut or reordered; load it whole")
 
 
 def _boxes_within(piece: Piece, dim: int, start: int, stop: int) -> Iterator[Piece]:
@@ -72,14 +72,14 @@ def cut(piece: Piece, index: int, start: int, stop: int) -> Piece:
     unit = granule(piece, index)
     stop_is_aligned = stop % unit == 0 or stop == axis.size  # a scaled weight's last group may be short
     if start % unit or not stop_is_aligned:
-        raise piece.fault(
+        raise piece.error(
             f"a cut along dimension {axis.dim} falls inside a {piece.format} block of {unit} values; "
             "cut on whole blocks, or along another dimension"
         )
 
     axes = list(piece.axes)
     axes[index] = axis._replace(size=stop - start)
-    corner = replaced(piece.corner, axis.dim, piece.corner[axis.dim] + start * axis.step)
+    corner = replace_dim(piece.corner, axis.dim, piece.corner[axis.dim] + start * axis.step)
     parts = _cut_parts(piece, index, start, stop) if piece.parts else ()
     kept = piece._replace(axes=tuple(axes), corner=corner, parts=parts)
     if axis.pitch == LISTED:
@@ -96,7 +96,7 @@ def granule(piece: Piece, index: int) -> int:
     return axis.size if is_inside_a_block else 1
 
 
-def _cut_parts(piece: Piece, index: int, start: int, stop: int) -> tuple[LazyTensor, ...]:
+def _cut_parts(piece: Piece, index: int, start: int, stop: int) -> tuple[Lazy, ...]:
     """The codes, scales and other parts that serve iterations `start` to `stop` of a scaled piece's axis."""
     parts = []
     for part, span in zip(piece.parts, _part_spans(piece, index), strict=True):

@@ -8,40 +8,51 @@ from dataclasses import replace
 
 from gpuload.formats import WIDE_FLOATS, Format, mixed_format
 from gpuload.lazy.cutting import narrow, require_whole_rows
-from gpuload.lazy.pieces import LISTED, Axis, Fixup, LazyTensor, Piece, Stored, blame, extent_of, replaced, shifted
+from gpuload.lazy.pieces import (
+    LISTED,
+    Axis,
+    Fixup,
+    Lazy,
+    Piece,
+    Stored,
+    extent_of,
+    replace_dim,
+    shift_piece,
+    tensor_error,
+)
 
 # Joining
 
 
-def cat(tensors: Sequence[LazyTensor], dim: int) -> LazyTensor:
+def cat(tensors: Sequence[Lazy], dim: int) -> Lazy:
     """`torch.cat(tensors, dim)`."""
     first = tensors[0]
-    other_sizes = replaced(first.shape, dim)
+    other_sizes = replace_dim(first.shape, dim)
     length = 0
     pieces: list[Piece] = []
     for tensor in tensors:
-        if len(tensor.shape) != len(first.shape) or replaced(tensor.shape, dim) != other_sizes:
-            raise blame(tensor, f"its shape {list(tensor.shape)} cannot be joined to {list(first.shape)}")
-        pieces += [shifted(piece, dim, length) for piece in tensor.pieces]
+        if len(tensor.shape) != len(first.shape) or replace_dim(tensor.shape, dim) != other_sizes:
+            raise tensor_error(tensor, f"its shape {list(tensor.shape)} cannot be joined to {list(first.shape)}")
+        pieces += [shift_piece(piece, dim, length) for piece in tensor.pieces]
         length += tensor.shape[dim]
-    return LazyTensor(replaced(first.shape, dim, length), _joined_format(tensors), tuple(pieces))
+    return Lazy(replace_dim(first.shape, dim, length), _joined_format(tensors), tuple(pieces))
 
 
-def stack(tensors: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
+def stack(tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
     """`torch.stack(tensors, dim)`."""
     shape = tensors[0].shape
     pieces = []
     for position, tensor in enumerate(tensors):
         if tensor.shape != shape:
-            raise blame(tensor, f"its shape {list(tensor.shape)} cannot be stacked with {list(shape)}")
+            raise tensor_error(tensor, f"its shape {list(tensor.shape)} cannot be stacked with {list(shape)}")
         for piece in tensor.pieces:
             corner = (*piece.corner[:dim], position, *piece.corner[dim:])
-            pieces.append(piece.moved(_with_new_dim(piece.axes, dim), corner))
+            pieces.append(piece.move_to(_with_new_dim(piece.axes, dim), corner))
     stacked_shape = (*shape[:dim], len(tensors), *shape[dim:])
-    return LazyTensor(stacked_shape, _joined_format(tensors), tuple(pieces))
+    return Lazy(stacked_shape, _joined_format(tensors), tuple(pieces))
 
 
-def stack_alike(first: LazyTensor, alike: Mapping[str, tuple[Stored, ...]]) -> LazyTensor:
+def stack_alike(first: Lazy, alike: Mapping[str, tuple[Stored, ...]]) -> Lazy:
     """`stack` along dimension 0, for tensors that differ only in where they are stored.
 
     The result has no more pieces than `first`, however many tensors there are.
@@ -57,10 +68,10 @@ def stack_alike(first: LazyTensor, alike: Mapping[str, tuple[Stored, ...]]) -> L
         parts = tuple(stack_alike(part, alike) for part in piece.parts)
         pieces.append(piece._replace(stored=stored, axes=axes, corner=(0, *piece.corner), parts=parts))
     count = len(pieces[0].stored)
-    return LazyTensor((count, *first.shape), first.stored_as, tuple(pieces))
+    return Lazy((count, *first.shape), first.stored_as, tuple(pieces))
 
 
-def _joined_format(tensors: Sequence[LazyTensor]) -> Format:
+def _joined_format(tensors: Sequence[Lazy]) -> Format:
     """Different formats can share a tensor only if all of them load as ordinary floats."""
     joined = mixed_format({tensor.stored_as for tensor in tensors})
     names = sorted({format.name for format in joined.ingredients})
@@ -68,7 +79,7 @@ def _joined_format(tensors: Sequence[LazyTensor]) -> Format:
         for tensor in tensors:
             if tensor.stored_as.kind == "dense" and tensor.format not in WIDE_FLOATS:
                 remedy = "experts='separate' keeps them apart"
-                raise blame(tensor, f"cannot join {' and '.join(names)} in one tensor; {remedy}")
+                raise tensor_error(tensor, f"cannot join {' and '.join(names)} in one tensor; {remedy}")
     return joined
 
 
@@ -81,15 +92,17 @@ def _with_new_dim(axes: tuple[Axis, ...], dim: int) -> tuple[Axis, ...]:
 # Taking apart
 
 
-def split(tensor: LazyTensor, dim: int, sizes: Sequence[int]) -> list[LazyTensor]:
+def split(tensor: Lazy, dim: int, sizes: Sequence[int]) -> list[Lazy]:
     """`tensor.split(sizes, dim)`."""
     if dim >= len(tensor.shape) or sum(sizes) != tensor.shape[dim] or min(sizes) < 0:
-        raise blame(tensor, f"its shape {list(tensor.shape)} does not split into {list(sizes)} along dimension {dim}")
+        raise tensor_error(
+            tensor, f"its shape {list(tensor.shape)} does not split into {list(sizes)} along dimension {dim}"
+        )
     bounds = itertools.accumulate(sizes, initial=0)
     return [narrow(tensor, dim, start, stop) for start, stop in itertools.pairwise(bounds)]
 
 
-def unbind(tensor: LazyTensor) -> list[LazyTensor]:
+def unbind(tensor: Lazy) -> list[Lazy]:
     """`tensor.unbind(0)`."""
     # Each row is cut from only the pieces that reach it, or the time would grow with rows times pieces.
     pieces_by_row: list[list[Piece]] = [[] for _ in range(tensor.shape[0])]
@@ -99,38 +112,38 @@ def unbind(tensor: LazyTensor) -> list[LazyTensor]:
 
     rows = []
     for row, pieces in enumerate(pieces_by_row):
-        reaching = LazyTensor(tensor.shape, tensor.stored_as, tuple(pieces))
+        reaching = Lazy(tensor.shape, tensor.stored_as, tuple(pieces))
         rows.append(_squeeze_first(narrow(reaching, 0, row, row + 1)))
     return rows
 
 
-def _squeeze_first(tensor: LazyTensor) -> LazyTensor:
+def _squeeze_first(tensor: Lazy) -> Lazy:
     """`tensor.squeeze(0)`, for a tensor whose first size is 1."""
     if len(tensor.shape) > 1:
         return flatten(tensor, 0)
-    pieces = tuple(piece.moved(axes=(), corner=()) for piece in tensor.pieces)
-    return LazyTensor((), tensor.stored_as, pieces)
+    pieces = tuple(piece.move_to(axes=(), corner=()) for piece in tensor.pieces)
+    return Lazy((), tensor.stored_as, pieces)
 
 
 # Reordering and reshaping
 
 
 def _remap(
-    tensor: LazyTensor,
+    tensor: Lazy,
     new_axis: Callable[[Axis], Axis],
     new_position: Callable[[Sequence[int]], Sequence[int]],
     shape: Sequence[int],
-) -> LazyTensor:
+) -> Lazy:
     """Move every element by one linear rule, which is given both for an axis and for a position."""
     require_whole_rows(tensor)
     pieces = []
     for piece in tensor.pieces:
         axes = [new_axis(axis) for axis in piece.axes]
-        pieces.append(piece.moved(axes, new_position(piece.corner)))
-    return LazyTensor(tuple(shape), tensor.stored_as, tuple(pieces))
+        pieces.append(piece.move_to(axes, new_position(piece.corner)))
+    return Lazy(tuple(shape), tensor.stored_as, tuple(pieces))
 
 
-def permute(tensor: LazyTensor, order: Sequence[int]) -> LazyTensor:
+def permute(tensor: Lazy, order: Sequence[int]) -> Lazy:
     """`tensor.permute(order)`."""
 
     def new_axis(axis: Axis) -> Axis:
@@ -142,15 +155,15 @@ def permute(tensor: LazyTensor, order: Sequence[int]) -> LazyTensor:
     return _remap(tensor, new_axis, reordered, reordered(tensor.shape))
 
 
-def transpose(tensor: LazyTensor) -> LazyTensor:
+def transpose(tensor: Lazy) -> Lazy:
     """`tensor.mT`: swap the last two dimensions."""
     rank = len(tensor.shape)
     if rank < 2:
-        raise blame(tensor, f"its shape {list(tensor.shape)} is not a matrix's")
+        raise tensor_error(tensor, f"its shape {list(tensor.shape)} is not a matrix's")
     return _swap_with_next(tensor, rank - 2)
 
 
-def _swap_with_next(tensor: LazyTensor, dim: int) -> LazyTensor:
+def _swap_with_next(tensor: Lazy, dim: int) -> Lazy:
     """`tensor.transpose(dim, dim + 1)`."""
     order = list(range(len(tensor.shape)))
     order[dim] = dim + 1
@@ -158,7 +171,7 @@ def _swap_with_next(tensor: LazyTensor, dim: int) -> LazyTensor:
     return permute(tensor, order)
 
 
-def flatten(tensor: LazyTensor, dim: int) -> LazyTensor:
+def flatten(tensor: Lazy, dim: int) -> Lazy:
     """`tensor.flatten(dim, dim + 1)`: merge `dim` with the next one."""
     inner_size = tensor.shape[dim + 1]
 
@@ -177,17 +190,19 @@ def flatten(tensor: LazyTensor, dim: int) -> LazyTensor:
     return _remap(tensor, new_axis, new_position, shape)
 
 
-def unflatten(tensor: LazyTensor, dim: int, sizes: Sequence[int]) -> LazyTensor:
+def unflatten(tensor: Lazy, dim: int, sizes: Sequence[int]) -> Lazy:
     """`tensor.unflatten(dim, sizes)`. It may divide a block, whose values are then moved after decoding."""
     if dim >= len(tensor.shape) or math.prod(sizes) != tensor.shape[dim] or min(sizes) < 1:
-        raise blame(tensor, f"its shape {list(tensor.shape)} does not unfold into {list(sizes)} along dimension {dim}")
+        raise tensor_error(
+            tensor, f"its shape {list(tensor.shape)} does not unfold into {list(sizes)} along dimension {dim}"
+        )
     require_whole_rows(tensor)
     for outer_dim, size in enumerate(sizes[:-1], start=dim):
         tensor = _in_runs(tensor, outer_dim, size)
     return tensor
 
 
-def _in_runs(tensor: LazyTensor, dim: int, runs: int) -> LazyTensor:
+def _in_runs(tensor: Lazy, dim: int, runs: int) -> Lazy:
     """`tensor.unflatten(dim, [runs, -1])`."""
     run_length = tensor.shape[dim] // runs
     pieces = []
@@ -196,7 +211,7 @@ def _in_runs(tensor: LazyTensor, dim: int, runs: int) -> LazyTensor:
         if unflattened is None:  # this way always works, but makes a piece for each run
             return stack(split(tensor, dim, [run_length] * runs), dim)
         pieces.append(unflattened)
-    return LazyTensor(replaced(tensor.shape, dim, runs, run_length), tensor.stored_as, tuple(pieces))
+    return Lazy(replace_dim(tensor.shape, dim, runs, run_length), tensor.stored_as, tuple(pieces))
 
 
 def _piece_in_runs(piece: Piece, dim: int, run_length: int) -> Piece | None:
@@ -221,21 +236,21 @@ def _piece_in_runs(piece: Piece, dim: int, run_length: int) -> Piece | None:
             axes.append(Axis(iterations_per_run, axis.pitch, dim + 1, axis.step))
 
     first_run, first_place = divmod(piece.corner[dim], run_length)
-    unflattened = piece.moved(axes, replaced(piece.corner, dim, first_run, first_place))
+    unflattened = piece.move_to(axes, replace_dim(piece.corner, dim, first_run, first_place))
     if extent_of(unflattened, dim + 1).stop > run_length:  # it starts within one run and spills into the next
         return None
     return unflattened
 
 
-def reshape(tensor: LazyTensor, shape: Sequence[int]) -> LazyTensor:
+def reshape(tensor: Lazy, shape: Sequence[int]) -> Lazy:
     """`tensor.reshape(shape)`, with every size given."""
     shape = tuple(shape)
     if math.prod(shape) != math.prod(tensor.shape):
-        raise blame(tensor, f"its shape {list(tensor.shape)} cannot become {list(shape)}")
+        raise tensor_error(tensor, f"its shape {list(tensor.shape)} cannot become {list(shape)}")
     if shape == tensor.shape:
         return tensor
     if 0 in shape:
-        return LazyTensor(shape, tensor.stored_as, ())
+        return Lazy(shape, tensor.stored_as, ())
     if shape == ():
         return unbind(reshape(tensor, [1]))[0]
     if tensor.shape == ():
@@ -251,7 +266,7 @@ def reshape(tensor: LazyTensor, shape: Sequence[int]) -> LazyTensor:
     return unflatten(tensor, 0, shape[: len(shape) - shared])
 
 
-def transpose_runs(tensor: LazyTensor, dim: int, sizes: tuple[int, int, int, int]) -> LazyTensor:
+def transpose_runs(tensor: Lazy, dim: int, sizes: tuple[int, int, int, int]) -> Lazy:
     """`tensor.unflatten(dim, sizes).transpose(dim + 1, dim + 2).flatten(dim, dim + 3)`."""
     tensor = unflatten(tensor, dim, sizes)
     tensor = _swap_with_next(tensor, dim + 1)
@@ -260,20 +275,20 @@ def transpose_runs(tensor: LazyTensor, dim: int, sizes: tuple[int, int, int, int
     return tensor
 
 
-def unzip_rows(tensor: LazyTensor, heads: int) -> LazyTensor:
+def unzip_rows(tensor: Lazy, heads: int) -> Lazy:
     """Within each of `heads` equal runs of rows, put the even rows before the odd."""
     pairs, remainder = divmod(tensor.shape[0], 2 * heads)
     if remainder:
-        raise blame(tensor, f"its {tensor.shape[0]} rows do not make {heads} heads of paired rows")
+        raise tensor_error(tensor, f"its {tensor.shape[0]} rows do not make {heads} heads of paired rows")
     return transpose_runs(tensor, 0, (heads, pairs, 2, 1))
 
 
 # Changing values
 
 
-def fixed_up(tensor: LazyTensor, fixup: Fixup) -> LazyTensor:
+def apply_fixup(tensor: Lazy, fixup: Fixup) -> Lazy:
     """The tensor with one change to each of its values."""
     if any(piece.fixup or piece.parts for piece in tensor.pieces):
-        raise blame(tensor, "it has a scale, and its values need a second change; try names='stored'")
+        raise tensor_error(tensor, "it has a scale, and its values need a second change; try names='stored'")
     pieces = tuple(piece._replace(fixup=fixup) for piece in tensor.pieces)
     return replace(tensor, pieces=pieces)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from gpuload.errors import CheckpointError, fault
+from gpuload.errors import CheckpointError, file_error
 from gpuload.formats import Format
 from gpuload.storage.store import Blob
 
@@ -54,7 +54,7 @@ class Fixup:
 
     kind: Literal["minus one", "log of minus", "scale"]
     factor: float = 1.0  # what "scale" multiplies by
-    source: LazyTensor | None = field(default=None, compare=False)  # that factor in its file, for a packed weight
+    source: Lazy | None = field(default=None, compare=False)  # that factor in its file, for a packed weight
 
 
 MINUS_ONE = Fixup("minus one")  # x - 1
@@ -77,7 +77,7 @@ class Piece(NamedTuple):
     corner: tuple[int, ...]  # where its first element lands
     offset: int = 0  # the bytes from the start of each stored tensor to that element
     fixup: Fixup | None = None
-    parts: tuple[LazyTensor, ...] = ()
+    parts: tuple[Lazy, ...] = ()
 
     @property
     def name(self) -> str:
@@ -95,17 +95,17 @@ class Piece(NamedTuple):
             return sum([math.prod(part.shape) * part.stored_as.block_bytes for part in self.parts])
         return self.elements * self.format.block_bytes // self.format.block
 
-    def moved(self, axes: Sequence[Axis], corner: Sequence[int]) -> Piece:
+    def move_to(self, axes: Sequence[Axis], corner: Sequence[int]) -> Piece:
         """The same bytes, landing elsewhere. This runs for every stored tensor, and is faster than `_replace`."""
         return Piece(self.stored, self.format, tuple(axes), tuple(corner), self.offset, self.fixup, self.parts)
 
-    def fault(self, cause: str) -> CheckpointError:
+    def error(self, cause: str) -> CheckpointError:
         """An error that names its file and its stored tensor."""
-        return fault(self.stored[0].blob, cause, self.name)
+        return file_error(self.stored[0].blob, cause, self.name)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class LazyTensor:
+class Lazy:
     """A tensor that has not been read. A `Checkpoint` maps names to these.
 
     Attributes:
@@ -119,7 +119,7 @@ class LazyTensor:
     stored_as: Format
     pieces: tuple[Piece, ...]
     fused_dim: int | None = None
-    _share_of: LazyTensor | None = None  # what a rank's share was cut from, so that all ranks load in one order
+    _share_of: Lazy | None = None  # what a rank's share was cut from, so that all ranks load in one order
 
     @property
     def format(self) -> str:
@@ -153,7 +153,7 @@ class LazyTensor:
         return f"LazyTensor({self.format}, {list(self.shape)})"
 
 
-def whole(stored: Stored) -> LazyTensor:
+def from_stored(stored: Stored) -> Lazy:
     """A stored tensor, as it lies in its file."""
     format = stored.format
     if format.kind == "unknown":  # it is never read, so any size of element will do
@@ -162,7 +162,7 @@ def whole(stored: Stored) -> LazyTensor:
         axes = _row_major_axes(stored.shape, format.block, format.block_bytes)
     origin = (0,) * len(stored.shape)
     piece = Piece((stored,), format, axes, origin)
-    return LazyTensor(stored.shape, format, (piece,))
+    return Lazy(stored.shape, format, (piece,))
 
 
 @functools.lru_cache(maxsize=1024)  # most tensors have the shape of many others
@@ -186,11 +186,11 @@ def _row_major_axes(shape: tuple[int, ...], block: int, block_bytes: int) -> tup
     return tuple(reversed(innermost_first))
 
 
-def blame(tensor: LazyTensor, cause: str) -> CheckpointError:
+def tensor_error(tensor: Lazy, cause: str) -> CheckpointError:
     """An error that names the tensor's file and stored name. An empty tensor may have neither."""
     if not tensor.pieces:
         return CheckpointError(cause)
-    return tensor.pieces[0].fault(cause)
+    return tensor.pieces[0].error(cause)
 
 
 def extent_of(piece: Piece, dim: int) -> range:
@@ -203,11 +203,11 @@ def extent_of(piece: Piece, dim: int) -> range:
     return range(first, last + 1)
 
 
-def replaced(values: Sequence[int], dim: int, *new: int) -> tuple[int, ...]:
+def replace_dim(values: Sequence[int], dim: int, *new: int) -> tuple[int, ...]:
     """A shape or a corner with `new` in place of its entry for `dim`. With nothing new, the entry is dropped."""
     return (*values[:dim], *new, *values[dim + 1 :])
 
 
-def shifted(piece: Piece, dim: int, by: int) -> Piece:
+def shift_piece(piece: Piece, dim: int, by: int) -> Piece:
     """The piece, landing `by` places further along `dim`."""
-    return piece.moved(piece.axes, replaced(piece.corner, dim, piece.corner[dim] + by))
+    return piece.move_to(piece.axes, replace_dim(piece.corner, dim, piece.corner[dim] + by))

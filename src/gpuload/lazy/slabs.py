@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from gpuload.errors import CheckpointError
 from gpuload.lazy.cutting import granule, narrow
-from gpuload.lazy.pieces import LazyTensor
+from gpuload.lazy.pieces import Lazy
 
 
-def least_cut(tensor: LazyTensor, dim: int = 0) -> int:
+def least_cut(tensor: Lazy, dim: int = 0) -> int:
     """The number at whose multiples a dimension can be cut. It is the whole length if the blocks cross rows."""
     unit = 1
     for piece in tensor.pieces:
@@ -22,7 +22,7 @@ def least_cut(tensor: LazyTensor, dim: int = 0) -> int:
     return unit
 
 
-def slabs(tensors: Sequence[LazyTensor], most_values: int, dim: int = 0) -> Iterator[Sequence[LazyTensor]]:
+def slabs(tensors: Sequence[Lazy], most_values: int, dim: int = 0) -> Iterator[Sequence[Lazy]]:
     """Tensors of one shape, cut in the same places and in order. A slab is larger only if it cannot be cut."""
     shape = tensors[0].shape
     if math.prod(shape) <= most_values or dim == len(shape) - 1:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from gpuload.errors import fault
+from gpuload.errors import file_error
 from gpuload.modules.dtensors import is_dtensor
 from gpuload.modules.match import names_by_key
 
@@ -95,7 +95,7 @@ def _as_peft_applies(saved: Mapping[str, Any], module: nn.Module, adapter: Adapt
         config = config_class(**config_class.check_kwargs(**{key: saved[key] for key in known & saved.keys()}))
         convert_peft_config_for_transformers(config, module, conversions=None)
     except (TypeError, ValueError) as error:
-        raise fault("adapter_config.json", f"PEFT refuses it ({error}); mend it, or upgrade PEFT") from None
+        raise file_error("adapter_config.json", f"PEFT refuses it ({error}); mend it, or upgrade PEFT") from None
     return {**saved, **config.to_dict()}
 
 
@@ -152,7 +152,7 @@ def as_module_holds(
         pass
     except (KeyError, ValueError, RuntimeError) as error:
         cause = f"PEFT cannot fit it to the module ({type(error).__name__}: {error})"
-        raise fault(where, f"{cause}; build the module from the adapter's own configuration") from None
+        raise file_error(where, f"{cause}; build the module from the adapter's own configuration") from None
     finally:
         del module.__dict__["load_state_dict"]
         configs[adapter.name] = adapter.config

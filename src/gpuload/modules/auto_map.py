@@ -10,15 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from gpuload.display import size_text
 from gpuload.errors import listing, warn
 from gpuload.layout.roles import parse_name
-from gpuload.manifest import size_text
 from gpuload.modules.match import Slot
 from gpuload.modules.placement import MaxMemory, Offload, Place, Places, can_offload, entry_for
 from gpuload.quantizing import encoding_for, is_expert_stack, working_bytes
 from gpuload.runtime import limits
 from gpuload.transfer.plan.budget import MOST_DEVICE_BYTES
-from gpuload.transfer.plan.targets import Target, target
+from gpuload.transfer.plan.targets import Target, make_target
 
 _logger = logging.getLogger("gpuload")
 _CPU = torch.device("cpu")
@@ -223,7 +223,7 @@ def _smaller_form(targets: Iterable[Target]) -> str | None:
     totals = Counter[str]()
     for each in targets:
         now += sum(each.allocations)
-        packed = target(each.name, each.tensor, each.device, each.dtype, dequantize=False)
+        packed = make_target(each.name, each.tensor, each.device, each.dtype, dequantize=False)
         totals["dequantize=False"] += sum(packed.allocations)
         encoded = packed._replace(encoding=encoding_for(each.name, each.tensor, "Q4_K"))
         totals["quantize='Q4_K'"] += sum(encoded.allocations)

@@ -15,10 +15,10 @@ from torch import nn
 
 from gpuload import lazy
 from gpuload.layout import experts
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 from gpuload.modules.stand_ins import StandIn
 
-Tensors = Mapping[str, LazyTensor]
+Tensors = Mapping[str, Lazy]
 
 # The commonest renamings, for a module that only wraps or imitates a transformers model.
 _RENAMED_SEGMENTS = {"block_sparse_moe": "mlp", "embed_out": "lm_head"}
@@ -29,11 +29,11 @@ _STACKED_EXPERTS = re.compile(r"(?P<experts>(?:.*\.)?experts)\.(?P<rest>\D[^.]*\
 class Converted:
     """A checkpoint's tensors under the names, and in the forms, that a module holds."""
 
-    tensors: dict[str, LazyTensor] = field(default_factory=dict)
+    tensors: dict[str, Lazy] = field(default_factory=dict)
     stored_names: dict[str, str] = field(default_factory=dict)  # what the checkpoint calls each, for messages
     refused: dict[str, str] = field(default_factory=dict)  # why a tensor could not be given its form
 
-    def add(self, name: str, tensor: LazyTensor, stored_name: str) -> None:
+    def add(self, name: str, tensor: Lazy, stored_name: str) -> None:
         """If two tensors come to have one name, the one that was renamed keeps its stored name, and so is spare."""
         if name in self.tensors:
             if name == stored_name:
@@ -41,7 +41,7 @@ class Converted:
             else:
                 name = stored_name
         if name in self.tensors:
-            raise lazy.blame(tensor, f"both it and '{self.stored_names[name]}' would fill '{name}'; select one")
+            raise lazy.tensor_error(tensor, f"both it and '{self.stored_names[name]}' would fill '{name}'; select one")
         self.tensors[name] = tensor
         self.stored_names[name] = stored_name
 
@@ -62,7 +62,7 @@ def converted(module: nn.Module, stored: Tensors, keys: Collection[str]) -> Conv
     return Converted(tensors, stored_names, result.refused)
 
 
-def _fused_if_needed(tensors: Tensors, keys: Collection[str]) -> dict[str, LazyTensor]:
+def _fused_if_needed(tensors: Tensors, keys: Collection[str]) -> dict[str, Lazy]:
     if experts.layout_of(keys) == "fused":
         return experts.arranged(dict(tensors), "fused")
     return dict(tensors)
@@ -166,7 +166,7 @@ def _add_outputs(
         result.add(name, tensor, first.name)
 
 
-def _run_steps(inputs: Sequence[_Input], stored: Tensors, model: Any, key: str) -> dict[str, LazyTensor]:
+def _run_steps(inputs: Sequence[_Input], stored: Tensors, model: Any, key: str) -> dict[str, Lazy]:
     """A rule's outputs, by its target patterns. `key` is that of the first."""
     rule = inputs[0].rule
     steps = list(rule.operations)

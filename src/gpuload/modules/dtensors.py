@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gpuload import lazy
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
@@ -16,11 +16,11 @@ def is_dtensor(tensor: torch.Tensor) -> bool:
     return package is not None and isinstance(tensor, package.DTensor)
 
 
-def local_part(stored: LazyTensor, distributed: Any) -> LazyTensor:
+def local_part(stored: Lazy, distributed: Any) -> Lazy:
     """The part of a stored tensor that this rank holds of a DTensor."""
     placements = distributed.placements
     if any(placement.is_partial() for placement in placements):
-        raise lazy.blame(stored, "its DTensor is Partial, so no rank holds stored values; shard or replicate it")
+        raise lazy.tensor_error(stored, "its DTensor is Partial, so no rank holds stored values; shard or replicate it")
 
     part = stored
     sharded_dims = {placement.dim for placement in placements if not placement.is_replicate()}
@@ -31,7 +31,9 @@ def local_part(stored: LazyTensor, distributed: Any) -> LazyTensor:
 
     local_shape = distributed.to_local().shape
     if part.shape != local_shape:
-        raise lazy.blame(stored, f"this rank's part is {list(part.shape)}, but its DTensor holds {list(local_shape)}")
+        raise lazy.tensor_error(
+            stored, f"this rank's part is {list(part.shape)}, but its DTensor holds {list(local_shape)}"
+        )
     return part
 
 

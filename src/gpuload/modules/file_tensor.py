@@ -18,14 +18,14 @@ from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_map_only
 
 from gpuload import lazy
-from gpuload.lazy import LazyTensor, Piece
+from gpuload.lazy import Lazy, Piece
 from gpuload.lazy.slabs import least_cut
 from gpuload.quant.geometry import contiguous_strides, reach
 from gpuload.quant.tensor import QuantTensor
 from gpuload.quant.writes import Trainable, is_idle_copy, written_arguments
 from gpuload.storage.store import PAGE, Blob, Store
 from gpuload.transfer.call import Call
-from gpuload.transfer.plan.targets import Target, target
+from gpuload.transfer.plan.targets import Target, make_target
 from gpuload.weights import load_targets
 
 aten = torch.ops.aten
@@ -47,11 +47,11 @@ class _SparseReads:
         return getattr(self._store, name)
 
 
-def is_local(tensor: LazyTensor) -> bool:
+def is_local(tensor: Lazy) -> bool:
     return all(stored.blob.store.is_local for piece in tensor.pieces for stored in piece.stored)
 
 
-def _for_sparse_reads(tensor: LazyTensor) -> LazyTensor:
+def _for_sparse_reads(tensor: Lazy) -> Lazy:
     @functools.cache
     def new_blob(blob: Blob) -> Blob:
         store: Any = _SparseReads(blob.store)
@@ -88,7 +88,7 @@ class _Source(NamedTuple):
         part = whole.tensor
         if spans != [[0, entries]]:
             part = lazy.cat([lazy.narrow(whole.tensor, 0, start, stop) for start, stop in spans], 0)
-        wanted = target(whole.name, part, whole.device, whole.dtype, dequantize=not whole.packed)
+        wanted = make_target(whole.name, part, whole.device, whole.dtype, dequantize=not whole.packed)
         return load_targets([wanted], Call())[whole.name]
 
 

@@ -31,8 +31,8 @@ from gpuload.quant.encode import empty_packed
 from gpuload.quant.tensor import QuantTensor, wrap
 from gpuload.quantizing import Quantize, check_quantize, encoding_for
 from gpuload.runtime.devices import DTYPES, Device, resolve_device
-from gpuload.transfer.call import Call, calling
-from gpuload.transfer.plan.targets import Target, check_dtype, target
+from gpuload.transfer.call import Call, public_call
+from gpuload.transfer.plan.targets import Target, check_dtype, make_target
 from gpuload.transfer.progress import Progress
 from gpuload.transfer.report import Report
 from gpuload.transfer.run.flight import moved
@@ -122,7 +122,7 @@ def load_into(
     Returns:
         The `missing_keys` and the `unexpected_keys`, with the load's `report`.
     """
-    with calling(progress, group, device) as call, call.opening(), ordinary_tensors():
+    with public_call(progress, group, device) as call, call.opening(), ordinary_tensors():
         request = Request(device, device_map, dtype, dequantize, quantize)
         request.check()
         fitting = fit(module, source, open_options)
@@ -262,7 +262,7 @@ def _wanted(fitting: Fitting, request: Request) -> dict[Slot, Target]:
         is_distributed = dtensors.is_dtensor(held)
         if is_distributed:
             stored = dtensors.local_part(stored, held.detach())
-        new = target(key, stored, _CPU, dtypes[slot], request.decodes(slot))
+        new = make_target(key, stored, _CPU, dtypes[slot], request.decodes(slot))
         if request.quantize is not None and not is_distributed:
             is_left_dense = is_by_name and _is_sensitive(slot, kept_wide)
             new = new._replace(encoding=None if is_left_dense else encoding_for(key, stored, request.quantize))
@@ -321,7 +321,7 @@ def _target(fitting: Fitting, slot: Slot, new: Target, place: Place, request: Re
     if packed is not None:
         return new._replace(into=held) if destinations.has_same_packing(held, packed) else new
     if destinations.is_plain(held):
-        return target(new.name, new.tensor, new.device, new.dtype, decodes, into=held)
+        return make_target(new.name, new.tensor, new.device, new.dtype, decodes, into=held)
     return new
 
 

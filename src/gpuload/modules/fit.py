@@ -10,7 +10,7 @@ from torch import nn
 
 from gpuload.checkpoint import Source
 from gpuload.errors import CheckpointError, printable
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 from gpuload.modules import spare, values
 from gpuload.modules.destinations import require_fillable
 from gpuload.modules.match import Slot, names_by_key, slots_by_key, slots_of, unsaved_paths, with_declared_ties
@@ -26,7 +26,7 @@ class Assignment(NamedTuple):
 
     key: str
     stored_name: str
-    tensor: LazyTensor
+    tensor: Lazy
 
 
 @dataclass

@@ -12,7 +12,7 @@ from gpuload.modules.file_tensor import FileTensor, is_local
 from gpuload.modules.match import Slot
 from gpuload.modules.placement import Offload
 from gpuload.modules.state_dicts import StateDict
-from gpuload.quant.products import upload_codebook
+from gpuload.quant.matmul import upload_codebook
 from gpuload.quant.tensor import QuantTensor
 from gpuload.runtime import host_tensors, limits
 from gpuload.transfer.plan import budget
@@ -55,7 +55,9 @@ def require_in_files(targets: list[Target], state_dict: StateDict | None) -> Non
         if state_dict is not None:
             raise ValueError(f"{wanted.name} cannot stay on 'disk', as the source is a state dict; pass its file")
         if not is_local(wanted.tensor):
-            raise lazy.blame(wanted.tensor, "it cannot stay on 'disk', as it is not in a local file; download it first")
+            raise lazy.tensor_error(
+                wanted.tensor, "it cannot stay on 'disk', as it is not in a local file; download it first"
+            )
 
 
 def record(module: torch.nn.Module, slots: Iterable[Slot]) -> None:

@@ -53,7 +53,7 @@ def open_adapter(module: nn.Module, source: Source | StateDict, options: Mapping
         return None
     stored: Any = source
     if not isinstance(source, Mapping):
-        stored = checkpoints.opened(source, **{"experts": "separate", **options})
+        stored = checkpoints.open_source(source, **{"experts": "separate", **options})
     if not adapters.is_saved_adapter(adapter, stored, module.state_dict()):
         return None
 
@@ -81,7 +81,7 @@ def _open_files(module: nn.Module, shapes: Shapes, source: Source, options: Mapp
     layout = experts.layout_of(shapes)
     if not isinstance(source, Checkpoint):
         options = {"experts": _unfused(layout), **options}
-    checkpoint = checkpoints.opened(source, **options)
+    checkpoint = checkpoints.open_source(source, **options)
     if layout != "fused":
         checkpoint = with_experts(checkpoint, layout)
     return OpenSource(str(origin_of(checkpoint).blob), converted(module, checkpoint, shapes))

@@ -7,7 +7,7 @@ from torch import nn
 
 from gpuload.formats import WIDE_FLOATS
 from gpuload.layout.quantized import is_activation_part, is_scaled
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 from gpuload.modules import values
 from gpuload.modules.conversions import Converted
 from gpuload.modules.destinations import Reader
@@ -23,7 +23,7 @@ _PREDICTION_LAYER = re.compile(r"(model\.)?mtp\.|.*\blayers\.\d+\.(?=eh_proj\.we
 
 
 def unexpected(
-    module: nn.Module, slots: Sequence[Slot], stored: Mapping[str, LazyTensor], used: Collection[str], read: Reader
+    module: nn.Module, slots: Sequence[Slot], stored: Mapping[str, Lazy], used: Collection[str], read: Reader
 ) -> list[str]:
     """The stored names that no slot takes, less those that are known to be harmless."""
     spare = [name for name in stored if name not in used]
@@ -59,7 +59,7 @@ def _is_bias(name: str) -> bool:
     return name.endswith((".bias", "_bias")) or name == "bias"
 
 
-def _zero_biases(spare: Mapping[str, LazyTensor], read: Reader) -> set[str]:
+def _zero_biases(spare: Mapping[str, Lazy], read: Reader) -> set[str]:
     """auto-gptq stores a bias of zeros for every layer that has none. That of a spare layer is still spare."""
     biases = {}
     for name, tensor in spare.items():
@@ -90,5 +90,5 @@ def _parent(name: str) -> str:
     return parent
 
 
-def _is_quantized(tensor: LazyTensor) -> bool:
+def _is_quantized(tensor: Lazy) -> bool:
     return tensor.stored_as.kind in ("blocks", "scaled") or tensor.format.startswith(("F8", "F4"))

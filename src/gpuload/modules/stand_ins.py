@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from gpuload import lazy
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 
 aten = torch.ops.aten
 
@@ -15,10 +15,10 @@ aten = torch.ops.aten
 class StandIn(torch.Tensor):
     """A lazy tensor that passes for a contiguous torch tensor. An operation that needs its values raises."""
 
-    lazy: LazyTensor
+    lazy: Lazy
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, tensor: LazyTensor) -> "StandIn":
+    def __new__(cls, tensor: Lazy) -> "StandIn":
         stand_in = cls._make_wrapper_subclass(cls, tensor.shape, dtype=torch.float32, device=torch.device("meta"))
         stand_in.lazy = tensor
         return stand_in
@@ -37,47 +37,47 @@ class StandIn(torch.Tensor):
 # These take the arguments of torch's operations, in which a dimension may be negative.
 
 
-def _cat(tensors: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
+def _cat(tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
     return lazy.cat(tensors, dim % len(tensors[0].shape))
 
 
-def _stack(tensors: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
+def _stack(tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
     return lazy.stack(tensors, dim % (len(tensors[0].shape) + 1))
 
 
-def _split(tensor: LazyTensor, sizes: Sequence[int], dim: int = 0) -> list[LazyTensor]:
+def _split(tensor: Lazy, sizes: Sequence[int], dim: int = 0) -> list[Lazy]:
     if sum(sizes) != tensor.shape[dim]:
         raise ValueError(f"its shape {list(tensor.shape)} does not split into {list(sizes)}")
     return list(lazy.split(tensor, dim % len(tensor.shape), sizes))
 
 
-def _split_evenly(tensor: LazyTensor, size: int, dim: int = 0) -> list[LazyTensor]:
+def _split_evenly(tensor: Lazy, size: int, dim: int = 0) -> list[Lazy]:
     total = tensor.shape[dim]
     sizes = [min(size, total - start) for start in range(0, total, size)]
     return _split(tensor, sizes, dim)
 
 
-def _slice(tensor: LazyTensor, dim: int = 0, start: int | None = None, stop: int | None = None) -> LazyTensor:
+def _slice(tensor: Lazy, dim: int = 0, start: int | None = None, stop: int | None = None) -> Lazy:
     kept = range(tensor.shape[dim])[start:stop]
     return lazy.narrow(tensor, dim % len(tensor.shape), kept.start, kept.stop)
 
 
-def _transpose(tensor: LazyTensor, first: int, second: int) -> LazyTensor:
+def _transpose(tensor: Lazy, first: int, second: int) -> Lazy:
     order = list(range(len(tensor.shape)))
     order[first], order[second] = order[second], order[first]
     return lazy.permute(tensor, order)
 
 
-def _view(tensor: LazyTensor, shape: Sequence[int]) -> LazyTensor:
+def _view(tensor: Lazy, shape: Sequence[int]) -> Lazy:
     viewed = torch.empty(tensor.shape, device="meta").view(shape)  # torch works out a size of -1
     return lazy.reshape(tensor, tuple(viewed.shape))
 
 
-def _unchanged(tensor: LazyTensor) -> LazyTensor:
+def _unchanged(tensor: Lazy) -> Lazy:
     return tensor
 
 
-_LAZY_OPERATIONS: dict[Any, Callable[..., LazyTensor | list[LazyTensor]]] = {
+_LAZY_OPERATIONS: dict[Any, Callable[..., Lazy | list[Lazy]]] = {
     aten.cat.default: _cat,
     aten.stack.default: _stack,
     aten.split_with_sizes.default: _split,

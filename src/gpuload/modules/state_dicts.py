@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from gpuload import lazy
-from gpuload.errors import fault
+from gpuload.errors import file_error
 from gpuload.formats import DENSE, Format
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 from gpuload.modules.destinations import overwritten_by, parts_of
 from gpuload.quant import encode
 from gpuload.quant.tensor import QuantTensor
@@ -31,14 +31,14 @@ _BLOB = Blob(NAME, 0, None, _NO_STORE, "")  # a lazy tensor needs one, but only 
 _FORMATS = {dtype: DENSE[name] for name, dtype in DTYPES.items()}
 
 
-def described(state_dict: StateDict) -> dict[str, LazyTensor]:
+def described(state_dict: StateDict) -> dict[str, Lazy]:
     """A lazy tensor for each entry. Entries that are one tensor get the same, so that they are known to be equal."""
-    by_identity: dict[Hashable, LazyTensor] = {}
+    by_identity: dict[Hashable, Lazy] = {}
     tensors = {}
     for name, entry in state_dict.items():
         _check_entry(name, entry)
         stored = lazy.Stored(_BLOB, offset=0, name=name, format=_FORMATS[entry.dtype], shape=tuple(entry.shape))
-        tensors[name] = by_identity.setdefault(_identity(entry), lazy.whole(stored))
+        tensors[name] = by_identity.setdefault(_identity(entry), lazy.from_stored(stored))
     return tensors
 
 
@@ -58,12 +58,12 @@ def _identity(tensor: torch.Tensor) -> Hashable:
     return tensor.device, tensor.dtype, addresses, view
 
 
-def whole_entry(state_dict: StateDict, tensor: LazyTensor) -> torch.Tensor | None:
+def whole_entry(state_dict: StateDict, tensor: Lazy) -> torch.Tensor | None:
     """The entry that a lazy tensor describes. None if it has been joined, cut or reordered since."""
     if not tensor.pieces:
         return None
     stored = tensor.pieces[0].stored[0]
-    if tensor.shape == stored.shape and tensor.pieces == lazy.whole(stored).pieces:
+    if tensor.shape == stored.shape and tensor.pieces == lazy.from_stored(stored).pieces:
         return state_dict[stored.name]
     return None
 
@@ -119,7 +119,7 @@ def _copy_quantized(entries: StateDict, target: Target, format: Format) -> torch
     if not isinstance(packed, QuantTensor):
         packed = encode.empty_packed(format, values.shape, target.dtype, target.device)
     if cause := encode.out_of_range(format, encode.encode_into(format, values, packed.parts["blocks"])):
-        raise fault(NAME, f"it cannot be quantized: {cause}", target.name)
+        raise file_error(NAME, f"it cannot be quantized: {cause}", target.name)
     return packed
 
 
@@ -135,7 +135,7 @@ def _copy_dense(entries: StateDict, target: Target) -> torch.Tensor:
         values = _source_box(piece, entry.contiguous())
         _overwrite(box, values)
         if _has_overflowed(box, values):
-            raise fault(NAME, "it overflows float16; use bfloat16", piece.name)
+            raise file_error(NAME, "it overflows float16; use bfloat16", piece.name)
     return out
 
 

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 import torch
 
 from gpuload import lazy
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 from gpuload.modules.destinations import Reader
 from gpuload.runtime.devices import DTYPES
-from gpuload.transfer.plan.targets import Target, target
+from gpuload.transfer.plan.targets import Target, make_target
 
 _ROWS_AT_A_TIME = 2048  # bounds the memory that comparing two embedding tables takes
 
 
-def same_values(first: LazyTensor, second: LazyTensor, read: Reader) -> bool:
+def same_values(first: Lazy, second: Lazy, read: Reader) -> bool:
     """Whether two stored tensors have exactly the same values, whatever their formats. NaNs count as equal."""
     if first == second:
         return True
@@ -33,17 +33,17 @@ def same_values(first: LazyTensor, second: LazyTensor, read: Reader) -> bool:
     return True
 
 
-def _rows_to_compare(name: str, tensor: LazyTensor, start: int, stop: int) -> Target:
+def _rows_to_compare(name: str, tensor: Lazy, start: int, stop: int) -> Target:
     """Some rows on the host, in a dtype that loses nothing."""
     dtype = DTYPES.get(tensor.format, torch.float32)
     if dtype.is_floating_point and dtype != torch.float4_e2m1fn_x2:
         dtype = torch.float64
-    return target(name, lazy.narrow(tensor, 0, start, stop), torch.device("cpu"), dtype)
+    return make_target(name, lazy.narrow(tensor, 0, start, stop), torch.device("cpu"), dtype)
 
 
-def all_zero(tensors: Mapping[str, LazyTensor], read: Reader) -> set[str]:
+def all_zero(tensors: Mapping[str, Lazy], read: Reader) -> set[str]:
     """The names of those that hold nothing but zeros."""
     if not tensors:
         return set()
-    loaded = read([target(name, tensor, torch.device("cpu"), torch.float64) for name, tensor in tensors.items()])
+    loaded = read([make_target(name, tensor, torch.device("cpu"), torch.float64) for name, tensor in tensors.items()])
     return {name for name, values in loaded.items() if not values.any()}

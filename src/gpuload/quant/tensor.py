@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from gpuload.errors import CheckpointError, warn
 from gpuload.formats import BLOCKS, Format
-from gpuload.quant import products, saved, views
+from gpuload.quant import matmul, saved, views
 from gpuload.quant.backends import check_backend
 from gpuload.quant.decode import undecodable
 from gpuload.quant.geometry import Layout, contiguous_strides, is_whole
@@ -27,7 +27,7 @@ _NO_MEMORY = "a QuantTensor has no dense memory to save, export or put in anothe
 
 _PART_PREFIX = "_part_"  # each part is an attribute, because that is where torch.compile looks for inner tensors
 _UNMAPPED_BIT = 1 << 62  # no real address has it
-_OPERATIONS = views.OPERATIONS | products.OPERATIONS
+_OPERATIONS = views.OPERATIONS | matmul.OPERATIONS
 
 
 class QuantTensor(Trainable):
@@ -263,9 +263,9 @@ def _shares_parts(first: Any, second: Any) -> bool:
 
 def _direct_linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
     """`F.linear` as a fused product with no dispatch, or None if it must go the usual way."""
-    if not isinstance(weight, QuantTensor) or products.needs_dispatch(input, weight, bias):
+    if not isinstance(weight, QuantTensor) or matmul.needs_dispatch(input, weight, bias):
         return None
-    return products.linear(input, weight._packed(), bias)
+    return matmul.linear(input, weight._packed(), bias)
 
 
 def _any_operation(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -331,7 +331,7 @@ def wrap(
         dtype=dtype,
     )
     packed = Packed(dict(parts), layout)
-    products.upload_codebook(packed)
+    matmul.upload_codebook(packed)
     return QuantTensor(packed)
 
 
@@ -340,7 +340,7 @@ def _restore(version: int, parts: dict[str, torch.Tensor], fields: Sequence[Any]
     layout = saved.read(version, fields)
     origin = 0 if is_whole(layout) else None  # a file does not say where a view was cut from
     packed = Packed(parts, layout, origin)
-    products.upload_codebook(packed)
+    matmul.upload_codebook(packed)
     tensor = QuantTensor(packed)
     return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
 

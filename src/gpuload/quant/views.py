@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_map_only
 
 from gpuload.formats import BLOCKS
 from gpuload.quant.geometry import contiguous_strides, is_whole, reach, same_order, shadow
+from gpuload.quant.matmul import can_fuse, upload_codebook
 from gpuload.quant.packed import Packed, can_cut_first_dim, picked, values
-from gpuload.quant.products import can_fuse, upload_codebook
 
 aten = torch.ops.aten
 

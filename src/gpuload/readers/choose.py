@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from gpuload.errors import CheckpointError, fault, listing
+from gpuload.errors import CheckpointError, file_error, listing
 from gpuload.readers.filenames import JOIN_PARTS, Candidate, candidates, is_cat_part
 from gpuload.readers.sidecars import Sidecars
 from gpuload.storage.store import Blob, Store
@@ -42,7 +42,7 @@ def choose(where: object, names: list[str], variant: str | None, with_config: Ca
     are lone files beside it, which are rivals unless the index names them.
     """
     if "model_index.json" in names and components(names):
-        raise fault(where, f"this is a pipeline; load one of its components: {_listed_components(names)}")
+        raise file_error(where, f"this is a pipeline; load one of its components: {_listed_components(names)}")
     # Only GGUFs count in subfolders, since large quantizations get a folder each.
     models = [model for model in _models(names) if model.kind == "gguf" or not model.is_in_subfolder]
     if not models:
@@ -56,7 +56,7 @@ def choose(where: object, names: list[str], variant: str | None, with_config: Ca
 
     eligible = _without_variants(models) if variant is None else _with_variant(models, variant)
     if not eligible:
-        raise fault(where, f"it has no variant '{variant}'; it holds {_listed(models)}")
+        raise file_error(where, f"it has no variant '{variant}'; it holds {_listed(models)}")
 
     best = _preferred(eligible)
     indexes = _of_kind("index", best)
@@ -64,7 +64,7 @@ def choose(where: object, names: list[str], variant: str | None, with_config: Ca
         return _with_lone_files(indexes[0], best)
     if _are_slices(best):
         cause = f"{_listed(best)} look like the slices of several ranks, and do not say where each belongs"
-        raise fault(where, f"{cause}; merge them with the program that saved them")
+        raise file_error(where, f"{cause}; merge them with the program that saved them")
     if len(best) > 1:
         raise _ambiguous(where, indexes or best)
     return best[0]
@@ -86,7 +86,7 @@ def _configured(where: object, names: list[str], with_config: Callable[[], Store
     found = candidates([name]) if name in names else []
     if not found:
         cause = f"the transformers_weights of its config.json, '{name}', are no safetensors file or index in it"
-        raise fault(where, f"{cause}; correct that, or name the file to load")
+        raise file_error(where, f"{cause}; correct that, or name the file to load")
     return found[0]
 
 
@@ -104,7 +104,7 @@ def require_variant(blob: Blob, variant: str | None) -> None:
     """A file that was named must not pass for another variant than its own."""
     if variant is None or _with_variant(candidates([blob.basename]), variant):
         return
-    raise fault(blob, f"its name is not that of a variant '{variant}'; name its folder, or leave out variant=")
+    raise file_error(blob, f"its name is not that of a variant '{variant}'; name its folder, or leave out variant=")
 
 
 def _models(names: Iterable[str]) -> list[Candidate]:
@@ -197,20 +197,22 @@ def _ambiguous(where: object, models: list[Candidate]) -> CheckpointError:
     remedy = "pick one with variant=, or name its file"
     if _of_kind("safetensors", models):
         remedy = f"if these are parts of one model, pass them all as a list; otherwise {remedy}"
-    return fault(where, f"it holds several checkpoints: {_listed(models)}; {remedy}")
+    return file_error(where, f"it holds several checkpoints: {_listed(models)}; {remedy}")
 
 
 def _explain_absence(where: object, names: list[str]) -> None:
     """Raise if the names show why the folder has no model."""
     cat_parts = [name for name in names if is_cat_part(name)]
     if cat_parts:
-        raise fault(where, f"it holds {listing(cat_parts)}: {JOIN_PARTS}")
+        raise file_error(where, f"it holds {listing(cat_parts)}: {JOIN_PARTS}")
     if components(names):
-        raise fault(where, f"it has no weights of its own; load one of its components: {_listed_components(names)}")
+        raise file_error(
+            where, f"it has no weights of its own; load one of its components: {_listed_components(names)}"
+        )
     skipped = candidates(name for name in names if "/" not in name)
     if skipped:
-        raise fault(where, f"it holds no model, only {_listed(skipped)}; to load such a file, name it")
+        raise file_error(where, f"it holds no model, only {_listed(skipped)}; to load such a file, name it")
     pickles = [name for name in names if name.lower().endswith(_PICKLE_ENDINGS)]
     if pickles:
         remedy = "download the safetensors or GGUF version, or convert it"
-        raise fault(where, f"it holds only pickles ({listing(pickles)}), which gpuload never unpickles; {remedy}")
+        raise file_error(where, f"it holds only pickles ({listing(pickles)}), which gpuload never unpickles; {remedy}")

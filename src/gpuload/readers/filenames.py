@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpuload.errors import fault, listing
+from gpuload.errors import file_error, listing
 
 MAX_FILES = 20_000
 JOIN_PARTS = "these parts are one file cut in pieces; join them first: cat NAME.gguf.part* > NAME.gguf"
@@ -89,18 +89,18 @@ def numbered_set(where: object, present: list[str]) -> list[str]:
     example = _NUMBERING.search(present[0])
     if example is None:
         if len(present) > 1:
-            raise fault(where, f"{listing(present)} differ only in their spelling; name one")
+            raise file_error(where, f"{listing(present)} differ only in their spelling; name one")
         return present
     total = int(example["total"])
     if total > MAX_FILES:
-        raise fault(where, f"{present[0]} claims {total} files, over the limit of {MAX_FILES}; correct its name")
+        raise file_error(where, f"{present[0]} claims {total} files, over the limit of {MAX_FILES}; correct its name")
 
     by_number = {}
     for name in present:
         if numbering := _NUMBERING.search(name):
             by_number[int(numbering["number"])] = name
     if len(by_number) < len(present) or max(by_number) > total:
-        raise fault(where, f"{listing(present)} are not one set of {total} files; keep each set in its own folder")
+        raise file_error(where, f"{listing(present)} are not one set of {total} files; keep each set in its own folder")
 
     if 0 not in by_number:
         numbers = range(1, total + 1)

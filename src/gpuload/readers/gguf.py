@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from gpuload.errors import fault
+from gpuload.errors import file_error
 from gpuload.formats import GGUF_TYPES, unknown_format
 from gpuload.lazy import Stored
 from gpuload.readers.gguf_values import Cursor, Metadata
@@ -39,9 +39,9 @@ def read_header(blob: Blob, head: bytes) -> Header:
 def _require_version(blob: Blob, version: int) -> None:
     is_byte_swapped = version != 0 and version & 0xFFFF == 0
     if is_byte_swapped:
-        raise fault(blob, "this GGUF is big-endian; get a little-endian one, or run gguf-convert-endian")
+        raise file_error(blob, "this GGUF is big-endian; get a little-endian one, or run gguf-convert-endian")
     if version not in (2, 3):
-        raise fault(blob, f"GGUF version {version} is not supported, only 2 and 3; convert the model again")
+        raise file_error(blob, f"GGUF version {version} is not supported, only 2 and 3; convert the model again")
 
 
 def _read_metadata(cursor: Cursor, key_count: int) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def _alignment(blob: Blob, values: dict[str, Any]) -> int:
     alignment = values.get("general.alignment", _DEFAULT_ALIGNMENT)
     if type(alignment) is int and alignment > 0 and alignment.bit_count() == 1:
         return alignment
-    raise fault(blob, f"general.alignment is {alignment!s:.40}, not a power of two; {REDOWNLOAD}")
+    raise file_error(blob, f"general.alignment is {alignment!s:.40}, not a power of two; {REDOWNLOAD}")
 
 
 def _read_tensor_table(cursor: Cursor, tensor_count: int, values: dict[str, Any]) -> list[_Entry]:
@@ -74,7 +74,7 @@ def _read_tensor_table(cursor: Cursor, tensor_count: int, values: dict[str, Any]
         name = cursor.string()
         (rank,) = cursor.unpack("<I")
         if rank > MAX_RANK:
-            raise fault(blob, f"it has {rank} dimensions, over the limit of {MAX_RANK}; {REDOWNLOAD}", name)
+            raise file_error(blob, f"it has {rank} dimensions, over the limit of {MAX_RANK}; {REDOWNLOAD}", name)
         *innermost_first, tensor_type, offset = cursor.unpack(f"<{rank}QIQ")
         shape = tuple(reversed(innermost_first))
 
@@ -82,7 +82,7 @@ def _read_tensor_table(cursor: Cursor, tensor_count: int, values: dict[str, Any]
         row_length = shape[-1] if shape else 1
         if format and row_length % format.block:
             cause = f"the rows of shape {list(shape)} are not whole {format} blocks of {format.block} values"
-            raise fault(blob, f"{cause}; {REDOWNLOAD}", name)
+            raise file_error(blob, f"{cause}; {REDOWNLOAD}", name)
         entries.append((offset, name, tensor_type, _original_shape(blob, name, shape, values)))
     return entries
 
@@ -93,7 +93,7 @@ def _original_shape(blob: Blob, name: str, shape: tuple[int, ...], values: dict[
     if original is None:
         return shape
     if not is_shape(original) or math.prod(original) != math.prod(shape):
-        raise fault(blob, f"its comfy.gguf.orig_shape does not fit its shape {list(shape)}; {REDOWNLOAD}", name)
+        raise file_error(blob, f"its comfy.gguf.orig_shape does not fit its shape {list(shape)}; {REDOWNLOAD}", name)
     return tuple(original)
 
 
@@ -107,7 +107,7 @@ def _tensors(blob: Blob, data_start: int, entries: list[_Entry]) -> dict[str, St
     first_truncated = None
     for number, (offset, name, tensor_type, shape) in enumerate(entries):
         if name in tensors:
-            raise fault(blob, f"duplicate tensor name; {REDOWNLOAD}", name)
+            raise file_error(blob, f"duplicate tensor name; {REDOWNLOAD}", name)
         elements = count_elements(blob, name, shape)
         format = GGUF_TYPES.get(tensor_type)
         if format is None:
@@ -116,7 +116,7 @@ def _tensors(blob: Blob, data_start: int, entries: list[_Entry]) -> dict[str, St
         if not elements:
             continue
         if offset < reached:
-            raise fault(blob, f"its data overlaps '{previous}'; {REDOWNLOAD}", name)
+            raise file_error(blob, f"its data overlaps '{previous}'; {REDOWNLOAD}", name)
         reached = offset + elements // format.block * format.block_bytes
         previous = name
         if first_truncated is None and reached > data_bytes:

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from gpuload.errors import CheckpointError, fault
+from gpuload.errors import CheckpointError, file_error
 from gpuload.readers.header import REDOWNLOAD
 from gpuload.storage.store import Blob
 
@@ -76,7 +76,7 @@ class Cursor:
         self.decoded_items = 0
 
     def damaged(self, cause: str) -> CheckpointError:
-        return fault(self.blob, f"in {self.context}: {cause}; {REDOWNLOAD}")
+        return file_error(self.blob, f"in {self.context}: {cause}; {REDOWNLOAD}")
 
     def need(self, nbytes: int) -> None:
         """Make sure that `data` holds this many bytes after the position."""

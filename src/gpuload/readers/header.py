@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
-from gpuload.errors import CheckpointError, fault
+from gpuload.errors import CheckpointError, file_error
 from gpuload.lazy import Stored
 from gpuload.storage.store import Blob
 
@@ -30,16 +30,16 @@ def is_shape(value: object) -> TypeGuard[list[int]]:
 def truncated(blob: Blob, needed: int, tensor: str | None = None) -> CheckpointError:
     """The error for a file that should have `needed` bytes."""
     missing = f"{needed - blob.size} bytes are missing (it has {blob.size} of {needed})"
-    return fault(blob, f"the file is truncated: {missing}; download it again", tensor)
+    return file_error(blob, f"the file is truncated: {missing}; download it again", tensor)
 
 
 def count_elements(blob: Blob, tensor: str, shape: Sequence[int]) -> int:
     """The product of a shape, if torch can make a tensor of that shape."""
     if len(shape) > MAX_RANK:
-        raise fault(blob, f"it has {len(shape)} dimensions, over the limit of {MAX_RANK}; {REDOWNLOAD}", tensor)
+        raise file_error(blob, f"it has {len(shape)} dimensions, over the limit of {MAX_RANK}; {REDOWNLOAD}", tensor)
     extent = 1  # sizes of 0 are left out, since torch computes strides for an empty tensor too
     for size in shape:
         extent *= size or 1
     if extent > MAX_INT64:
-        raise fault(blob, f"its shape {list(shape)} overflows 64 bits; {REDOWNLOAD}", tensor)
+        raise file_error(blob, f"its shape {list(shape)} overflows 64 bits; {REDOWNLOAD}", tensor)
     return 0 if 0 in shape else extent

@@ -3,7 +3,7 @@
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
-from gpuload.errors import CheckpointError, fault
+from gpuload.errors import CheckpointError, file_error
 from gpuload.readers.filenames import MAX_FILES
 from gpuload.readers.sidecars import read_json
 from gpuload.storage.store import Blob
@@ -14,11 +14,11 @@ def read_index(index: Blob) -> dict[str, str]:
     weight_map = _weight_map(index)
     is_table = isinstance(weight_map, dict) and all(type(shard) is str for shard in weight_map.values())
     if not is_table or not weight_map:
-        raise fault(index, "this index has no weight_map from tensor names to files; download it again")
+        raise file_error(index, "this index has no weight_map from tensor names to files; download it again")
 
     shards = set(weight_map.values())
     if len(shards) > MAX_FILES:
-        raise fault(index, f"it names {len(shards)} files, over the limit of {MAX_FILES}; use larger shards")
+        raise file_error(index, f"it names {len(shards)} files, over the limit of {MAX_FILES}; use larger shards")
     paths = {shard: _shard_path(index, shard) for shard in shards}
     return {tensor: paths[shard] for tensor, shard in weight_map.items()}
 
@@ -31,7 +31,9 @@ def _weight_map(index: Blob) -> Any:
     try:
         return read_json(index)["weight_map"]
     except (KeyError, CheckpointError):
-        raise fault(index, "this JSON file is neither weights nor an index of them; name its folder instead") from None
+        raise file_error(
+            index, "this JSON file is neither weights nor an index of them; name its folder instead"
+        ) from None
 
 
 def _shard_path(index: Blob, shard: str) -> str:
@@ -39,5 +41,5 @@ def _shard_path(index: Blob, shard: str) -> str:
     path = PureWindowsPath(shard)  # which knows both kinds of slash
     leaves_the_folder = path.anchor or ".." in path.parts
     if leaves_the_folder or not path.name or not shard.isprintable():
-        raise fault(index, f"the shard name '{shard}' is not a path inside the index's folder; correct the index")
+        raise file_error(index, f"the shard name '{shard}' is not a path inside the index's folder; correct the index")
     return str(PurePosixPath(shard.replace("\\", "/")))

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from gpuload.errors import fault, warn
+from gpuload.errors import file_error, warn
 from gpuload.readers.choose import choose
 from gpuload.readers.index import read_index
 from gpuload.readers.sidecars import SIDECARS
@@ -176,7 +176,7 @@ def _download(source: _Source, access: Access, globs: Sequence[str], with_weight
     if with_weights:
         chosen = choose(where, names, source.variant, lambda: download(["config.json"]))
         if chosen is None:
-            raise fault(where, "it holds no safetensors or GGUF files")
+            raise file_error(where, "it holds no safetensors or GGUF files")
         wanted += chosen.names
         if chosen.kind == "index":
             index_name = chosen.names[0]

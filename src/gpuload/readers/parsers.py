@@ -3,10 +3,10 @@
 import resource
 from collections.abc import Callable, Iterable, Sequence
 
-from gpuload.errors import fault, listing
+from gpuload.errors import file_error, listing
 from gpuload.readers import filenames, gguf, safetensors, sniff
 from gpuload.readers.header import Header
-from gpuload.storage.collector import collector_paused
+from gpuload.storage.collector import pause_collector
 from gpuload.storage.store import Blob, Store
 from gpuload.storage.waiting import REQUESTS_AT_ONCE, Item, Result, concurrently
 
@@ -46,7 +46,7 @@ def all_present(store: Store, names: Sequence[str]) -> list[Blob]:
     missing = [name for name, blob in zip(names, blobs, strict=True) if blob is None]
     if missing:
         count = f"{len(missing)} of its {len(names)} files are missing"
-        raise fault(store, f"{count}: {listing(missing, MOST_MISSING_LISTED)}; finish the download")
+        raise file_error(store, f"{count}: {listing(missing, MOST_MISSING_LISTED)}; finish the download")
     return [blob for blob in blobs if blob is not None]
 
 
@@ -54,21 +54,21 @@ def read_headers(blobs: Sequence[Blob]) -> list[Header]:
     return for_each_file(_read_header, blobs, [blob.store for blob in blobs])
 
 
-@collector_paused()
+@pause_collector()
 def _read_header(blob: Blob) -> Header:
     if filenames.is_cat_part(blob.name):
-        raise fault(blob, filenames.JOIN_PARTS)
+        raise file_error(blob, filenames.JOIN_PARTS)
     head = blob.read(0, sniff.HEAD_BYTES)
     if not head:
-        raise fault(blob, "the file is empty; its download did not finish")
+        raise file_error(blob, "the file is empty; its download did not finish")
     if not any(head):
-        raise fault(blob, "the file starts with zeros; its download did not finish")
+        raise file_error(blob, "the file starts with zeros; its download did not finish")
     if cause := sniff.impostor(head):
-        raise fault(blob, cause)
+        raise file_error(blob, cause)
 
     kind = sniff.kind(head)
     if kind is None and blob.name.lower().endswith(".safetensors"):
         kind = "safetensors"  # its parser can say what the damage is
     if kind is None:
-        raise fault(blob, "it has neither GGUF's magic nor a safetensors header; it is damaged, or another format")
+        raise file_error(blob, "it has neither GGUF's magic nor a safetensors header; it is damaged, or another format")
     return _PARSERS[kind](blob, head)

@@ -9,8 +9,8 @@ from operator import add, sub
 from typing import NamedTuple
 
 from gpuload import lazy
-from gpuload.errors import CheckpointError, fault, warn
-from gpuload.lazy import LazyTensor, Stored
+from gpuload.errors import CheckpointError, file_error, warn
+from gpuload.lazy import Lazy, Stored
 from gpuload.readers.filenames import without_rank
 from gpuload.readers.header import REDOWNLOAD, Header, is_shape
 from gpuload.readers.sidecars import parse_json
@@ -41,7 +41,7 @@ Boxes = dict[str, list[Box]]  # by the tensor's name
 
 class Assembled(NamedTuple):
     whole: dict[str, Stored]  # the tensors that one file holds
-    sliced: dict[str, LazyTensor]  # those that were joined from several
+    sliced: dict[str, Lazy]  # those that were joined from several
 
 
 def is_of_a_rank(header: Header) -> bool:
@@ -67,7 +67,7 @@ def _corner(stored: Stored, entry: object) -> Corner:
             return (0,) * len(stored.shape)
         if len(offsets) == len(stored.shape):
             return tuple(offsets)
-    raise fault(stored.blob, f"{METADATA_KEY} does not say where it belongs; {REDOWNLOAD}", stored.name)
+    raise file_error(stored.blob, f"{METADATA_KEY} does not say where it belongs; {REDOWNLOAD}", stored.name)
 
 
 def has_slices(boxes: Boxes) -> bool:
@@ -120,25 +120,25 @@ def assembled(boxes: Boxes, complete: bool) -> Assembled:
 
 def _misfit(box: Box, cause: str) -> CheckpointError:
     remedy = "put the files of every rank, from one save, in one folder"
-    return fault(box.stored.blob, f"several ranks saved this tensor, and {cause}; {remedy}", box.stored.name)
+    return file_error(box.stored.blob, f"several ranks saved this tensor, and {cause}; {remedy}", box.stored.name)
 
 
-def _joined(boxes: list[Box], start: Corner) -> LazyTensor:
+def _joined(boxes: list[Box], start: Corner) -> Lazy:
     """The tensor that the boxes fill, from `start` to the farthest corner of any."""
     example = boxes[0].stored
     # F4's offsets count halves of bytes.
     if example.format.kind != "dense" or example.format.name == "F4":
-        raise fault(example.blob, f"slices of {example.format} cannot be joined", example.name)
+        raise file_error(example.blob, f"slices of {example.format} cannot be joined", example.name)
     far_corners = [box.far_corner for box in boxes]
     stop = tuple(max(ends) for ends in zip(*far_corners, strict=True))
     _require_tiling(boxes, start, stop, dim=0)
 
     pieces = []
     for box in boxes:
-        (piece,) = lazy.whole(box.stored).pieces
-        pieces.append(piece.moved(piece.axes, list(map(sub, box.corner, start))))
+        (piece,) = lazy.from_stored(box.stored).pieces
+        pieces.append(piece.move_to(piece.axes, list(map(sub, box.corner, start))))
     shape = tuple(map(sub, stop, start))
-    return replace(lazy.whole(example), shape=shape, pieces=tuple(pieces))
+    return replace(lazy.from_stored(example), shape=shape, pieces=tuple(pieces))
 
 
 def _require_tiling(boxes: list[Box], start: Corner, stop: Corner, dim: int) -> None:

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from typing import Any, NamedTuple
 
-from gpuload.errors import fault, printable
+from gpuload.errors import file_error, printable
 from gpuload.formats import DENSE, Format, unknown_format
 from gpuload.lazy import Stored
 from gpuload.readers.header import MAX_INT64, MAX_TENSORS, REDOWNLOAD, Header, count_elements, is_shape, truncated
@@ -32,7 +32,7 @@ def read_header(blob: Blob, head: bytes) -> Header:
     length = int.from_bytes(head[:_LENGTH_BYTES], "little")
     if length > MAX_HEADER_BYTES:
         cause = f"its header length of {length} bytes is over the limit of {MAX_HEADER_BYTES}"
-        raise fault(blob, f"{cause}; it is damaged or not a safetensors file")
+        raise file_error(blob, f"{cause}; it is damaged or not a safetensors file")
     data_start = _LENGTH_BYTES + length
     if data_start > blob.size:
         raise truncated(blob, data_start)
@@ -40,7 +40,7 @@ def read_header(blob: Blob, head: bytes) -> Header:
     table = _parse(blob, blob.read(_LENGTH_BYTES, length))
     metadata = _checked_metadata(blob, table.pop("__metadata__", None))
     if len(table) > MAX_TENSORS:
-        raise fault(blob, f"it lists {len(table)} tensors, over the limit of {MAX_TENSORS}; shard it")
+        raise file_error(blob, f"it lists {len(table)} tensors, over the limit of {MAX_TENSORS}; shard it")
     return Header("safetensors", blob, metadata, _tensors(blob, data_start, _entries(blob, table)))
 
 
@@ -48,7 +48,7 @@ def _checked_metadata(blob: Blob, metadata: object) -> dict[str, str]:
     if metadata is None:
         return {}
     if not isinstance(metadata, dict) or any(type(value) is not str for value in metadata.values()):
-        raise fault(blob, f"__metadata__ is not a map of strings; {REDOWNLOAD}")
+        raise file_error(blob, f"__metadata__ is not a map of strings; {REDOWNLOAD}")
     return metadata
 
 
@@ -59,11 +59,11 @@ def _parse(blob: Blob, text: bytes) -> dict[str, Any]:
         if isinstance(table, dict) and _may_have_dropped_keys(text, table):
             json.loads(text.decode(), object_pairs_hook=_refuse_duplicates)
     except RecursionError:
-        raise fault(blob, f"its JSON header is nested too deeply; {REDOWNLOAD}") from None
+        raise file_error(blob, f"its JSON header is nested too deeply; {REDOWNLOAD}") from None
     except ValueError as error:
-        raise fault(blob, f"its header is not valid UTF-8 JSON ({error}); {REDOWNLOAD}") from None
+        raise file_error(blob, f"its header is not valid UTF-8 JSON ({error}); {REDOWNLOAD}") from None
     if not isinstance(table, dict):
-        raise fault(blob, f"its header is not a JSON object; {REDOWNLOAD}")
+        raise file_error(blob, f"its header is not a JSON object; {REDOWNLOAD}")
     return table
 
 
@@ -105,11 +105,11 @@ def _checked_kind(blob: Blob, name: str, entry: Any) -> _Kind:
         shape = entry["shape"]
         offsets = entry["data_offsets"]
     except (KeyError, TypeError):
-        raise fault(blob, f"its entry is missing dtype, shape or data_offsets; {REDOWNLOAD}", name) from None
+        raise file_error(blob, f"its entry is missing dtype, shape or data_offsets; {REDOWNLOAD}", name) from None
     if type(dtype) is not str:
-        raise fault(blob, f"its dtype is not a string; {REDOWNLOAD}", name)
+        raise file_error(blob, f"its dtype is not a string; {REDOWNLOAD}", name)
     if not is_shape(shape):
-        raise fault(blob, f"its shape {shape!s:.80} is not a list of whole numbers; {REDOWNLOAD}", name)
+        raise file_error(blob, f"its shape {shape!s:.80} is not a list of whole numbers; {REDOWNLOAD}", name)
     nbytes = _span_bytes(blob, name, offsets)
     if dtype == "F4":
         shape = _shape_in_pairs(blob, name, shape)
@@ -120,7 +120,7 @@ def _checked_kind(blob: Blob, name: str, entry: Any) -> _Kind:
     needed = elements * DENSE[dtype].block_bytes
     if needed != nbytes:
         cause = f"{dtype} of shape {shape} needs {needed} bytes, but its offsets span {nbytes}"
-        raise fault(blob, f"{cause}; {REDOWNLOAD}", name)
+        raise file_error(blob, f"{cause}; {REDOWNLOAD}", name)
     return _Kind(DENSE[dtype], tuple(shape))
 
 
@@ -129,13 +129,13 @@ def _span_bytes(blob: Blob, name: str, offsets: object) -> int:
         begin, end = offsets
         if begin <= end <= MAX_INT64:
             return end - begin
-    raise fault(blob, f"its data_offsets {offsets!s:.80} are not a begin and an end; {REDOWNLOAD}", name)
+    raise file_error(blob, f"its data_offsets {offsets!s:.80} are not a begin and an end; {REDOWNLOAD}", name)
 
 
 def _shape_in_pairs(blob: Blob, name: str, shape: list[int]) -> list[int]:
     """The file counts F4 values, and torch counts the bytes that hold two each."""
     if not shape or shape[-1] % 2:
-        raise fault(blob, f"torch holds F4 values in pairs, but the rows of shape {shape} are odd", name)
+        raise file_error(blob, f"torch holds F4 values in pairs, but the rows of shape {shape} are odd", name)
     return [*shape[:-1], shape[-1] // 2]
 
 
@@ -147,9 +147,9 @@ def _tensors(blob: Blob, data_start: int, entries: list[_Entry]) -> dict[str, St
     for begin, end, name, kind in entries:
         if begin < reached:
             previous = next(reversed(tensors))
-            raise fault(blob, f"its data overlaps '{previous}'; {REDOWNLOAD}", name)
+            raise file_error(blob, f"its data overlaps '{previous}'; {REDOWNLOAD}", name)
         if begin > reached:
-            raise fault(blob, f"its data follows a gap of {begin - reached} bytes; {REDOWNLOAD}", name)
+            raise file_error(blob, f"its data follows a gap of {begin - reached} bytes; {REDOWNLOAD}", name)
         tensors[name] = Stored(blob, data_start + begin, name, kind.format, kind.shape)
         reached = end
 
@@ -158,5 +158,5 @@ def _tensors(blob: Blob, data_start: int, entries: list[_Entry]) -> dict[str, St
         first_truncated = next(name for _, end, name, _ in entries if end > data_bytes)
         raise truncated(blob, data_start + reached, first_truncated)
     if reached < data_bytes:
-        raise fault(blob, f"{data_bytes - reached} stray bytes follow the last tensor; {REDOWNLOAD}")
+        raise file_error(blob, f"{data_bytes - reached} stray bytes follow the last tensor; {REDOWNLOAD}")
     return tensors

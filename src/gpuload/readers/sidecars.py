@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from gpuload.errors import fault
+from gpuload.errors import file_error
 from gpuload.readers import sniff
 from gpuload.storage.store import Blob, Store
 
@@ -34,7 +34,7 @@ def require_few_values(blob: Blob, text: bytes, what: str) -> None:
         return
     most_values = text.count(b",") + text.count(b"[") + text.count(b"{")
     if most_values > MAX_JSON_VALUES:
-        raise fault(blob, f"{what} is over the limit of {MAX_JSON_VALUES} JSON values; {_MEND}")
+        raise file_error(blob, f"{what} is over the limit of {MAX_JSON_VALUES} JSON values; {_MEND}")
 
 
 def _is_too_deep(content: dict[str, Any]) -> bool:
@@ -57,7 +57,7 @@ def _require_sane_counts(blob: Blob, config: Mapping[str, Any]) -> None:
         elif type(value) is int:
             for pattern, limit in _COUNT_LIMITS.items():
                 if value > limit and pattern.search(key):
-                    raise fault(blob, f"its {key} is {value}, over the limit of {limit}; {_MEND}")
+                    raise file_error(blob, f"its {key} is {value}, over the limit of {limit}; {_MEND}")
 
 
 def parse_json(blob: Blob, text: bytes, what: str = "this") -> dict[str, Any]:
@@ -66,23 +66,23 @@ def parse_json(blob: Blob, text: bytes, what: str = "this") -> dict[str, Any]:
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise fault(blob, f"{what} is not valid JSON ({error}); {_MEND}") from None
+        raise file_error(blob, f"{what} is not valid JSON ({error}); {_MEND}") from None
     if not isinstance(content, dict):
-        raise fault(blob, f"{what} is not a JSON object; {_MEND}")
+        raise file_error(blob, f"{what} is not a JSON object; {_MEND}")
     if _is_too_deep(content):
-        raise fault(blob, f"{what} is nested over the limit of {MAX_JSON_NESTING} deep; {_MEND}")
+        raise file_error(blob, f"{what} is nested over the limit of {MAX_JSON_NESTING} deep; {_MEND}")
     return content
 
 
 def read_json(blob: Blob) -> dict[str, Any]:
     """A file that holds one JSON object, in UTF-8, UTF-16 or UTF-32."""
     if not blob.size:
-        raise fault(blob, f"the file is empty; {_MEND}")
+        raise file_error(blob, f"the file is empty; {_MEND}")
     if blob.size > MAX_JSON_BYTES:
-        raise fault(blob, f"its {blob.size} bytes are over the limit of {MAX_JSON_BYTES} for JSON; {_MEND}")
+        raise file_error(blob, f"its {blob.size} bytes are over the limit of {MAX_JSON_BYTES} for JSON; {_MEND}")
     text = blob.read(0, blob.size)
     if cause := sniff.impostor(text[: sniff.HEAD_BYTES], "JSON"):
-        raise fault(blob, cause)
+        raise file_error(blob, cause)
     return parse_json(blob, text)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from gpuload.errors import CheckpointError, fault, listing
-from gpuload.lazy import LazyTensor, Stored
+from gpuload.errors import CheckpointError, file_error, listing
+from gpuload.lazy import Lazy, Stored
 from gpuload.readers import choose, filenames, ranks, sniff, splits
 from gpuload.readers.header import Header
 from gpuload.readers.index import read_index
@@ -15,7 +15,7 @@ from gpuload.readers.locate import Location, PathLike, locate, locate_files
 from gpuload.readers.parsers import all_present, for_each_file, read_headers
 from gpuload.readers.sidecars import Sidecars
 from gpuload.storage.access import DEFAULT_ACCESS, Access
-from gpuload.storage.collector import collector_paused
+from gpuload.storage.collector import pause_collector
 from gpuload.storage.store import Blob, CannotListError, Store
 
 _USUAL_NAMES = [
@@ -39,10 +39,10 @@ class Contents(NamedTuple):
 
     origin: Origin
     tensors: dict[str, Stored]  # those that one file holds whole
-    sliced: Mapping[str, LazyTensor] = {}  # those of which several ranks each saved a slice
+    sliced: Mapping[str, Lazy] = {}  # those of which several ranks each saved a slice
 
 
-@collector_paused()
+@pause_collector()
 def read(
     source: Location | PathLike | Sequence[PathLike], variant: str | None = None, access: Access = DEFAULT_ACCESS
 ) -> Contents:
@@ -101,7 +101,7 @@ def _files_to_read(store: Store, chosen: filenames.Candidate) -> list[str]:
         present = sorted({filenames.without_rank(name) for name in chosen.names})
         missing = sorted(set(filenames.numbered_set(store, present)) - set(present))
         if missing:
-            raise fault(store, f"no rank's {listing(missing)} is here; put the files of every rank in one folder")
+            raise file_error(store, f"no rank's {listing(missing)} is here; put the files of every rank in one folder")
         return chosen.names
 
     whole_set = filenames.numbered_set(store, chosen.names)
@@ -121,9 +121,9 @@ def _only_file_by_content(store: Store, names: list[str]) -> Blob:
             if sniff.kind(blob.read(0, sniff.HEAD_BYTES)):
                 found.append(blob)
     if len(found) > 1:
-        raise fault(store, f"it holds several checkpoints: {listing(blob.name for blob in found)}; name one")
+        raise file_error(store, f"it holds several checkpoints: {listing(blob.name for blob in found)}; name one")
     if not found:
-        raise fault(store, f"it holds no safetensors or GGUF files, only: {listing(sorted(names)) or 'nothing'}")
+        raise file_error(store, f"it holds no safetensors or GGUF files, only: {listing(sorted(names)) or 'nothing'}")
     return found[0]
 
 
@@ -132,7 +132,7 @@ def _read_files(blobs: list[Blob], complete: bool) -> Contents:
     headers = read_headers(blobs)
     first = headers[0]
     if any(header.kind != first.kind for header in headers):
-        raise fault(listing(blobs), "these mix safetensors and GGUF; load them separately")
+        raise file_error(listing(blobs), "these mix safetensors and GGUF; load them separately")
     if first.kind == "gguf":
         return _gguf_contents(headers)
     origin = Origin("safetensors", first.blob, first.metadata, Sidecars(first.blob.folder))
@@ -146,16 +146,16 @@ def _read_indexed(index: Blob, lone_files: list[str]) -> Contents:
     shards = sorted(set(weight_map.values()))
     rivals = [name for name in lone_files if name not in shards]
     if rivals:
-        raise fault(folder, f"it is ambiguous: {index.basename} does not name {listing(rivals)}; name either file")
+        raise file_error(folder, f"it is ambiguous: {index.basename} does not name {listing(rivals)}; name either file")
 
     headers = read_headers(all_present(folder, shards))
     for header in headers:
         if header.kind != "safetensors":
-            raise fault(index, f"{header.blob.name} is a GGUF, which has no index; name that file")
+            raise file_error(index, f"{header.blob.name} is a GGUF, which has no index; name that file")
     tensors_by_shard = {header.blob.name: header.tensors for header in headers}
     for tensor, shard in weight_map.items():
         if tensor not in tensors_by_shard[shard]:
-            raise fault(index, f"the index puts it in {shard}, which lacks it; download both again", tensor)
+            raise file_error(index, f"the index puts it in {shard}, which lacks it; download both again", tensor)
 
     origin = Origin("safetensors", index, headers[0].metadata, Sidecars(folder))
     return _safetensors_contents(origin, headers, weight_map, complete=True)
@@ -179,7 +179,7 @@ def _gguf_contents(headers: list[Header]) -> Contents:
     mmprojs = [header for header in headers if _is_mmproj(header)]
     given_parts = [header for header in headers if not _is_mmproj(header)]
     if len(mmprojs) > 1:
-        raise fault(listing(header.blob for header in mmprojs), "these are several mmproj files; name one")
+        raise file_error(listing(header.blob for header in mmprojs), "these are several mmproj files; name one")
     if not given_parts:  # alone, an mmproj is the checkpoint
         given_parts.append(mmprojs.pop())
     parts = splits.all_parts(given_parts)
@@ -210,6 +210,6 @@ def _merged(headers: Sequence[Header], weight_map: Mapping[str, str]) -> dict[st
             if name in tensors:
                 cause = f"{tensors[name].blob} holds it too, and no index decides"
                 remedy = "keep copies in separate folders, and merge ranks' slices with the program that saved them"
-                raise fault(header.blob, f"{cause}; {remedy}", name)
+                raise file_error(header.blob, f"{cause}; {remedy}", name)
             tensors[name] = tensor
     return tensors

@@ -1,6 +1,6 @@
 """A GGUF in several parts, as llama.cpp splits it. Each part's metadata gives its number and the count."""
 
-from gpuload.errors import fault, listing
+from gpuload.errors import file_error, listing
 from gpuload.readers.filenames import MAX_FILES, numbered_set
 from gpuload.readers.header import REDOWNLOAD, Header
 from gpuload.readers.parsers import MOST_MISSING_LISTED, all_present, read_headers
@@ -11,11 +11,11 @@ def all_parts(given: list[Header]) -> list[Header]:
     first = given[0]
     total = first.metadata.get("split.count", 0)
     if type(total) is not int or not 0 <= total <= MAX_FILES:
-        raise fault(first.blob, f"split.count is not a number of parts; {REDOWNLOAD}")
+        raise file_error(first.blob, f"split.count is not a number of parts; {REDOWNLOAD}")
     if total <= 1:
         if len(given) > 1:
             files = listing(header.blob for header in given)
-            raise fault(files, "these are not parts of one GGUF; load them separately")
+            raise file_error(files, "these are not parts of one GGUF; load them separately")
         return given
 
     parts = _in_order(_with_siblings(given, total), total)
@@ -23,7 +23,7 @@ def all_parts(given: list[Header]) -> list[Header]:
     for part in parts:
         claimed = part.metadata.get("split.tensors.count", held)
         if claimed != held:
-            raise fault(part.blob, f"the parts hold {held} tensors, not {claimed}; they are from different sets")
+            raise file_error(part.blob, f"the parts hold {held} tensors, not {claimed}; they are from different sets")
     return parts
 
 
@@ -50,7 +50,7 @@ def _in_order(parts: list[Header], total: int) -> list[Header]:
     missing = [number + 1 for number in range(total) if number not in by_number]
     if missing:
         cause = f"of its {total} parts, {listing(missing, MOST_MISSING_LISTED)} are missing"
-        raise fault(parts[0].blob, f"{cause}; {remedy}")
+        raise file_error(parts[0].blob, f"{cause}; {remedy}")
     if len(parts) > total:
-        raise fault(parts[0].blob, f"it has too many parts; {remedy}")
+        raise file_error(parts[0].blob, f"it has too many parts; {remedy}")
     return [by_number[number] for number in range(total)]

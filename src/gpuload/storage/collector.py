@@ -19,7 +19,7 @@ _is_pausing = ContextVar("is_pausing", default=False)
 
 
 @contextmanager
-def collector_paused(is_paused: bool = True) -> Iterator[None]:
+def pause_collector(is_paused: bool = True) -> Iterator[None]:
     """With False, lift this thread's pause for a while."""
     change = is_paused - _is_pausing.get()
     token = _is_pausing.set(is_paused)

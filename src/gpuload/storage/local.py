@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Concatenate, NamedTuple, ParamSpec
 
-from gpuload.errors import fault
+from gpuload.errors import file_error
 from gpuload.storage.disk import open_without_blocking
 from gpuload.storage.mounts import LOCAL_FILE_SYSTEMS, SHARED_FILE_SYSTEMS, boot_id, file_system_of, interruptibly
 from gpuload.storage.store import PAGE, Blob, Found, Tuning
@@ -77,7 +77,7 @@ def _require_unchanged(blob: Blob, status: os.stat_result, tensor: str | None) -
     change = "changed"
     if status.st_size < blob.size:
         change = f"shrank from {blob.size} to {status.st_size} bytes"
-    raise fault(blob, f"the file {change} after its header was read; open it again once it is complete", tensor)
+    raise file_error(blob, f"the file {change} after its header was read; open it again once it is complete", tensor)
 
 
 def _interruptible(method: Callable[Concatenate[Folder, Rest], Result]) -> Callable[Concatenate[Folder, Rest], Result]:
@@ -132,7 +132,9 @@ class Folder:
         try:
             return Folder(self.path, name)._blob(name)
         except UnicodeEncodeError:  # the name came from an index
-            raise fault(self.location(name), "this locale cannot spell the file's name; set PYTHONUTF8=1") from None
+            raise file_error(
+                self.location(name), "this locale cannot spell the file's name; set PYTHONUTF8=1"
+            ) from None
 
     @_interruptible
     def _blob(self, name: str) -> Blob:
@@ -141,7 +143,7 @@ class Folder:
         if stat.S_ISDIR(status.st_mode):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), location)
         if not stat.S_ISREG(status.st_mode):  # opening a pipe would block
-            raise fault(location, "this is not a regular file; save it to disk first")
+            raise file_error(location, "this is not a regular file; save it to disk first")
         # Through FUSE each sample may be a request to a bucket, and a large one. Buckets have no modes to change.
         samples = None if self._file_system == "fuse" else _sample(location, status.st_size)
         return Blob(location, status.st_size, _version(status, samples), self, name)
@@ -227,7 +229,7 @@ class FileReader:
             nbytes = self._read_once(offset, buffers[first : first + _MOST_BUFFERS])
             if not nbytes:
                 _require_unchanged(self.blob, os.fstat(self.descriptor), tensor)
-                raise fault(self.blob, "the file ended before its data did; check the disk or the mount", tensor)
+                raise file_error(self.blob, "the file ended before its data did; check the disk or the mount", tensor)
             offset += nbytes
             while first < len(buffers) and nbytes >= len(buffers[first]):
                 nbytes -= len(buffers[first])

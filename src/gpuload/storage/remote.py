@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from gpuload.errors import fault
+from gpuload.errors import file_error
 from gpuload.storage.failures import IGNORES_RANGE, ChangedError, RangeIgnoredError, TransientError, failure
 from gpuload.storage.identity import identify
 from gpuload.storage.messages import Chunks, Request, Span, Version
@@ -155,7 +155,7 @@ class Prefix:
             return self.service.retrier.run(attempt, waiter)
         except ChangedError:
             cause = "the object changed after its header was read; open it again once it is complete"
-            raise fault(blob, cause, tensor) from None
+            raise file_error(blob, cause, tensor) from None
 
     def _pinned_range(self, blob: Blob, request: Request, waiter: Waiter) -> Chunks:
         """Exactly these bytes, of the version that the blob was opened at."""

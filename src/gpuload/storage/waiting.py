@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
-from gpuload.storage.collector import collector_paused, is_collector_paused
+from gpuload.storage.collector import is_collector_paused, pause_collector
 
 TICK_SECONDS = 0.1
 REQUESTS_AT_ONCE = 32  # while opening
@@ -30,7 +30,7 @@ _watch: ContextVar[_Watch | None] = ContextVar("watch", default=None)
 
 
 @contextmanager
-def watched(watcher: Callable[[], None]) -> Iterator[None]:
+def watch(watcher: Callable[[], None]) -> Iterator[None]:
     """While this thread waits for a store, it calls `watcher` every TICK_SECONDS. What that raises ends the wait."""
     token = _watch.set(_Watch(watcher, time.monotonic() + TICK_SECONDS))
     try:
@@ -63,7 +63,7 @@ class Waiter:
     def wait(self, is_done: Callable[[], bool], seconds: float = math.inf) -> None:
         """Return once `is_done()`, which is asked after each post, or after so many seconds."""
         if is_collector_paused():
-            with collector_paused(False):
+            with pause_collector(False):
                 return self.wait(is_done, seconds)
         end = time.monotonic() + seconds
         watch = _watch.get()
@@ -110,7 +110,7 @@ def _on_threads(
             raise CancelledError
 
     def work() -> None:
-        with watched(stop_if_abandoned):
+        with watch(stop_if_abandoned):
             while not is_abandoned and not errors and (index := next(unstarted, None)) is not None:
                 try:
                     results[index] = function(items[index])

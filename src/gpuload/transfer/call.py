@@ -24,7 +24,7 @@ class Call:
 
     def opening(self) -> AbstractContextManager[None]:
         """Surround the opening of a checkpoint, so that a deadline or another rank's failure can end that too."""
-        return waiting.watched(self.before_the_total_is_known)
+        return waiting.watch(self.before_the_total_is_known)
 
     def before_the_total_is_known(self) -> None:
         """For whoever waits. The total that `progress` gets is 1, so that it can divide by it."""
@@ -35,7 +35,7 @@ class Call:
 
 
 @contextmanager
-def calling(progress: Progress, group: Any, device: Device | None) -> Iterator[Call]:
+def public_call(progress: Progress, group: Any, device: Device | None) -> Iterator[Call]:
     """Surround a public call. No rank leaves it without an error unless all do."""
     started = time.perf_counter()
     ranks = Ranks(group, device)

@@ -3,8 +3,8 @@
 import logging
 from dataclasses import dataclass
 
+from gpuload.display import size_text
 from gpuload.errors import printable
-from gpuload.manifest import size_text
 
 _logger = logging.getLogger("gpuload")
 

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from gpuload.errors import fault
+from gpuload.errors import file_error
 from gpuload.integrations.transformers.configuration import nested_configs
 from gpuload.integrations.transformers.default_dtype import DefaultDtype
 from gpuload.modules.fill import install
@@ -172,7 +172,7 @@ def _require_small(computed: Sequence[Slot], config: Any) -> None:
         if slot.tensor.numel() > MAX_COMPUTED_VALUES:
             cause = f"it gives {slot.paths[0]} {slot.tensor.numel()} values, over the limit of {MAX_COMPUTED_VALUES}"
             model = config.name_or_path or config.model_type
-            raise fault(f"the configuration of {model}", f"{cause}; correct its sizes")
+            raise file_error(f"the configuration of {model}", f"{cause}; correct its sizes")
 
 
 def _allocate(slot: Slot) -> None:

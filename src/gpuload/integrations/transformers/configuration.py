@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuload.checkpoint import Checkpoint, origin_of
-from gpuload.errors import CheckpointError, fault
+from gpuload.errors import CheckpointError, file_error
 from gpuload.integrations.transformers import gguf_config, gguf_generation, gguf_models
 from gpuload.storage.urls import without_secrets
 
@@ -72,7 +72,7 @@ def _own_config(checkpoint: Checkpoint) -> Any:
     beside = origin.sidecars.get("config.json")
     if origin.kind != "gguf":
         if beside is None:
-            raise fault(origin.blob, "there is no config.json beside it; pass config=")
+            raise file_error(origin.blob, "there is no config.json beside it; pass config=")
         return _from_fields(beside, origin.blob)
 
     if beside is not None and _SIZE_KEYS.intersection(beside):
@@ -81,7 +81,7 @@ def _own_config(checkpoint: Checkpoint) -> Any:
         return config
     if gguf_models.has_tower(checkpoint):
         remedy = "pass config= (the original model's folder or Hub id)"
-        raise fault(origin.blob, f"an mmproj file does not record all of its configuration; {remedy}")
+        raise file_error(origin.blob, f"an mmproj file does not record all of its configuration; {remedy}")
     fields = gguf_config.config_fields(checkpoint, import_transformers().CONFIG_MAPPING)
     return _from_fields(fields, origin.blob)
 
@@ -110,7 +110,7 @@ def _from_path(path: str, where: object, shown_as: str | None = None, **hub_opti
     except Exception as error:  # each configuration class checks its fields in its own way
         cause = " ".join(str(error).replace(path, shown_as or path).split())
         remedy = "pass config=, or build the module yourself and use load_into"
-        raise fault(where, f"transformers refuses its configuration ({cause}); {remedy}") from None
+        raise file_error(where, f"transformers refuses its configuration ({cause}); {remedy}") from None
     config.name_or_path = ""
     for part in nested_configs(config):
         for field, built_in in _BUILT_IN.items():
@@ -128,7 +128,7 @@ def generation_config(checkpoint: Checkpoint | None, config: Any, given: Any, **
     except Exception as error:  # each field is checked in its own way
         where = config.name_or_path if checkpoint is None else origin_of(checkpoint).blob
         cause = f"transformers refuses its settings for generation ({' '.join(str(error).split())})"
-        raise fault(where, f"{cause}; correct them, or pass generation_config=") from None
+        raise file_error(where, f"{cause}; correct them, or pass generation_config=") from None
 
 
 def _generation_config(checkpoint: Checkpoint | None, config: Any, given: Any, hub_options: Mapping[str, Any]) -> Any:

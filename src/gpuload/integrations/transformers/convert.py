@@ -17,7 +17,7 @@ from gpuload.integrations.transformers.convert_companions import companion_files
 from gpuload.integrations.transformers.fitting import fit_empty_model
 from gpuload.integrations.transformers.models import default_dtype, require_no_adapter
 from gpuload.layout import quantized
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 from gpuload.modules.fit import fit
 from gpuload.readers import locate
 from gpuload.readers.sidecars import QUANTIZATION_SIDECARS
@@ -26,7 +26,7 @@ from gpuload.saving import destination, sidecars, writing
 from gpuload.saving.sidecars import as_json
 from gpuload.storage.access import Access
 from gpuload.transfer.call import Call
-from gpuload.transfer.plan.targets import configured_dtype, decoded_dtype, result_dtype, target
+from gpuload.transfer.plan.targets import configured_dtype, decoded_dtype, make_target, result_dtype
 from gpuload.weight_map import WeightMap
 from gpuload.weights import load_targets
 
@@ -58,7 +58,7 @@ def convert(
     if destination.is_single_file(out):
         raise ValueError(f"{out} looks like a file, but convert writes a folder")
     contents = read(locate.locate(source, variant, access, also=companions.ALL))
-    checkpoint = checkpoints.laid_out(contents, checkpoints.Options(names="hf", variant=variant, access=access))
+    checkpoint = checkpoints.lay_out(contents, checkpoints.Options(names="hf", variant=variant, access=access))
     origin = origin_of(checkpoint)
     require_no_adapter(source, checkpoint)
     if destination.is_from(origin, out):  # a GGUF may be converted where it lies, but these would be replaced
@@ -75,7 +75,7 @@ def convert(
     sizes = {name: math.prod(tensor.shape) * dtypes[name].itemsize for name, tensor in tensors.items()}
 
     def load_shard(names: list[str]) -> WeightMap:
-        targets = [target(name, tensors[name], torch.device("cpu"), dtypes[name]) for name in names]
+        targets = [make_target(name, tensors[name], torch.device("cpu"), dtypes[name]) for name in names]
         return load_targets(targets, Call(progress=None))
 
     label = destination.DIFFUSION if "_class_name" in fields else destination.MODEL
@@ -87,7 +87,7 @@ def convert(
 
 
 def _dtypes(
-    checkpoint: Checkpoint, tensors: dict[str, LazyTensor], given: str | None, asked: torch.dtype | None
+    checkpoint: Checkpoint, tensors: dict[str, Lazy], given: str | None, asked: torch.dtype | None
 ) -> dict[str, torch.dtype]:
     """What each tensor is written as."""
     decoded = decoded_dtype(checkpoint)
@@ -101,7 +101,7 @@ def _dtypes(
 
 def _kept_in_float32(checkpoint: Checkpoint, given: str | None, dtype: torch.dtype) -> set[str]:
     """The stored names of the tensors that a model in `dtype` holds in float32, such as a router's bias."""
-    wide: list[LazyTensor] = []
+    wide: list[Lazy] = []
     with suppress(ImportError, ValueError):
         config = configuration.model_config(checkpoint, given)
         model_class = classes.default_class(config)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpuload.checkpoint import Checkpoint, gguf_tensors, origin_of
-from gpuload.errors import CheckpointError, fault, listing, warn
+from gpuload.errors import CheckpointError, file_error, listing, warn
 from gpuload.integrations.transformers import companions, tokenizer
 from gpuload.integrations.transformers.companions import Files, read_files
 from gpuload.readers import locate
@@ -55,7 +55,7 @@ def _pooling_files(checkpoint: Checkpoint) -> Files:
     after_pooling = [name for name in gguf_tensors(checkpoint) if name.startswith("dense_")]
     if files and after_pooling:
         cause = f"its embeddings pass through {listing(after_pooling)}, which the folder would lack"
-        raise fault(origin_of(checkpoint).blob, f"{cause}; {_FROM_THE_ORIGINAL}")
+        raise file_error(origin_of(checkpoint).blob, f"{cause}; {_FROM_THE_ORIGINAL}")
     return files
 
 
@@ -111,7 +111,7 @@ def _from_metadata(origin: Origin, fields: Mapping[str, Any]) -> Files:
     automatic = tokenizer.from_files(files | {"config.json": as_json(fields)}, origin.blob)
     if automatic.encode(_SAMPLE, verbose=False) != own.encode(_SAMPLE, verbose=False):
         cause = f"AutoTokenizer would load its tokenizer as a {type(automatic).__name__}, which gives other ids"
-        raise fault(origin.blob, f"{cause}; {_FROM_THE_ORIGINAL}, or put its tokenizer files beside the GGUF")
+        raise file_error(origin.blob, f"{cause}; {_FROM_THE_ORIGINAL}, or put its tokenizer files beside the GGUF")
     return files
 
 

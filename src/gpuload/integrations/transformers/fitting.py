@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gpuload.checkpoint import Checkpoint
-from gpuload.errors import CheckpointError, fault, listing, warn
+from gpuload.errors import CheckpointError, file_error, listing, warn
 from gpuload.integrations.transformers import building, gguf_models
 from gpuload.layout.roles import parse_name
 from gpuload.modules.fit import Fitting, fit
@@ -62,7 +62,7 @@ def _build(model_class: Any, config: Any, dtype: torch.dtype, arguments: dict[st
     except Exception as error:  # each constructor fails on a bad field in its own way
         where = f"the configuration of {config.name_or_path or config.model_type}"
         cause = f"transformers cannot build {model_class.__name__} from it ({type(error).__name__}: {error})"
-        raise fault(where, f"{cause}; correct that field, or override it with a keyword") from None
+        raise file_error(where, f"{cause}; correct that field, or override it with a keyword") from None
 
 
 def _lacks_an_optional_pooler(names: Iterable[str], model_class: Any) -> bool:

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from gpuload.checkpoint import Checkpoint, gguf_tensors, origin_of
-from gpuload.errors import CheckpointError, fault, listing
+from gpuload.errors import CheckpointError, file_error, listing
 from gpuload.layout.llama_cpp import keys
 from gpuload.layout.llama_cpp.fields import Fields, fields_of, value_of
 from gpuload.layout.llama_cpp.layers import UnknownConversionError
@@ -50,13 +50,13 @@ def config_fields(checkpoint: Checkpoint, config_classes: Any) -> Fields:
     except CheckpointError:  # it is a ValueError too, and already says all
         raise
     except UnknownConversionError as error:
-        raise fault(file, f"its model cannot be built: {error}") from None
+        raise file_error(file, f"its model cannot be built: {error}") from None
     except keys.UnappliedKeyError as error:
-        raise fault(file, f"{error}; gpuload.load gives its weights, for a module that can") from None
+        raise file_error(file, f"{error}; gpuload.load gives its weights, for a module that can") from None
     except _BAD_METADATA as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         remedy = "pass config= (the original model's folder or Hub id), or put its config.json beside the file"
-        raise fault(file, f"its configuration cannot be built, as {cause}; {remedy}") from None
+        raise file_error(file, f"its configuration cannot be built, as {cause}; {remedy}") from None
 
 
 def _config_fields(checkpoint: Checkpoint, config_classes: Any) -> Fields:
@@ -69,7 +69,7 @@ def _config_fields(checkpoint: Checkpoint, config_classes: Any) -> Fields:
     model = Model(gguf_tensors(checkpoint), checkpoint.metadata)
     model_type = value_of(family.config["model_type"], model)
     if model_type not in config_classes:
-        raise fault(file, f"this transformers has no model of type '{model_type}'; upgrade it")
+        raise file_error(file, f"this transformers has no model of type '{model_type}'; upgrade it")
     config_class = config_classes[model_type]
     fields = fields_of(model, family.config, declared_fields(config_class))
 
@@ -104,7 +104,7 @@ def require_agreement(checkpoint: Checkpoint, config: Any) -> None:
     if contradictions:
         cause = f"it contradicts the config.json beside it, as its {' and its '.join(contradictions)}"
         remedy = "move config.json away to use the file's own settings, or pass it as config= to use it all the same"
-        raise fault(origin_of(checkpoint).blob, f"{cause}; {remedy}")
+        raise file_error(origin_of(checkpoint).blob, f"{cause}; {remedy}")
 
 
 def _contradicts(stored: Any, configured: Any) -> bool:

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from gpuload import lazy
 from gpuload.checkpoint import Checkpoint, gguf_tensors, origin_of, with_tensors
-from gpuload.errors import fault
+from gpuload.errors import file_error
 from gpuload.formats import DENSE
 from gpuload.integrations.transformers.gguf_config import declared_fields
 from gpuload.layout.llama_cpp.families.dense import XIELU_PARAMETERS
 from gpuload.layout.llama_cpp.layers import Tensors
 from gpuload.layout.llama_cpp.towers import has_mmproj
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 
 
 class _WholeModel(NamedTuple):
@@ -168,7 +168,7 @@ def _apertus_activations(checkpoint: Checkpoint, config: Any) -> Tensors:
     return tensors
 
 
-def _metadata_as_tensor(checkpoint: Checkpoint, key: str, length: int) -> LazyTensor:
+def _metadata_as_tensor(checkpoint: Checkpoint, key: str, length: int) -> Lazy:
     """An array of F32 lies in the header just as a tensor would, so it can be loaded as one once it is found."""
     blob = origin_of(checkpoint).blob
     stored = [tensor.pieces[0].stored[0] for tensor in gguf_tensors(checkpoint).values()]
@@ -177,9 +177,9 @@ def _metadata_as_tensor(checkpoint: Checkpoint, key: str, length: int) -> LazyTe
 
     before_values = struct.pack("<Q", len(key)) + key.encode() + struct.pack("<IIQ", _ARRAY_TYPE, _F32_TYPE, length)
     if before_values not in header:
-        raise fault(blob, f"its {key} is not an F32 for each of {length} layers; convert the model again")
+        raise file_error(blob, f"its {key} is not an F32 for each of {length} layers; convert the model again")
     offset = header.index(before_values) + len(before_values)
-    return lazy.whole(lazy.Stored(blob, offset, key, DENSE["F32"], (length,)))
+    return lazy.from_stored(lazy.Stored(blob, offset, key, DENSE["F32"], (length,)))
 
 
 # By GGUF architecture: the tensors to add or replace, given the checkpoint and the text model's configuration.

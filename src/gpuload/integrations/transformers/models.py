@@ -10,7 +10,7 @@ import torch
 
 from gpuload import checkpoint as checkpoints
 from gpuload.checkpoint import Checkpoint, Source, origin_of
-from gpuload.errors import fault
+from gpuload.errors import file_error
 from gpuload.integrations.transformers import building, classes, configuration
 from gpuload.integrations.transformers.fitting import fit_empty_model
 from gpuload.integrations.transformers.options import MODEL_DTYPES, Options, asked_dtype, override, sort_options
@@ -21,7 +21,7 @@ from gpuload.modules.sources import is_state_dict
 from gpuload.modules.state_dicts import StateDict
 from gpuload.quantizing import Quantize
 from gpuload.runtime.devices import Device, resolve_device
-from gpuload.transfer.call import calling
+from gpuload.transfer.call import public_call
 from gpuload.transfer.plan.targets import decoded_dtype, result_dtype
 from gpuload.transfer.progress import Progress
 from gpuload.weight_map import source_of
@@ -67,7 +67,7 @@ def from_pretrained(
             `max_memory`, `torch_dtype`, `ignore_mismatched_sizes`, `generation_config` and `use_kernels`, as in
             transformers, except that the last is off by default; and fields of the configuration, such as `num_labels`.
     """
-    with calling(progress, group, device) as call, call.opening(), ordinary_tensors():
+    with public_call(progress, group, device) as call, call.opening(), ordinary_tensors():
         chosen = sort_options(options)
         dtype = asked_dtype(dtype, chosen.torch_dtype)
         if device_map is None:
@@ -104,7 +104,7 @@ def _open(source: Source | StateDict, options: Options) -> tuple[Checkpoint | St
         return cast(StateDict, source), source_of(source)
     # A model needs Hugging Face's names, so a GGUF whose names cannot be converted is an error.
     defaults = {} if isinstance(source, Checkpoint) else {"names": "hf"}
-    checkpoint = checkpoints.opened(cast(Source, source), **(defaults | options.open))
+    checkpoint = checkpoints.open_source(cast(Source, source), **(defaults | options.open))
     require_no_adapter(source, checkpoint)
     return checkpoint, checkpoint
 
@@ -117,11 +117,11 @@ def require_no_adapter(source: object, checkpoint: Checkpoint) -> None:
     file = origin.blob.basename
     add_it = "add the adapter with peft.PeftModel.from_pretrained"
     if file.startswith("adapter_model"):
-        raise fault(origin.blob, f"this is a PEFT adapter; load its base model, and {add_it}")
+        raise file_error(origin.blob, f"this is a PEFT adapter; load its base model, and {add_it}")
     names_only_the_folder = isinstance(source, str | os.PathLike) and not os.fspath(source).endswith(file)
     if names_only_the_folder:
         remedy = f"name its {file} as the source and then, unless it is merged already, {add_it}"
-        raise fault(origin.sidecars.store, f"it holds a PEFT adapter as well as a model; {remedy}")
+        raise file_error(origin.sidecars.store, f"it holds a PEFT adapter as well as a model; {remedy}")
 
 
 def _name_or_path(source: object, checkpoint: Checkpoint | None) -> str:

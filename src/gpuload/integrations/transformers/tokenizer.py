@@ -8,7 +8,7 @@ from typing import Any
 
 from gpuload import checkpoint as checkpoints
 from gpuload.checkpoint import Checkpoint, Source, origin_of
-from gpuload.errors import CheckpointError, fault
+from gpuload.errors import CheckpointError, file_error
 from gpuload.integrations.transformers.companions import TOKENIZER, VOCABULARIES, Files, read_files
 from gpuload.integrations.transformers.configuration import import_transformers
 from gpuload.readers.locate import PathLike, companions, matching
@@ -46,7 +46,7 @@ def load_tokenizer(source: Source, **open_options: Any) -> Any:
 
     if not isinstance(source, Checkpoint):
         open_options["names"] = "stored"  # the architecture need not be known
-    origin = origin_of(checkpoints.opened(source, **open_options))
+    origin = origin_of(checkpoints.open_source(source, **open_options))
     if origin.kind == "gguf":
         return from_gguf(origin)
     return _from_folder(origin.sidecars.store)
@@ -119,8 +119,8 @@ def _from_path(path: Path, where: object) -> Any:
         raise
     except Exception as error:  # each class, and `tokenizers`, fails in its own way
         cause = " ".join(str(error).split())
-        raise fault(where, f"transformers cannot load its tokenizer ({cause})") from error
+        raise file_error(where, f"transformers cannot load its tokenizer ({cause})") from error
 
 
 def _no_vocabulary(folder: Store) -> CheckpointError:
-    return fault(folder, "it holds no tokenizer; take the tokenizer from the original model's folder or Hub id")
+    return file_error(folder, "it holds no tokenizer; take the tokenizer from the original model's folder or Hub id")

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from gpuload.errors import CheckpointError, fault
+from gpuload.errors import CheckpointError, file_error
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # `tokenizer.ggml.token_type`
 
@@ -78,7 +78,7 @@ class Vocabulary:
         self._mend_types()
 
     def refusal(self, cause: str) -> CheckpointError:
-        return fault(self.file, f"{cause}; take the tokenizer from the original model's folder or Hub id")
+        return file_error(self.file, f"{cause}; take the tokenizer from the original model's folder or Hub id")
 
     def setting(self, key: str, default: Any) -> Any:
         """The value of `tokenizer.ggml.KEY`, which must be of the default's type."""

@@ -19,11 +19,11 @@ import vllm
 from torch import nn
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 from gpuload.modules.through import views
 from gpuload.modules.through.copies import Content, Copy, Move
 from gpuload.modules.through.stand_ins import Trace
-from gpuload.storage.collector import collector_paused
+from gpuload.storage.collector import pause_collector
 
 _READ_VERSIONS = [(0, 35), (0, 36)]
 _READ_FAMILIES = ["DeepseekV2", "Glm4Moe", "MiniMaxM2", "Mixtral", "Qwen3Moe", "Qwen3Next"]
@@ -87,7 +87,7 @@ class Shortcut:
                 layer.landings = {}
                 layer.confirmed.clear()
 
-    def _find(self, name: str, tensor: LazyTensor) -> tuple[_Layer | None, str, _Key]:
+    def _find(self, name: str, tensor: Lazy) -> tuple[_Layer | None, str, _Key]:
         """A tensor's layer, if it is an expert's in one of these; its kind; and its key."""
         before, experts, rest = name.partition(_EXPERTS)
         number, _, kind = rest.partition(".")
@@ -98,7 +98,7 @@ class Shortcut:
         """Give tensors their copies, up to the first that the loader has to see. Returns its position."""
         repeated: dict[torch.UntypedStorage, list[Copy]] = defaultdict(list)
         unknown = None
-        with collector_paused():
+        with pause_collector():
             for position in positions:
                 layer, kind, key = self._find(*trace.reader.tensors[position])
                 if layer is None or kind not in layer.confirmed or key not in layer.landings:
@@ -159,7 +159,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _landings(
-    journal: list[tuple[torch.UntypedStorage, Copy | None]], layer: _Layer, tensor: LazyTensor
+    journal: list[tuple[torch.UntypedStorage, Copy | None]], layer: _Layer, tensor: Lazy
 ) -> list[_Landing] | None:
     """None if the loader did more with the layer than copy this tensor into it."""
     parameter_of = {storage: name for name, storage in layer.storages.items()}
@@ -178,11 +178,11 @@ def _landings(
     return landings
 
 
-def _is_all_of_a_stored_tensor(tensor: LazyTensor) -> bool:
+def _is_all_of_a_stored_tensor(tensor: Lazy) -> bool:
     return views.is_verbatim(tensor) and tensor.pieces[0].stored[0].shape == tensor.shape
 
 
-def _stored_in(tensor: LazyTensor) -> set[str]:
+def _stored_in(tensor: Lazy) -> set[str]:
     return {stored.name for piece in tensor.pieces for stored in piece.stored}
 
 

@@ -16,12 +16,12 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 
 from gpuload import checkpoint as checkpoints
-from gpuload.errors import fault
-from gpuload.lazy import LazyTensor
-from gpuload.storage.collector import collector_paused
+from gpuload.errors import file_error
+from gpuload.lazy import Lazy
+from gpuload.storage.collector import pause_collector
 
 Weights = Iterator[tuple[str, torch.Tensor]]
-Tensors = list[tuple[str, LazyTensor]]
+Tensors = list[tuple[str, Lazy]]
 
 _REPLACED = "_gpuload_replaced"  # on a model: the folder whose weights the `weights` option stands for
 
@@ -115,12 +115,12 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
         from gpuload.integrations.vllm.tables import TableReader
         from gpuload.modules.through.load import tracing, watched
         from gpuload.runtime.devices import resolve_device
-        from gpuload.transfer.call import calling
+        from gpuload.transfer.call import public_call
 
         self.counter_before_loading_weights: float = time.perf_counter()  # vLLM logs the time since this
         ranks = get_tp_group()
         group = ranks.device_group if self._options.share_reads and ranks.world_size > 1 else None
-        with calling(False, group, None) as call:
+        with public_call(False, group, None) as call:
             with call.opening():
                 tensors, others = self._stored_tensors(model_config, model)
             stay_on_disk = bool(config.engram_config and config.engram_config.disk_offload)
@@ -156,7 +156,7 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
             files = self._safetensors_of(source)
             if files is None:
                 return tensors, [self._get_weights_iterator(other) for other in sources[number:]]
-            with collector_paused():
+            with pause_collector():
                 for file in files:  # one by one, since vLLM lets two files hold the same name
                     stored = checkpoints.open(file, names="stored")
                     tensors += [(source.prefix + name, stored[name]) for name in sorted(stored) if self._wants(name)]
@@ -186,7 +186,7 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
         if origin.kind == "gguf":
             if model_config.quantization:
                 cause = f"it decodes to dense weights, but vLLM expects {model_config.quantization} ones"
-                raise fault(origin.blob, f"{cause}; serve it with the unquantized model's configuration")
+                raise file_error(origin.blob, f"{cause}; serve it with the unquantized model's configuration")
             checkpoint = checkpoints.open(source, names="hf", experts="separate", **options)
 
         files: dict[str, Tensors] = {}

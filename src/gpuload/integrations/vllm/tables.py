@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 from gpuload.modules.through import views
 from gpuload.modules.through.reading import Reader
 from gpuload.storage.local import Folder
@@ -16,7 +16,7 @@ class TableReader(Reader):
     """When a model needs the values of a huge tensor in a local file, this maps it. With `stay_on_disk`, any tensor."""
 
     def __init__(
-        self, tensors: Sequence[tuple[str, LazyTensor]], device: torch.device, decoded: torch.dtype, stay_on_disk: bool
+        self, tensors: Sequence[tuple[str, Lazy]], device: torch.device, decoded: torch.dtype, stay_on_disk: bool
     ) -> None:
         super().__init__(tensors, device, decoded)
         self._stay_on_disk = stay_on_disk

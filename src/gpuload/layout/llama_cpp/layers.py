@@ -8,9 +8,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 
-Tensors = dict[str, LazyTensor]
+Tensors = dict[str, Lazy]
 Place = tuple[str, int | None]  # a stack and a number
 
 OUTSIDE: Place = ("", None)  # of the tensors that are in no layer, such as the embedding
@@ -22,7 +22,7 @@ class UnknownConversionError(Exception):
     """The Hugging Face form of this GGUF is not known in full."""
 
 
-class Layer(dict[str, LazyTensor]):
+class Layer(dict[str, Lazy]):
     """The tensors of one layer, by their names within it. Those that are in no layer make one more, at OUTSIDE."""
 
     def __init__(self, settings: Mapping[str, Any], stack: str = "", number: int | None = None) -> None:
@@ -44,11 +44,11 @@ class Layer(dict[str, LazyTensor]):
         """Those of ".weight" and ".bias" that it holds with this stem."""
         return [suffix for suffix in (".weight", ".bias") if stem + suffix in self]
 
-    def add(self, name: str, tensor: LazyTensor) -> None:
+    def add(self, name: str, tensor: Lazy) -> None:
         add_once(self, name, tensor)
 
 
-def add_once(tensors: Tensors, name: str, tensor: LazyTensor) -> None:
+def add_once(tensors: Tensors, name: str, tensor: Lazy) -> None:
     """Add a tensor under a name that no other has."""
     if tensors.setdefault(name, tensor) is not tensor:
         raise UnknownConversionError(f"it holds {name} in two forms")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpuload.errors import fault, listing, warn
+from gpuload.errors import file_error, listing, warn
 from gpuload.layout.llama_cpp import scales, towers
 from gpuload.layout.llama_cpp.families import FAMILIES, REFUSED
 from gpuload.layout.llama_cpp.family import LAYER_NAMES, Family, Names
@@ -42,7 +42,7 @@ def hugging_face_form(tensors: Tensors, metadata: Mapping[str, Any], file: objec
     except UnknownConversionError as error:
         if required:
             cause = f"its Hugging Face form is not known: {error}"
-            raise fault(file, f"{cause}; names='stored' gives the file's own") from None
+            raise file_error(file, f"{cause}; names='stored' gives the file's own") from None
         _account_for_stored_form(tensors, file, error)
         return None
     if converted.left_out:
@@ -71,7 +71,7 @@ def _account_for_stored_form(tensors: Tensors, file: object, cause: UnknownConve
     for name in scales.weight_scales(tensors):
         if has_llama_cpps_names or tensors[scales.weight_of(name)].format in _ALWAYS_SCALED:
             problem = f"it may be its weight's scale, and is not applied, as {cause}"
-            raise fault(file, f"{problem}; names='stored' gives both tensors, for you to multiply", name)
+            raise file_error(file, f"{problem}; names='stored' gives both tensors, for you to multiply", name)
     if has_llama_cpps_names:
         warn(f"{file}: keeping llama.cpp's names and layout, as {cause}; names='stored' pins them")
 

@@ -6,7 +6,7 @@ from gpuload import lazy
 from gpuload.formats import DENSE
 from gpuload.layout.llama_cpp.layers import Layer
 from gpuload.layout.llama_cpp.settings import read_floats
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 
 # FP8 codes times their scale. Under a name of its own, it is decoded like any quantized weight, and not left as FP8.
 SCALED_FP8 = DENSE["F8_E4M3"]._replace(name="FP8")
@@ -34,21 +34,21 @@ def weight_of(scale_name: str) -> str:
     return scale_name.removesuffix(".scale") + ".weight"
 
 
-def _scaled(weight: LazyTensor, scale: LazyTensor) -> LazyTensor:
+def _scaled(weight: Lazy, scale: Lazy) -> Lazy:
     """`weight * scale`, with one scale for the whole weight, or one for each matrix of [experts, out, in]."""
     if weight.format == "F8_E4M3":
         (stored,) = weight.pieces[0].stored
-        weight = lazy.whole(stored._replace(format=SCALED_FP8))
+        weight = lazy.from_stored(stored._replace(format=SCALED_FP8))
 
     factors = read_floats(scale)
     is_per_expert = len(weight.shape) == 3 and len(factors) == weight.shape[0] and 0 not in weight.shape
     if len(factors) > 1 and not is_per_expert:
         cause = f"its {len(factors)} scales are not one for each matrix of {list(weight.shape)}"
-        raise lazy.blame(scale, f"{cause}; names='stored' gives both tensors as they are")
+        raise lazy.tensor_error(scale, f"{cause}; names='stored' gives both tensors as they are")
 
     stored_factors = lazy.unbind(lazy.reshape(scale, [len(factors), 1]))
     fixups = [lazy.Fixup("scale", factor, source) for factor, source in zip(factors, stored_factors, strict=True)]
     if not is_per_expert:
-        return lazy.fixed_up(weight, fixups[0])
+        return lazy.apply_fixup(weight, fixups[0])
     experts = lazy.unbind(weight)
-    return lazy.stack([lazy.fixed_up(expert, fixup) for expert, fixup in zip(experts, fixups, strict=True)])
+    return lazy.stack([lazy.apply_fixup(expert, fixup) for expert, fixup in zip(experts, fixups, strict=True)])

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpuload import lazy
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 
 _FLOAT32_DIGITS = 9  # enough to tell any two apart
 _FLOAT32_RANGE = 1e38
@@ -56,11 +56,11 @@ def as_written(value: Any) -> Any:
     return value
 
 
-def read_floats(tensor: LazyTensor) -> list[float]:
+def read_floats(tensor: Lazy) -> list[float]:
     """Read a short F32 tensor that is still as it was stored."""
     count = math.prod(tensor.shape)
     if tensor.format != "F32" or not 0 < count <= _MOST_FLOATS:
-        raise lazy.blame(tensor, f"it is {tensor.format} {list(tensor.shape)}, not a short vector of F32")
+        raise lazy.tensor_error(tensor, f"it is {tensor.format} {list(tensor.shape)}, not a short vector of F32")
     (stored,) = tensor.pieces[0].stored
     data = stored.blob.read(stored.offset, tensor.nbytes)
     stored.blob.store.require_unchanged(stored.blob, stored.name)

@@ -120,7 +120,7 @@ def _stack_frames(layer: Layer) -> None:
 
 def _count_deepstack_from_zero(layer: Layer) -> None:
     """llama.cpp numbers these mergers by the layer that feeds them, and the checkpoint from 0."""
-    mergers: dict[str, dict[str, lazy.LazyTensor]] = {}
+    mergers: dict[str, dict[str, lazy.Lazy]] = {}
     for name in list(layer):
         if name.startswith(_DEEPSTACK):
             feeding_layer, _, rest = name.removeprefix(_DEEPSTACK).partition(".")
@@ -175,7 +175,7 @@ _QWEN3 = Family(
 _CLIP_BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 
 
-def _patch_matrix(kernel: lazy.LazyTensor) -> lazy.LazyTensor:
+def _patch_matrix(kernel: lazy.Lazy) -> lazy.Lazy:
     """llama.cpp made the matrix [out, height * width * 3] into a convolution's kernel, [out, 3, height, width]."""
     channels_last = lazy.permute(undo.of_rank(kernel, 4), [0, 2, 3, 1])
     return lazy.flatten(lazy.flatten(channels_last, 1), 1)

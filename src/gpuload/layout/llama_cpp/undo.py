@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from gpuload import lazy
 from gpuload.layout.experts import stack_numbered
 from gpuload.layout.llama_cpp.layers import NUMBER, Layer
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 
 Step = Callable[[Layer], None]
 
@@ -22,14 +22,14 @@ _ONE_EXPERT = re.compile(rf"(?P<stem>ffn_(?:gate|up|down))\.(?P<number>{NUMBER})
 # Helpers for writing steps
 
 
-def of_rank(tensor: LazyTensor, *ranks: int) -> LazyTensor:
+def of_rank(tensor: Lazy, *ranks: int) -> Lazy:
     """The tensor, once it is known to have one of these numbers of dimensions and not to be empty."""
     if len(tensor.shape) not in ranks or 0 in tensor.shape:
-        raise lazy.blame(tensor, f"its shape {list(tensor.shape)} does not suit its name; try names='stored'")
+        raise lazy.tensor_error(tensor, f"its shape {list(tensor.shape)} does not suit its name; try names='stored'")
     return tensor
 
 
-def with_dim(tensor: LazyTensor, dim: int) -> LazyTensor:
+def with_dim(tensor: Lazy, dim: int) -> Lazy:
     """`of_rank`, for any rank that has this dimension."""
     return of_rank(tensor, *range(dim + 1, _GGML_MAX_DIMS + 1))
 
@@ -40,7 +40,7 @@ def rename(layer: Layer, old_stem: str, new_stem: str) -> None:
         layer.add(new_stem + suffix, layer.pop(old_stem + suffix))
 
 
-def interleaved(tensors: list[LazyTensor], groups: int) -> LazyTensor:
+def interleaved(tensors: list[Lazy], groups: int) -> Lazy:
     """Cut the rows of each tensor into `groups` runs, and take one run from each tensor in turn."""
     grouped = [lazy.unflatten(tensor, 0, [groups, tensor.shape[0] // groups]) for tensor in tensors]
     return lazy.flatten(lazy.cat(grouped, 1), 0)
@@ -62,7 +62,7 @@ def joined(stem: str, *part_stems: str, dim: int = 0) -> Step:
     return step
 
 
-def changed(change: Callable[[LazyTensor], LazyTensor], *names: str) -> Step:
+def changed(change: Callable[[Lazy], Lazy], *names: str) -> Step:
     """Apply a function to each of these tensors."""
 
     def step(layer: Layer) -> None:
@@ -88,8 +88,8 @@ def as_vectors(*names: str) -> Step:
     return changed(lambda tensor: lazy.reshape(tensor, [math.prod(tensor.shape)]), *names)
 
 
-def minus_one(tensor: LazyTensor) -> LazyTensor:
-    return lazy.fixed_up(tensor, lazy.MINUS_ONE)
+def minus_one(tensor: Lazy) -> Lazy:
+    return lazy.apply_fixup(tensor, lazy.MINUS_ONE)
 
 
 def norms_minus_one(*, but: str | None = None) -> Step:
@@ -148,12 +148,12 @@ def qkv_by_head(layer: Layer) -> None:
         layer["attn_qkv" + suffix] = interleaved(thirds, kv_heads)
 
 
-def _q_k_v(fused: LazyTensor, heads: int, kv_heads: int) -> list[LazyTensor]:
+def _q_k_v(fused: Lazy, heads: int, kv_heads: int) -> list[Lazy]:
     """Split [(heads + 2 * kv_heads) * head_dim, ...] in three."""
     rows = of_rank(fused, 1, 2).shape[0]
     head_dim, remainder = divmod(rows, heads + 2 * kv_heads)
     if remainder or heads % kv_heads:
-        raise lazy.blame(fused, f"its {rows} rows do not make {heads} query and {kv_heads} key-value heads")
+        raise lazy.tensor_error(fused, f"its {rows} rows do not make {heads} query and {kv_heads} key-value heads")
     return lazy.split(fused, 0, [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim])
 
 
@@ -162,7 +162,7 @@ def _q_k_v(fused: LazyTensor, heads: int, kv_heads: int) -> list[LazyTensor]:
 
 def stack_experts(layer: Layer) -> None:
     """Old files have a tensor for each expert. In any file, the metadata must agree on their number."""
-    experts_by_stem: dict[str, dict[int, LazyTensor]] = defaultdict(dict)
+    experts_by_stem: dict[str, dict[int, Lazy]] = defaultdict(dict)
     seen = 0
     for name in list(layer):
         match = _ONE_EXPERT.fullmatch(name)
@@ -180,7 +180,7 @@ def stack_experts(layer: Layer) -> None:
             claimed = layer.count("expert_count", held)
             if held != claimed:
                 cause = f"it holds {held} experts, but the metadata says {claimed}"
-                raise lazy.blame(stacked, f"{cause}; try names='stored'")
+                raise lazy.tensor_error(stacked, f"{cause}; try names='stored'")
 
 
 def split_gate_up(layer: Layer) -> None:
@@ -199,7 +199,7 @@ transpose_experts = transposed("ffn_gate_up_exps.weight", "ffn_down_exps.weight"
 
 # State-space and linear-attention layers
 
-log_of_decay = changed(lambda decay: lazy.fixed_up(decay, lazy.LOG_OF_MINUS), "ssm_a")  # it is stored as -exp(A_log)
+log_of_decay = changed(lambda decay: lazy.apply_fixup(decay, lazy.LOG_OF_MINUS), "ssm_a")  # it is stored as -exp(A_log)
 
 
 def depthwise_kernels(layer: Layer) -> None:

@@ -26,7 +26,7 @@ from gpuload.layout.schemes import (
 from gpuload.layout.schemes.companions import foreign_format, is_narrow
 from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError
 from gpuload.layout.schemes.rotations import refuse_rotations
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 
 # By `quant_method`.
 METHODS: dict[str, Callable[[Config], Method]] = {
@@ -75,7 +75,7 @@ def self_described_method(metadata: Mapping[str, Any]) -> Method:
     """For a file with no configuration. The weights of bitsandbytes, torchao and ComfyUI need none."""
     of_comfy = comfy.method(metadata)
 
-    def recipe(layer: Layer) -> Recipe | LazyTensor | None:
+    def recipe(layer: Layer) -> Recipe | Lazy | None:
         return bitsandbytes.recipe(layer) or torchao.recipe(layer) or of_comfy.recipe(layer)
 
     return Method(recipe, of_comfy.variation)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from gpuload.formats import WIDE_FLOATS
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 
 # Stacked experts are bare parameters, and each of their parts adds a suffix to the parameter's name.
 _EXPERTS_PARAMETERS = ("gate_up_proj", "down_proj")
@@ -66,7 +66,7 @@ def is_activation_part(name: str) -> bool:
     return _ACTIVATION_PART.search(name) is not None
 
 
-def is_narrow(tensor: LazyTensor | None) -> bool:
+def is_narrow(tensor: Lazy | None) -> bool:
     """Whether there is a tensor, and it is stored as anything but floats of 16 bits or more."""
     return tensor is not None and tensor.format not in WIDE_FLOATS
 
@@ -80,12 +80,12 @@ def layer_of(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _sibling(tensors: Mapping[str, LazyTensor], name: str, attribute: str) -> LazyTensor | None:
+def _sibling(tensors: Mapping[str, Lazy], name: str, attribute: str) -> Lazy | None:
     layer = layer_of(name)
     return tensors.get(f"{layer}.{attribute}" if layer else attribute)
 
 
-def is_part(tensors: Mapping[str, LazyTensor], name: str) -> bool:
+def is_part(tensors: Mapping[str, Lazy], name: str) -> bool:
     """Whether the tensor and its siblings show it to be part of a quantized weight, with no configuration to say so."""
     attribute = name.rpartition(".")[2]
     if attribute in _MARLIN_CODES:
@@ -101,7 +101,7 @@ def is_part(tensors: Mapping[str, LazyTensor], name: str) -> bool:
     return weight is None or is_narrow(weight)
 
 
-def foreign_format(tensors: Mapping[str, LazyTensor], name: str) -> str | None:
+def foreign_format(tensors: Mapping[str, Lazy], name: str) -> str | None:
     """Why the tensor cannot be decoded, if it belongs to a well-known format that gpuload does not read."""
     attribute = name.rpartition(".")[2]
     if attribute in _MARLIN_CODES and is_part(tensors, name):

@@ -12,7 +12,7 @@ from gpuload.layout.schemes.layer import Config, Layer, Method, Parts, Recipe, U
 from gpuload.layout.schemes.patterns import Patterns
 from gpuload.layout.schemes.settings import BY_ROW, BY_TENSOR, block_size, group_size, setting
 from gpuload.layout.schemes.stored import stored_of
-from gpuload.lazy import LazyTensor, Stored
+from gpuload.lazy import Lazy, Stored
 
 # The values of `format` for which the codes are in `weight`.
 _UNPACKED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
@@ -79,7 +79,7 @@ def method(config: Config) -> Method:
     setting(config.get("sparsity_config") or {}, "format", "dense", default="dense")
     groups = _ConfigGroups(config)
 
-    def recipe(layer: Layer) -> Recipe | LazyTensor | None:
+    def recipe(layer: Layer) -> Recipe | Lazy | None:
         if layer.attribute == "weight_packed":
             formats = tuple(_PACKED_RECIPES)
         elif layer.attribute == "weight" and layer.has("weight_scale"):
@@ -120,7 +120,7 @@ def _require_folded(transforms: Config) -> None:
             )
 
 
-def _uncompressed_weight(layer: Layer) -> LazyTensor:
+def _uncompressed_weight(layer: Layer) -> Lazy:
     for attribute in filter(layer.has, _UNUSED_PARTS):
         layer.take(attribute)
     return layer.take("weight")

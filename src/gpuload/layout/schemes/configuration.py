@@ -1,6 +1,6 @@
 """Find a checkpoint's quantization configuration, in whichever file and form its writer left it."""
 
-from gpuload.errors import fault
+from gpuload.errors import file_error
 from gpuload.layout.schemes import modelopt
 from gpuload.layout.schemes.layer import AS_STORED, Config
 from gpuload.readers.sidecars import Sidecars
@@ -50,7 +50,7 @@ def _in_model_config(sidecars: Sidecars) -> Config | None:
     if not config:
         return None
     if not isinstance(config, dict):
-        raise fault(sidecars.store.location("config.json"), f"quantization_config is not an object; {AS_STORED}")
+        raise file_error(sidecars.store.location("config.json"), f"quantization_config is not an object; {AS_STORED}")
 
     if config.get("quant_method") == "gptq":  # the GPTQ libraries write v2 to their own file, and read it first
         return {**config, **(sidecars.get(_GPTQ_FILE) or {})}

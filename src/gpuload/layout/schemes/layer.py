@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from gpuload.formats import Scheme
 from gpuload.layout import Tensors
-from gpuload.lazy import LazyTensor, Stored
+from gpuload.lazy import Lazy, Stored
 
 Config = Mapping[str, Any]
-Parts = dict[str, LazyTensor]  # by role, with the codes first
+Parts = dict[str, Lazy]  # by role, with the codes first
 # Gives whatever bears on a tensor's recipe besides its attribute, format and shape: a setting for its layer alone, or
 # its values. Experts that agree in this too are laid out once for all.
 Variation = Callable[[Stored], object]
@@ -49,14 +49,14 @@ class Layer:
     def has(self, attribute: str) -> bool:
         return self.prefix + attribute in self.tensors
 
-    def sibling(self, attribute: str) -> LazyTensor:
+    def sibling(self, attribute: str) -> Lazy:
         """A sibling that must be there. It stays in `tensors`."""
         name = self.prefix + attribute
         if name not in self.tensors:
             raise UnsupportedError(f"its part '{name}' is missing, perhaps with the shard that holds it")
         return self.tensors[name]
 
-    def take(self, attribute: str) -> LazyTensor:
+    def take(self, attribute: str) -> Lazy:
         """A sibling that must be there."""
         tensor = self.sibling(attribute)
         del self.tensors[self.prefix + attribute]
@@ -85,7 +85,7 @@ class Method(NamedTuple):
     """A quantization method, with its configuration applied."""
 
     # Gives None if the tensor is not a layer's codes, and the weight itself if that needs no other part.
-    recipe: Callable[[Layer], Recipe | LazyTensor | None]
+    recipe: Callable[[Layer], Recipe | Lazy | None]
     variation: Variation | None = None
 
 

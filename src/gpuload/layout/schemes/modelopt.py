@@ -17,7 +17,7 @@ from gpuload.layout.schemes.layer import (
 )
 from gpuload.layout.schemes.settings import BY_COLUMN, BY_ROW, BY_TENSOR, by_row_or_tensor, group_size, setting
 from gpuload.layout.schemes.stored import reshaped, stored_of
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 
 # A key that is added to the configuration where a file's metadata shows that it was prepared for ComfyUI. That step may
 # have rearranged NVFP4's scales into tiles, and leaves no trace of whether it did.
@@ -60,7 +60,7 @@ def method(config: Config) -> Method:
                 return listed[name] or config
         return config
 
-    def recipe(layer: Layer) -> Recipe | LazyTensor | None:
+    def recipe(layer: Layer) -> Recipe | Lazy | None:
         if layer.codes.format in WIDE_FLOATS:
             return None
         if layer.attribute == "weight" and layer.codes.format == "U8" and len(layer.codes.shape) == 3:
@@ -79,7 +79,7 @@ def method(config: Config) -> Method:
     return Method(recipe, variation)
 
 
-def _ggml_weight(settings: Config, layer: Layer) -> LazyTensor | None:
+def _ggml_weight(settings: Config, layer: Layer) -> Lazy | None:
     """One of GGUF's block types, stored as [rows, blocks, bytes]."""
     format = DECODABLE.get(settings.get("quant_algo", ""))
     if format is None:
@@ -88,7 +88,7 @@ def _ggml_weight(settings: Config, layer: Layer) -> LazyTensor | None:
     if block_bytes != format.block_bytes:
         raise UnsupportedError(f"its blocks have {block_bytes} bytes, where {format} has {format.block_bytes}")
     stored = stored_of(layer.take(layer.attribute))
-    return lazy.whole(stored._replace(format=format, shape=(rows, blocks * format.block)))
+    return lazy.from_stored(stored._replace(format=format, shape=(rows, blocks * format.block)))
 
 
 def _algorithm(settings: Config) -> str:
@@ -96,7 +96,7 @@ def _algorithm(settings: Config) -> str:
     return algorithm
 
 
-def _kind(settings: Config, codes: LazyTensor, scales: LazyTensor) -> str:
+def _kind(settings: Config, codes: Lazy, scales: Lazy) -> str:
     """The kind of weight that the tensors hold."""
     algorithm = _algorithm(settings)
     scales_format = "float" if scales.format in WIDE_FLOATS else scales.format
@@ -204,7 +204,7 @@ def _nvfp4_experts_recipe(layer: Layer, parts: Parts, group: int) -> Recipe:
     return Recipe(layer.codes_name, "NVFP4", scheme, (2 * row_pairs, columns), parts, batched=True)
 
 
-def _one_for_each_expert(scales: LazyTensor, experts: int) -> LazyTensor:
+def _one_for_each_expert(scales: Lazy, experts: int) -> Lazy:
     """A scale that all the experts share becomes [E, 1]. Any other stays as it is, and its shape is checked later."""
     if _squeezed(scales.shape):
         return scales

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gpuload import lazy
 from gpuload.formats import Format, Part, Scheme, Span, scaled_format
 from gpuload.layout.schemes.layer import AS_STORED, Recipe, UnsupportedError
-from gpuload.lazy import Axis, LazyTensor, Piece
+from gpuload.lazy import Axis, Lazy, Piece
 
 # The stored dtype of each kind of code.
 _CODE_FORMATS = {
@@ -56,7 +56,7 @@ _MOST_CACHED = 4096
 _cache: dict[object, _Checked] = {}  # most layers are like many others, and are checked once for all
 
 
-def weight(recipe: Recipe) -> LazyTensor:
+def weight(recipe: Recipe) -> Lazy:
     """The weight of a recipe, once its parts are seen to have the right dtypes and shapes."""
     headers = [(role, _attribute_of(part), part.format, part.shape) for role, part in recipe.parts.items()]
     key = (recipe.format_name, recipe.scheme, recipe.shape, recipe.batched, *headers)
@@ -70,11 +70,11 @@ def weight(recipe: Recipe) -> LazyTensor:
     codes = recipe.parts["codes"].pieces[0]
     corner = (0,) * len(checked.shape)
     piece = Piece(codes.stored, checked.format, checked.axes, corner, parts=tuple(recipe.parts.values()))
-    tensor = LazyTensor(checked.shape, checked.format, (piece,))
+    tensor = Lazy(checked.shape, checked.format, (piece,))
     return lazy.transpose(tensor) if recipe.transposed else tensor
 
 
-def _attribute_of(tensor: LazyTensor) -> str:
+def _attribute_of(tensor: Lazy) -> str:
     return tensor.pieces[0].name.rpartition(".")[2]
 
 
@@ -89,14 +89,16 @@ def _check(recipe: Recipe) -> _Checked:
     return _Checked(scaled_format(recipe.format_name, recipe.scheme, parts), shape, axes)
 
 
-def _checked_part(role: str, tensor: LazyTensor, batch: tuple[int, ...], recipe: Recipe) -> Part:
+def _checked_part(role: str, tensor: Lazy, batch: tuple[int, ...], recipe: Recipe) -> Part:
     """The part's declaration, once the tensor is seen to fit it. `batch` is () or the number of experts."""
     allowed = _allowed_formats(role, recipe.scheme)
     if tensor.format not in allowed:
         cause = f"it is {tensor.format}, where {recipe.format_name} has {' or '.join(allowed)}"
-        raise lazy.blame(tensor, f"{cause}; {AS_STORED}")
+        raise lazy.tensor_error(tensor, f"{cause}; {AS_STORED}")
     if tensor.shape[: len(batch)] != batch:
-        raise lazy.blame(tensor, f"its shape {list(tensor.shape)} does not cover {batch[0]} experts; {AS_STORED}")
+        raise lazy.tensor_error(
+            tensor, f"its shape {list(tensor.shape)} does not cover {batch[0]} experts; {AS_STORED}"
+        )
 
     name = _attribute_of(tensor)
     if role == "column_scales" and name == "scales":  # AWQ's `act.scales`, which would collide with the layer's own
@@ -121,7 +123,7 @@ def _allowed_formats(role: str, scheme: Scheme) -> tuple[str, ...]:
     return _ROLE_FORMATS[role]
 
 
-def _require_shape(part: Part, tensor: LazyTensor, shape: tuple[int, ...], recipe: Recipe) -> None:
+def _require_shape(part: Part, tensor: Lazy, shape: tuple[int, ...], recipe: Recipe) -> None:
     """`shape` is the tensor's, for one matrix."""
     expected = _expected_shape(part, recipe)
     # Writers leave out trailing dimensions of size 1. That does no harm, unless a cut would have to index one.
@@ -130,7 +132,7 @@ def _require_shape(part: Part, tensor: LazyTensor, shape: tuple[int, ...], recip
     if padded != expected or not can_be_cut:
         described = f"a {recipe.format_name} weight of shape {list(recipe.shape)}"
         cause = f"its shape {list(shape)} should be {expected} for {described} as configured"
-        raise lazy.blame(tensor, f"{cause}; check that config.json is this checkpoint's; {AS_STORED}")
+        raise lazy.tensor_error(tensor, f"{cause}; check that config.json is this checkpoint's; {AS_STORED}")
 
 
 def _expected_shape(part: Part, recipe: Recipe) -> list[int]:

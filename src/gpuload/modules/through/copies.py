@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 
 from gpuload import lazy
 from gpuload.errors import CheckpointError
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 from gpuload.modules.through import views
 from gpuload.modules.through.views import Cut, View
 from gpuload.transfer.call import Call
 from gpuload.transfer.plan.schedule import READ_AHEAD
-from gpuload.transfer.plan.targets import Target, target
+from gpuload.transfer.plan.targets import Target, make_target
 from gpuload.transfer.run.load import Load
 
 SLAB_BYTES = 64 << 20  # a copy that torch has to finish is read in parts of about this size
@@ -30,7 +30,7 @@ SLAB_BYTES = 64 << 20  # a copy that torch has to finish is read in parts of abo
 class Content(NamedTuple):
     """What the memory behind a stand-in holds."""
 
-    tensor: LazyTensor
+    tensor: Lazy
     dtype: torch.dtype  # that it is read as
     casts: tuple[torch.dtype, ...] = ()  # that the loader has made since
     position: int | None = None  # among the tensors that the loader is given, unless it is the loader's copy of one
@@ -200,13 +200,11 @@ class _Wave:
                 taken.view._replace(dtype=source.dtype), content.casts, destination.on(storage)
             )
 
-    def _add_target(
-        self, tensor: LazyTensor, device: torch.device, dtype: torch.dtype, into: torch.Tensor | None
-    ) -> str:
+    def _add_target(self, tensor: Lazy, device: torch.device, dtype: torch.dtype, into: torch.Tensor | None) -> str:
         name = tensor.pieces[0].name
         if name in self.targets:
             name = f"{name} (part {len(self.targets)})"
-        self.targets[name] = target(name, tensor, device, dtype, into=into)
+        self.targets[name] = make_target(name, tensor, device, dtype, into=into)
         return name
 
     def load(self, call: Call) -> None:
@@ -227,7 +225,7 @@ def _keeps_its_bits(move: Move) -> bool:
     return move.source.dtype == move.destination.dtype and move.source.shape == move.destination.shape
 
 
-def _has_whole_rows(tensor: LazyTensor) -> bool:
+def _has_whole_rows(tensor: Lazy) -> bool:
     try:
         lazy.require_whole_rows(tensor)
     except CheckpointError:
@@ -255,7 +253,7 @@ def _evenly_spaced(copies: Sequence[Copy]) -> Iterator[Sequence[Copy]]:
         first = stop
 
 
-def _slabs(tensor: LazyTensor, source: View, destination: View) -> Iterator[tuple[Cut, View]]:
+def _slabs(tensor: Lazy, source: View, destination: View) -> Iterator[tuple[Cut, View]]:
     """Halve a copy until each half is small, or halving no longer makes it smaller."""
     taken = views.cut(tensor, source)
     elements = math.prod(taken.tensor.shape)

@@ -11,14 +11,14 @@ from torch import nn
 
 from gpuload import checkpoint as checkpoints
 from gpuload.checkpoint import Checkpoint, Source
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 from gpuload.modules.through.patches import patched
 from gpuload.modules.through.reading import Reader, file_position
 from gpuload.modules.through.stand_ins import Trace
 from gpuload.quant.backends import KERNEL_DTYPES
 from gpuload.runtime.devices import resolve_device
 from gpuload.storage.waiting import TICK_SECONDS
-from gpuload.transfer.call import Call, calling
+from gpuload.transfer.call import Call, public_call
 from gpuload.transfer.progress import Progress
 
 Weights = Iterable[tuple[str, torch.Tensor]]
@@ -53,7 +53,7 @@ def load_through(
             GGUF under Hugging Face names with separate experts.
     """
     device = _device_of(model)
-    with calling(progress, group, device) as call:
+    with public_call(progress, group, device) as call:
         if load_weights is None:
             load_weights = getattr(model, "load_weights", None)
         if not callable(load_weights):
@@ -88,14 +88,14 @@ def _dtype_of(model: nn.Module) -> torch.dtype:
 def open_for_a_loader(source: Source, **options: Any) -> Checkpoint:
     """In the layout that a model's loader expects, unless the options ask for another."""
     if isinstance(source, Checkpoint) or options.get("names") or options.get("experts"):
-        return checkpoints.opened(source, **options)
-    checkpoint = checkpoints.opened(source, **options | {"names": "stored"})
+        return checkpoints.open_source(source, **options)
+    checkpoint = checkpoints.open_source(source, **options | {"names": "stored"})
     if checkpoints.origin_of(checkpoint).kind == "gguf":
-        return checkpoints.opened(source, **options | {"experts": "separate"})
+        return checkpoints.open_source(source, **options | {"experts": "separate"})
     return checkpoint
 
 
-def in_file_order(checkpoint: Checkpoint) -> list[tuple[str, LazyTensor]]:
+def in_file_order(checkpoint: Checkpoint) -> list[tuple[str, Lazy]]:
     return sorted(checkpoint.items(), key=lambda item: file_position(item[1]))
 
 

@@ -7,10 +7,10 @@ from collections.abc import Generator, Sequence
 
 import torch
 
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 from gpuload.transfer.call import Call
 from gpuload.transfer.plan.schedule import READ_AHEAD
-from gpuload.transfer.plan.targets import Target, result_dtype, target
+from gpuload.transfer.plan.targets import Target, make_target, result_dtype
 from gpuload.transfer.run.load import Load
 from gpuload.weights import load_targets
 
@@ -20,7 +20,7 @@ _GROWTH = 16  # of a forecast, over one that came true
 _NUMBERS = re.compile(r"\d+")
 
 
-def file_position(tensor: LazyTensor) -> tuple[str, int]:
+def file_position(tensor: Lazy) -> tuple[str, int]:
     """Tensors are streamed in the order of this."""
     starts = [
         (stored.blob.location, stored.offset + piece.offset) for piece in tensor.pieces for stored in piece.stored
@@ -35,7 +35,7 @@ class Reader:
     needs the kinds that it has needed so far.
     """
 
-    def __init__(self, tensors: Sequence[tuple[str, LazyTensor]], device: torch.device, decoded: torch.dtype) -> None:
+    def __init__(self, tensors: Sequence[tuple[str, Lazy]], device: torch.device, decoded: torch.dtype) -> None:
         self.tensors = tensors
         self.device = device
         self.given = 0  # how many tensors the loader has seen
@@ -100,7 +100,7 @@ class Reader:
 
     def _target(self, position: int) -> Target:
         _, tensor = self.tensors[position]
-        return target(str(position), tensor, self.device, self.dtype(position))
+        return make_target(str(position), tensor, self.device, self.dtype(position))
 
     def _learn(self, position: int) -> None:
         if not self._kinds:

@@ -10,7 +10,7 @@ import torch
 from gpuload import lazy
 from gpuload.errors import CheckpointError
 from gpuload.formats import DENSE
-from gpuload.lazy import Axis, LazyTensor, Piece
+from gpuload.lazy import Axis, Lazy, Piece
 from gpuload.runtime.devices import DTYPES
 
 FORMATS = {dtype: DENSE[name] for name, dtype in DTYPES.items()}
@@ -59,7 +59,7 @@ def contiguous(shape: tuple[int, ...], dtype: torch.dtype) -> View:
     return View(shape, tuple(strides), 0, dtype)
 
 
-def is_verbatim(tensor: LazyTensor) -> bool:
+def is_verbatim(tensor: Lazy) -> bool:
     """Whether it is one range of a file, with the bytes that it will have in memory."""
     if len(tensor.pieces) != 1:
         return False
@@ -79,7 +79,7 @@ def _is_row_major(axes: tuple[Axis, ...], shape: tuple[int, ...], itemsize: int)
 class Cut(NamedTuple):
     """What to read for a view, and where the view lies in that once it is in contiguous memory."""
 
-    tensor: LazyTensor
+    tensor: Lazy
     view: View
 
     def dims(self) -> list[int | None] | None:
@@ -97,7 +97,7 @@ class Cut(NamedTuple):
         return [next(remaining) if size > 1 else None for size in shape]
 
 
-def cut(tensor: LazyTensor, view: View) -> Cut:
+def cut(tensor: Lazy, view: View) -> Cut:
     """As little of the tensor as holds a view that is not empty."""
     if is_verbatim(tensor):
         return _cut_bytes(tensor.pieces[0], view)
@@ -115,10 +115,10 @@ def _cut_bytes(piece: Piece, view: View) -> Cut:
 
     stride_of = dict(zip(dims, contiguous(shape, view.dtype).strides, strict=True))
     strides = tuple([stride_of.get(dim, 1) for dim in range(len(view.shape))])
-    return Cut(LazyTensor(shape, format, (taken,)), View(view.shape, strides, 0, view.dtype))
+    return Cut(Lazy(shape, format, (taken,)), View(view.shape, strides, 0, view.dtype))
 
 
-def _cut_box(tensor: LazyTensor, view: View) -> Cut | None:
+def _cut_box(tensor: Lazy, view: View) -> Cut | None:
     """For a view that takes a range of each dimension. One whose range would divide a block is left whole."""
     shape = tensor.shape
     strides = contiguous(shape, view.dtype).strides
@@ -144,7 +144,7 @@ def _cut_box(tensor: LazyTensor, view: View) -> Cut | None:
     return Cut(tensor, View(view.shape, tuple(own_strides), offset, view.dtype))
 
 
-def _cut_rows(tensor: LazyTensor, view: View) -> Cut:
+def _cut_rows(tensor: Lazy, view: View) -> Cut:
     """The whole rows from a view's first element to its last."""
     row = math.prod(tensor.shape[1:])
     first = view.offset // row
@@ -156,7 +156,7 @@ def _cut_rows(tensor: LazyTensor, view: View) -> Cut:
     return Cut(rows, view._replace(offset=view.offset - first * row))
 
 
-def copied(tensor: LazyTensor, view: View, result: View) -> LazyTensor | None:
+def copied(tensor: Lazy, view: View, result: View) -> Lazy | None:
     """The memory of a new tensor that holds the view's values in the layout of `result`, if the algebra can say it.
 
     `result` has the view's shape, or else is contiguous.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuload.lazy import Stored
-from gpuload.storage.collector import collector_paused
+from gpuload.storage.collector import pause_collector
 from gpuload.transfer.group.agreement import agree
 from gpuload.transfer.group.ranks import Ranks
 from gpuload.transfer.plan import pacing, schedule, sharing
@@ -66,7 +66,7 @@ def divide(
     counts = [sum(result.reaches_the_user for result in batch.finished) for batch in plan.batches]
     results_before = [0, *itertools.accumulate(counts)]
     small_bytes = agreement.limits.row_gap
-    with collector_paused():
+    with pause_collector():
         phases = list(schedule.phases(plan))
         wants = [_wants(phase, origins, results_before[phase.batch], small_bytes) for phase in phases]
     private, shared = _split(phases, wants, small_bytes, ranks, meanwhile)
@@ -140,7 +140,7 @@ def _add_given(rounds: Sequence[Round], phases: Sequence[Phase], origins: dict[s
             round.given.append((segment, window))
 
 
-@collector_paused()
+@pause_collector()
 def _add_taken(
     rounds: Sequence[Round],
     plan: Plan,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from gpuload import lazy
-from gpuload.lazy import LISTED, LazyTensor, Piece, Stored
+from gpuload.lazy import LISTED, Lazy, Piece, Stored
 from gpuload.runtime.devices import DTYPES
 from gpuload.runtime.limits import ceil_div, round_up
 from gpuload.transfer.plan.checks import Check, check_for
@@ -148,7 +148,7 @@ def _add_packed(batch: Batch, target: Target, result: Result, limits: Limits) ->
         batch.tasks += _part_tasks(tensor, number, 0, limits, check)
 
 
-def _part_tasks(part: LazyTensor, number: int, start: int, limits: Limits, check: Check | None) -> list[Task]:
+def _part_tasks(part: Lazy, number: int, start: int, limits: Limits, check: Check | None) -> list[Task]:
     """Load a part as it is stored, back to back from byte `start` of destination `number`."""
     if 0 in part.shape:
         return []

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from gpuload.manifest import size_text
+from gpuload.display import size_text
 from gpuload.runtime import host_buffers, limits
 from gpuload.runtime.limits import MIB, round_up
 from gpuload.transfer.plan.windows import MOST_JOBS

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuload.errors import fault
+from gpuload.errors import file_error
 from gpuload.formats import Part, Scheme
 from gpuload.layout.schemes.layer import AS_STORED
 from gpuload.lazy import Piece, Stored
@@ -56,7 +56,7 @@ def _require_groups_in_range(check: Check, stored: Stored, words: Words) -> None
     if words.max() >= check.groups:  # unsigned, so this finds negative ones too
         signed = words.view(np.int32)
         cause = f"it holds {signed.min()} to {signed.max()}, out of range for {check.groups} groups"
-        raise fault(stored.blob, f"{cause}; {AS_STORED}", stored.name)
+        raise file_error(stored.blob, f"{cause}; {AS_STORED}", stored.name)
 
 
 def _require_no_lost_zeros(check: Check, stored: Stored, words: Words) -> None:
@@ -70,7 +70,7 @@ def _require_no_lost_zeros(check: Check, stored: Stored, words: Words) -> None:
     highest_top_field = words.max() >> (_WORD_BITS - bits)
     if highest_top_field == (1 << bits) - 1:
         cause = "auto-gptq lost some of its zero points, so its weights would be wrong"
-        raise fault(stored.blob, f"{cause}; quantize it anew, or {AS_STORED}", _layer_name(check, stored))
+        raise file_error(stored.blob, f"{cause}; quantize it anew, or {AS_STORED}", _layer_name(check, stored))
 
 
 def _require_labelled_version(check: Check, stored: Stored, first_words: Words) -> None:
@@ -88,7 +88,7 @@ def _require_labelled_version(check: Check, stored: Stored, first_words: Words) 
         return
     if ((first_words & _BUT_THE_TOP_BIT) == its_word).all():
         cause = f"its zero points are those of checkpoint_format '{other_version}'"
-        raise fault(stored.blob, f"{cause}; correct the config; {AS_STORED}", _layer_name(check, stored))
+        raise file_error(stored.blob, f"{cause}; correct the config; {AS_STORED}", _layer_name(check, stored))
 
 
 def _layer_name(check: Check, stored: Stored) -> str:

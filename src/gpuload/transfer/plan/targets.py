@@ -10,8 +10,8 @@ import torch
 from gpuload import lazy
 from gpuload.checkpoint import Checkpoint, settings_of
 from gpuload.formats import Format
-from gpuload.layout.packing import Packed, packed
-from gpuload.lazy import LazyTensor
+from gpuload.layout.packing import PackedParts, packed_parts
+from gpuload.lazy import Lazy
 from gpuload.quant.backends import KERNEL_DTYPES
 from gpuload.quant.decode import undecodable
 from gpuload.runtime.devices import DTYPES
@@ -21,10 +21,10 @@ class Target(NamedTuple):
     """A lazy tensor, and the tensor that it is to be loaded as."""
 
     name: str
-    tensor: LazyTensor
+    tensor: Lazy
     device: torch.device
     dtype: torch.dtype
-    packed: Packed | None = None  # its parts, if it is to stay packed
+    packed: PackedParts | None = None  # its parts, if it is to stay packed
     into: torch.Tensor | None = None  # an existing tensor to fill
     encoding: Format | None = None  # what its dense values are to be packed in, which a `QuantizingLoad` does
     part_of: str | None = None  # the tensor that the user gets in its place, once all its parts have come
@@ -75,16 +75,16 @@ def result_dtype(format: Format, asked: torch.dtype | None, decoded: torch.dtype
     return own
 
 
-def target(
+def make_target(
     name: str,
-    tensor: LazyTensor,
+    tensor: Lazy,
     device: torch.device,
     dtype: torch.dtype,
     dequantize: bool = True,
     into: torch.Tensor | None = None,
 ) -> Target:
     """Raises if the tensor cannot be loaded so. Without `dequantize`, it stays packed if it can."""
-    kept = None if dequantize else packed(tensor)
+    kept = None if dequantize else packed_parts(tensor)
     if kept:
         return Target(name, tensor, device, dtype, kept)
     if tensor.stored_as.kind != "dense":
@@ -94,11 +94,11 @@ def target(
     return Target(name, tensor, device, dtype, None, into)
 
 
-def _require_decodable(tensor: LazyTensor, dequantize: bool) -> None:
+def _require_decodable(tensor: Lazy, dequantize: bool) -> None:
     for piece in tensor.pieces:
         cause = undecodable(piece.format)
         if not cause:
             continue
         if not dequantize:  # the usual remedy has been tried
             cause = cause.replace("dequantize=False", "names='stored'")
-        raise piece.fault(cause)
+        raise piece.error(cause)

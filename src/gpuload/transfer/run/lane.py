@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from gpuload.errors import fault
+from gpuload.errors import file_error
 from gpuload.runtime import host_buffers, native
 from gpuload.runtime.host_buffers import HostBuffer
 from gpuload.transfer.plan import checks
@@ -125,4 +125,4 @@ def _check(window: Window, buffer: memoryview) -> None:
 
 def _overflow(job: Job) -> Exception:
     stored = job.task.stored[job.box // len(job.task.form.boxes)]
-    return fault(stored.blob, "it overflows float16; use bfloat16", stored.name)
+    return file_error(stored.blob, "it overflows float16; use bfloat16", stored.name)

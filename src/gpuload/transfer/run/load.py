@@ -20,7 +20,7 @@ from gpuload.quant.backends import choose_backend, with_triton
 from gpuload.quant.tensor import QuantTensor, wrap
 from gpuload.runtime import devices
 from gpuload.runtime.devices import DTYPES
-from gpuload.storage.waiting import TICK_SECONDS, watched
+from gpuload.storage.waiting import TICK_SECONDS, watch
 from gpuload.transfer.call import Call
 from gpuload.transfer.group.division import Round, divide
 from gpuload.transfer.group.exchange import exchange
@@ -215,7 +215,7 @@ class Load:
     def _require_unchanged(self, tensors: Sequence[Stored]) -> None:
         """Look once at each of their files. On a mount, even that can hang."""
         by_file = {stored.blob.location: stored for stored in tensors}
-        with watched(self._keep_going):
+        with watch(self._keep_going):
             for stored in by_file.values():
                 stored.blob.store.require_unchanged(stored.blob, stored.name)
 

@@ -18,7 +18,7 @@ from gpuload.layout.llama_cpp.family import (
 from gpuload.layout.llama_cpp.getters import FULL, setting
 from gpuload.layout.llama_cpp.layers import Layer, UnknownConversionError
 from gpuload.layout.llama_cpp.model import Model
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 
 _NORMALIZED_BY_DEFAULT = {"norm_topk_prob": setting("expert_weights_norm", True)}
 _shared_gate_as_matrix = undo.as_matrices("ffn_gate_inp_shexp.weight")
@@ -72,7 +72,7 @@ def _group_value_heads(layer: Layer) -> None:
     if per_key_head == 1 or layer.settings.get("ssm.v_head_reordered") is False:
         return
 
-    def grouped(tensor: LazyTensor, dim: int) -> LazyTensor:
+    def grouped(tensor: Lazy, dim: int) -> Lazy:
         head_dim = undo.with_dim(tensor, dim).shape[dim] // value_heads
         return lazy.transpose_runs(tensor, dim, (1, per_key_head, sizes.key_heads, head_dim))
 

@@ -14,7 +14,7 @@ from files import Blocks, assert_same, randn
 from gpuload import QuantTensor
 from gpuload.benchmarks.synthetic_scaled import SCALED_CASES
 from gpuload.formats import BLOCKS, SCALED_NVFP4
-from gpuload.quant import backends, products, views
+from gpuload.quant import backends, matmul, views
 from gpuload.quant.tensor import wrap
 from quant.weights import pair
 
@@ -29,7 +29,7 @@ def fusing(triton_device, monkeypatch):
         def can_fuse(weight):
             return weight.layout.dtype in backends.KERNEL_DTYPES
 
-        monkeypatch.setattr(products, "can_fuse", can_fuse)
+        monkeypatch.setattr(matmul, "can_fuse", can_fuse)
         monkeypatch.setattr(views, "can_fuse", can_fuse)
         monkeypatch.setattr(backends, "choose_backend", lambda backend, device: "triton")
         monkeypatch.setattr(backends, "_first_use", {triton_device: backends._WORKED})  # so that a failure raises

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from gpuload.errors import printable
-from gpuload.lazy import LazyTensor
+from gpuload.lazy import Lazy
 
 _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")  # a whole segment of a dotted name
 _PLACEHOLDERS = "ijklmn"  # for the numbers that vary within a folded row; the last also serves any further ones
@@ -18,7 +18,7 @@ Cells = tuple[str, ...]
 
 
 class Row(NamedTuple):
-    """One tensor, or after `folded`, several alike."""
+    """One tensor, or after `fold_rows`, several alike."""
 
     name: str
     tensors: int
@@ -34,7 +34,7 @@ class Row(NamedTuple):
         return name, printable(self.format), str(list(self.shape)), size_text(self.nbytes)
 
 
-def rows(tensors: Mapping[str, LazyTensor]) -> list[Row]:
+def rows(tensors: Mapping[str, Lazy]) -> list[Row]:
     """A row for each tensor."""
     return [Row(name, 1, tensor.format, tensor.shape, tensor.nbytes) for name, tensor in tensors.items()]
 
@@ -47,7 +47,7 @@ def size_text(nbytes: float) -> str:
     return f"{nbytes:.0f} B"
 
 
-def folded(rows: Iterable[Row]) -> list[Row]:
+def fold_rows(rows: Iterable[Row]) -> list[Row]:
     """One row for the tensors whose names differ only in numbers, and whose formats and shapes agree."""
     groups: dict[tuple[str, str, tuple[int, ...]], list[Row]] = defaultdict(list)
     for row in rows:
@@ -76,7 +76,7 @@ def _common_name(names: list[str]) -> str:
     return ".".join(segments)
 
 
-def aligned(table: list[Cells]) -> list[str]:
+def align_columns(table: list[Cells]) -> list[str]:
     """An indented line for each row of cells, with the columns padded to line up."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = []
@@ -88,7 +88,7 @@ def aligned(table: list[Cells]) -> list[str]:
 
 def as_text(kind: str, rows: list[Row]) -> str:
     """The repr of a mapping of tensors. `kind` is the name of its class."""
-    return "\n".join([_title(kind, rows), *aligned(_short_table(rows))])
+    return "\n".join([_title(kind, rows), *align_columns(_short_table(rows))])
 
 
 def as_html(kind: str, rows: list[Row]) -> str:
@@ -110,7 +110,7 @@ def _title(kind: str, rows: list[Row]) -> str:
 
 
 def _short_table(rows: list[Row]) -> list[Cells]:
-    table = [row.cells() for row in folded(rows)]
+    table = [row.cells() for row in fold_rows(rows)]
     left_out = len(table) - _MOST_ROWS
     if left_out > 0:
         table[_MOST_ROWS:] = [(f"and {left_out} more rows", "", "", "")]
