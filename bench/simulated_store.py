@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from gpuload.storage.remote import Prefix
 from gpuload.storage.waiting import TICK_SECONDS
 from gpuload.transfer.plan import budget, pacing, sharing
-from gpuload.transfer.plan.forms import Limits
+from gpuload.transfer.plan.forms import WindowLimits
 
 LINK = 12.5e9  # bytes a second: 100 Gbit/s
 CONNECTION = 80e6
@@ -93,7 +93,7 @@ class Simulation:
         self.events = []  # a heap of (time, serial number, function, argument)
         self.serial = itertools.count()
 
-        limits = Limits(TUNING.window - 3 * 4096, TUNING.gap, TUNING.row_gap, TUNING.most_reads)
+        limits = WindowLimits(TUNING.window - 3 * 4096, TUNING.gap, TUNING.row_gap, TUNING.most_reads)
         segments = sharing.segments([(0, int(nbytes * shared_share))], [range(world)], world, limits)
         self.rounds = deque(sharing.rounds(segments))
         self.fetched = set()  # the ids of segments

@@ -191,7 +191,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.requests.append(request)
         time.sleep(self.server.delay)
 
-        fault = self.server.error(request)
+        fault = self.server.fault(request)
         if fault == "stall":
             self.linger(b"")
         elif isinstance(fault, tuple):
@@ -222,7 +222,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.requests.append(request)
         self.commit = None
         self.close_connection = True
-        if status := self.server.error(request):
+        if status := self.server.fault(request):
             return self.reply(status)
         with socket.create_connection(("127.0.0.1", urlsplit(f"//{self.path}").port)) as far:
             self.reply(200)

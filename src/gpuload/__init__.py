@@ -3,19 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gpuload.checkpoint import Checkpoint, open
+from gpuload.checkpoint import Checkpoint, Stats, open
 from gpuload.errors import CheckpointError
-from gpuload.layout.roles import parse_name
-from gpuload.lazy import Lazy
+from gpuload.layout.roles import ParsedName, parse_name
+from gpuload.lazy_tensor import LazyTensor
 
 if TYPE_CHECKING:
     from gpuload.integrations.transformers.models import from_pretrained
     from gpuload.integrations.transformers.tokenizer import load_tokenizer
-    from gpuload.modules.fill import load_into
+    from gpuload.modules.fill import LoadResult, load_into
     from gpuload.modules.through.load import load_through
     from gpuload.modules.unpack import unpack
     from gpuload.quant.encode import quantize
     from gpuload.quant.tensor import QuantTensor, dequantize
+    from gpuload.transfer.report import Report
     from gpuload.weight_map import WeightMap
     from gpuload.weights import load, stream
 
@@ -25,7 +26,11 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "LazyTensor",
+    "LoadResult",
+    "ParsedName",
     "QuantTensor",
+    "Report",
+    "Stats",
     "WeightMap",
     "dequantize",
     "from_pretrained",
@@ -43,6 +48,8 @@ __all__ = [
 # These import torch, which reading headers does not need.
 _ON_FIRST_USE = {
     "load_into": "modules.fill",
+    "LoadResult": "modules.fill",
+    "Report": "transfer.report",
     "load_through": "modules.through.load",
     "from_pretrained": "integrations.transformers.models",
     "load_tokenizer": "integrations.transformers.tokenizer",

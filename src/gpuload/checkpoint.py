@@ -19,6 +19,7 @@ from gpuload.layout.llama_cpp import names as llama_cpp
 from gpuload.layout.roles import parse_name
 from gpuload.layout.selection import Names, Pattern
 from gpuload.lazy import Lazy
+from gpuload.lazy_tensor import LazyTensor, make_handle
 from gpuload.readers import source as sources
 from gpuload.readers.locate import PathLike
 from gpuload.readers.source import Contents, Origin
@@ -84,15 +85,18 @@ class _GgufMetadata(_KnowsItsCheckpoint, ChainMap[str, Any]):
         return repr(self.maps[0])
 
 
-class Checkpoint(Mapping[str, Lazy]):
+class Checkpoint(Mapping[str, LazyTensor]):
     """A read-only mapping from names to tensors that have not been read. `gpuload.open` makes one."""
 
     def __init__(self, tensors: Tensors, opening: _Opening) -> None:
         self._tensors = tensors
         self._opening = opening
 
-    def __getitem__(self, name: str) -> Lazy:
-        return self._tensors[name]
+    def __getitem__(self, name: str) -> LazyTensor:
+        return make_handle(self._tensors[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
@@ -117,10 +121,10 @@ class Checkpoint(Mapping[str, Lazy]):
     @property
     def stats(self) -> Stats:
         """The totals: `tensors`, `elements`, `nbytes`, `layers`, `bits_per_weight` and `formats`."""
-        elements = sum(math.prod(tensor.shape) for tensor in self.values())
-        nbytes = sum(tensor.nbytes for tensor in self.values())
+        elements = sum(math.prod(tensor.shape) for tensor in self._tensors.values())
+        nbytes = sum(tensor.nbytes for tensor in self._tensors.values())
         layers = {parse_name(name).layer for name in self} - {None}
-        formats = Counter(tensor.format for tensor in self.values())
+        formats = Counter(tensor.format for tensor in self._tensors.values())
         bits = 8 * nbytes / elements if elements else 0.0
         return Stats(len(self), elements, nbytes, len(layers), bits, dict(formats.most_common()))
 
@@ -146,7 +150,7 @@ class Checkpoint(Mapping[str, Lazy]):
         Args:
             function: Gives each tensor's new name from its old one. Two that collide raise.
         """
-        return with_tensors(self, naming.renamed(self, function))
+        return with_tensors(self, naming.renamed(self._tensors, function))
 
     def shard(self, dims: Mapping[str, int], *, rank: int, world_size: int) -> Checkpoint:
         """A checkpoint of one rank's slices, cut as `torch.chunk` would. Tensors that no pattern matches stay whole.
@@ -165,21 +169,32 @@ class Checkpoint(Mapping[str, Lazy]):
         chosen: dict[str, int] = {}
         for pattern, dim in dims.items():
             for name in names.matching(pattern):
-                tensors[name] = shards.share(name, self[name], dim, rank, world_size)
+                tensors[name] = shards.share(name, self._tensors[name], dim, rank, world_size)
                 earlier = chosen.setdefault(name, dim)
-                dimensions = len(self[name].shape)
+                dimensions = len(self._tensors[name].shape)
                 if earlier % dimensions != dim % dimensions:  # either may count from the end
                     raise ValueError(f"patterns cut {name!r} along both {earlier} and {dim}; call shard() twice")
         return with_tensors(self, tensors)
 
     def __repr__(self) -> str:
-        return display.as_text("Checkpoint", display.rows(self))
+        return display.as_text("Checkpoint", rows_of(self))
 
     def _repr_html_(self) -> str:
-        return display.as_html("Checkpoint", display.rows(self))
+        return display.as_html("Checkpoint", rows_of(self))
 
 
 # What the rest of gpuload needs of a Checkpoint. These are functions so that they stay out of its public interface.
+
+
+def tensors_of(checkpoint: Checkpoint) -> Mapping[str, Lazy]:
+    """The records behind its handles."""
+    return checkpoint._tensors
+
+
+def rows_of(checkpoint: Checkpoint) -> list[display.Row]:
+    """A row of a table for each tensor."""
+    tensors = checkpoint._tensors.items()
+    return [display.Row(name, 1, tensor.format, tensor.shape, tensor.nbytes) for name, tensor in tensors]
 
 
 def origin_of(checkpoint: Checkpoint) -> Origin:
@@ -217,7 +232,7 @@ def with_tensors(checkpoint: Checkpoint, tensors: Tensors) -> Checkpoint:
 
 def with_experts(checkpoint: Checkpoint, layout: str) -> Checkpoint:
     """The same weights with their experts in this layout, unless the names are the stored ones."""
-    if checkpoint._opening.has_stored_names or expert_layouts.layout_of(checkpoint) == layout:
+    if checkpoint._opening.has_stored_names or expert_layouts.layout_of(checkpoint._tensors) == layout:
         return checkpoint
     configured = expert_layouts.configured_count(settings_of(checkpoint))
     tensors = expert_layouts.arranged(checkpoint._tensors, layout, configured)

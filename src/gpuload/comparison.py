@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 
 from gpuload import display
-from gpuload.lazy import Lazy
-from gpuload.lazy.slabs import slabs
+from gpuload.lazy import Lazy, slabs
 from gpuload.quant.decode import undecodable
 from gpuload.transfer.call import Call
 from gpuload.transfer.plan.targets import Target, make_target, result_dtype

@@ -3,11 +3,10 @@
 import html
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpuload.errors import printable
-from gpuload.lazy import Lazy
 
 _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")  # a whole segment of a dotted name
 _PLACEHOLDERS = "ijklmn"  # for the numbers that vary within a folded row; the last also serves any further ones
@@ -32,11 +31,6 @@ class Row(NamedTuple):
         if self.tensors > 1:
             name += f" ×{self.tensors}"
         return name, printable(self.format), str(list(self.shape)), size_text(self.nbytes)
-
-
-def rows(tensors: Mapping[str, Lazy]) -> list[Row]:
-    """A row for each tensor."""
-    return [Row(name, 1, tensor.format, tensor.shape, tensor.nbytes) for name, tensor in tensors.items()]
 
 
 def size_text(nbytes: float) -> str:

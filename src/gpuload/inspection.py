@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gpuload import display
-from gpuload.checkpoint import Checkpoint, Options, lay_out
+from gpuload.checkpoint import Checkpoint, Options, lay_out, rows_of, tensors_of
 from gpuload.errors import CheckpointError
 from gpuload.formats import DENSE
 from gpuload.layout.experts import configured_count
@@ -131,7 +131,7 @@ def _report(component: str, location: Location, names: str, unfolded: bool) -> R
             errors.append(str(error))
 
     parsed = {name: parse_name(name) for name in checkpoint}
-    rows = display.rows(checkpoint)
+    rows = rows_of(checkpoint)
     if not unfolded:
         rows = display.fold_rows(rows)
     return report | {
@@ -140,8 +140,8 @@ def _report(component: str, location: Location, names: str, unfolded: bool) -> R
         "stats": dataclasses.asdict(checkpoint.stats),
         "roles": _bytes_by_role(checkpoint, parsed),
         "memory": {
-            "packed": sum(map(_bytes_if_packed, checkpoint.values())),
-            "bfloat16": sum(map(_bytes_in_bfloat16, checkpoint.values())),
+            "packed": sum(map(_bytes_if_packed, tensors_of(checkpoint).values())),
+            "bfloat16": sum(map(_bytes_in_bfloat16, tensors_of(checkpoint).values())),
         },
         "manifest": [row._asdict() for row in rows],
     }
@@ -150,7 +150,7 @@ def _report(component: str, location: Location, names: str, unfolded: bool) -> R
 def _bytes_by_role(checkpoint: Checkpoint, parsed: dict[str, ParsedName]) -> dict[str, int]:
     """The largest first. "attention.q" counts as "attention"."""
     roles: Counter[str] = Counter()
-    for name, tensor in checkpoint.items():
+    for name, tensor in tensors_of(checkpoint).items():
         broad_role = parsed[name].role.partition(".")[0]
         roles[broad_role] += tensor.nbytes
     return dict(roles.most_common())
@@ -217,7 +217,7 @@ def _expert_counts(checkpoint: Checkpoint, parsed: dict[str, ParsedName]) -> set
     """The length of each stack of experts, and the number of experts that have names of their own."""
     counts = set()
     numbered = set()
-    for name, tensor in checkpoint.items():
+    for name, tensor in tensors_of(checkpoint).items():
         expert = parsed[name].expert
         if expert is not None:
             numbered.add(expert)
@@ -231,7 +231,7 @@ def _expert_counts(checkpoint: Checkpoint, parsed: dict[str, ParsedName]) -> set
 def _hidden_sizes(checkpoint: Checkpoint) -> set[int]:
     """The width of each table of token embeddings."""
     sizes = set()
-    for name, tensor in checkpoint.items():
+    for name, tensor in tensors_of(checkpoint).items():
         if len(tensor.shape) == 2 and not _TOKEN_EMBEDDINGS.isdisjoint(name.split(".")):
             sizes.add(tensor.shape[1])
     return sizes

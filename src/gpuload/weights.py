@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gpuload.checkpoint import Checkpoint, Source, open_source
+from gpuload.checkpoint import Checkpoint, Source, open_source, tensors_of
 from gpuload.layout.quantized import is_scaled
 from gpuload.lazy import Lazy
 from gpuload.quant.backends import check_backend
-from gpuload.quantizing import Quantize, QuantizingLoad, check_quantize, encoding_for
 from gpuload.readers.sidecars import Sidecars
 from gpuload.runtime.devices import Device, resolve_device
-from gpuload.transfer.call import Call, public_call
+from gpuload.transfer.call import Call, Progress, public_call
 from gpuload.transfer.plan.targets import (
     Target,
     check_dtype,
@@ -25,7 +24,7 @@ from gpuload.transfer.plan.targets import (
     make_target,
     result_dtype,
 )
-from gpuload.transfer.progress import Progress
+from gpuload.transfer.quantizing import Quantize, QuantizingLoad, check_quantize, encoding_for
 from gpuload.transfer.report import Report
 from gpuload.transfer.run.load import Load, Named
 from gpuload.weight_map import WeightMap
@@ -48,7 +47,7 @@ def _targets(
     checkpoint = open_source(source, **options)
     decoded = decoded_dtype(checkpoint)
     targets = []
-    for name, tensor in checkpoint.items():
+    for name, tensor in tensors_of(checkpoint).items():
         own_dtype = result_dtype(tensor.stored_as, dtype, decoded)
         wanted = make_target(name, tensor, where, own_dtype, dequantize and quantize is None)
         targets.append(wanted._replace(encoding=encoding_for(name, tensor, quantize)) if quantize else wanted)

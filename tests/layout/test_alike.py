@@ -5,6 +5,7 @@ import torch
 
 import gpuload
 from files import assert_same, write_safetensors
+from gpuload.checkpoint import tensors_of
 
 STACKED = "experts.up_proj.weight"
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": -1, "sym": False}
@@ -26,7 +27,7 @@ def gptq_parts():
 
 def test_experts_that_are_alike_are_one_piece(tmp_path):
     checkpoint = gpuload.open(write_experts(tmp_path, [gptq_parts()] * 3, GPTQ))
-    assert len(checkpoint[STACKED].pieces) == 1
+    assert len(tensors_of(checkpoint)[STACKED].pieces) == 1
 
 
 @pytest.mark.parametrize(

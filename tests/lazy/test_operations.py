@@ -6,6 +6,8 @@ import torch
 import gpuload
 from files import Blocks, assert_same, randn, write_gguf
 from gpuload import lazy
+from gpuload.checkpoint import tensors_of
+from gpuload.lazy_tensor import make_handle
 
 BLOCKS = Blocks.random("Q8_0", 12, 96)
 DENSE = randn(12, 96)
@@ -30,14 +32,15 @@ OPERATIONS = {
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    return gpuload.open(write_gguf(tmp_path_factory.mktemp("lazy") / "m.gguf", {"blocks": BLOCKS, "dense": DENSE}))
+    path = write_gguf(tmp_path_factory.mktemp("lazy") / "m.gguf", {"blocks": BLOCKS, "dense": DENSE})
+    return tensors_of(gpuload.open(path))
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_an_operation_gives_what_torchs_does(operation, checkpoint):
     ours, torchs = OPERATIONS[operation]
     for name, values in ("blocks", BLOCKS.values), ("dense", DENSE):
-        assert_same(ours(checkpoint[name]).load("cpu", torch.float32), torchs(values))
+        assert_same(make_handle(ours(checkpoint[name])).load("cpu", torch.float32), torchs(values))
 
 
 def test_every_range_of_reordered_rows(checkpoint):
@@ -47,7 +50,7 @@ def test_every_range_of_reordered_rows(checkpoint):
         for start in range(stop):
             rows = lazy.narrow(unzipped, 0, start, stop)
             assert rows.nbytes == (stop - start) * unzipped.nbytes // 12
-            assert_same(rows.load("cpu", torch.float32), expected[start:stop])
+            assert_same(make_handle(rows).load("cpu", torch.float32), expected[start:stop])
 
 
 @pytest.mark.parametrize(

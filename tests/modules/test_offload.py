@@ -13,6 +13,7 @@ from torch import nn
 
 import gpuload
 from files import Blocks, assert_same, randn, write_gguf, write_safetensors
+from gpuload.checkpoint import tensors_of
 from gpuload.modules.file_tensor import FileTensor, in_file
 from gpuload.runtime import host_tensors
 from gpuload.transfer.plan.targets import make_target
@@ -36,7 +37,7 @@ def homes(device):
 
 
 def on_disk(checkpoint, name, dequantize=True):
-    return in_file(make_target(name, checkpoint[name], CPU, torch.float32, dequantize))
+    return in_file(make_target(name, tensors_of(checkpoint)[name], CPU, torch.float32, dequantize))
 
 
 @pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm", "eager"])
@@ -140,7 +141,7 @@ def test_every_stored_format_reads_as_it_loads(shared):
             checkpoint = gpuload.open(folder, experts="fused")
         except (gpuload.CheckpointError, FileNotFoundError):
             continue
-        for name, tensor in checkpoint.items():
+        for name, tensor in tensors_of(checkpoint).items():
             kind = tensor.stored_as.name, tensor.stored_as.scheme, len(tensor.shape)
             if tensor.stored_as.kind != "scaled" or kind in formats:
                 continue

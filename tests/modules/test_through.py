@@ -21,6 +21,7 @@ from torch.utils.dlpack import to_dlpack
 import gpuload
 import llama_cpp
 from files import Blocks, assert_same, randn, write_gguf, write_safetensors
+from gpuload.checkpoint import tensors_of
 from gpuload.modules.through import copies, reading
 from servers import serving
 
@@ -732,7 +733,7 @@ def test_quantized_safetensors_are_as_stored_unless_names_are_asked_for(case):
     folder = os.path.join(os.path.dirname(__file__), "..", "data", case, "checkpoint")
     assert_same(gpuload.load_through(module(), folder, dict), dict(gpuload.load(folder, "cpu", names="stored")))
     values = dict(gpuload.load(folder, "cpu", torch.float32, names="hf"))
-    weights = [name for name, tensor in gpuload.open(folder).items() if tensor.stored_as.kind == "scaled"]
+    weights = [name for name, tensor in tensors_of(gpuload.open(folder)).items() if tensor.stored_as.kind == "scaled"]
     for seed in range(0, 20, 2):
 
         def load_weights(m, w, seed=seed):

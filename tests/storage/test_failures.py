@@ -11,6 +11,7 @@ from files import (
     randn,
     write_safetensors,
 )
+from gpuload.checkpoint import tensors_of
 from gpuload.storage.urls import without_secrets
 from servers import SCHEMES
 
@@ -55,7 +56,7 @@ def test_lasting_faults_say_which_and_keep_secrets(fault, scheme, server, caplog
         with pytest.raises(kind, match=f"/m.safetensors: .*{message}") as caught:
             action()
         assert_no_secret(caught.value)
-    assert "dummy-" not in caplog.text + repr(checkpoint["a"].pieces) + repr(vars(checkpoint))
+    assert "dummy-" not in caplog.text + repr(tensors_of(checkpoint)["a"].pieces) + repr(vars(checkpoint))
 
 
 def test_a_closed_port(server):

@@ -18,9 +18,9 @@ from safetensors.torch import load_file, save_file
 
 import gpuload
 from files import Blocks, assert_equal_values, assert_same, randn, write_gguf, write_shards
-from gpuload import quantizing
 from gpuload.runtime import devices
 from gpuload.storage import local
+from gpuload.transfer import quantizing
 from gpuload.transfer.group import division, ranks
 from gpuload.transfer.plan import batches, schedule
 
@@ -171,7 +171,7 @@ def stages_that_share_a_tensor(rank, patch):
 @scenario
 def scaled_shards_in_batches_that_differ(rank, patch):
     os.environ["GPULOAD_STAGING_BYTES"] = "9000"
-    patch(batches, "SIDE_BYTES", 200 * (1 + rank))
+    patch(batches, "SCALE_BYTES", 200 * (1 + rank))
     checkpoint = gpuload.open(AWQ / "checkpoint")
     mine = checkpoint if rank else checkpoint.select(*list(checkpoint)[1:])
     return layout_read(mine, rank, patch, dequantize=rank != 1) > 0

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import gpuload
 from files import Blocks, assert_equal_values, assert_same, randn, write_gguf, write_safetensors
+from gpuload.checkpoint import tensors_of
 from gpuload.quant import decode
 from gpuload.runtime import native
 from gpuload.runtime.devices import DTYPES
@@ -19,6 +20,7 @@ from gpuload.transfer.plan import batches, schedule
 from gpuload.transfer.plan.targets import make_target
 from gpuload.transfer.plan.windows import STAGED
 from gpuload.transfer.run import lane, place
+from gpuload_kernels import tables
 
 DATA = Path(__file__).parents[1] / "data"
 SCALED = sorted(path.parent for path in DATA.glob("*/ORIGIN.txt"))
@@ -34,7 +36,7 @@ def model(tmp_path):
 
 
 def planned_windows(path, device, dtype=None, into=None, backend="torch"):
-    checkpoint = gpuload.open(path)
+    checkpoint = tensors_of(gpuload.open(path))
     targets = [make_target(name, t, device, dtype or own_dtype(t), into=into) for name, t in checkpoint.items()]
     plan = schedule.plan(targets, backend, streaming=False)
     return [window for phase in schedule.phases(plan) for window in schedule.windows_to_fetch(plan, phase)]
@@ -77,7 +79,7 @@ def test_a_failing_lane_leaves_no_copy_in_flight(lazy_copiers, model, monkeypatc
     def fail(*_):
         raise RuntimeError("launch failed")
 
-    monkeypatch.setattr(lane.Lane, "_decode", fail)
+    monkeypatch.setattr(decode, "decode", fail)
     with pytest.raises(RuntimeError, match="launch failed"):
         gpuload.load(model[0], "cpu")
     assert lazy_copiers and not any(copier.queued for copier in lazy_copiers)
@@ -130,7 +132,7 @@ def test_an_expert_is_decoded_straight_into_its_slot(layout, tmp_path, device, m
 @pytest.mark.parametrize("case", SCALED, ids=lambda path: path.name)
 def test_the_callers_thread_does_not_decode(case, device, backend, monkeypatch):
     threads = set()
-    for module, name in (lane, "place"), (lane.Lane, "_launch"):
+    for module, name in (lane, "place"), (tables.Launcher, "launch"):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, f=real: threads.add(threading.current_thread()) or f(*args))
     gpuload.load(case / "checkpoint", device, backend=backend)
@@ -140,7 +142,7 @@ def test_the_callers_thread_does_not_decode(case, device, backend, monkeypatch):
 def test_scales_that_any_column_may_use_are_read_once(monkeypatch):
     source = DATA / "gptq_v2_3bit_g64_asym_ragged/checkpoint"
     whole = gpuload.load(source, "cpu").report.bytes_read
-    monkeypatch.setattr(batches, "SIDE_BYTES", 16)
+    monkeypatch.setattr(batches, "SCALE_BYTES", 16)
     assert gpuload.load(source, "cpu").report.bytes_read <= whole
 
 

@@ -8,7 +8,7 @@ import torch
 import gpuload
 from files import Blocks, assert_same, randn, write_gguf, write_unaligned
 from gpuload import lazy
-from gpuload.checkpoint import with_tensors
+from gpuload.checkpoint import tensors_of, with_tensors
 
 FORMATS = ("Q4_0", "Q8_0", "Q5_1", "MXFP4")
 
@@ -66,7 +66,7 @@ def test_random_plans(seed, tmp_path, device, backend, monkeypatch):
         odd = {"byte": torch.ones(rng.randrange(1, 4), dtype=torch.uint8)}
         source = write_unaligned(tmp_path / "m.safetensors", odd | values, padding=rng.randrange(8))
     checkpoint = gpuload.open(source)
-    leaves = [(checkpoint[name], eager.float()) for name, eager in values.items()]
+    leaves = [(tensors_of(checkpoint)[name], eager.float()) for name, eager in values.items()]
     for tensor, eager in leaves[:2]:
         leaves.append((lazy.unzip_rows(tensor, 2), eager.unflatten(0, (2, 3, 2)).transpose(1, 2).flatten(0, 2)))
 

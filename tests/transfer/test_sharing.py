@@ -8,7 +8,7 @@ import pytest
 
 from gpuload.storage.store import PAGE
 from gpuload.transfer.plan import sharing
-from gpuload.transfer.plan.forms import Limits
+from gpuload.transfer.plan.forms import WindowLimits
 from gpuload.transfer.plan.sharing import FILE_BITS, Range, Wants
 
 FILE_BYTES = 60_000
@@ -41,7 +41,9 @@ def test_each_rank_gets_its_shared_bytes_and_each_is_read_once(seed, monkeypatch
     rng = random.Random(seed)
     monkeypatch.setattr(sharing, "ROUND_BYTES", 30_000)
     ranks = rng.randrange(2, 5)
-    limits = Limits(window=rng.choice([700, 10_000]), gap=rng.choice([1, 100]), row_gap=0, most_reads=1 + seed % 3)
+    limits = WindowLimits(
+        window=rng.choice([700, 10_000]), gap=rng.choice([1, 100]), row_gap=0, most_reads=1 + seed % 3
+    )
     boxes = [random_boxes(rng) for _ in range(ranks)]
     everyones = [wants_of(own) for own in boxes]
     masks = masks_of(everyones, small_bytes=0)
@@ -77,7 +79,7 @@ def test_each_rank_gets_its_shared_bytes_and_each_is_read_once(seed, monkeypatch
 
 
 def test_a_window_takes_a_gap_only_with_its_neighbours():
-    limits = Limits(window=PAGE, gap=1, row_gap=0, most_reads=1)
+    limits = WindowLimits(window=PAGE, gap=1, row_gap=0, most_reads=1)
     segments = sharing.segments([(0, 30), (40, 50), (30, 40)], [[0]], 1, limits)
     sharing.rounds(segments)
     runs = wants_of([(0, 10, 0), (20, 30, 0), (40, 50, 0)])
@@ -91,7 +93,7 @@ def test_neighbours_of_one_turn_are_one_run():
 
 
 def test_more_ranks_do_not_make_requests_smaller():
-    limits = Limits(window=8 << 20, gap=PAGE, row_gap=0, most_reads=1)
+    limits = WindowLimits(window=8 << 20, gap=PAGE, row_gap=0, most_reads=1)
     segments = sharing.segments([(0, 10 << 30)], [range(64)], 64, limits)
     assert {segment.nbytes for segment in segments} == {8 << 20}
     assert [segment.reader for segment in segments] == list(range(64)) * 20

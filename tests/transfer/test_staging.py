@@ -8,6 +8,7 @@ import torch
 
 import gpuload
 from files import Blocks, assert_same, randn, write_gguf, write_safetensors
+from gpuload.checkpoint import tensors_of
 from gpuload.runtime import host_buffers, limits
 from gpuload.runtime.limits import MIB
 from gpuload.transfer.plan import batches, budget, schedule, sharing
@@ -32,7 +33,7 @@ def test_weights_that_will_not_fit_are_not_read(path, device, monkeypatch):
 
 def test_the_fit_check_leaves_room_for_staging(path, device, monkeypatch):
     monkeypatch.setattr(limits, "free_bytes", lambda _: 40 * 256 * 256 * 2 + 4096)
-    with pytest.raises((MemoryError, torch.OutOfMemoryError), match="more for staging and rounding"):
+    with pytest.raises((MemoryError, torch.OutOfMemoryError), match="more for staging, but"):
         gpuload.load(path, device, torch.bfloat16)
 
 
@@ -81,10 +82,10 @@ def test_sixteen_cores_stay_within_the_stated_bound(in_a_group, tmp_path, monkey
     """The most that any load plans: full windows, full slots of scales, a full round, and torch's scratch memory."""
     header = write_safetensors(tmp_path / "m.safetensors", {"w": randn(1024, 1024)})
     gpu = torch.device("cuda", 0)
-    targets = [make_target(str(n), gpuload.open(header)["w"], gpu, torch.float64) for n in range(2000)]
+    targets = [make_target(str(n), tensors_of(gpuload.open(header))["w"], gpu, torch.float64) for n in range(2000)]
     monkeypatch.setattr(budget, "default_lanes", lambda: 16)
     planned = schedule.plan(targets, "torch", streaming=False, exchanges_on_a_gpu=in_a_group).budget
-    fullest = planned._replace(side=batches.SIDE_BYTES, side_slots=budget.SIDE_SLOTS)
+    fullest = planned._replace(slot_bytes=batches.SCALE_BYTES, scale_slots=budget.SCALE_SLOTS)
     if in_a_group:
         fullest = fullest._replace(round=sharing.ROUND_BYTES, exchange_device=gpu)
     assert 200 * MIB < sum(fullest.allocations(gpu)) + budget.SCRATCH_BYTES <= budget.MOST_DEVICE_BYTES == 384 * MIB

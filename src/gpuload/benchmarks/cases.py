@@ -8,7 +8,7 @@ import torch
 
 from gpuload.benchmarks.synthetic_blocks import random_blocks, reference_values
 from gpuload.benchmarks.synthetic_scaled import SCALED_CASES
-from gpuload.checkpoint import Checkpoint
+from gpuload.checkpoint import Checkpoint, tensors_of
 from gpuload.formats import DECODABLE, Format
 from gpuload.quant.decode import decode, undecodable
 from gpuload.quant.tensor import QuantTensor
@@ -62,7 +62,7 @@ def cases_of(checkpoint: Checkpoint, device: torch.device) -> Iterator[Case]:
     Blocks are made up, so only the headers are read. A scaled format has too many forms for that, so one weight is.
     """
     first_names: dict[tuple[Format, tuple[int, ...]], str] = {}
-    for name, tensor in checkpoint.items():
+    for name, tensor in tensors_of(checkpoint).items():
         format = tensor.stored_as
         is_quantized = format.kind in ("blocks", "scaled") and not undecodable(format)
         if is_quantized and len(tensor.shape) >= 2 and 0 not in tensor.shape:

@@ -75,4 +75,4 @@ def _fetch_whole(blobs: list[Blob], take: Callable[[Blob, int, Chunks], None]) -
     requests = []
     for blob in blobs:
         requests += [(blob, start) for start in range(0, blob.size, tuning.window)]
-    concurrently(fetch_range, requests, budget.settings().threads or tuning.least_depth)
+    concurrently(fetch_range, requests, budget.read_environment().threads or tuning.least_depth)

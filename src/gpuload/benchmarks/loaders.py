@@ -23,7 +23,7 @@ def gpuload_packed(source: str, files: list[str], device: torch.device) -> Load:
 
 def plain_reads(source: str, files: list[str], device: torch.device) -> Load:
     """The ceiling: as many threads as a load has read into buffers that they reuse, directly if the file is cold."""
-    threads = budget.settings().threads or budget.default_lanes()
+    threads = budget.read_environment().threads or budget.default_lanes()
     per_thread = threading.local()
 
     def read(file: str, offset: int, direct: bool) -> None:

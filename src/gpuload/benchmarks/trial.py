@@ -22,6 +22,7 @@ import torch
 
 from gpuload import checkpoint as checkpoints
 from gpuload.benchmarks.report import Row
+from gpuload.checkpoint import tensors_of
 from gpuload.quant.tensor import QuantTensor
 from gpuload.runtime import devices, native
 from gpuload.storage import local
@@ -144,7 +145,7 @@ def _weighted_by_position(sums: torch.Tensor) -> torch.Tensor:
 def blobs_of(checkpoint: checkpoints.Checkpoint) -> list[Blob]:
     """The blobs that hold its tensors, each once, in the order of their names."""
     blobs: dict[str, Blob] = {}
-    for tensor in checkpoint.values():
+    for tensor in tensors_of(checkpoint).values():
         for piece in tensor.pieces:
             for stored in piece.stored:
                 blobs[stored.blob.location] = stored.blob

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         output.require_matplotlib()
     a, b = (checkpoints.open(source, names=args.names) for source in (args.a, args.b))
-    differences = comparison.compare(a, b, resolve_device(args.device))
+    differences = comparison.compare(checkpoints.tensors_of(a), checkpoints.tensors_of(b), resolve_device(args.device))
     rows = differences if args.all else comparison.folded(differences)
     compared = [each for each in differences if not each.obstacle]
     overall = comparison.total(compared).relative_error if compared else None

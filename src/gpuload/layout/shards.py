@@ -23,4 +23,4 @@ def share(name: str, tensor: Lazy, dim: int, rank: int, world_size: int) -> Lazy
     for section in range(sections):
         offset = section * section_size
         chunks.append(lazy.narrow(tensor, dim, offset + start, offset + stop))
-    return replace(lazy.cat(chunks, dim), fused_dim=tensor.fused_dim, _share_of=tensor._share_of or tensor)
+    return replace(lazy.cat(chunks, dim), fused_dim=tensor.fused_dim, share_of=tensor.share_of or tensor)

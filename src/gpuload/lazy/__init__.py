@@ -1,6 +1,6 @@
 """Tensors that are still in their files, and the ways to rearrange them without reading a byte."""
 
-from gpuload.lazy.cutting import cut, granule, narrow, require_whole_rows
+from gpuload.lazy.cutting import cut, granule, least_cut, narrow, require_whole_rows, slabs
 from gpuload.lazy.operations import (
     apply_fixup,
     cat,
@@ -46,10 +46,12 @@ __all__ = [
     "flatten",
     "from_stored",
     "granule",
+    "least_cut",
     "narrow",
     "permute",
     "require_whole_rows",
     "reshape",
+    "slabs",
     "split",
     "stack",
     "stack_alike",

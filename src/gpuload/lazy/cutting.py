@@ -1,8 +1,9 @@
 """Slicing a lazy tensor, by cutting its pieces. A cut never falls inside a quantized block."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from gpuload.errors import CheckpointError
 from gpuload.formats import Span, mixed_format
 from gpuload.lazy.pieces import LISTED, Lazy, Piece, extent_of, replace_dim, shift_piece
 
@@ -120,3 +121,31 @@ def _part_spans(piece: Piece, index: int) -> list[Span | None]:
             span = span._replace(dim=span.dim + matrix_axes)
         spans.append(span)
     return spans
+
+
+def least_cut(tensor: Lazy, dim: int = 0) -> int:
+    """The number at whose multiples a dimension can be cut. It is the whole length if the blocks cross rows."""
+    unit = 1
+    for piece in tensor.pieces:
+        for index, axis in enumerate(piece.axes):
+            if axis.dim == dim and granule(piece, index) > 1:
+                unit = math.lcm(unit, granule(piece, index) * axis.step)
+    try:
+        narrow(tensor, dim, 0, min(unit, tensor.shape[dim]))
+    except CheckpointError:
+        return tensor.shape[dim]
+    return unit
+
+
+def slabs(tensors: Sequence[Lazy], most_values: int, dim: int = 0) -> Iterator[Sequence[Lazy]]:
+    """Tensors of one shape, cut in the same places and in order. A slab is larger only if it cannot be cut."""
+    shape = tensors[0].shape
+    if math.prod(shape) <= most_values or dim == len(shape) - 1:
+        yield tensors
+        return
+    unit = math.lcm(*(least_cut(tensor, dim) for tensor in tensors))
+    step = unit * max(most_values // (unit * math.prod(shape[dim + 1 :])), 1)
+    for start in range(0, shape[dim], step):
+        stop = min(start + step, shape[dim])
+        parts = tensors if step >= shape[dim] else [narrow(tensor, dim, start, stop) for tensor in tensors]
+        yield from slabs(parts, most_values, dim + 1)

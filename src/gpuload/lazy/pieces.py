@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from gpuload.errors import CheckpointError, file_error
 from gpuload.formats import Format
@@ -104,22 +103,19 @@ class Piece(NamedTuple):
         return file_error(self.stored[0].blob, cause, self.name)
 
 
-@dataclass(frozen=True, slots=True, repr=False)
+@dataclass(frozen=True, slots=True)
 class Lazy:
-    """A tensor that has not been read. A `Checkpoint` maps names to these.
+    """A lazy tensor: a shape, and the pieces that fill it once. Users hold it through a `LazyTensor`.
 
-    Attributes:
-        shape: The shape that it has once it is loaded and decoded.
-        stored_as: The record behind `format`.
-        pieces: Which stored bytes land where. Together they fill `shape` once.
-        fused_dim: The dimension that holds the gate projection and then the up projection, if one does.
+    Two stored [4, 64] matrices, joined along their rows, are a shape of [8, 64] and two pieces, whose corners are
+    (0, 0) and (4, 0).
     """
 
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # once it is loaded and decoded
     stored_as: Format
     pieces: tuple[Piece, ...]
-    fused_dim: int | None = None
-    _share_of: Lazy | None = None  # what a rank's share was cut from, so that all ranks load in one order
+    fused_dim: int | None = None  # the dimension that holds the gate projection and then the up projection
+    share_of: Lazy | None = None  # what a rank's share was cut from, so that all ranks load in one order
 
     @property
     def format(self) -> str:
@@ -130,27 +126,6 @@ class Lazy:
     def nbytes(self) -> int:
         """The bytes that it takes in its files."""
         return sum([piece.nbytes for piece in self.pieces])
-
-    def __getitem__(self, index: Any) -> Any:
-        """A part of it, whose `load` reads only that part.
-
-        Args:
-            index: Integers, slices with a step of 1, and `...`, as in `checkpoint[name][2:9, :64]`.
-        """
-        slices = importlib.import_module("gpuload.slices")  # late, because that module imports this one
-        return slices.whole(self)[index]
-
-    def load(self, device: Any = None, dtype: Any = None) -> Any:
-        """Read it into a dense `torch.Tensor`.
-
-        Args:
-            device: Where the tensor is to be. By default CUDA, if there is one.
-            dtype: What to cast it to, as in `gpuload.load`.
-        """
-        return self[...].load(device, dtype)
-
-    def __repr__(self) -> str:
-        return f"LazyTensor({self.format}, {list(self.shape)})"
 
 
 def from_stored(stored: Stored) -> Lazy:

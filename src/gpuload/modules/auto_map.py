@@ -15,10 +15,10 @@ from gpuload.errors import listing, warn
 from gpuload.layout.roles import parse_name
 from gpuload.modules.match import Slot
 from gpuload.modules.placement import MaxMemory, Offload, Place, Places, can_offload, entry_for
-from gpuload.quantizing import encoding_for, is_expert_stack, working_bytes
 from gpuload.runtime import limits
 from gpuload.transfer.plan.budget import MOST_DEVICE_BYTES
 from gpuload.transfer.plan.targets import Target, make_target
+from gpuload.transfer.quantizing import encoding_for, is_expert_stack, working_bytes
 
 _logger = logging.getLogger("gpuload")
 _CPU = torch.device("cpu")

@@ -18,8 +18,7 @@ from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_map_only
 
 from gpuload import lazy
-from gpuload.lazy import Lazy, Piece
-from gpuload.lazy.slabs import least_cut
+from gpuload.lazy import Lazy, Piece, least_cut
 from gpuload.quant.geometry import contiguous_strides, reach
 from gpuload.quant.tensor import QuantTensor
 from gpuload.quant.writes import Trainable, is_idle_copy, written_arguments

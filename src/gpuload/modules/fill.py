@@ -29,13 +29,12 @@ from gpuload.modules.placement import Place, Places
 from gpuload.modules.state_dicts import StateDict
 from gpuload.quant.encode import empty_packed
 from gpuload.quant.tensor import QuantTensor, wrap
-from gpuload.quantizing import Quantize, check_quantize, encoding_for
 from gpuload.runtime.devices import DTYPES, Device, resolve_device
-from gpuload.transfer.call import Call, public_call
+from gpuload.transfer.call import Call, Progress, public_call
 from gpuload.transfer.plan.targets import Target, check_dtype, make_target
-from gpuload.transfer.progress import Progress
+from gpuload.transfer.quantizing import Quantize, check_quantize, encoding_for
 from gpuload.transfer.report import Report
-from gpuload.transfer.run.flight import moved
+from gpuload.transfer.run.flight import moved_error
 from gpuload.weight_map import WeightMap
 from gpuload.weights import load_targets
 
@@ -233,7 +232,7 @@ def _require_still_held(slot: Slot, filled: Target) -> None:
     held: Any = slot.tensor.detach()
     now = destinations.parts_of(held.to_local() if dtensors.is_dtensor(held) else held)
     if now[0].data_ptr() != destinations.parts_of(filled.into)[0].data_ptr():
-        raise moved(filled.name)
+        raise moved_error(filled.name)
 
 
 def _dtypes(fitting: Fitting, asked: torch.dtype | None) -> dict[Slot, torch.dtype]:

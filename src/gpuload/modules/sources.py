@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from gpuload import checkpoint as checkpoints
-from gpuload.checkpoint import Checkpoint, Source, origin_of, with_experts
+from gpuload.checkpoint import Checkpoint, Source, origin_of, tensors_of, with_experts
 from gpuload.layout import experts
 from gpuload.modules import adapters, state_dicts
 from gpuload.modules.conversions import Converted, converted
@@ -84,7 +84,7 @@ def _open_files(module: nn.Module, shapes: Shapes, source: Source, options: Mapp
     checkpoint = checkpoints.open_source(source, **options)
     if layout != "fused":
         checkpoint = with_experts(checkpoint, layout)
-    return OpenSource(str(origin_of(checkpoint).blob), converted(module, checkpoint, shapes))
+    return OpenSource(str(origin_of(checkpoint).blob), converted(module, tensors_of(checkpoint), shapes))
 
 
 def _open_state_dict(module: nn.Module, shapes: Shapes, state_dict: StateDict) -> OpenSource:

@@ -19,8 +19,8 @@ from gpuload.quant import encode
 from gpuload.quant.tensor import QuantTensor
 from gpuload.runtime.devices import DTYPES
 from gpuload.storage.store import Blob
+from gpuload.transfer.call import Meter, Progress
 from gpuload.transfer.plan.targets import Target, result_dtype
-from gpuload.transfer.progress import Meter, Progress
 from gpuload.transfer.run.place import assign
 
 StateDict = Mapping[str, torch.Tensor]

@@ -61,7 +61,7 @@ def kept_bytes() -> int:
 
 
 def take(nbytes: int, gpu: torch.device | None) -> HostBuffer:
-    """One that an earlier load has left, or a new one."""
+    """A buffer that an earlier load has left, or a new one."""
     if gpu is not None:
         wanted = (nbytes, cpus_near(gpu))
         with _lock:

@@ -45,7 +45,7 @@ _mappings = weakref.WeakValueDictionary[int, _Mapping]()  # by their address on 
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, gpu: torch.device) -> HostTensor:
-    """The shape must have elements."""
+    """Allocate host memory that a GPU can read. The shape must have elements."""
     mapping = _Mapping(math.prod(shape) * dtype.itemsize, gpu)
     _mappings[mapping.device_address] = mapping
     on_cpu = torch.from_numpy(np.asarray(mapping))
@@ -55,5 +55,5 @@ def empty(shape: Sequence[int], dtype: torch.dtype, gpu: torch.device) -> HostTe
 
 
 def is_on_host(tensor: torch.Tensor) -> bool:
-    """Whether a plain CUDA tensor is one of these, or a view of one."""
+    """Whether a plain CUDA tensor is a `HostTensor.on_gpu`, or a view of one."""
     return tensor.is_cuda and tensor.untyped_storage().data_ptr() in _mappings

@@ -1,6 +1,5 @@
-"""What this process may use: cores, host memory and device memory, and what torch's allocator makes of a request."""
+"""What this process may use: cores, host memory and device memory."""
 
-import bisect
 import functools
 import os
 import platform
@@ -23,11 +22,10 @@ SMALL_TENSOR = MIB  # tensors up to this size share segments of SEGMENT_UNIT
 OWN_SEGMENT = 10 * MIB  # tensors from this size get a segment of their own, rounded up to SEGMENT_UNIT
 SEGMENT_UNIT = 2 * MIB
 _SHARED_SEGMENT = 20 * MIB  # tensors in between share segments of this size
-_TENSOR_UNIT = 512  # every tensor is rounded up to this
 
 
 def _text(path: Path) -> str:
-    """Empty where the system has no such file."""
+    """The text of a system file, or nothing where there is no such file."""
     try:
         with open(path, "rb", buffering=0) as file:  # a load reads a dozen, and a text file costs three times as much
             return file.read().decode()
@@ -49,7 +47,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 @functools.cache
 def cores() -> int:
-    """By the affinity mask and the cgroups' quotas."""
+    """How many cores this process may use, by its affinity mask and its cgroups' quotas."""
     counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     for group in _cgroups("cpu"):
         version_1 = _text(group / "cpu.cfs_quota_us") + _text(group / "cpu.cfs_period_us")
@@ -72,7 +70,7 @@ def local_ranks() -> int:
 
 
 def _cpu_set(text: str) -> set[int]:
-    """From the kernel's notation, such as "0-3,8"."""
+    """Parse the kernel's notation, such as "0-3,8"."""
     cpus: set[int] = set()
     for first, last in re.findall(r"(\d+)(?:-(\d+))?", text):
         cpus.update(range(int(first), int(last or first) + 1))
@@ -81,7 +79,7 @@ def _cpu_set(text: str) -> set[int]:
 
 @functools.cache
 def cpus_near(gpu: torch.device) -> frozenset[int]:
-    """Those of the GPU's NUMA node. Empty if the system does not say."""
+    """The CPUs of the GPU's NUMA node. Empty if the system does not say."""
     card: Any = torch.cuda.get_device_properties(gpu)
     address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
     return frozenset(_cpu_set(_text(_ROOT / "sys/bus/pci/devices" / address / "local_cpulist")))
@@ -186,41 +184,17 @@ def round_up(number: int, multiple: int) -> int:
     return number + -number % multiple
 
 
-def _rounds_to_segments() -> bool:
-    """False for the allocators that torch can be given instead, which waste next to nothing."""
-    options = os.environ.get("PYTORCH_ALLOC_CONF", "") + os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
-    return not re.search(r"expandable_segments: *True|backend: *cudaMallocAsync", options)
-
-
 def reserved_for(sizes: Iterable[int], device: torch.device) -> int:
-    """The memory that tensors of these sizes take from a device, if they are allocated in this order.
-
-    On a GPU, each gets the smallest leftover of a segment that holds it, or else a new segment.
-    """
-    if device.type == "cpu" or not _rounds_to_segments():
+    """About the most that tensors of these sizes take from a device. It counts no use of a segment's leftover."""
+    options = os.environ.get("PYTORCH_ALLOC_CONF", "") + os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    has_no_segments = re.search(r"expandable_segments: *True|backend: *cudaMallocAsync", options)
+    if device.type == "cpu" or has_no_segments:
         return sum(sizes)
-    small_leftovers: list[int] = []  # sorted; torch keeps the two pools apart
-    large_leftovers: list[int] = []
-    reserved = 0
-    for size in filter(None, sizes):
-        size = round_up(size, _TENSOR_UNIT)
-        is_small = size <= SMALL_TENSOR
-        leftovers = small_leftovers if is_small else large_leftovers
-        fitting = bisect.bisect_left(leftovers, size)
-        if fitting < len(leftovers):
-            block = leftovers.pop(fitting)
-        else:
-            block = _segment_for(size)
-            reserved += block
-        leftover = block - size
-        if leftover > (0 if is_small else SMALL_TENSOR):  # a lesser one stays with the tensor
-            bisect.insort(leftovers, leftover)
-    return reserved
+    return sum(map(_share_of_a_segment, filter(None, sizes)))
 
 
-def _segment_for(size: int) -> int:
-    if size <= SMALL_TENSOR:
-        return SEGMENT_UNIT
-    if size < OWN_SEGMENT:
-        return _SHARED_SEGMENT
-    return round_up(size, SEGMENT_UNIT)
+def _share_of_a_segment(size: int) -> int:
+    if size >= OWN_SEGMENT:
+        return round_up(size, SEGMENT_UNIT)
+    segment = SEGMENT_UNIT if size <= SMALL_TENSOR else _SHARED_SEGMENT
+    return segment // (segment // size)

@@ -132,7 +132,7 @@ class HostCopier:
     handle = 0  # of a stream
 
     def send(self, destination: int, source: int, nbytes: int) -> None:
-        """From the host to the device, by address."""
+        """Copy from the host to the device, by address."""
         ctypes.memmove(destination, source, nbytes)
 
     def send_rows(self, destination: int, source: int, rows: int, row_bytes: int, pitch: int) -> None:
@@ -143,7 +143,7 @@ class HostCopier:
         dense[:] = spaced
 
     def receive(self, destination: int, source: int, nbytes: int) -> None:
-        """From the device to the host."""
+        """Copy from the device to the host."""
         ctypes.memmove(destination, source, nbytes)
 
     def wait_for(self, event: Any) -> None:
@@ -154,7 +154,7 @@ class HostCopier:
 
 
 class CudaCopier(HostCopier):
-    """The same between pinned memory and a GPU, queued on a side stream."""
+    """Copies between pinned memory and a GPU, queued on a side stream."""
 
     def __init__(self, device: torch.device, number: int) -> None:
         self.stream = side_stream(device, number)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpuload.checkpoint import Checkpoint, has_stored_names, is_whole, origin_of
+from gpuload.checkpoint import Checkpoint, has_stored_names, is_whole, origin_of, tensors_of
 from gpuload.errors import printable
 from gpuload.layout import experts, quantized
 from gpuload.layout.schemes.companions import PART_NAMES
@@ -61,7 +61,7 @@ def save(
 
     entries = _entries(weights, source)
     if is_the_folders_model and source is not None:
-        for name in quantized.activation_parts(source):
+        for name in quantized.activation_parts(tensors_of(source)):
             entries.pop(name, None)
     shards = writing.shards(path, label, {name: entry.nbytes for name, entry in entries.items()})
     others = _Sidecars({}, {})
@@ -91,7 +91,7 @@ def _is_the_folders_model(path: Path, source: Checkpoint | None, is_raw: bool) -
     if path.name != origin_of(source).blob.basename:
         return False
     is_a_shard = any(found.total > 1 for found in candidates([path.name]))
-    if is_a_shard and not is_raw and any(map(quantized.is_scaled, source.values())):
+    if is_a_shard and not is_raw and any(map(quantized.is_scaled, tensors_of(source).values())):
         cause = "it is one shard of a quantized checkpoint, and the others would not fit decoded weights"
         raise ValueError(printable(f"{path}: {cause}; load and save the whole folder, or load with names='stored'"))
     return not is_a_shard
@@ -116,7 +116,7 @@ def _is_stacked(name: str, weights: Weights, source: Checkpoint | None) -> bool:
     if source is not None and has_stored_names(source):
         return False
     if source is not None and name in source and origin_of(source).kind != "gguf":
-        return experts.was_stacked(name, source[name])
+        return experts.was_stacked(name, tensors_of(source)[name])
     return experts.looks_stacked(name, weights)
 
 

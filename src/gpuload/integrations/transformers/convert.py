@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gpuload import checkpoint as checkpoints
-from gpuload.checkpoint import Checkpoint, origin_of, settings_of, with_experts
+from gpuload.checkpoint import Checkpoint, origin_of, settings_of, tensors_of, with_experts
 from gpuload.integrations.transformers import building, classes, companions, configuration, gguf_models
 from gpuload.integrations.transformers.companions import Files, read_files
 from gpuload.integrations.transformers.convert_companions import companion_files
@@ -68,7 +68,7 @@ def convert(
     fields = json.loads(config_files["config.json"])
     extras = companion_files(checkpoint, config, fields) | config_files
 
-    tensors = dict(with_experts(checkpoint, "separate"))  # as transformers saves them
+    tensors = dict(tensors_of(with_experts(checkpoint, "separate")))  # as transformers saves them
     for name in quantized.activation_parts(tensors):
         del tensors[name]
     dtypes = _dtypes(checkpoint, tensors, config, dtype)
@@ -112,7 +112,7 @@ def _kept_in_float32(checkpoint: Checkpoint, given: str | None, dtype: torch.dty
 
     # transformers does not know the model. Its maker had a reason for what it stored wider than the rest.
     if default_dtype(checkpoint, "", None) != torch.float32:
-        wide = [tensor for tensor in checkpoint.values() if tensor.format == "F32"]
+        wide = [tensor for tensor in tensors_of(checkpoint).values() if tensor.format == "F32"]
     return {piece.name for tensor in wide for piece in tensor.pieces}
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gpuload import lazy
-from gpuload.checkpoint import Checkpoint, gguf_tensors, origin_of, with_tensors
+from gpuload.checkpoint import Checkpoint, gguf_tensors, origin_of, tensors_of, with_tensors
 from gpuload.errors import file_error
 from gpuload.formats import DENSE
 from gpuload.integrations.transformers.gguf_config import declared_fields
@@ -117,7 +117,7 @@ def adapted(model: Any, checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint as this empty model takes it. Modules that a GGUF never holds are removed from the model."""
     if origin_of(checkpoint).kind != "gguf":
         return checkpoint
-    tensors = dict(checkpoint)
+    tensors = dict(tensors_of(checkpoint))
     text_config = model.config.get_text_config()
     adapter = _ADAPTERS.get(str(checkpoint.metadata.get("general.architecture")))
     if adapter is not None:
@@ -144,14 +144,14 @@ def _qwen3_vl_experts(checkpoint: Checkpoint, config: Any) -> Tensors:
     """Qwen3-VL's checkpoint has experts as [experts, in, out], and plain Qwen3 takes them the other way."""
     if config.model_type != "qwen3_moe":
         return {}
-    return {name: lazy.transpose(tensor) for name, tensor in checkpoint.items() if ".experts." in name}
+    return {name: lazy.transpose(tensor) for name, tensor in tensors_of(checkpoint).items() if ".experts." in name}
 
 
 def _gemma3n_embedding(checkpoint: Checkpoint, config: Any) -> Tensors:
     """The converter pads the per-layer embedding with rows of zeros."""
     rows = config.vocab_size_per_layer_input
     trimmed = {}
-    for name, tensor in checkpoint.items():
+    for name, tensor in tensors_of(checkpoint).items():
         if name.endswith("embed_tokens_per_layer.weight") and tensor.shape and tensor.shape[0] > rows:
             trimmed[name] = lazy.narrow(tensor, 0, 0, rows)
     return trimmed

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 
 from gpuload import checkpoint as checkpoints
-from gpuload.checkpoint import Checkpoint, Source, origin_of
+from gpuload.checkpoint import Checkpoint, Source, origin_of, tensors_of
 from gpuload.errors import file_error
 from gpuload.integrations.transformers import building, classes, configuration
 from gpuload.integrations.transformers.fitting import fit_empty_model
@@ -19,11 +19,10 @@ from gpuload.modules.fill import Request, fill, ordinary_tensors
 from gpuload.modules.placement import DeviceMap
 from gpuload.modules.sources import is_state_dict
 from gpuload.modules.state_dicts import StateDict
-from gpuload.quantizing import Quantize
 from gpuload.runtime.devices import Device, resolve_device
-from gpuload.transfer.call import public_call
+from gpuload.transfer.call import Progress, public_call
 from gpuload.transfer.plan.targets import decoded_dtype, result_dtype
-from gpuload.transfer.progress import Progress
+from gpuload.transfer.quantizing import Quantize
 from gpuload.weight_map import source_of
 
 # The id may be followed by a variant, a revision or a path.
@@ -173,9 +172,8 @@ def default_dtype(weights: Checkpoint | StateDict, model_type: str, configured: 
 
 def _commonest_dtype(weights: Checkpoint | StateDict) -> torch.dtype:
     """The dtype that most of the values load to, among those that a model can compute in."""
-    is_in_files = isinstance(weights, Checkpoint)
     decoded = decoded_dtype(weights) if isinstance(weights, Checkpoint) else torch.bfloat16
-    tensors: Any = weights if is_in_files else state_dicts.described(cast(StateDict, weights))
+    tensors = tensors_of(weights) if isinstance(weights, Checkpoint) else state_dicts.described(weights)
     counts = Counter[torch.dtype]()
     for tensor in tensors.values():
         counts[result_dtype(tensor.stored_as, None, decoded)] += math.prod(tensor.shape)

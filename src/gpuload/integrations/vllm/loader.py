@@ -158,7 +158,7 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
                 return tensors, [self._get_weights_iterator(other) for other in sources[number:]]
             with pause_collector():
                 for file in files:  # one by one, since vLLM lets two files hold the same name
-                    stored = checkpoints.open(file, names="stored")
+                    stored = checkpoints.tensors_of(checkpoints.open(file, names="stored"))
                     tensors += [(source.prefix + name, stored[name]) for name in sorted(stored) if self._wants(name)]
         return tensors, []
 
@@ -193,7 +193,7 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
         is_unused = getattr(model, "is_unused_checkpoint_weight", None)
         for name in sorted(checkpoint):
             if self._wants(name) and not (is_unused and is_unused(name)):
-                tensor = checkpoint[name]
+                tensor = checkpoints.tensors_of(checkpoint)[name]
                 file = tensor.pieces[0].stored[0].blob.name if tensor.pieces else ""
                 files.setdefault(file, []).append((name, tensor))
         return [named for file in sorted(files, key=weight_utils._natural_sort_key) for named in files[file]]

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from gpuload import checkpoint as checkpoints
-from gpuload.checkpoint import Checkpoint, Source
+from gpuload.checkpoint import Checkpoint, Source, tensors_of
 from gpuload.lazy import Lazy
 from gpuload.modules.through.patches import patched
 from gpuload.modules.through.reading import Reader, file_position
@@ -18,8 +18,7 @@ from gpuload.modules.through.stand_ins import Trace
 from gpuload.quant.backends import KERNEL_DTYPES
 from gpuload.runtime.devices import resolve_device
 from gpuload.storage.waiting import TICK_SECONDS
-from gpuload.transfer.call import Call, public_call
-from gpuload.transfer.progress import Progress
+from gpuload.transfer.call import Call, Progress, public_call
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
@@ -96,7 +95,7 @@ def open_for_a_loader(source: Source, **options: Any) -> Checkpoint:
 
 
 def in_file_order(checkpoint: Checkpoint) -> list[tuple[str, Lazy]]:
-    return sorted(checkpoint.items(), key=lambda item: file_position(item[1]))
+    return sorted(tensors_of(checkpoint).items(), key=lambda item: file_position(item[1]))
 
 
 def watched(positions: Iterable[int], call: Call) -> Iterator[int]:

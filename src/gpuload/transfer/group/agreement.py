@@ -10,7 +10,7 @@ from gpuload.errors import CheckpointError, printable
 from gpuload.storage.store import Blob
 from gpuload.storage.waiting import concurrently
 from gpuload.transfer.group.ranks import Ranks
-from gpuload.transfer.plan.forms import Limits
+from gpuload.transfer.plan.forms import WindowLimits
 from gpuload.transfer.plan.schedule import Plan
 
 _SAVING_RANK = re.compile(r"shard-\d+")  # torch.distributed.checkpoint puts parts of one tensor in such files
@@ -31,7 +31,7 @@ class _File(NamedTuple):
 
 class _Intent(NamedTuple):
     files: list[_File]
-    limits: Limits
+    limits: WindowLimits
     streaming: bool
 
 
@@ -40,7 +40,7 @@ class Agreement(NamedTuple):
 
     numbers: dict[str, int]  # by this rank's location, for those that it reads
     holders: list[list[int]]  # for each, the ranks that read it
-    limits: Limits  # that every rank can follow
+    limits: WindowLimits  # that every rank can follow
 
 
 def agree(plan: Plan, streaming: bool, ranks: Ranks, meanwhile: Callable[[], None]) -> Agreement:
@@ -67,15 +67,15 @@ def agree(plan: Plan, streaming: bool, ranks: Ranks, meanwhile: Callable[[], Non
     return Agreement(
         numbers={file.location: number_of[file.identity] for file in own if file.identity in number_of},
         holders=[holders[identity] for identity in shared],
-        limits=Limits(*map(min, zip(*all_limits, strict=True))),
+        limits=WindowLimits(*map(min, zip(*all_limits, strict=True))),
     )
 
 
 def _own_files(plan: Plan, rank: int) -> list[_File]:
     first_tensors: dict[str, str] = {}
     for batch in plan.batches:
-        for task in batch.tasks:
-            for stored in task.stored:
+        for transfer in batch.transfers:
+            for stored in transfer.stored:
                 first_tensors.setdefault(stored.blob.location, stored.name)
     files = []
     for location, blob in sorted(plan.files.items()):

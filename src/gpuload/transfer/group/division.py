@@ -91,16 +91,16 @@ def _wants(phase: Phase, origins: dict[str, int], results_before: int, small_byt
     """A phase's boxes on the line. A part of a small tensor stands for all of it, so that such tensors make one run."""
     starts = []
     stops = []
-    for location, offset, stored, task, _, _ in phase.boxes:
+    for location, offset, stored, transfer, _, _ in phase.boxes:
         nbytes = stored.nbytes
         if nbytes < small_bytes:
             offset = stored.offset
         else:
-            nbytes = task.form.box_span
+            nbytes = transfer.form.box_span
         start = origins.get(location, _UNSHARED) + offset
         starts.append(start)
         stops.append(start + nbytes)
-    turn = 2 * results_before + (not phase.is_side)
+    turn = 2 * results_before + (not phase.has_scales)
     return Wants(np.array(starts, np.int64), np.array(stops, np.int64), np.full(len(starts), turn, np.int64))
 
 
@@ -185,11 +185,11 @@ def _on_the_line(read: Read, origins: dict[str, int]) -> Range:
 
 
 def _own_windows(plan: Plan, private: Iterable[Phase], too_early: Sequence[Window]) -> Iterator[Window]:
-    by_phase = itertools.groupby(too_early, lambda window: (window.batch, window.is_side))
+    by_phase = itertools.groupby(too_early, lambda window: (window.batch, window.has_scales))
     extra = {key: list(windows) for key, windows in by_phase}
     for phase in private:
         yield from schedule.windows_to_fetch(plan, phase)
-        yield from extra.get((phase.batch, phase.is_side), ())
+        yield from extra.get((phase.batch, phase.has_scales), ())
 
 
 def _stops(

@@ -1,4 +1,4 @@
-"""Targets as batches of tasks. A batch names its tensors by number, so it is planned before they exist."""
+"""Targets as batches of transfers. A batch names its tensors by number, so it is planned before they exist."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ from gpuload.lazy import LISTED, Lazy, Piece, Stored
 from gpuload.runtime.devices import DTYPES
 from gpuload.runtime.limits import ceil_div, round_up
 from gpuload.transfer.plan.checks import Check, check_for
-from gpuload.transfer.plan.forms import VECTOR, Form, Limits
+from gpuload.transfer.plan.forms import VECTOR, Form, WindowLimits
 from gpuload.transfer.plan.matrices import cut_axis
 from gpuload.transfer.plan.run_forms import runs_form
 from gpuload.transfer.plan.scaled_forms import codes_of, scaled_form
@@ -22,9 +22,9 @@ from gpuload.transfer.plan.targets import Target
 
 STREAM_BATCH = 64 << 20  # the results of one batch of a stream
 LOAD_BATCH = 512 << 20  # of a load's first batch, which is allocated before any reading; each next one is twice that
-SIDE_BYTES = 16 << 20  # the scales, zero points and group indices of one batch
+SCALE_BYTES = 16 << 20  # the scales, zero points and group indices of one batch
 
-SIDES = -1  # the destination that holds those
+SCALES = -1  # the destination that holds them
 
 Position = tuple[str, int]  # a file's location and an offset in it, which sort in file order
 _NOWHERE: Position = ("", 0)
@@ -33,15 +33,18 @@ _NOWHERE: Position = ("", 0)
 class Destination(NamedTuple):
     """A tensor to fill, as far as a plan knows it."""
 
-    number: int  # among the load's destinations, or SIDES
+    number: int  # among the load's destinations, or SCALES
     dtype: torch.dtype
     strides: tuple[int, ...]
     aligned: bool = True  # its address is a multiple of VECTOR
     start: int = 0  # in bytes from that address
 
 
-class Task(NamedTuple):
-    """A piece, bound for a destination."""
+class Transfer(NamedTuple):
+    """A piece, bound for a destination.
+
+    The `up_proj` of 128 like experts is one of these: 128 stored tensors, which land one matrix apart in their stack.
+    """
 
     form: Form
     stored: tuple[Stored, ...]
@@ -49,7 +52,7 @@ class Task(NamedTuple):
     destination: int
     destination_offset: int  # the byte at which the piece of the first stored tensor lands
     destination_stride: int  # from there to that of the next one
-    side_offsets: tuple[int, ...] = ()  # a scaled piece: where its other parts lie in SIDES
+    scale_offsets: tuple[int, ...] = ()  # a scaled piece: where its other parts lie in SCALES
     check: Check | None = None
 
     @property
@@ -69,20 +72,24 @@ class Result(NamedTuple):
 
 @dataclass
 class Batch:
-    """Work for one device. It is allocated at once, and its results are handed over at once."""
+    """Work for one device. It is allocated at once, and its results are handed over at once.
+
+    In a stream, a batch may be an AWQ layer's q, k and v: three results, three transfers of codes, and six more
+    for their scales and zero points.
+    """
 
     device: torch.device
-    tasks: list[Task] = field(default_factory=list)
-    side_tasks: list[Task] = field(default_factory=list)  # these fill SIDES, and are done before `tasks` decode
-    side_bytes: int = 0
+    transfers: list[Transfer] = field(default_factory=list)
+    scale_transfers: list[Transfer] = field(default_factory=list)  # these fill SCALES, before any codes are decoded
+    scale_bytes: int = 0
     begun: list[Result] = field(default_factory=list)  # to allocate before it
     finished: list[Result] = field(default_factory=list)  # complete after it; only a huge scaled one was begun earlier
     nbytes: int = 0  # of its results
     last_position: Position = _NOWHERE  # of its stored tensors
 
 
-def batches(targets: Sequence[Target], limits: Limits, streaming: bool) -> list[Batch]:
-    """In file order. A stream's batches are small, since its results count against its read-ahead."""
+def batches(targets: Sequence[Target], limits: WindowLimits, streaming: bool) -> list[Batch]:
+    """Group the targets into batches, in file order. A stream's are small, to bound its read-ahead."""
     planned: list[Batch] = []
     next_destination = 0
     ordered = _in_file_order(targets)
@@ -105,7 +112,7 @@ def batches(targets: Sequence[Target], limits: Limits, streaming: bool) -> list[
         else:
             _add_decoded(planned, target, result, limits)
 
-        batch = planned[-1]  # a later one, if the target's sides did not fit
+        batch = planned[-1]  # a later one, if the target's scales did not fit
         batch.finished.append(result)
         batch.last_position = max(batch.last_position, last_position)
     return planned
@@ -116,7 +123,7 @@ def _in_file_order(targets: Sequence[Target]) -> list[tuple[Position, int, Posit
     extents = []
     for index, target in enumerate(targets):
         # A shard takes the place of its whole, so that every rank has the same order.
-        tensor = target.tensor._share_of or target.tensor
+        tensor = target.tensor.share_of or target.tensor
         positions = []
         for piece in tensor.pieces:
             positions += [(stored.blob.location, stored.offset + piece.offset) for stored in piece.stored]
@@ -139,25 +146,25 @@ def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
-def _add_packed(batch: Batch, target: Target, result: Result, limits: Limits) -> None:
+def _add_packed(batch: Batch, target: Target, result: Result, limits: WindowLimits) -> None:
     """Each part of a weight that stays packed is a destination of its own."""
     assert target.packed
     declared = {part.name: part for part in target.packed.format.parts}  # none, for plain blocks
     for number, (name, tensor) in zip(result.destinations, target.packed.parts.items(), strict=True):
         check = check_for(declared[name], target.tensor.pieces[0]) if declared else None
-        batch.tasks += _part_tasks(tensor, number, 0, limits, check)
+        batch.transfers += _part_transfers(tensor, number, 0, limits, check)
 
 
-def _part_tasks(part: Lazy, number: int, start: int, limits: Limits, check: Check | None) -> list[Task]:
+def _part_transfers(part: Lazy, number: int, start: int, limits: WindowLimits, check: Check | None) -> list[Transfer]:
     """Load a part as it is stored, back to back from byte `start` of destination `number`."""
     if 0 in part.shape:
         return []
     destination = Destination(number, DTYPES[part.format], _contiguous_strides(part.shape), True, start)
-    return [_runs_task(piece, destination, limits, check) for piece in part.pieces]
+    return [_runs_transfer(piece, destination, limits, check) for piece in part.pieces]
 
 
-def _add_decoded(planned: list[Batch], target: Target, result: Result, limits: Limits) -> None:
-    """Add to the last batch, and begin others where a scaled weight's sides do not fit it."""
+def _add_decoded(planned: list[Batch], target: Target, result: Result, limits: WindowLimits) -> None:
+    """Add to the last batch, and begin others where a scaled weight's scales do not fit it."""
     if 0 in target.tensor.shape:
         return
     (number,) = result.destinations
@@ -169,17 +176,17 @@ def _add_decoded(planned: list[Batch], target: Target, result: Result, limits: L
 
     for piece in target.tensor.pieces:
         if not piece.parts:
-            planned[-1].tasks.append(_runs_task(piece, destination, limits, None))
+            planned[-1].transfers.append(_runs_transfer(piece, destination, limits, None))
             continue
-        for slab, side_sizes in _slabs(piece):
-            taken = planned[-1].side_bytes
-            if taken and taken + sum(side_sizes) > SIDE_BYTES:
+        for slab, scale_sizes in _cut_slabs(piece):
+            taken = planned[-1].scale_bytes
+            if taken and taken + sum(scale_sizes) > SCALE_BYTES:
                 planned.append(Batch(target.device))
-            _add_scaled(planned[-1], slab, side_sizes, destination, limits)
+            _add_scaled(planned[-1], slab, scale_sizes, destination, limits)
 
 
-def _landing(piece: Piece, destination: Destination) -> tuple[int, int, bool]:
-    """A task's `destination_offset` and `destination_stride`, and whether every address that they give is aligned."""
+def _find_landing(piece: Piece, destination: Destination) -> tuple[int, int, bool]:
+    """A transfer's `destination_offset` and `destination_stride`, and whether all that they give is aligned."""
     itemsize = destination.dtype.itemsize
     corner = sum(map(operator.mul, piece.corner, destination.strides))
     offset = destination.start + corner * itemsize
@@ -192,31 +199,31 @@ def _landing(piece: Piece, destination: Destination) -> tuple[int, int, bool]:
     return offset, stride, aligned
 
 
-def _runs_task(piece: Piece, destination: Destination, limits: Limits, check: Check | None) -> Task:
-    """For a piece of dense values or of blocks."""
-    offset, stride, aligned = _landing(piece, destination)
+def _runs_transfer(piece: Piece, destination: Destination, limits: WindowLimits, check: Check | None) -> Transfer:
+    """The transfer of a piece of dense values or of blocks."""
+    offset, stride, aligned = _find_landing(piece, destination)
     uncut = check is not None  # a check must see all of a matrix's part
     dtype = destination.dtype
     form = runs_form(piece.axes, piece.format, piece.fixup, dtype, destination.strides, aligned, limits, uncut)
-    return Task(form, piece.stored, piece.offset, destination.number, offset, stride, (), check)
+    return Transfer(form, piece.stored, piece.offset, destination.number, offset, stride, (), check)
 
 
-def _slabs(piece: Piece) -> Iterator[tuple[Piece, list[int]]]:
-    """Halve a scaled piece until each slab's sides fit a batch, or no axis can be cut. Gives the sides' sizes too."""
-    side_sizes = [round_up(math.prod(side.shape) * side.stored_as.block_bytes, VECTOR) for side in piece.parts[1:]]
-    if sum(side_sizes) > SIDE_BYTES:
-        for index in _axes_that_divide_sides(piece):
+def _cut_slabs(piece: Piece) -> Iterator[tuple[Piece, list[int]]]:
+    """Halve a scaled piece until each slab's scales fit a batch, or no axis can be cut. Gives the scales' sizes too."""
+    scale_sizes = [round_up(math.prod(part.shape) * part.stored_as.block_bytes, VECTOR) for part in piece.parts[1:]]
+    if sum(scale_sizes) > SCALE_BYTES:
+        for index in _axes_that_divide_scales(piece):
             size = piece.axes[index].size
             half = round_up(ceil_div(size, 2), lazy.granule(piece, index))
             if half < size:
-                yield from _slabs(lazy.cut(piece, index, 0, half))
-                yield from _slabs(lazy.cut(piece, index, half, size))
+                yield from _cut_slabs(lazy.cut(piece, index, 0, half))
+                yield from _cut_slabs(lazy.cut(piece, index, half, size))
                 return
-    yield piece, side_sizes
+    yield piece, scale_sizes
 
 
-def _axes_that_divide_sides(piece: Piece) -> list[int]:
-    """Those that count matrices, and the one along which the codes are cut."""
+def _axes_that_divide_scales(piece: Piece) -> list[int]:
+    """The axes that count matrices, and the one along which the codes are cut."""
     leading = list(range(len(piece.axes) - 2))
     cuts_columns = cut_axis(piece) == len(piece.axes) - 1
     has_group_index = any(part.role == "groups" for part in piece.format.parts)
@@ -225,14 +232,18 @@ def _axes_that_divide_sides(piece: Piece) -> list[int]:
     return [*leading, cut_axis(piece)]
 
 
-def _add_scaled(batch: Batch, piece: Piece, side_sizes: list[int], destination: Destination, limits: Limits) -> None:
-    """The sides are loaded first, and then the codes stream as blocks do."""
-    side_offsets = []
-    for part, tensor, nbytes in zip(piece.format.parts[1:], piece.parts[1:], side_sizes, strict=True):
-        side_offsets.append(batch.side_bytes)
-        batch.side_tasks += _part_tasks(tensor, SIDES, batch.side_bytes, limits, check_for(part, piece))
-        batch.side_bytes += nbytes
-    offset, stride, aligned = _landing(piece, destination)
+def _add_scaled(
+    batch: Batch, piece: Piece, scale_sizes: list[int], destination: Destination, limits: WindowLimits
+) -> None:
+    """The scales are loaded first, and then the codes stream as blocks do."""
+    scale_offsets = []
+    for part, tensor, nbytes in zip(piece.format.parts[1:], piece.parts[1:], scale_sizes, strict=True):
+        scale_offsets.append(batch.scale_bytes)
+        batch.scale_transfers += _part_transfers(tensor, SCALES, batch.scale_bytes, limits, check_for(part, piece))
+        batch.scale_bytes += nbytes
+    offset, stride, aligned = _find_landing(piece, destination)
     form = scaled_form(piece, destination.dtype, destination.strides, aligned)
     codes = codes_of(piece)
-    batch.tasks.append(Task(form, codes.stored, codes.offset, destination.number, offset, stride, tuple(side_offsets)))
+    batch.transfers.append(
+        Transfer(form, codes.stored, codes.offset, destination.number, offset, stride, tuple(scale_offsets))
+    )

@@ -16,7 +16,7 @@ MOST_DEVICE_BYTES = 384 * MIB  # what the default settings come to at the most
 LANES_BYTES = 256 * MIB  # of that, for all the lanes on a GPU
 MOST_HOST_BYTES = 4096 * MIB  # twice what keeps a link of 100 Gbit/s to S3 busy
 SCRATCH_BYTES = 60 * MIB  # for torch's temporaries on a GPU, where it places jobs
-SIDE_SLOTS = 4  # batches with scaled weights that may be placed at once
+SCALE_SLOTS = 4  # batches with scaled weights that may be placed at once
 ROW_BYTES = 128  # of a kernel's table, which has a row for each job
 TABLE_BYTES = MOST_JOBS * ROW_BYTES
 ALIGNMENT = 256  # of the buffers on a device
@@ -27,7 +27,7 @@ _MOST_LANES = 16
 _CPU = torch.device("cpu")
 
 
-class Settings(NamedTuple):
+class Environment(NamedTuple):
     """The `GPULOAD_*` variables. None leaves the choice to the load."""
 
     threads: int | None
@@ -35,11 +35,11 @@ class Settings(NamedTuple):
     io: str
 
 
-def settings() -> Settings:
+def read_environment() -> Environment:
     io = os.environ.get("GPULOAD_IO") or "auto"
     if io not in IO_MODES:
         raise ValueError(f"GPULOAD_IO must be one of {', '.join(IO_MODES)}, not {io!r}")
-    return Settings(_number("GPULOAD_THREADS", least=1), _number("GPULOAD_STAGING_BYTES", least=512), io)
+    return Environment(_number("GPULOAD_THREADS", least=1), _number("GPULOAD_STAGING_BYTES", least=512), io)
 
 
 def _number(variable: str, least: int) -> int | None:
@@ -52,7 +52,7 @@ def _number(variable: str, least: int) -> int | None:
 
 
 def default_lanes() -> int:
-    """One for each of this rank's cores. A core reads 6 to 8 GB/s from the page cache, so 16 fill any bus."""
+    """A lane for each of this rank's cores. A core reads 6 to 8 GB/s from the page cache, so 16 fill any bus."""
     return min(max(limits.cores() // limits.local_ranks(), _FEWEST_LANES), _MOST_LANES)
 
 
@@ -63,17 +63,17 @@ class Budget(NamedTuple):
     it may have up to 128 such buffers, of which a cached file needs 16.
     """
 
-    lanes: int  # windows that are placed at once
+    lanes: int  # how many windows are placed at once
     buffer: int  # the bytes of each host buffer, and of each lane's on a device in `staged`
-    host_buffers: int = 0  # the most that it may have
-    fetch_copies: int = 1  # of a window in host memory while it is fetched
-    side: int = 0  # the bytes of a slot for one batch's scales, zero points and group indices
-    side_slots: int = 0
-    devices: frozenset[torch.device] = frozenset()  # that results go to
-    staged: frozenset[torch.device] = frozenset()  # those that decode or cast; others get bytes straight from the host
-    by_torch: frozenset[torch.device] = frozenset()  # those on which torch does some of that
+    host_buffers: int = 0  # the most that the load may have
+    fetch_copies: int = 1  # how many times a window is in host memory while it is fetched
+    slot_bytes: int = 0  # the bytes of a slot for one batch's scales, zero points and group indices
+    scale_slots: int = 0
+    devices: frozenset[torch.device] = frozenset()  # where results go
+    staged: frozenset[torch.device] = frozenset()  # devices that decode or cast; the others only receive copies
+    by_torch: frozenset[torch.device] = frozenset()  # staged devices on which torch decodes or casts
     round: int = 0  # the bytes that ranks exchange at once
-    exchange_device: torch.device = _CPU  # where they do
+    exchange_device: torch.device = _CPU  # where ranks exchange them
 
     @property
     def lane_bytes(self) -> int:
@@ -89,14 +89,14 @@ class Budget(NamedTuple):
         lanes = slots = round = 0
         if device in self.staged:
             lanes = self.lanes * self.lane_bytes
-            slots = self.side_slots * self.side
+            slots = self.scale_slots * self.slot_bytes
         if device == self.exchange_device:
             round = self.round
         return [_whole_segment(nbytes, device) for nbytes in (lanes, slots, round)]
 
 
 def _whole_segment(nbytes: int, device: torch.device) -> int:
-    """Large enough for a segment of its own, with nothing left over for a weight. So it can be given back whole."""
+    """Round a buffer up to fill a segment of torch's allocator, so that no weight shares it and it can be freed."""
     if device.type == "cpu" or nbytes <= limits.SMALL_TENSOR:
         return nbytes
     return round_up(max(nbytes, limits.OWN_SEGMENT), limits.SEGMENT_UNIT)
@@ -105,35 +105,39 @@ def _whole_segment(nbytes: int, device: torch.device) -> int:
 def fit(budget: Budget, results: Iterable[tuple[torch.device, Sequence[int]]]) -> Budget:
     """The budget with as many host buffers as are free, and with fewer lanes if memory is tight.
 
-    `results` has the bytes of the tensors that will be allocated, in order. Raises if they do not fit even so.
+    `results` has the bytes of the tensors that will be allocated. Raises if they cannot fit beside even one lane.
     """
     sizes: dict[torch.device, list[int]] = defaultdict(list)
     for device, tensor_sizes in results:
         sizes[device] += tensor_sizes
     gpus = [device for device in sizes if device.type == "cuda" and not limits.has_pluggable_allocator()]
-    weights = {device: limits.reserved_for(sizes[device], device) for device in (*gpus, _CPU)}
+    weights = {device: sum(sizes[device]) for device in (*gpus, _CPU)}
+    # Rounding is only estimated, so it may cost lanes, but never refuses a load.
+    rounding = {device: limits.reserved_for(sizes[device], device) - weights[device] for device in weights}
     free = {device: limits.free_bytes(device) for device in weights}
     free[_CPU] += host_buffers.kept_bytes()
 
     while True:
-        needs = _needs(weights, budget)
-        short = [device for device in weights if needs[device] > free[device]]
+        needs = _count_needs(weights, budget)
+        is_tight = any(needs[device] + rounding[device] > free[device] for device in weights)
         # Half of the host's memory is left alone, and the other local ranks want their share of the rest.
         unneeded = free[_CPU] - needs[_CPU] + budget.lanes * budget.buffer
         affordable = unneeded // (2 * limits.local_ranks()) // (budget.fetch_copies * budget.buffer)
-        if budget.lanes > 1 and (short or affordable < budget.lanes):
-            budget = budget._replace(lanes=budget.lanes // 2)
-        elif short:
-            raise _out_of_memory(short[0], sum(sizes[short[0]]), needs[short[0]], free[short[0]])
-        else:
-            return budget._replace(host_buffers=max(min(affordable, MOST_HOST_BYTES // budget.buffer), budget.lanes))
+        if budget.lanes == 1 or (affordable >= budget.lanes and not is_tight):
+            break
+        budget = budget._replace(lanes=budget.lanes // 2)
+
+    for device in weights:
+        if needs[device] > free[device]:
+            raise _out_of_memory(device, weights[device], needs[device], free[device])
+    return budget._replace(host_buffers=max(min(affordable, MOST_HOST_BYTES // budget.buffer), budget.lanes))
 
 
-def _needs(weights: dict[torch.device, int], budget: Budget) -> dict[torch.device, int]:
-    """What each device must have free, given what its weights take."""
+def _count_needs(weights: dict[torch.device, int], budget: Budget) -> dict[torch.device, int]:
+    """What each device must have free for its weights and its staging."""
     needs = {}
     for device, nbytes in weights.items():
-        needs[device] = nbytes + limits.reserved_for(budget.allocations(device), device)
+        needs[device] = nbytes + sum(budget.allocations(device))
         if device in budget.by_torch and device.type == "cuda":
             needs[device] += SCRATCH_BYTES
     needs[_CPU] += budget.lanes * budget.buffer
@@ -149,8 +153,8 @@ def _out_of_memory(device: torch.device, weights: int, needed: int, free: int) -
         cause = f"a load needs {size_text(needed)} on {device} for staging, but it has {size_text(free)} free"
         return kind(f"{cause}; free some, or lower GPULOAD_STAGING_BYTES")
     return kind(
-        f"the weights need {size_text(weights)} on {device}, and {size_text(needed - weights)} more for staging and "
-        f"rounding, but it has {size_text(free)} free; keep quantized ones packed (dequantize=False), pack "
+        f"the weights need {size_text(weights)} on {device}, and {size_text(needed - weights)} more for staging, "
+        f"but it has {size_text(free)} free; keep quantized ones packed (dequantize=False), pack "
         "dense ones (quantize='Q4_K'), use a narrower dtype, spread or offload them (device_map=), load a part "
         "(select, shard), or take them one at a time (stream)"
     )

@@ -21,8 +21,8 @@ VECTOR = 16  # kernels are fast at addresses that are multiples of this
 _INTEGERS_BY_SIZE = {1: DENSE["U8"], 2: DENSE["I16"], 4: DENSE["I32"], 8: DENSE["I64"]}
 
 
-class Limits(NamedTuple):
-    """What a plan is cut to. All but the window come from the store's `Tuning`."""
+class WindowLimits(NamedTuple):
+    """The limits of one window. All but its size come from the store's `Tuning`, which explains them."""
 
     window: int  # bytes of the file in one window
     gap: int
@@ -89,7 +89,8 @@ def decoding_for(format: Format, dtype: torch.dtype, aligned: bool) -> Decoding:
 class Form:
     """A piece as some equal boxes in each of its stored tensors.
 
-    A window takes a whole box, or some iterations of the box's outer loop.
+    A window takes a whole box, or some iterations of the box's outer loop. The left half of a [4096, 4096] bfloat16
+    matrix is one box, whose outer loop is 4096 rows with a pitch of 8192 bytes: `row_bytes` 4096, and `gap` 4096.
     """
 
     decoding: Decoding | None  # None if the file's bytes, less the gaps, are the result
@@ -112,12 +113,12 @@ class Form:
 
     @functools.cached_property
     def box_span(self) -> int:
-        """From the first byte of a box in the file to its last."""
+        """The bytes from the start of a box in the file to its end."""
         return self.outer.size * self.outer.pitch - self.gap
 
     @functools.cached_property
     def nbytes_in_a_tensor(self) -> int:
-        """What its boxes take from one stored tensor."""
+        """The bytes that the boxes take from one stored tensor."""
         return len(self.boxes) * self.outer.size * self.nbytes
 
     @functools.cached_property

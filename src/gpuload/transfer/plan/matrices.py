@@ -10,8 +10,8 @@ from gpuload.lazy import Piece
 from gpuload.runtime.limits import ceil_div
 
 
-class Side(NamedTuple):
-    """A part of a scaled weight other than its codes. It is whole on the device before they are decoded."""
+class ScalePart(NamedTuple):
+    """A weight's scales, zero points or the like. Each is whole on the device before the codes are decoded."""
 
     matrix_bytes: int  # its size for one matrix
     span: Span | None  # how it follows the dimension along which the codes are cut, if it does
@@ -32,36 +32,36 @@ class Matrix:
     cut_by_rows: bool
     codes: Span  # how their stored rows follow the dimension that is cut
     groups: int  # the scales in a row
-    sides: tuple[Side, ...]  # as the format's parts after the codes
+    scales: tuple[ScalePart, ...]  # one for each of the format's parts after the codes
 
 
-class Tile(NamedTuple):
+class MatrixTile(NamedTuple):
     """Some of a matrix's rows or columns."""
 
     rows: int
     columns: int
     corner: int  # in elements from the matrix's own, in the destination
-    sides: tuple[range, ...]  # its bytes of each of the matrix's sides
+    scales: tuple[range, ...]  # its bytes of each of the matrix's scales
 
 
 @functools.lru_cache(maxsize=4096)
-def tile_of(matrix: Matrix, start: int, count: int) -> Tile:
+def tile_of(matrix: Matrix, start: int, count: int) -> MatrixTile:
     """What `count` stored rows of codes, from number `start`, decode to."""
     first = start * matrix.codes.values // matrix.codes.indices
     stop = (start + count) * matrix.codes.values // matrix.codes.indices
     if not matrix.cut_by_rows:
         stop = min(stop, matrix.columns)  # the last word may be part padding
-    sides = tuple(_bytes_of(side, first, stop) for side in matrix.sides)
+    scales = tuple(_bytes_of(part, first, stop) for part in matrix.scales)
     if matrix.cut_by_rows:
-        return Tile(stop - first, matrix.columns, first * matrix.row_stride, sides)
-    return Tile(matrix.rows, stop - first, first * matrix.column_stride, sides)
+        return MatrixTile(stop - first, matrix.columns, first * matrix.row_stride, scales)
+    return MatrixTile(matrix.rows, stop - first, first * matrix.column_stride, scales)
 
 
-def _bytes_of(side: Side, first: int, stop: int) -> range:
-    """The bytes of a side that serve these rows or columns."""
-    if side.span is None:
-        return range(side.matrix_bytes)
-    return range(side.span.entries(first) * side.entry_bytes, side.span.entries(stop) * side.entry_bytes)
+def _bytes_of(part: ScalePart, first: int, stop: int) -> range:
+    """The bytes of a part that serve these rows or columns."""
+    if part.span is None:
+        return range(part.matrix_bytes)
+    return range(part.span.entries(first) * part.entry_bytes, part.span.entries(stop) * part.entry_bytes)
 
 
 def cut_axis(piece: Piece) -> int:
@@ -73,7 +73,7 @@ def cut_axis(piece: Piece) -> int:
 
 
 def group_count(piece: Piece) -> int:
-    """How many scales a scaled piece has for each row."""
+    """How many scales a scaled piece has in each row."""
     assert piece.format.scheme
     *leading_axes, row_axis, _ = piece.axes
     block_rows, _ = piece.format.scheme.block

@@ -44,7 +44,7 @@ def divide_buffers(count: int, has_rounds: bool) -> Buffers:
 
 
 @dataclass(slots=True)
-class _Request:
+class _InFlight:
     size_class: int
     depth: int  # when it began
     began: float
@@ -77,7 +77,7 @@ class Pacer(Generic[Key]):
         self.depth = min(depth, most_depth)
         self._least_depth = self.depth
         self._most_depth = most_depth
-        self._in_flight: dict[Key, _Request] = {}
+        self._in_flight: dict[Key, _InFlight] = {}
         self._times: dict[int, _Times] = defaultdict(_Times)  # by size class, each twice as large as the last
 
     @property
@@ -90,7 +90,7 @@ class Pacer(Generic[Key]):
         return _AHEAD * self.depth
 
     def begin(self, key: Key, nbytes: int, now: float) -> None:
-        self._in_flight[key] = _Request(nbytes.bit_length(), self.depth, now, now)
+        self._in_flight[key] = _InFlight(nbytes.bit_length(), self.depth, now, now)
 
     def finish(self, key: Key, now: float) -> None:
         """The first answer to a request has come."""
@@ -122,7 +122,7 @@ class Pacer(Generic[Key]):
             late.append(key)
         return late
 
-    def _is_late(self, request: _Request, now: float) -> bool:
+    def _is_late(self, request: _InFlight, now: float) -> bool:
         waited = now - request.last_asked
         if waited < _LEAST_LATE_SECONDS:
             return False

@@ -10,7 +10,7 @@ from gpuload.formats import Format
 from gpuload.lazy import LISTED, Axis, Fixup
 from gpuload.runtime.devices import DTYPES
 from gpuload.storage.store import PAGE
-from gpuload.transfer.plan.forms import SMALL_BYTES, VECTOR, Decoding, Form, Limits, Loop, boxes_of, decoding_for
+from gpuload.transfer.plan.forms import SMALL_BYTES, VECTOR, Decoding, Form, Loop, WindowLimits, boxes_of, decoding_for
 
 _MOST_LOOPS = 4  # in a box: a table kernel takes a run, and three loops around it
 _WORD = 4  # decoders load blocks by words
@@ -24,7 +24,7 @@ def runs_form(
     dtype: torch.dtype,
     strides: tuple[int, ...],
     aligned: bool,
-    limits: Limits,
+    limits: WindowLimits,
     uncut: bool,
 ) -> Form:
     """Divide a piece's loops into those within a box, and those that count boxes.
@@ -98,10 +98,10 @@ def _loops(
         step = elements if axis.pitch in (0, format.block_bytes) else 1
 
     one_block = Loop(1, format.block_bytes, format.block * step * itemsize)
-    return step, tuple(in_block), _merged([*over_blocks, one_block])
+    return step, tuple(in_block), _merge_loops([*over_blocks, one_block])
 
 
-def _merged(nested: Sequence[Loop]) -> list[Loop]:
+def _merge_loops(nested: Sequence[Loop]) -> list[Loop]:
     """The fewest loops that visit the same places. Both lists have the outermost first."""
     loops = [nested[-1]]
     for loop in reversed(nested[:-1]):

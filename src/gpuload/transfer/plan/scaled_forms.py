@@ -8,7 +8,7 @@ from gpuload import lazy
 from gpuload.formats import Part, Span
 from gpuload.lazy import LISTED, Piece
 from gpuload.transfer.plan.forms import VECTOR, Form, Loop, boxes_of, decoding_for
-from gpuload.transfer.plan.matrices import Matrix, Side, cut_axis, group_count
+from gpuload.transfer.plan.matrices import Matrix, ScalePart, cut_axis, group_count
 
 _MOST_CACHED = 4096
 _cache: dict[object, Form] = {}  # `functools` would key on the whole piece, whose files differ from layer to layer
@@ -75,12 +75,12 @@ def _matrix(piece: Piece, strides: tuple[int, ...]) -> Matrix:
     def along_the_cut(part: Part) -> Span | None:
         return part.rows if cut_by_rows else part.columns
 
-    codes_part, *side_parts = piece.format.parts
-    sides = []
-    for part, tensor in zip(side_parts, piece.parts[1:], strict=True):
+    codes_part, *scale_parts = piece.format.parts
+    scales = []
+    for part, tensor in zip(scale_parts, piece.parts[1:], strict=True):
         shape = tensor.shape[len(leading_axes) :]
         itemsize = tensor.stored_as.block_bytes
-        sides.append(Side(math.prod(shape) * itemsize, along_the_cut(part), math.prod(shape[1:]) * itemsize))
+        scales.append(ScalePart(math.prod(shape) * itemsize, along_the_cut(part), math.prod(shape[1:]) * itemsize))
 
     codes_span = along_the_cut(codes_part)
     assert codes_span
@@ -92,5 +92,5 @@ def _matrix(piece: Piece, strides: tuple[int, ...]) -> Matrix:
         cut_by_rows=cut_by_rows,
         codes=codes_span,
         groups=group_count(piece),
-        sides=tuple(sides),
+        scales=tuple(scales),
     )

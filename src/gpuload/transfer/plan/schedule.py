@@ -12,9 +12,9 @@ from gpuload.storage.store import Blob, Tuning
 from gpuload.storage.urls import is_url
 from gpuload.transfer.plan import batches as batching
 from gpuload.transfer.plan import budget, windows
-from gpuload.transfer.plan.batches import Batch, Task
+from gpuload.transfer.plan.batches import Batch, Transfer
 from gpuload.transfer.plan.budget import Budget
-from gpuload.transfer.plan.forms import STACKED_COPY, Decoding, Limits
+from gpuload.transfer.plan.forms import STACKED_COPY, Decoding, WindowLimits
 from gpuload.transfer.plan.targets import Target
 from gpuload.transfer.plan.windows import SLACK, PlacedBox, Window
 
@@ -25,22 +25,25 @@ _FEW_COPIES_BESIDE_KERNELS = 256
 
 
 class Plan(NamedTuple):
-    """All that one rank knows of its load before the first read."""
+    """All that one rank knows of its load before the first read.
+
+    For a 4 GB Q4_K_M GGUF bound for one GPU, it has five batches, a window of 32 MiB, and two decodings: Q4_K and Q6_K.
+    """
 
     batches: list[Batch]
-    limits: Limits
-    budget: Budget  # if memory is no object
+    limits: WindowLimits
+    budget: Budget  # what it would like; `fit` cuts that to the memory that is free
     files: dict[str, Blob]  # by location
     stacking_devices: frozenset[torch.device]  # where small copies are placed by the stacking kernel
     decodings: list[tuple[Decoding, torch.device]]  # in the order of their first use
-    nbytes: int  # stored
+    nbytes: int  # that the targets take in their files
     first_depth: int  # how many windows are fetched at once, until the store shows what it wants
     is_depth_fixed: bool
     io: str  # one of budget.IO_MODES
 
 
 def plan(targets: Sequence[Target], backend: str, streaming: bool, exchanges_on_a_gpu: bool = False) -> Plan:
-    chosen = budget.settings()
+    chosen = budget.read_environment()
     tuning = _tuning(targets)
     nbytes = sum([target.tensor.nbytes for target in targets])
     lanes = chosen.threads or budget.default_lanes()
@@ -56,28 +59,28 @@ def plan(targets: Sequence[Target], backend: str, streaming: bool, exchanges_on_
     power_of_two = 1 << (wanted.bit_length() - 1)  # so that the next load can use the same pinned buffers
     window = chosen.staging_bytes or power_of_two - SLACK
 
-    limits = Limits(window, tuning.gap, tuning.row_gap, tuning.most_reads)
+    limits = WindowLimits(window, tuning.gap, tuning.row_gap, tuning.most_reads)
     batches = batching.batches(targets, limits, streaming)
-    tasks = [task for batch in batches for task in batch.side_tasks + batch.tasks]
-    forms = {task.form for task in tasks}
+    transfers = [transfer for batch in batches for transfer in batch.scale_transfers + batch.transfers]
+    forms = {transfer.form for transfer in transfers}
     window = max([window] + [form.least_span for form in forms])  # it must hold each cut that cannot be made smaller
 
     devices = frozenset(batch.device for batch in batches)
     by_triton = frozenset(device for device in devices if choose_backend(backend, device) == "triton")
     decodings = _decodings(batches)
-    stacking_devices = by_triton if _has_many_small_copies(tasks, decodings) else frozenset()
+    stacking_devices = by_triton if _has_many_small_copies(transfers, decodings) else frozenset()
     decodings = [(STACKED_COPY, device) for device in stacking_devices] + decodings
 
-    files = {stored.blob.location: stored.blob for task in tasks for stored in task.stored}
-    side_sizes = [batch.side_bytes for batch in batches if batch.side_bytes]
+    files = {stored.blob.location: stored.blob for transfer in transfers for stored in transfer.stored}
+    scale_sizes = [batch.scale_bytes for batch in batches if batch.scale_bytes]
     if uses_cuda and not chosen.threads:  # a few lanes fill the bus, while the other threads read
         lanes = min(lanes, max(budget.LANES_BYTES // (window + SLACK), 1))
     wanted_budget = Budget(
-        lanes=min(lanes, _about_how_many_windows(tasks, window, tuning)),
+        lanes=min(lanes, _about_how_many_windows(transfers, window, tuning)),
         buffer=window + SLACK,
         fetch_copies=2 if any(map(is_url, files)) else 1,  # a response comes whole, in memory of its own
-        side=round_up(max(side_sizes, default=0), budget.ALIGNMENT),
-        side_slots=min(len(side_sizes), budget.SIDE_SLOTS),
+        slot_bytes=round_up(max(scale_sizes, default=0), budget.ALIGNMENT),
+        scale_slots=min(len(scale_sizes), budget.SCALE_SLOTS),
         devices=devices,
         staged=frozenset(device for _, device in decodings),
         by_torch=frozenset(device for decoding, device in decodings if not (decoding.kernel and device in by_triton)),
@@ -97,7 +100,7 @@ def plan(targets: Sequence[Target], backend: str, streaming: bool, exchanges_on_
 
 
 def _tuning(targets: Sequence[Target]) -> Tuning:
-    """That of the first file's store."""
+    """How the store of the first file is best read."""
     for target in targets:
         for piece in target.tensor.pieces:
             return piece.stored[0].blob.store.tuning
@@ -107,55 +110,54 @@ def _tuning(targets: Sequence[Target]) -> Tuning:
 def _decodings(batches: Sequence[Batch]) -> list[tuple[Decoding, torch.device]]:
     in_order: dict[tuple[Decoding, torch.device], None] = {}
     for batch in batches:
-        for decoding in dict.fromkeys([task.form.decoding for task in batch.side_tasks + batch.tasks]):
+        for decoding in dict.fromkeys([transfer.form.decoding for transfer in batch.scale_transfers + batch.transfers]):
             if decoding:
                 in_order[decoding, batch.device] = None
     return list(in_order)
 
 
-def _has_many_small_copies(tasks: Sequence[Task], decodings: Sequence[tuple[Decoding, torch.device]]) -> bool:
-    small_copies = sum([len(task.stored) * len(task.form.boxes) for task in tasks if task.form.is_small_copy])
+def _has_many_small_copies(transfers: Sequence[Transfer], decodings: Sequence[tuple[Decoding, torch.device]]) -> bool:
+    small_copies = sum(
+        [len(transfer.stored) * len(transfer.form.boxes) for transfer in transfers if transfer.form.is_small_copy]
+    )
     uses_kernels = any(decoding.kernel for decoding, _ in decodings)
     return small_copies > (_FEW_COPIES_BESIDE_KERNELS if uses_kernels else _FEW_COPIES)
 
 
-def _about_how_many_windows(tasks: Sequence[Task], window: int, tuning: Tuning) -> int:
+def _about_how_many_windows(transfers: Sequence[Transfer], window: int, tuning: Tuning) -> int:
     boxes = 0
     spanned_bytes = 0
-    for task in tasks:
-        count = len(task.stored) * len(task.form.boxes)
+    for transfer in transfers:
+        count = len(transfer.stored) * len(transfer.form.boxes)
         boxes += count
-        spanned_bytes += count * task.form.box_span
+        spanned_bytes += count * transfer.form.box_span
     return max(1 + spanned_bytes // window, boxes // tuning.most_reads)
 
 
 def fit(plan: Plan, targets: Sequence[Target], streaming: bool) -> Budget:
     """The plan's budget, within the memory that is free. Raises if the results do not fit, unless they are streamed."""
-    results = []  # in the order in which they will be allocated, which decides torch's rounding
-    if not streaming:
-        for batch in plan.batches:
-            results += [(batch.device, targets[result.target].allocations) for result in batch.begun]
+    results = [] if streaming else [(target.device, target.allocations) for target in targets]
     return budget.fit(plan.budget, results)
 
 
 class Phase(NamedTuple):
-    """A batch's sides, or its other tasks. A rank's phases are fetched and placed in order."""
+    """A batch's scales, or its other transfers. A rank's phases are fetched and placed in order."""
 
     batch: int
-    is_side: bool
+    has_scales: bool
     boxes: list[PlacedBox]
 
 
 def phases(plan: Plan) -> Iterator[Phase]:
     for number, batch in enumerate(plan.batches):
-        if batch.side_tasks:
-            yield Phase(number, True, windows.boxes_in_file_order(batch.side_tasks))
-        yield Phase(number, False, windows.boxes_in_file_order(batch.tasks))
+        if batch.scale_transfers:
+            yield Phase(number, True, windows.boxes_in_file_order(batch.scale_transfers))
+        yield Phase(number, False, windows.boxes_in_file_order(batch.transfers))
 
 
-def windows_of(plan: Plan, phase: Phase, limits: Limits) -> Iterator[Window]:
+def windows_of(plan: Plan, phase: Phase, limits: WindowLimits) -> Iterator[Window]:
     stack_copies = plan.batches[phase.batch].device in plan.stacking_devices
-    return windows.windows(phase.boxes, phase.batch, phase.is_side, limits, stack_copies)
+    return windows.windows(phase.boxes, phase.batch, phase.has_scales, limits, stack_copies)
 
 
 def windows_to_fetch(plan: Plan, phase: Phase) -> Iterator[Window]:

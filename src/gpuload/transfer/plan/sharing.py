@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from gpuload.runtime.limits import MIB, ceil_div, round_up
 from gpuload.storage.store import PAGE
-from gpuload.transfer.plan.forms import Limits
+from gpuload.transfer.plan.forms import WindowLimits
 
 Integers = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -116,7 +116,7 @@ def union(everyones: Sequence[Wants]) -> list[tuple[int, int]]:
 
 
 def segments(
-    runs: Sequence[tuple[int, int]], holders: Sequence[Sequence[int]], ranks: int, limits: Limits
+    runs: Sequence[tuple[int, int]], holders: Sequence[Sequence[int]], ranks: int, limits: WindowLimits
 ) -> list[Segment]:
     """Cut the runs into equal shares of up to a window, and deal them out. `holders` has each file's ranks."""
     total = sum(stop - start for start, stop in runs)
@@ -140,7 +140,7 @@ def segments(
     return cut
 
 
-def _add(segment: Segment, start: int, stop: int, limits: Limits) -> bool:
+def _add(segment: Segment, start: int, stop: int, limits: WindowLimits) -> bool:
     """Have the segment read this range too. False if it cannot."""
     last = segment.reads[-1] if segment.reads else None
     follows = last is not None and 0 <= start - last.stop < limits.gap

@@ -18,7 +18,10 @@ from gpuload.runtime.devices import DTYPES
 
 
 class Target(NamedTuple):
-    """A lazy tensor, and the tensor that it is to be loaded as."""
+    """A lazy tensor, and the tensor that it is to be loaded as.
+
+    `load` makes `Target("w", tensor, cuda, bfloat16)` for a new dense tensor, and `load_into` adds `into=parameter`.
+    """
 
     name: str
     tensor: Lazy
@@ -42,13 +45,13 @@ class Target(NamedTuple):
 
 
 def check_dtype(dtype: torch.dtype | None) -> None:
-    """Raise unless it is a valid `dtype=` argument."""
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and _casts(dtype)):
+    """Raise unless this is a valid `dtype=` argument."""
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and _is_castable(dtype)):
         raise ValueError(f"dtype must be None or a floating torch.dtype such as torch.bfloat16, not {dtype!r}")
 
 
-def _casts(dtype: torch.dtype) -> bool:
-    """Whether weights are cast from it, and to it."""
+def _is_castable(dtype: torch.dtype) -> bool:
+    """Whether weights are cast from this dtype, and to it."""
     return dtype.is_floating_point and dtype != torch.float4_e2m1fn_x2
 
 
@@ -58,7 +61,7 @@ def decoded_dtype(checkpoint: Checkpoint) -> torch.dtype:
 
 
 def configured_dtype(settings: Mapping[str, Any]) -> torch.dtype:
-    """The same, from config.json as one flat table."""
+    """What quantized weights decode to, by the fields of config.json."""
     name = str(settings.get("dtype")).removeprefix("torch.")
     configured = vars(torch).get(name)
     return configured if configured in KERNEL_DTYPES else torch.bfloat16
@@ -69,7 +72,7 @@ def result_dtype(format: Format, asked: torch.dtype | None, decoded: torch.dtype
     """The dtype that a tensor of this format loads to. `decoded` is what quantized values take if none is `asked`."""
     dtypes = [DTYPES.get(member.name, decoded) for member in format.ingredients]
     own = functools.reduce(torch.promote_types, dtypes)
-    castable = _casts(own) and all(member.castable for member in format.ingredients)
+    castable = _is_castable(own) and all(member.castable for member in format.ingredients)
     if asked is not None and castable:
         return asked
     return own

@@ -1,4 +1,4 @@
-"""A batch's tasks as windows: ranges of the files that fill one buffer, and what becomes of their bytes.
+"""A batch's transfers as windows: ranges of the files that fill one buffer, and what becomes of their bytes.
 
 This runs for every stored tensor while the lanes wait for the GIL, so its records have slots and are built by position.
 """
@@ -11,8 +11,8 @@ from typing import NamedTuple
 from gpuload.lazy import Stored
 from gpuload.runtime.limits import ceil_div, round_up
 from gpuload.storage.store import PAGE
-from gpuload.transfer.plan.batches import Task
-from gpuload.transfer.plan.forms import STACKED_COPY, VECTOR, Decoding, Form, Limits
+from gpuload.transfer.plan.batches import Transfer
+from gpuload.transfer.plan.forms import STACKED_COPY, VECTOR, Decoding, Form, WindowLimits
 
 MOST_JOBS = 512  # in one window
 SLACK = 3 * PAGE  # what a buffer needs beyond its window: to align itself, its first read's start, and its last's end
@@ -21,7 +21,7 @@ STAGED = -2  # the destination that is the lane's own buffer on the device
 
 @dataclass(slots=True)
 class Copy:
-    """From the window's host buffer to a destination."""
+    """Bytes that go unchanged from the window's host buffer to a destination."""
 
     buffer_offset: int
     nbytes: int  # that arrive
@@ -46,8 +46,8 @@ class Read:
 class Job:
     """Some iterations of a box's outer loop, to be decoded from the lane's buffer on the device."""
 
-    task: Task
-    box: int  # its number among all the task's
+    transfer: Transfer
+    box: int  # its number among all the transfer's
     destination_offset: int  # of the whole box
     start: int  # the first iteration
     iterations: int
@@ -55,9 +55,9 @@ class Job:
 
 
 class CheckedRange(NamedTuple):
-    """A box in the host buffer, whose task has a check."""
+    """A box in the host buffer, whose transfer has a check."""
 
-    task: Task
+    transfer: Transfer
     stored: Stored
     buffer_offset: int
     nbytes: int
@@ -72,7 +72,7 @@ class Window:
     """
 
     batch: int = 0  # the number of the batch that it belongs to
-    is_side: bool = False  # it fills that batch's SIDES
+    has_scales: bool = False  # it fills that batch's SCALES
     reads: list[Read] = field(default_factory=list)
     jobs: dict[Decoding, list[Job]] = field(default_factory=dict)
     checked: list[CheckedRange] = field(default_factory=list)
@@ -82,18 +82,18 @@ class Window:
     staged_bytes: int = 0
 
 
-# A box in its place: its file, its offset there, its stored tensor, its task, its number in the task,
+# A box in its place: its file, its offset there, its stored tensor, its transfer, its number in the transfer,
 # and where it lands. This is a plain tuple, since there is one for every stored tensor.
-PlacedBox = tuple[str, int, Stored, Task, int, int]
+PlacedBox = tuple[str, int, Stored, Transfer, int, int]
 
 
 def windows(
-    boxes: Sequence[PlacedBox], batch: int, is_side: bool, limits: Limits, stack_copies: bool
+    boxes: Sequence[PlacedBox], batch: int, has_scales: bool, limits: WindowLimits, stack_copies: bool
 ) -> Iterator[Window]:
-    """In the boxes' order. With `stack_copies`, small copies are staged and placed by a kernel, not sent one by one."""
-    window = Window(batch, is_side)
-    for _, box_offset, stored, task, box, destination_offset in boxes:
-        form = task.form
+    """Cut boxes into windows, in order. With `stack_copies`, one kernel places the small copies of a window."""
+    window = Window(batch, has_scales)
+    for _, box_offset, stored, transfer, box, destination_offset in boxes:
+        form = transfer.form
         decoding = STACKED_COPY if stack_copies and form.is_small_copy else form.decoding
         size, pitch, _ = form.outer
         start = 0
@@ -102,44 +102,44 @@ def windows(
             buffer_offset, iterations = _add_read(window, limits, form, stored, file_offset, size - start)
             if not iterations:
                 yield window
-                window = Window(batch, is_side)
+                window = Window(batch, has_scales)
                 continue
 
             nbytes = iterations * form.nbytes
             window.nbytes += nbytes
-            if task.check:
-                window.checked.append(CheckedRange(task, stored, buffer_offset, iterations * pitch - form.gap))
+            if transfer.check:
+                window.checked.append(CheckedRange(transfer, stored, buffer_offset, iterations * pitch - form.gap))
             if decoding is None:
                 lands_at = destination_offset + start * form.nbytes
-                copy = Copy(buffer_offset, nbytes, task.destination, lands_at, form.row_bytes, form.gap)
+                copy = Copy(buffer_offset, nbytes, transfer.destination, lands_at, form.row_bytes, form.gap)
                 window.reads[-1].copies.append(copy)
             else:
                 staged_offset = _add_staging_copy(window, buffer_offset, nbytes, form)
-                job = Job(task, box, destination_offset, start, iterations, staged_offset)
+                job = Job(transfer, box, destination_offset, start, iterations, staged_offset)
                 window.jobs.setdefault(decoding, []).append(job)
             start += iterations
     if window.reads:
         yield window
 
 
-def boxes_in_file_order(tasks: Sequence[Task]) -> list[PlacedBox]:
+def boxes_in_file_order(transfers: Sequence[Transfer]) -> list[PlacedBox]:
     boxes = []
-    for task in tasks:
+    for transfer in transfers:
         number = 0
-        lands_at = task.destination_offset
-        for stored in task.stored:
-            for file_offset, destination_offset in task.form.boxes:
-                offset = stored.offset + task.file_offset + file_offset
-                boxes.append((stored.blob.location, offset, stored, task, number, lands_at + destination_offset))
+        lands_at = transfer.destination_offset
+        for stored in transfer.stored:
+            for file_offset, destination_offset in transfer.form.boxes:
+                offset = stored.offset + transfer.file_offset + file_offset
+                boxes.append((stored.blob.location, offset, stored, transfer, number, lands_at + destination_offset))
                 number += 1
-            lands_at += task.destination_stride
+            lands_at += transfer.destination_stride
     file_and_offset = itemgetter(0, 1)
     boxes.sort(key=file_and_offset)
     return boxes
 
 
 def _add_read(
-    window: Window, limits: Limits, form: Form, stored: Stored, file_offset: int, iterations: int
+    window: Window, limits: WindowLimits, form: Form, stored: Stored, file_offset: int, iterations: int
 ) -> tuple[int, int]:
     """Have the window read as many of these iterations as fit. Returns where in its buffer, and how many."""
     extended = None  # the last read, if this range follows it closely enough

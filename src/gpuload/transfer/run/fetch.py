@@ -21,14 +21,14 @@ class Route(NamedTuple):
 
 
 class Routes:
-    """Those of a load's files. Each file is probed once."""
+    """The route of each of a load's files, which is probed once."""
 
     def __init__(self, io: str) -> None:
         self._io = io
         self._known: dict[str, Route] = {}
 
     def of(self, window: Window) -> Route:
-        """That of the window's first file, or of any other that is not local."""
+        """The route of the window's first file, or of any other that is not local."""
         chosen = None
         for read in window.reads:
             blob = read.first.blob
@@ -88,7 +88,7 @@ class Fetcher:
             self.bytes_read += read.nbytes
 
     def _reader(self, blob: Blob, direct: bool) -> Reader:
-        """For one request."""
+        """The open reader of a blob, for one more request."""
         key = (blob.location, direct)
         if key not in self._readers:
             if len(self._readers) == _MOST_READERS:
@@ -106,7 +106,7 @@ class Fetcher:
             reader.cancel()
 
     def reset(self) -> None:
-        """Close its blobs. It can then fetch again, even if it was cancelled."""
+        """Close the readers. The fetcher can then be used again, even if it was cancelled."""
         self._close_readers()
         self._is_cancelled = False
 

@@ -25,7 +25,7 @@ Kernels = Mapping[tuple[Decoding, torch.device], "TableKernel"]  # torch does th
 
 
 class Lane:
-    """Any thread may use it, one at a time. Copying and decoding overlap because there are several."""
+    """A stream and its device buffer, used by one thread at a time. Several lanes overlap copying with decoding."""
 
     # These follow the device of the flight that the lane is working on.
     copier: native.HostCopier
@@ -103,7 +103,7 @@ class Lane:
         if kernel.can_overflow:
             self.copier.receive(on_host, on_device, len(rows))
             self.copier.synchronize()
-            for number in kernel.overflowed(in_table):
+            for number in kernel.find_overflows(in_table):
                 raise _overflow(jobs[number])
 
     def _decode_by_torch(self, decoding: Decoding, jobs: list[Job], flight: Flight) -> None:
@@ -117,12 +117,12 @@ class Lane:
 
 
 def _check(window: Window, buffer: memoryview) -> None:
-    for task, stored, buffer_offset, nbytes in window.checked:
-        assert task.check
+    for transfer, stored, buffer_offset, nbytes in window.checked:
+        assert transfer.check
         data = buffer[buffer_offset : buffer_offset + nbytes]
-        checks.run(task.check, stored, data, task.form.row_bytes, task.form.gap)
+        checks.run(transfer.check, stored, data, transfer.form.row_bytes, transfer.form.gap)
 
 
 def _overflow(job: Job) -> Exception:
-    stored = job.task.stored[job.box // len(job.task.form.boxes)]
+    stored = job.transfer.stored[job.box // len(job.transfer.form.boxes)]
     return file_error(stored.blob, "it overflows float16; use bfloat16", stored.name)

@@ -21,14 +21,13 @@ from gpuload.quant.tensor import QuantTensor, wrap
 from gpuload.runtime import devices
 from gpuload.runtime.devices import DTYPES
 from gpuload.storage.waiting import TICK_SECONDS, watch
-from gpuload.transfer.call import Call
+from gpuload.transfer.call import Call, Meter
 from gpuload.transfer.group.division import Round, divide
 from gpuload.transfer.group.exchange import exchange
 from gpuload.transfer.plan import schedule
-from gpuload.transfer.plan.batches import SIDES, Result
+from gpuload.transfer.plan.batches import SCALES, Result
 from gpuload.transfer.plan.forms import Decoding
 from gpuload.transfer.plan.targets import Target
-from gpuload.transfer.progress import Meter
 from gpuload.transfer.report import Report, log
 from gpuload.transfer.run.flight import Borrowed, Flight
 from gpuload.transfer.run.lane import Lane
@@ -41,7 +40,7 @@ if TYPE_CHECKING:
 
 Named = tuple[str, torch.Tensor]
 
-PARTLY_WRITTEN = "The module is partly written: it mixes old and new weights. Load it again before using it."
+_PARTLY_WRITTEN = "The module is partly written: it mixes old and new weights. Load it again before using it."
 
 _running: set[Pipeline] = set()
 os.register_at_fork(after_in_child=_running.clear)
@@ -90,15 +89,15 @@ class Load:
         self._lanes = [Lane(number, self._staging, self._kernels, backend) for number in range(division.budget.lanes)]
         self._pipeline = Pipeline(self._plan, division, self._flights, self._lanes, self._staging.gpu)
         self._meter = Meter(call.progress, self._plan.nbytes)
-        self._borrowed = _borrowed(targets, self._plan)
+        self._borrowed = _find_borrowed(targets, self._plan)
 
-        self._started = 0  # flights
+        self._started = 0  # how many flights have started
         self._needed = 0  # so many must start, whatever a stream's read-ahead says
-        self._slot_users: deque[Flight] = deque()  # the latest flights with sides, which take the slots in turn
+        self._slot_users: deque[Flight] = deque()  # the latest flights with scales, which take the slots in turn
         self._slots_taken = 0
         self._tensors: dict[int, torch.Tensor] = {}  # by destination, from their allocation until they are given
-        self._held_bytes = 0  # of those
-        self._given = 0  # tensors, as the user counts them
+        self._held_bytes = 0  # of `_tensors`
+        self._given = 0  # how many tensors the caller has got
         self._next_tick = 0.0
         self._seconds = dict.fromkeys(("pipeline", "device", "caller"), 0.0)
         self._planned = time.perf_counter()
@@ -109,7 +108,7 @@ class Load:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if os.getpid() != self._process:  # the threads, and whatever locks they held, stayed with the parent
             return
-        if threading.current_thread() in self._pipeline.crew.fetchers:
+        if threading.current_thread() in self._pipeline.workers.fetchers:
             # A garbage collection has dropped a stream on one of its own threads, which cannot wait for itself.
             threading.Thread(target=self._close, daemon=True).start()
             return
@@ -128,12 +127,13 @@ class Load:
             with _real_tensors():
                 self._complete(number)
             for result in flight.batch.finished:
-                if result.reaches_the_user and self._stops and self._stops[0][0] == self._given:
-                    with _real_tensors():
+                with _real_tensors():
+                    if result.reaches_the_user and self._stops and self._stops[0][0] == self._given:
                         self._pass_stop()
-                ready = [self._take(result)]
+                    ready = self._take(result)
                 paused_at = time.perf_counter()
-                yield ready.pop()  # no local, so that a tensor is freed as soon as the caller drops it
+                while ready:
+                    yield ready.pop()  # no local, so that a tensor is freed as soon as the caller drops it
                 self._seconds["caller"] += time.perf_counter() - paused_at
                 if os.getpid() != self._process:
                     raise RuntimeError("a stream cannot go on in a forked child; begin a new one there")
@@ -166,7 +166,7 @@ class Load:
     # Flights
 
     def _start_flights(self) -> None:
-        """As many as there is room for."""
+        """Allocate and start as many flights as there is room for."""
         while self._started < len(self._flights) and self._has_room_for(self._flights[self._started]):
             began = time.perf_counter()
             self._allocate(self._flights[self._started])
@@ -176,8 +176,8 @@ class Load:
 
     def _has_room_for(self, flight: Flight) -> bool:
         batch = flight.batch
-        are_slots_full = len(self._slot_users) == self._staging.budget.side_slots
-        if batch.side_bytes and are_slots_full and not self._slot_users[0].is_complete:
+        are_slots_full = len(self._slot_users) == self._staging.budget.scale_slots
+        if batch.scale_bytes and are_slots_full and not self._slot_users[0].is_complete:
             return False
         if self._streaming and batch.begun and self._started >= self._needed:
             return self._held_bytes + batch.nbytes <= schedule.READ_AHEAD
@@ -186,12 +186,13 @@ class Load:
     def _allocate(self, flight: Flight) -> None:
         batch = flight.batch
         for result in batch.begun:
-            self._tensors.update(zip(result.destinations, _destinations(self._targets[result.target]), strict=True))
+            destinations = _make_destinations(self._targets[result.target])
+            self._tensors.update(zip(result.destinations, destinations, strict=True))
             self._held_bytes += result.nbytes
-        flight.tensors = {task.destination: self._tensors[task.destination] for task in batch.tasks}
-        if batch.side_bytes:
-            slots = self._staging.budget.side_slots
-            flight.tensors[SIDES] = self._staging.side_slot(batch.device, self._slots_taken % slots)
+        flight.tensors = {transfer.destination: self._tensors[transfer.destination] for transfer in batch.transfers}
+        if batch.scale_bytes:
+            slots = self._staging.budget.scale_slots
+            flight.tensors[SCALES] = self._staging.scale_slot(batch.device, self._slots_taken % slots)
             self._slots_taken += 1
             self._slot_users.append(flight)
             if len(self._slot_users) > slots:
@@ -208,30 +209,31 @@ class Load:
         self._wait_until(lambda: flight.is_complete)
         flight.tensors.clear()
         batch = flight.batch
-        self._require_unchanged([stored for task in batch.side_tasks + batch.tasks for stored in task.stored])
+        self._require_unchanged(
+            [stored for transfer in batch.scale_transfers + batch.transfers for stored in transfer.stored]
+        )
         if number == len(self._flights) - 1 or time.perf_counter() > self._next_tick:
             self._tick()
 
     def _require_unchanged(self, tensors: Sequence[Stored]) -> None:
-        """Look once at each of their files. On a mount, even that can hang."""
+        """Check each of these tensors' files once. On a mount, even that can hang."""
         by_file = {stored.blob.location: stored for stored in tensors}
         with watch(self._keep_going):
             for stored in by_file.values():
                 stored.blob.store.require_unchanged(stored.blob, stored.name)
 
-    def _take(self, result: Result) -> Named:
-        """Let go of a complete result, for the caller."""
+    def _take(self, result: Result) -> list[Named]:
+        """Let go of a complete result. Returns what the caller is to get for it."""
         target = self._targets[result.target]
         tensors = [self._tensors.pop(number) for number in result.destinations]
         self._held_bytes -= result.nbytes
         self._given += result.reaches_the_user
         packed = target.packed
         if not packed:
-            return target.name, tensors[0]
+            return [(target.name, tensors[0])]
         parts = dict(zip(packed.parts, tensors, strict=True))
-        with _real_tensors():
-            quantized = wrap(packed.format, parts, packed.shape, target.tensor.shape, target.dtype, packed.transposed)
-        return target.name, quantized
+        quantized = wrap(packed.format, parts, packed.shape, target.tensor.shape, target.dtype, packed.transposed)
+        return [(target.name, quantized)]
 
     # Rounds
 
@@ -241,7 +243,7 @@ class Load:
         self._ranks.meet(self._keep_going, is_a_stop=True)
 
     def _run_rounds(self, count: int) -> None:
-        """Until so many have run in all."""
+        """Run rounds until `count` have run since the load began."""
         while self._round_count - len(self._rounds) < count:
             self._run_round(self._rounds.popleft())
 
@@ -280,7 +282,7 @@ class Load:
         began = time.perf_counter()
         if self._meter.is_watched:
             # The user's function may move or free the user's tensors, which must not happen under a write.
-            with self._pipeline.paused() if self._borrowed and callable(self._call.progress) else nullcontext():
+            with self._pipeline.pause() if self._borrowed and callable(self._call.progress) else nullcontext():
                 self._meter.show(self._pipeline.placed_bytes)
         now = time.perf_counter()
         self._seconds["caller"] += now - began
@@ -307,12 +309,12 @@ class Load:
         filled = [target.into for target in self._targets if target.into is not None]
         torch.autograd.graph.increment_version([tensor for tensor in filled if not tensor.is_inference()])
         if error is not None:
-            error.add_note(PARTLY_WRITTEN)
+            error.add_note(_PARTLY_WRITTEN)
 
     def report_so_far(self) -> Report:
         """Also for a load that was ended early."""
         pipeline = self._pipeline
-        fetchers = pipeline.crew.fetchers.values()
+        fetchers = pipeline.workers.fetchers.values()
         opened = self._began - (self._call.started or self._began)
         phases = {"open": opened, "plan": self._planned - self._began, "transfer": time.perf_counter() - self._planned}
 
@@ -330,7 +332,7 @@ class Load:
         by_triton = any(choose_backend(self._backend, device) == "triton" for device in used)
         return Report(
             source=min(self._plan.files, default=""),
-            tensors=len(self._targets),
+            tensors=self._given,
             bytes_stored=self._plan.nbytes,
             bytes_read=sum(fetcher.bytes_read for fetcher in fetchers),
             requests=sum(fetcher.requests for fetcher in fetchers) + failed_requests,
@@ -352,7 +354,7 @@ def _real_tensors() -> AbstractContextManager[object]:
 
 
 def _every_tick(function: Callable[[], None]) -> Callable[[], None]:
-    """The same, but it does nothing if it has run within the last tick."""
+    """Wrap a function so that it runs at most once in a tick."""
     due = time.perf_counter() + TICK_SECONDS
 
     def if_due() -> None:
@@ -370,7 +372,7 @@ def _compile(decoding: Decoding, device: torch.device) -> TableKernel | None:
     return tables.kernel_for(decoding, device)
 
 
-def _destinations(target: Target) -> list[torch.Tensor]:
+def _make_destinations(target: Target) -> list[torch.Tensor]:
     """The tensors that a target's bytes go into: new ones, or those that it is to fill."""
     if target.packed is None:
         if target.into is None:
@@ -381,13 +383,13 @@ def _destinations(target: Target) -> list[torch.Tensor]:
     return [devices.empty(part.shape, DTYPES[part.format], target.device) for part in target.packed.parts.values()]
 
 
-def _borrowed(targets: Sequence[Target], plan: schedule.Plan) -> dict[int, Borrowed]:
+def _find_borrowed(targets: Sequence[Target], plan: schedule.Plan) -> dict[int, Borrowed]:
     """The destinations that are the caller's own, by their numbers."""
     borrowed = {}
     for batch in plan.batches:
         for result in batch.begun:
             target = targets[result.target]
             if target.into is not None:
-                for number, tensor in zip(result.destinations, _destinations(target), strict=True):
+                for number, tensor in zip(result.destinations, _make_destinations(target), strict=True):
                     borrowed[number] = Borrowed(target.name, tensor, tensor.untyped_storage().data_ptr())
     return borrowed

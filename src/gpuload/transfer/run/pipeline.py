@@ -28,7 +28,7 @@ from gpuload.transfer.plan.windows import Window
 from gpuload.transfer.run.fetch import Fetcher, Route, Routes
 from gpuload.transfer.run.flight import Flight
 from gpuload.transfer.run.lane import Lane
-from gpuload.transfer.run.threads import Crew, Gate, Pool
+from gpuload.transfer.run.threads import BufferPool, Workers, WriteGate
 
 _CPU = torch.device("cpu")
 _CUT_AT_ONCE = 32  # windows. After a large read every cache is cold, so cutting one at a time costs more.
@@ -59,7 +59,7 @@ class _Transit:
 
 
 class Pipeline:
-    """The methods without an underscore are for the caller's thread."""
+    """The state that a load's threads share. The methods without an underscore are for the caller's thread."""
 
     def __init__(
         self, plan: Plan, division: Division, flights: Sequence[Flight], lanes: Sequence[Lane], gpu: torch.device | None
@@ -68,21 +68,21 @@ class Pipeline:
         self.placing_seconds = 0.0  # with the waits for a lane
         self.repeats = 0  # of requests that straggled
         self.has_written = False  # to any of the caller's own tensors
-        self.crew = Crew()
+        self.workers = Workers()
 
         self._flights = flights
         self._gpu = gpu
         self._has_several_devices = len(division.budget.all_devices) > 1
         self._fills_the_cpu = _CPU in division.budget.devices
         self._routes = Routes(division.io)
-        self._pool = Pool(division.budget.buffer, gpu)
+        self._pool = BufferPool(division.budget.buffer, gpu)
         self._shares = divide_buffers(division.budget.host_buffers, has_rounds=bool(division.rounds))
         most_depth = plan.first_depth if plan.is_depth_fixed else MOST_DEPTH
         self._pacer: Pacer[_Transit] = Pacer(plan.first_depth, min(most_depth, division.budget.host_buffers))
         self._ahead = self._pacer.depth  # a cached file needs no more
 
         self._lock = threading.Lock()
-        self._gate = Gate(self._lock)
+        self._gate = WriteGate(self._lock)
         self._own = _Backlog(division.own)
         self._segments = _Backlog(window for round in division.rounds for _, window in round.given)
         self._received = _Backlog(iter(()))
@@ -102,7 +102,7 @@ class Pipeline:
     # For the caller
 
     def start(self, number: int) -> None:
-        """A flight has been allocated."""
+        """Let the windows of a flight be placed, now that it is allocated."""
         with self._lock:
             self._flights[number].has_started = True
             self._unpark(number)
@@ -117,17 +117,17 @@ class Pipeline:
             self._recruit()
 
     def sleep(self, seconds: float) -> None:
-        """Until something that the caller may be waiting for has happened."""
+        """Sleep until a flight completes, a segment arrives or a thread fails."""
         with suppress(Empty):
             self._news.get(timeout=seconds)
 
     def raise_error(self) -> None:
-        """That of a thread, if one has failed."""
+        """Raise the error of a thread, if one has failed."""
         if self._is_closed:
             raise self._error or RuntimeError("the load was ended, since the interpreter is exiting")
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
+    def pause(self) -> Iterator[None]:
         """Nothing is written to any destination meanwhile. Fetching goes on."""
         self._gate.shut()
         yield
@@ -164,8 +164,8 @@ class Pipeline:
         finally:
             with self._lock:
                 reading = set(self._attempts)
-                self.crew.dismiss()
-        self.crew.join(reading)
+                self.workers.dismiss()
+        self.workers.join(reading)
         with self._lock:
             for waiting in self._in_rounds, self._parked, self._ready, self._stragglers:
                 waiting.clear()
@@ -190,11 +190,11 @@ class Pipeline:
     def _recruit(self) -> None:
         """If there is work, wake a thread or start one. That thread recruits the next."""
         second_attempts = len(self._attempts) - self._fetching + len(self._stragglers)
-        has_thread = self.crew.idle or len(self.crew.fetchers) < self._pacer.depth + second_attempts
+        has_thread = self.workers.idle or len(self.workers.fetchers) < self._pacer.depth + second_attempts
         if has_thread and not self._is_closed:
             can_place = self._ready and self._free_lanes and self._gate.is_open
             if can_place or self._stragglers or self._backlog_to_fetch():
-                self.crew.wake_or_start(self._serve)
+                self.workers.wake_or_start(self._serve)
 
     def _take_to_fetch(self, fetcher: Fetcher) -> _Transit | None:
         while self._stragglers and self._stragglers[0].buffer:  # its answer has come meanwhile
@@ -212,7 +212,7 @@ class Pipeline:
         return transit
 
     def _queue(self, transit: _Transit, now: float) -> None:
-        """A window is in its buffer."""
+        """Queue a fetched window for a lane, or park it until its flight can take it."""
         window = transit.window
         if self._flights[window.batch].can_place(window):
             transit.ready_at = now
@@ -234,9 +234,9 @@ class Pipeline:
         self._release(transit)
         self.placed_bytes += window.nbytes
         flight.bytes_left -= window.nbytes
-        if window.is_side:
-            flight.side_bytes_left -= window.nbytes
-            if not flight.side_bytes_left:
+        if window.has_scales:
+            flight.scale_bytes_left -= window.nbytes
+            if not flight.scale_bytes_left:
                 self._unpark(window.batch)
         if not flight.bytes_left or transit.backlog is self._received:
             self._news.put(None)
@@ -278,9 +278,9 @@ class Pipeline:
                 if transit:
                     self._recruit()
                 else:
-                    self.crew.idle += 1
+                    self.workers.idle += 1
             if transit is None:
-                self.crew.sleep()
+                self.workers.sleep()
             elif lane:
                 self._place(transit, lane, fetcher)
             else:
@@ -357,7 +357,7 @@ class Pipeline:
         return flight
 
     def _count_fetched(self, transit: _Transit, placed_in: Flight | None, now: float) -> None:
-        """With the lock held."""
+        """Pass a fetched window on, and cancel other attempts at it. The lock must be held."""
         self._fetching -= 1
         if transit.paced_route:
             self._pacer.finish(transit, now)

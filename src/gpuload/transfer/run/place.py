@@ -10,7 +10,7 @@ from gpuload.quant import decode
 from gpuload.quant.backends import KERNEL_DTYPES
 from gpuload.quant.scaled import decode_scaled
 from gpuload.runtime.devices import DTYPES
-from gpuload.transfer.plan.batches import SIDES
+from gpuload.transfer.plan.batches import SCALES
 from gpuload.transfer.plan.forms import NO_LOOP, STACKED_COPY, Decoding
 from gpuload.transfer.plan.matrices import tile_of
 from gpuload.transfer.plan.windows import STAGED, Job
@@ -20,11 +20,11 @@ _SCRATCH_VALUES = 1 << 21  # decoded at once, where the result cannot be written
 
 def place(decoding: Decoding, job: Job, tensors: Mapping[int, Tensor], backend: str) -> bool:
     """Decode a job into its destination. Returns whether a finite value overflowed float16."""
-    form = job.task.form
+    form = job.transfer.form
     staged = tensors[STAGED][job.staged_offset : job.staged_offset + job.iterations * form.nbytes]
-    destination = tensors[job.task.destination]
+    destination = tensors[job.transfer.destination]
     if form.matrix:
-        return _place_scaled(decoding, job, staged, destination, tensors[SIDES])
+        return _place_scaled(decoding, job, staged, destination, tensors[SCALES])
     offset = job.destination_offset + job.start * form.outer.stride
     if decoding is STACKED_COPY:  # Triton turned out not to work after the plan was made
         _view(destination, offset, torch.uint8, staged.shape, [1]).copy_(staged)
@@ -45,9 +45,9 @@ def place(decoding: Decoding, job: Job, tensors: Mapping[int, Tensor], backend: 
         if needs_only_decoding and out.dtype in KERNEL_DTYPES and out.is_contiguous():
             decode.decode(format, {"blocks": blocks}, out, backend)
         else:
-            assign(out, _exact(decoding, blocks, backend).view(out.shape))
+            assign(out, _decode_exactly(decoding, blocks, backend).view(out.shape))
         if _may_have_overflowed(out):
-            overflowed |= _overflows(_exact(decoding, blocks, backend).view(out.shape), out)
+            overflowed |= _overflows(_decode_exactly(decoding, blocks, backend).view(out.shape), out)
     return overflowed
 
 
@@ -59,7 +59,7 @@ def _view(tensor: Tensor, byte: int, dtype: torch.dtype, sizes: Sequence[int], s
 
 
 def _slices(blocks: Tensor, out: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Cut both alike, so that no slice needs much scratch memory."""
+    """Cut the blocks and their output alike, so that no slice needs much scratch memory."""
     if out.numel() <= _SCRATCH_VALUES:
         yield blocks, out
     elif len(out) == 1:
@@ -70,7 +70,7 @@ def _slices(blocks: Tensor, out: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
             yield from _slices(some_blocks, some_out)
 
 
-def _exact(decoding: Decoding, blocks: Tensor, backend: str) -> Tensor:
+def _decode_exactly(decoding: Decoding, blocks: Tensor, backend: str) -> Tensor:
     """The values before they are rounded."""
     format = decoding.format
     if format.kind == "dense":
@@ -79,11 +79,11 @@ def _exact(decoding: Decoding, blocks: Tensor, backend: str) -> Tensor:
         values = blocks.new_empty((*blocks.shape[:-1], format.block), dtype=torch.float32)
         decode.decode(format, {"blocks": blocks}, values, backend)
     if decoding.fixup:
-        return _fixed_up(values.float(), decoding.fixup)
+        return _apply_fixup(values.float(), decoding.fixup)
     return values
 
 
-def _fixed_up(values: Tensor, fixup: Fixup) -> Tensor:
+def _apply_fixup(values: Tensor, fixup: Fixup) -> Tensor:
     match fixup.kind:
         case "minus one":
             return values - 1
@@ -96,11 +96,11 @@ def _fixed_up(values: Tensor, fixup: Fixup) -> Tensor:
 def assign(out: Tensor, values: Tensor) -> None:
     """`out.copy_(values)`, rounding once."""
     if values.dtype == torch.float64 and out.itemsize < 4:
-        values = _rounded_to_odd(values)  # torch would round to the nearest float32 first, and then again
+        values = _round_to_odd(values)  # torch would round to the nearest float32 first, and then again
     out.copy_(values)
 
 
-def _rounded_to_odd(values: Tensor) -> Tensor:
+def _round_to_odd(values: Tensor) -> Tensor:
     """float64 as float32, cut toward zero and with its last bit set if that lost anything.
 
     Rounding the result to a narrower dtype gives what rounding `values` would.
@@ -113,14 +113,14 @@ def _rounded_to_odd(values: Tensor) -> Tensor:
 
 
 def _place_scaled(decoding: Decoding, job: Job, codes: Tensor, destination: Tensor, slot: Tensor) -> bool:
-    """`codes` and `slot`, which holds the batch's sides, are flat bytes."""
+    """`codes` and `slot`, which holds the batch's scales, are flat bytes."""
     format = decoding.format
-    matrix = job.task.form.matrix
+    matrix = job.transfer.form.matrix
     assert matrix and format.scheme
     tile = tile_of(matrix, job.start, job.iterations)
     raw = [codes]
-    for side_offset, side, tile_bytes in zip(job.task.side_offsets, matrix.sides, tile.sides, strict=True):
-        start = side_offset + job.box * side.matrix_bytes
+    for scale_offset, part, tile_bytes in zip(job.transfer.scale_offsets, matrix.scales, tile.scales, strict=True):
+        start = scale_offset + job.box * part.matrix_bytes
         raw.append(slot[start + tile_bytes.start : start + tile_bytes.stop])
     parts = {part.name: data.view(DTYPES[part.format]) for part, data in zip(format.parts, raw, strict=True)}
 

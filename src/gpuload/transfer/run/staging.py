@@ -15,23 +15,23 @@ _SCRATCH_STREAM = -1
 _EXCHANGE_STREAM = -2
 
 
-class _Memory(NamedTuple):
+class _DeviceBuffers(NamedTuple):
     """One device's staging, as flat bytes."""
 
     lanes: torch.Tensor  # each lane's table and buffer
-    slots: torch.Tensor  # for sides
+    slots: torch.Tensor  # for scales
     round: torch.Tensor
 
 
 class Staging:
-    """The caller's thread allocates it, before any result."""
+    """A load's buffers on its devices. The caller's thread allocates them before any result."""
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         gpus = sorted((device for device in budget.all_devices if device.type == "cuda"), key=str)
         self.gpu = gpus[0] if gpus else None  # for which host buffers are pinned
         self._allocated: dict[torch.device, torch.cuda.Event | None] = {}  # after which each device's is free to write
-        self._memory: dict[torch.device, _Memory] = {}
+        self._memory: dict[torch.device, _DeviceBuffers] = {}
         self._took_segments = False  # from a GPU, and not just from torch's cache
         self._scratch_lock = threading.Lock()
         self._cores = threading.Semaphore(limits.cores())  # more threads would only evict each other's temporaries
@@ -41,14 +41,14 @@ class Staging:
         for device in self.budget.all_devices:
             sizes = self.budget.allocations(device)
             is_worth_returning = device.type == "cuda" and max(sizes) > limits.SMALL_TENSOR
-            with self._noting_segments(device) if is_worth_returning else nullcontext():
+            with self._note_segments(device) if is_worth_returning else nullcontext():
                 if any(sizes):
                     tensors = [devices.empty([nbytes], torch.uint8, device) for nbytes in sizes]
-                    self._memory[device] = _Memory(*tensors)
+                    self._memory[device] = _DeviceBuffers(*tensors)
             self._allocated[device] = devices.allocated_event(device)
 
     @contextmanager
-    def _noting_segments(self, device: torch.device) -> Iterator[None]:
+    def _note_segments(self, device: torch.device) -> Iterator[None]:
         before = limits.allocator_bytes(device).reserved
         try:
             yield
@@ -57,7 +57,7 @@ class Staging:
                 self._took_segments = True
 
     def copier(self, device: torch.device, stream: int) -> native.HostCopier:
-        """One that may write to the device's staging."""
+        """A copier that may write to the device's staging."""
         copier = native.copier(device, stream)
         copier.wait_for(self._allocated[device])
         return copier
@@ -68,7 +68,7 @@ class Staging:
         return self._memory[device].round, self.copier(device, _EXCHANGE_STREAM)
 
     def lane_addresses(self, device: torch.device, lane: int) -> tuple[int, int]:
-        """Of a lane's table and of its buffer."""
+        """The addresses of a lane's table and of its buffer."""
         if device not in self.budget.staged:
             return 0, 0
         table = self._memory[device].lanes.data_ptr() + lane * self.budget.lane_bytes
@@ -78,9 +78,9 @@ class Staging:
         start = lane * self.budget.lane_bytes
         return self._memory[device].lanes[start + TABLE_BYTES : start + self.budget.lane_bytes]
 
-    def side_slot(self, device: torch.device, slot: int) -> torch.Tensor:
-        start = slot * self.budget.side
-        return self._memory[device].slots[start : start + self.budget.side]
+    def scale_slot(self, device: torch.device, slot: int) -> torch.Tensor:
+        start = slot * self.budget.slot_bytes
+        return self._memory[device].slots[start : start + self.budget.slot_bytes]
 
     @contextmanager
     def scratch(self, device: torch.device) -> Iterator[None]:
@@ -93,14 +93,14 @@ class Staging:
                 yield
             return
         copier = native.CudaCopier(device, _SCRATCH_STREAM)
-        with self._scratch_lock, torch.cuda.stream(copier.stream), self._noting_segments(device):
+        with self._scratch_lock, torch.cuda.stream(copier.stream), self._note_segments(device):
             try:
                 yield
             finally:
                 copier.synchronize()
 
     def release(self) -> None:
-        """Once the lanes have stopped. What came from torch's cache stays there; what came from the device returns."""
+        """Free the buffers, once the lanes have stopped. Memory that did not come from torch's cache leaves it."""
         self._memory.clear()
         if self._took_segments:
             self._took_segments = False

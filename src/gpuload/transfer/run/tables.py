@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from gpuload.runtime.devices import DTYPES
-from gpuload.transfer.plan.batches import SIDES
+from gpuload.transfer.plan.batches import SCALES
 from gpuload.transfer.plan.forms import NO_LOOP, Decoding, Form
 from gpuload.transfer.plan.matrices import tile_of
 from gpuload.transfer.plan.windows import STAGED, Job
@@ -25,15 +25,12 @@ class TableKernel(NamedTuple):
     rows: Callable[[list[Job], Addresses], tuple[bytes, int]]  # the jobs' table, and their tiles in all
     launch: Callable[[int, int, int, int], None]  # of the table's address, the jobs, the tiles and a stream
     can_overflow: bool  # it flags the rows of jobs that overflow float16
-
-    def overflowed(self, table: memoryview) -> list[int]:
-        """The numbers of those jobs, in a table that was copied back."""
-        return tables.overflowed(table)
+    find_overflows: Callable[[memoryview], list[int]] = tables.overflowed  # their numbers, in a table copied back
 
 
 @functools.cache
 def kernel_for(decoding: Decoding, device: torch.device) -> TableKernel | None:
-    """Compile it. None if the jobs are to be placed one by one instead."""
+    """Compile the kernel of a decoding. None if torch is to place the jobs one by one instead."""
     if device.type == "cuda" and INTERPRETED:  # the interpreter cannot follow a device address
         return None
     format = decoding.format
@@ -56,8 +53,8 @@ def _runs_rows(kernel: RunsKernel, decoding: Decoding, jobs: list[Job], addresse
     table = []
     tiles = 0
     for job in jobs:
-        form = job.task.form
-        destination = addresses[job.task.destination] + job.destination_offset + job.start * form.outer.stride
+        form = job.transfer.form
+        destination = addresses[job.transfer.destination] + job.destination_offset + job.start * form.outer.stride
         values = job.iterations * form.nbytes // block_bytes * block
         # Otherwise the job is one run. So is a stacked copy, whose gaps were left behind on the host.
         run = form.inner[-1].size * block if form.inner and form.decoding else values
@@ -81,16 +78,16 @@ def _run_loops(form: Form) -> RunLoops:
     )
 
 
-class _Cut(NamedTuple):
+class _TileLayout(NamedTuple):
     """What is alike in all the jobs that take the same stored rows of like matrices."""
 
     layout: MatrixLayout
     corner_bytes: int  # from the matrix's own in the destination
-    sides: tuple[tuple[int, int], ...]  # for each side, its bytes for one matrix, and where this cut's begin
+    scales: tuple[tuple[int, int], ...]  # for each part, its bytes for one matrix, and where this cut's begin
 
 
 @functools.lru_cache(maxsize=4096)
-def _cut(form: Form, start: int, iterations: int) -> _Cut:
+def _tile_layout(form: Form, start: int, iterations: int) -> _TileLayout:
     matrix = form.matrix
     assert matrix and form.decoding
     tile = tile_of(matrix, start, iterations)
@@ -102,26 +99,26 @@ def _cut(form: Form, start: int, iterations: int) -> _Cut:
         row_stride=matrix.row_stride,
         column_stride=matrix.column_stride,
     )
-    sides = tuple((side.matrix_bytes, used.start) for side, used in zip(matrix.sides, tile.sides, strict=True))
-    return _Cut(layout, tile.corner * form.decoding.dtype.itemsize, sides)
+    scales = tuple((part.matrix_bytes, used.start) for part, used in zip(matrix.scales, tile.scales, strict=True))
+    return _TileLayout(layout, tile.corner * form.decoding.dtype.itemsize, scales)
 
 
 def _scaled_rows(kernel: ScaledKernel, jobs: list[Job], addresses: Addresses) -> tuple[bytes, int]:
     staged = addresses[STAGED]
-    slot = addresses[SIDES]
+    slot = addresses[SCALES]
     table = []
     tiles = 0
     last_cut = None
     for job in jobs:
-        task = job.task
-        if (task.form, job.start, job.iterations) != last_cut:  # most jobs of experts are whole, like matrices
-            last_cut = (task.form, job.start, job.iterations)
-            layout, corner_bytes, sides = _cut(*last_cut)
+        transfer = job.transfer
+        if (transfer.form, job.start, job.iterations) != last_cut:  # most jobs of experts are whole, like matrices
+            last_cut = (transfer.form, job.start, job.iterations)
+            layout, corner_bytes, scales = _tile_layout(*last_cut)
             tiles_of_a_job = kernel.tiles(layout)
-        side_addresses = []
-        for number, (matrix_bytes, start) in enumerate(sides):
-            side_addresses.append(slot + task.side_offsets[number] + job.box * matrix_bytes + start)
-        destination = addresses[task.destination] + job.destination_offset + corner_bytes
-        table.append(kernel.row(tiles, staged + job.staged_offset, destination, layout, side_addresses))
+        scale_addresses = []
+        for number, (matrix_bytes, start) in enumerate(scales):
+            scale_addresses.append(slot + transfer.scale_offsets[number] + job.box * matrix_bytes + start)
+        destination = addresses[transfer.destination] + job.destination_offset + corner_bytes
+        table.append(kernel.row(tiles, staged + job.staged_offset, destination, layout, scale_addresses))
         tiles += tiles_of_a_job
     return b"".join(table), tiles

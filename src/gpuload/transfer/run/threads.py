@@ -15,7 +15,7 @@ from gpuload.transfer.run.fetch import Fetcher
 _CANCEL_SECONDS = 0.5  # a read that has not ended so long after the load is left behind, with its buffer
 
 
-class Gate:
+class WriteGate:
     """Who may write to the destinations. `enter` needs the lock, and that `is_open` was seen under it."""
 
     def __init__(self, lock: threading.Lock) -> None:
@@ -50,7 +50,7 @@ class Gate:
             raise interruption
 
 
-class Pool:
+class BufferPool:
     """A load's host buffers, made as they are needed. Each change is one operation on a list, so it needs no lock."""
 
     def __init__(self, nbytes: int, gpu: torch.device | None) -> None:
@@ -73,7 +73,7 @@ class Pool:
         host_buffers.give_back(free)
 
 
-class Crew:
+class Workers:
     """The threads, each with its fetcher. All but `sleep` and `join` need the pipeline's lock."""
 
     def __init__(self) -> None:

@@ -7,9 +7,10 @@ from torch import nn
 
 import gpuload
 from files import Blocks, assert_same, randn, write_gguf, write_safetensors
-from gpuload import QuantTensor, quantizing
+from gpuload import QuantTensor
 from gpuload.cli.main import main
 from gpuload.runtime import limits
+from gpuload.transfer import quantizing
 from llama_cpp import logits
 
 # Each tensor's shape, and its format with quantize="Q4_K".

@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import re
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from gpuload import lazy
 from gpuload.formats import BLOCKS, WIDE_FLOATS, Format
 from gpuload.layout.roles import parse_name
-from gpuload.lazy import Lazy
-from gpuload.lazy.slabs import slabs
+from gpuload.lazy import Lazy, slabs
+from gpuload.lazy_tensor import LazyTensor, make_handle
 from gpuload.quant import encode
 from gpuload.quant.tensor import QuantTensor
 from gpuload.runtime.limits import MIB
 from gpuload.transfer.call import Call
 from gpuload.transfer.plan import budget, schedule
+from gpuload.transfer.plan.batches import Result
 from gpuload.transfer.plan.targets import Target, result_dtype
-from gpuload.transfer.report import Report, log
-from gpuload.transfer.run.load import PARTLY_WRITTEN, Load, Named
+from gpuload.transfer.run.load import Load, Named
 
-Quantize = str | Callable[[str, Lazy], str | None] | None
+Quantize = str | Callable[[str, LazyTensor], str | None] | None
 
 SLAB_VALUES = encode.CHUNK_VALUES["cuda"]
 
@@ -61,7 +58,7 @@ def encoding_for(name: str, tensor: Lazy, quantize: Quantize) -> Format | None:
     if quantize is None or not is_dense or len(tensor.shape) < 2 or 0 in tensor.shape:
         return None
     if callable(quantize):
-        chosen = quantize(name, tensor)
+        chosen = quantize(name, make_handle(tensor))
     else:
         chosen = quantize if _is_matrix_of_a_layer(name, tensor.shape) else None
     if chosen is None:
@@ -85,23 +82,16 @@ class _Slab(NamedTuple):
     stop: int
 
 
-class QuantizingLoad:
+class QuantizingLoad(Load):
     """A `Load` that also takes targets with an `encoding`. It streams their slabs, so no whole weight is ever dense."""
 
-    report: Report
-
     def __init__(self, targets: Sequence[Target], call: Call, backend: str = "auto", streaming: bool = False) -> None:
-        self._call = call
-        self._count = len(targets)
-        self._slabs: dict[str, _Slab] = {}
+        self._slabs: dict[str, _Slab] = {}  # by the name of the slab's own target
         self._unfinished: dict[str, tuple[QuantTensor, list[torch.Tensor]]] = {}  # and each slab's largest magnitude
-        self._seconds = 0.0
-        self._has_written = False  # to a weight of the caller's own
         if not streaming:
             _require_room(targets)
-        pieces = [piece for target in targets for piece in self._cut(target)]
-        self._began = time.perf_counter()
-        self._load = Load(pieces, dataclasses.replace(call, started=None), backend, streaming=True)
+        slab_targets = [part for target in targets for part in self._cut(target)]
+        super().__init__(slab_targets, call, backend, streaming=True)
 
     def _cut(self, target: Target) -> Iterator[Target]:
         format = target.encoding
@@ -117,41 +107,29 @@ class QuantizingLoad:
             yield Target(name, slab, target.device, dtype, part_of=target.name)
             start = stop
 
-    def __enter__(self) -> QuantizingLoad:
-        return self
+    def _take(self, result: Result) -> list[Named]:
+        """Pack a slab. The weight is handed over with its last slab."""
+        taken = super()._take(result)
+        name, values = taken[0]
+        if name not in self._slabs:
+            return taken
+        slab = self._slabs[name]
+        began = time.perf_counter()
+        self._pack(slab, values)
+        ready = [self._finish(slab.target)] if result.reaches_the_user else []
+        self._seconds["device"] += time.perf_counter() - began
+        return ready
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def _close(self) -> None:
         self._unfinished.clear()
-        self._load.__exit__(kind, error, traceback)
-        if error is not None and self._has_written and PARTLY_WRITTEN not in getattr(error, "__notes__", ()):
-            error.add_note(PARTLY_WRITTEN)
-
-    def __iter__(self) -> Iterator[Named]:
-        remaining = Counter(slab.target.name for slab in self._slabs.values())
-        for name, values in self._load:
-            slab = self._slabs.get(name)
-            if slab is None:
-                yield name, values
-                continue
-            began = time.perf_counter()
-            with _disable_current_modes():
-                self._pack(slab, values)
-                del values
-                remaining[slab.target.name] -= 1
-                ready = [] if remaining[slab.target.name] else [self._finish(slab.target)]
-            self._seconds += time.perf_counter() - began
-            while ready:
-                yield ready.pop()  # no local, so that a tensor is freed as soon as the caller drops it
-        self.report = self._make_report()
-        if self._call.started is not None:
-            log(self.report)
+        super()._close()
 
     def _pack(self, slab: _Slab, values: torch.Tensor) -> None:
         target = slab.target
         assert target.encoding
         if target.name not in self._unfinished:
             packed = target.into
-            self._has_written |= packed is not None
+            self._pipeline.has_written |= packed is not None
             if not isinstance(packed, QuantTensor):
                 packed = encode.empty_packed(target.encoding, target.tensor.shape, target.dtype, target.device)
             self._unfinished[target.name] = packed, []
@@ -168,21 +146,9 @@ class QuantizingLoad:
             raise lazy.tensor_error(target.tensor, f"{target.name} cannot be quantized: {cause}; {remedy}")
         return target.name, packed
 
-    def _make_report(self) -> Report:
-        """The stream's, with weights counted in place of slabs, and packing as the device's time."""
-        report = self._load.report
-        opened = self._began - (self._call.started or self._began)
-        waits = dict(report.waits)
-        waits["device"] += self._seconds
-        waits["caller"] = max(waits["caller"] - self._seconds, 0)
-        phases = report.phases | {"open": opened}
-        return dataclasses.replace(
-            report, tensors=self._count, seconds=sum(phases.values()), phases=phases, waits=waits
-        )
-
 
 def _require_room(targets: Sequence[Target]) -> None:
-    """A stream checks only its staging."""
+    """Check that the packed results fit. The inner stream checks only its own staging."""
     results = [(target.device, target.allocations) for target in targets]
     for device in {target.device for target in targets}:
         results.append((device, [working_bytes([target for target in targets if target.device == device])]))
