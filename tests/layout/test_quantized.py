@@ -47,7 +47,7 @@ def test_parts_in_different_shards_and_small_slabs(case, tmp_path, device, monke
     stored, config, expected = read_case(case)
     write_shards(tmp_path, [dict(sorted(stored.items())[n::3]) for n in range(3)])
     write_json(tmp_path / "config.json", config)
-    monkeypatch.setattr(batches, "SIDE_BYTES", 300)
+    monkeypatch.setattr(batches, "SCALE_BYTES", 300)
     assert_equal_values(dict(gpuload.stream(tmp_path, device)), expected)
     wide = gpuload.load(tmp_path, device, torch.float64)
     assert_equal_values({name: wide[name].to(tensor.dtype) for name, tensor in expected.items()}, expected)

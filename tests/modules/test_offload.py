@@ -146,7 +146,7 @@ def test_every_stored_format_reads_as_it_loads(shared):
             if tensor.stored_as.kind != "scaled" or kind in formats:
                 continue
             formats.add(kind)
-            expected = tensor.load("cpu", torch.float32)
+            expected = checkpoint[name].load("cpu", torch.float32)
             picks = torch.tensor([len(expected) - 1, 1, 0, 1])
             for dequantize in True, False:
                 weight = on_disk(checkpoint, name, dequantize)

@@ -19,8 +19,7 @@ from gpuload.runtime.devices import DTYPES
 from gpuload.transfer.plan import batches, schedule
 from gpuload.transfer.plan.targets import make_target
 from gpuload.transfer.plan.windows import STAGED
-from gpuload.transfer.run import lane, place
-from gpuload_kernels import tables
+from gpuload.transfer.run import lane, place, tables
 
 DATA = Path(__file__).parents[1] / "data"
 SCALED = sorted(path.parent for path in DATA.glob("*/ORIGIN.txt"))
@@ -132,9 +131,16 @@ def test_an_expert_is_decoded_straight_into_its_slot(layout, tmp_path, device, m
 @pytest.mark.parametrize("case", SCALED, ids=lambda path: path.name)
 def test_the_callers_thread_does_not_decode(case, device, backend, monkeypatch):
     threads = set()
-    for module, name in (lane, "place"), (tables.Launcher, "launch"):
-        real = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *args, f=real: threads.add(threading.current_thread()) or f(*args))
+
+    def watch(function):
+        return lambda *args: threads.add(threading.current_thread()) or function(*args)
+
+    def watched_kernel(*args, real=tables.kernel_for):
+        kernel = real(*args)
+        return kernel and kernel._replace(launch=watch(kernel.launch))
+
+    monkeypatch.setattr(lane, "place", watch(lane.place))
+    monkeypatch.setattr(tables, "kernel_for", watched_kernel)
     gpuload.load(case / "checkpoint", device, backend=backend)
     assert threads and threading.current_thread() not in threads
 

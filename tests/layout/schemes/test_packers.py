@@ -86,7 +86,7 @@ def test_a_model_and_its_conversion_hold_the_weights(case, tmp_path, device):
 def test_small_windows_and_slabs(case, device, backend, monkeypatch):
     expected = verified(case)
     monkeypatch.setenv("GPULOAD_STAGING_BYTES", "3000")
-    monkeypatch.setattr(batches, "SIDE_BYTES", 300)
+    monkeypatch.setattr(batches, "SCALE_BYTES", 300)
     weights = gpuload.load(PACKERS / case, device, torch.float32, backend=backend)
     assert_same({name: weights[name] for name in expected}, expected)
 
