@@ -18,7 +18,7 @@ from gpuload.layout.llama_cpp.towers import TOWERS
 from gpuload.layout.schemes import METHODS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MANUAL = "".join(page.read_text() for page in PAGES)
 
 
@@ -90,7 +90,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_links_to_every_page():
     readme, *pages = PAGES
-    assert [page.name for page in pages if f"(docs/{page.name})" not in readme.read_text()] == []
+    assert [page.name for page in pages if f"({page.relative_to(ROOT)})" not in readme.read_text()] == []
 
 
 def public_functions():
