@@ -12,8 +12,8 @@ from unittest import mock
 
 import torch
 
+from compiling import compile_variants, describe
 from gpuload.benchmarks.cases import TYPES, make_case
-from gpuload.benchmarks.compiling import compile_variants, describe
 from gpuload.benchmarks.dequant import check_and_time
 from gpuload.cli import options, output
 from gpuload.formats import DECODABLE
@@ -34,7 +34,7 @@ class Variant(NamedTuple):
 
 
 def variants():
-    """The most wanted come first."""
+    """All that the sweep tries, the most wanted first."""
     found = [Variant(name) for name in TYPES]
     for name in "AWQ4", "GPTQ4":
         tiles = [(32, 128), (64, 64), (32, 64), (64, 128), (128, 64), (32, 256)]
@@ -79,7 +79,9 @@ def main(argv=None):
         deadline = started + args.seconds * COMPILING_SHARE
         obstacles = compile_variants(run_small, wanted, deadline, lambda: [case_of(each.type) for each in wanted])
 
-    report = output.begin_kernel_report(device, "triton" if device.type == "cuda" else "triton, interpreted", args.json)
+    results = output.begin_kernel_results(
+        device, "triton" if device.type == "cuda" else "triton, interpreted", args.json
+    )
     for variant in wanted:
         if time.monotonic() > started + args.seconds and not args.toy:
             break
@@ -93,11 +95,11 @@ def main(argv=None):
                 )
             except Exception as error:
                 row["failed"] = describe(error)
-        output.record(report, row, args.json)
-        copy_gbps = report["ceilings_gbps"]["copy"]
+        results.add(row)
+        copy_gbps = results.facts["ceilings_gbps"]["copy"]
         result = f"{row['gbps'] / copy_gbps:.0%} of a copy" if "gbps" in row else row.get("failed", "WRONG")
         print(variant.type, variant.tile or "default", variant.warps or "", result, flush=True)
-    return 0 if all(row.get("exact", True) for row in report["results"]) else 1
+    return 0 if all(row.get("exact", True) for row in results.rows) else 1
 
 
 if __name__ == "__main__":

@@ -23,8 +23,8 @@ import numpy as np
 import torch
 
 import gpuload
-from gpuload.benchmarks.load import generate, generate_real
-from gpuload.benchmarks.report import hardware
+from gpuload.benchmarks.results import Results
+from gpuload.benchmarks.synthetic import generate
 from gpuload.runtime import native
 from gpuload.runtime.host_buffers import HostBuffer
 from gpuload.runtime.limits import MIB
@@ -48,7 +48,7 @@ def median_seconds(call, repeats=3):
 
 
 def pinned_memory(model, nbytes):
-    """The time to get it, and the bus's speed from it."""
+    """The time to get pinned memory of each kind, and the bus's speed from it."""
     size = min(nbytes, 256 * MIB)
     target = torch.empty(size, dtype=torch.uint8, device=GPU)
     copier = native.copier(GPU, 0)
@@ -126,7 +126,7 @@ def settings(model, nbytes):
 
 
 def busy_python(model, nbytes):
-    """Such a thread makes every other wait for the GIL, for up to 5 ms each time."""
+    """A busy Python thread makes every other thread wait for the GIL, for up to 5 ms each time."""
     is_done = threading.Event()
 
     def spin():
@@ -148,18 +148,15 @@ def main():
     parser.add_argument("--gb", type=float, default=8, help="the size of the model (default: %(default)s)")
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()
-    report = {"hardware": hardware(GPU), "results": []}
+    results = Results(GPU, args.json)
     torch.zeros(1, device=GPU)
     with tempfile.TemporaryDirectory() as folder:
-        write = generate_real if args.gb >= 2 else generate  # a real vocabulary alone takes 1.2 GB
-        model = write("dense", args.gb, Path(folder))
+        model = generate("dense", args.gb, Path(folder), real_shapes=args.gb >= 2)  # a real vocabulary takes 1.2 GB
         for study in STUDIES:
             for row in study(model, int(args.gb * 1e9)):
                 rounded = {key: round(value, 1) if isinstance(value, float) else value for key, value in row.items()}
-                report["results"].append({"study": study.__name__} | rounded)
-                print(json.dumps(report["results"][-1]), flush=True)
-                if args.json:
-                    args.json.write_text(json.dumps(report, indent=1) + "\n")
+                results.add({"study": study.__name__} | rounded)
+                print(json.dumps(results.rows[-1]), flush=True)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ PYTEST = "-m pytest -q --tb=short -p no:cacheprovider --continue-on-collection-e
 # Workers take the tests in the order given, a few at a time. Only a GPU can settle the races between streams.
 RACES = "tests/transfer"
 PARALLEL = "-n {workers} --maxschedchunk 4"
-LOADS = "bench/load_peers.py --device cuda --repeats 1 --warm-calls 5 --json {json} {prefetch}"
+LOADS = "-m gpuload bench load --peers --device cuda --repeats 1 --warm-calls 5 --json {json}"
 LARGE = "--real-shapes --gb 16 --no-cold"
 # An offline machine may be unable to resolve its own name.
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node={ranks}"
@@ -80,7 +80,7 @@ PARTS = {
             "--types Q4_K --sizes 256x256",
             25,
         ),
-        "products": Step(5, "bench/product_sweep.py --json {json} --seconds {seconds}", toy="--toy", shown_lines=30),
+        "matmul_sweep": Step(5, "bench/matmul_sweep.py --json {json} --seconds {seconds}", toy="--toy", shown_lines=30),
         "large_models": Step(3, "bench/large_models.py --json {json}", toy="--toy", shown_lines=12),
         "packed_model": Step(3, "bench/packed_model.py --json {json}", toy="--toy", shown_lines=8),
         "dequant_peers": Step(
@@ -104,19 +104,19 @@ class Machine(NamedTuple):
     ranks: int  # for NCCL
     workers: int  # of pytest
     other_tests: str  # the paths of all but RACES
-    prefetch: str  # the flag that gives load_peers.py the folder of safetensors 0.9, if there is one
+    new_safetensors: Path  # the folder of safetensors 0.9, which only the loads use, for its `prefetch`
     sanitizer: str | None  # the path of compute-sanitizer
 
 
 def prepare(wheels, scratch):
     """Unpack the wheels into `scratch`, and see what this machine has."""
     packages = scratch / "packages"
-    prefetch = scratch / "prefetch"  # apart, as safetensors 0.9 must not replace the installed one
+    new_safetensors = scratch / "new_safetensors"
     for wheel in sorted(wheels.glob("*.whl")):
         if not suits_this_python(wheel.name):
             print(f"left out {wheel.name}: it was built for another Python", flush=True)
         elif wheel.name.startswith("safetensors-"):
-            unpack(wheel, prefetch)
+            unpack(wheel, new_safetensors)
         else:
             unpack(wheel, packages)
 
@@ -126,7 +126,7 @@ def prepare(wheels, scratch):
         "PYTHONUNBUFFERED": "1",
         "TMPDIR": str(scratch),  # so that the models of a step that was killed are removed too
         "TRITON_INTERPRET": "0",
-        "COLUMNS": "110",
+        "COLUMNS": "120",
     }
     gpu_names = find_gpus(environment)
     test_files = sorted(path.relative_to(ROOT) for path in ROOT.glob("tests/**/test_*.py"))
@@ -137,7 +137,7 @@ def prepare(wheels, scratch):
         ranks=max(len(gpu_names), 2),
         workers=min(len(os.sched_getaffinity(0)), 16),  # each has a CUDA context
         other_tests=shlex.join(str(path) for path in test_files if not path.is_relative_to(RACES)),
-        prefetch=shlex.quote(f"--prefetch={prefetch}") if prefetch.is_dir() else "",
+        new_safetensors=new_safetensors,
         sanitizer=shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer"),
     )
 
@@ -157,7 +157,7 @@ def unpack(wheel, folder):
 
 
 def find_gpus(environment):
-    """Their names. The first import from a cold disk is slow, and this spares it to the first step."""
+    """The GPUs' names. Asking also takes the slow first import from a cold disk out of the first step's time."""
     program = (
         "import json, torch, gpuload.cli.demo;"
         "print(json.dumps([torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]))"
@@ -178,7 +178,7 @@ def obstacle(step, machine, toy):
 
 
 def start(step, machine, toy, results, log, seconds):
-    """The step's process, which writes to both files."""
+    """Start the step's process, which writes to the files `results` and `log`."""
     template = f"{step.command} {step.toy if toy else step.full}"
     arguments = template.format(
         json=shlex.quote(str(results)), seconds=round(seconds - ENDING_SECONDS), **machine._asdict()
@@ -189,6 +189,8 @@ def start(step, machine, toy, results, log, seconds):
         command = [machine.sanitizer, "--error-exitcode=1", *command]
         # Within torch's cached blocks, an overrun would go unseen.
         environment = environment | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    if LOADS in step.command:
+        environment = environment | {"PYTHONPATH": f"{machine.new_safetensors}{os.pathsep}{environment['PYTHONPATH']}"}
     if PARALLEL in step.command:  # or each worker would start a thread for every core
         environment = environment | {"OMP_NUM_THREADS": "2"}
     return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True)
@@ -208,7 +210,7 @@ def watch(process, deadline, save):
 
 
 def stop(process):
-    """Interrupt it first. pytest then prints the failures so far, and torchrun stops workers that a kill would miss."""
+    """Interrupt, and then kill. So pytest prints its failures, and torchrun stops workers that a kill would miss."""
     os.killpg(process.pid, signal.SIGINT)
     with suppress(subprocess.TimeoutExpired):
         process.wait(GRACE_SECONDS)
@@ -238,7 +240,7 @@ class Evidence:
 
 
 def run_step(name, step, machine, evidence, deadline):
-    """Returns the last lines of what it printed."""
+    """Run one step, and return the last lines that it printed."""
     began = time.monotonic()
     results = Path(machine.environment["TMPDIR"], f"{name}.json")
     evidence.report["steps"][name] = {}

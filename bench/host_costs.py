@@ -1,7 +1,7 @@
 """What the host spends, whatever the device. Each result is a line of JSON. None is a GPU's speed.
 
 `feed` and `staging` need the software driver's null mode, in which copies and launches cost nothing and the time that
-threads hold the GIL is counted. `make host-costs` runs everything that way.
+threads hold the GIL is counted. `matmul` needs that or a GPU. `make host-costs` runs everything in null mode.
 """
 
 import argparse
@@ -21,22 +21,24 @@ from unittest import mock
 
 import gguf
 import torch
+import torch.nn.functional as F
 
 import gpuload
 import hollow_models as hollow
-from gpuload.benchmarks.load import generate
+from gpuload.benchmarks.synthetic import QWEN3_30B_A3B, generate
 from gpuload.checkpoint import with_experts
+from gpuload.formats import BLOCKS
 from gpuload.runtime.limits import MIB
-from hollow_models import LLAMA_8B, QWEN_30B
+from hollow_models import LLAMA_8B
 
 # A name, then the shapes, the method, and the layers that make about 2 GB.
 MODELS = {
     "dense": (LLAMA_8B, "bf16", 5),
-    "moe": (QWEN_30B, "bf16", 2),
+    "moe": (QWEN3_30B_A3B, "bf16", 2),
     "q4_k_m": (LLAMA_8B, "q4_k_m", 16),
     "awq": (LLAMA_8B, "awq", 16),
     "gptq": (LLAMA_8B, "gptq", 16),
-    "moe_fp8": (QWEN_30B, "fp8", 3),
+    "moe_fp8": (QWEN3_30B_A3B, "fp8_block", 3),
 }
 COLUMNS = {"*.o_proj.*": -1, "*.down_proj.*": -1}
 WAYS = {
@@ -87,13 +89,15 @@ def python(*arguments):
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, check=True).stdout
 
 
+def with_layers(model, layers):
+    return model._replace(layers=max(round(layers), 1))
+
+
 def write_model(folder, name, scale):
-    shapes, method, layers = MODELS[name]
-    layers = max(round(layers * scale), 1)
+    published, method, layers = MODELS[name]
+    model = with_layers(published, layers * scale)
     folder = Path(tempfile.mkdtemp(dir=folder))
-    if method == "q4_k_m":
-        return hollow.write_q4_k_m(folder, shapes, layers)
-    return hollow.write_safetensors(folder, shapes, method, layers)
+    return hollow.write_q4_k_m(folder, model) if method == "q4_k_m" else hollow.write_safetensors(folder, model, method)
 
 
 def vocabulary(folder, scale):
@@ -116,7 +120,7 @@ def vocabulary(folder, scale):
 def giant(folder, scale):
     """An FP8 MoE of 46,000 tensors, and one of four times as many: the time for a tensor should stay level."""
     for layers in 59, 4 * 59:
-        path = hollow.write_safetensors(folder, QWEN_30B, "fp8", max(round(layers * scale), 1))
+        path = hollow.write_safetensors(folder, with_layers(QWEN3_30B_A3B, layers * scale), "fp8_block")
         yield giant_costs(path)
 
 
@@ -192,7 +196,7 @@ def feed(folder, scale):
 
 @mock.patch.dict(os.environ, GPULOAD_THREADS="16")
 def staging_costs(load):
-    """Beyond what the allocator reserves for the same weights when nothing else is there."""
+    """The device memory that a load reserves, beyond what the allocator needs for the same weights alone."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     weights = load()
@@ -212,7 +216,32 @@ def staging(folder, scale):
         yield {"model": name} | staging_costs(functools.partial(gpuload.load, path, "cuda", torch.float16))
 
 
-MEASURES = {measure.__name__: measure for measure in (vocabulary, giant, host_memory, feed, staging)}
+def host_microseconds(call, calls=200):
+    """This thread's CPU time for one call, without waiting for the device."""
+    start = time.thread_time()
+    for _ in range(calls):
+        call()
+    elapsed = time.thread_time() - start
+    torch.cuda.synchronize()
+    return elapsed / calls * 1e6
+
+
+def matmul(folder, scale, size=4096):
+    """The host's time for one token through a packed layer, beside that of `x + x`."""
+    format = BLOCKS["Q4_K"]
+    blocks = torch.zeros(size, size // format.block * format.block_bytes, dtype=torch.uint8, device="cuda")
+    weight = torch.nn.Parameter(gpuload.QuantTensor.from_blocks(blocks, format.name, (size, size)), requires_grad=False)
+    x = torch.zeros(1, 1, size, dtype=torch.bfloat16, device="cuda")
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():  # the two take turns, so that both meet the same noise
+            rounds = [
+                (host_microseconds(lambda: x + x), host_microseconds(lambda: F.linear(x, weight))) for _ in range(50)
+            ]
+        add_us, linear_us = map(statistics.median, zip(*rounds, strict=True))
+        yield {"mode": mode.__name__, "linear_us": linear_us, "add_us": add_us, "ratio": linear_us / add_us}
+
+
+MEASURES = {measure.__name__: measure for measure in (vocabulary, giant, host_memory, feed, staging, matmul)}
 
 
 def main():
@@ -221,8 +250,9 @@ def main():
     parser.add_argument("--only", nargs="+", choices=MEASURES, default=list(MEASURES))
     args = parser.parse_args()
     has_null_driver = os.environ.get("SOFTCUDA_NULL") == "1"
+    can_run = {"feed": has_null_driver, "staging": has_null_driver, "matmul": torch.cuda.is_available()}
     for name in args.only:
-        if name in ("feed", "staging") and not has_null_driver:
+        if not can_run.get(name, True):
             print(f"skipped {name}, which needs the software driver's null mode", file=sys.stderr)
             continue
         with tempfile.TemporaryDirectory() as scratch:

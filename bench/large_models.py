@@ -8,27 +8,24 @@ its 48. The files are in the page cache, so "disk" shows the cost of a read and 
 
 import argparse
 import functools
-import json
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import gpuload
 from gpuload.benchmarks import synthetic
+from gpuload.benchmarks.results import Figures, Results
 from gpuload.display import align_columns
 
-FULL = synthetic.Model(layers=2, hidden=2048, intermediate=768, vocabulary=16384, experts=128, queries=4096, keys=512)
+FULL = synthetic.QWEN3_30B_A3B._replace(layers=2, vocabulary=16384)
 TOY = synthetic.Model(layers=1, hidden=256, intermediate=256, vocabulary=64, experts=8, queries=64, keys=64)
 FORMATS = ("Q8_0", "Q4_0", "Q4_K")
 PLACES = {"gpu": {"": 0}, "host": {"": 0, "*.experts": "cpu"}, "disk": {"": 0, "*.experts": "disk"}}
 ROUTED = 8  # experts for each token
-
-Row = dict[str, Any]
 
 
 def seconds_of(work: Callable[[], object], repeats: int) -> float:
@@ -43,7 +40,7 @@ def seconds_of(work: Callable[[], object], repeats: int) -> float:
     return statistics.median(times[1:])
 
 
-def encoding(toy: bool) -> Iterator[Row]:
+def measure_quantize(toy: bool) -> Iterator[Figures]:
     """`gpuload.quantize` on values that are on the GPU already."""
     values = torch.randn((8, 256) if toy else (8192, 8192), dtype=torch.bfloat16, device="cuda")
     for format in FORMATS:
@@ -51,7 +48,7 @@ def encoding(toy: bool) -> Iterator[Row]:
         yield {"work": f"quantize {format}", "G values/s": values.numel() / seconds / 1e9}
 
 
-def loading(model: synthetic.Model, folder: Path) -> Iterator[Row]:
+def measure_load(model: synthetic.Model, folder: Path) -> Iterator[Figures]:
     """One layer of bfloat16 safetensors, loaded as it is and packed on the way."""
     synthetic.write_safetensors(model._replace(layers=1), folder / "dense", 1 << 32)
     checkpoint = gpuload.open(folder / "dense", experts="fused")
@@ -67,7 +64,7 @@ def loading(model: synthetic.Model, folder: Path) -> Iterator[Row]:
 
 
 @torch.inference_mode()
-def generating(model: synthetic.Model, folder: Path, toy: bool) -> Iterator[Row]:
+def measure_tokens(model: synthetic.Model, folder: Path, toy: bool) -> Iterator[Figures]:
     """A Q4_K GGUF, one token at a time with a cache, and then a prompt at once."""
     path = folder / "model.gguf"
     synthetic.write_gguf(model, path, {"attn_output": "Q8_0", "": "Q4_K"})
@@ -100,22 +97,15 @@ def main() -> None:
     parser.add_argument("--toy", action="store_true", help="tiny sizes, which only show that it runs")
     args = parser.parse_args()
     model = TOY if args.toy else FULL
-    rows: list[Row] = []
-    report = {
-        "device": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "model": model._asdict(),
-        "rows": rows,
-    }
+    results = Results(torch.device("cuda", 0), args.json, model=model._asdict())
     began = time.perf_counter()
-    with tempfile.TemporaryDirectory() as folder:
-        for part in encoding(args.toy), loading(model, Path(folder)), generating(model, Path(folder), args.toy):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for part in measure_quantize(args.toy), measure_load(model, folder), measure_tokens(model, folder, args.toy):
             for row in part:
                 figures = [f"{value:.3g} {unit}" for unit, value in row.items() if unit != "work"]
                 print(*align_columns([(row["work"].ljust(22), *figures)]), flush=True)
-                rows.append(row | {"finished at s": time.perf_counter() - began})
-                if args.json:
-                    args.json.write_text(json.dumps(report, indent=1))
+                results.add(row | {"finished at s": time.perf_counter() - began})
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import gpuload
-from gpuload.benchmarks.report import hardware, save, versions
+from gpuload.benchmarks.results import Results
 from gpuload.benchmarks.synthetic import Model, write_gguf
 from gpuload.cli import options
 from gpuload.runtime.devices import resolve_device
@@ -26,7 +26,7 @@ TOYS = {"experts": Model(layers=1, hidden=256, intermediate=256, vocabulary=32, 
 
 
 def tokens_a_second(model, count):
-    """From a prompt of one token, so that every step is alike."""
+    """The speed of `generate` from a prompt of one token, so that every step is alike."""
     prompt = torch.ones(1, 1, dtype=torch.int64, device=model.device)
     model.generate(prompt, max_new_tokens=2, do_sample=False)  # compiles the kernels
     start = time.perf_counter()
@@ -50,7 +50,7 @@ def measure(path, device, count):
     return row
 
 
-def generated_files(models):
+def generate_files(models):
     """Each model's name and file. One is on the disk at a time."""
     for name, model in models.items():
         with tempfile.TemporaryDirectory() as scratch:
@@ -69,12 +69,11 @@ def main():
     device = resolve_device("cpu" if args.toy else None)
     models = TOYS if args.toy else MODELS
     count = 4 if args.toy else 64
-    files = [(args.gguf.name, args.gguf)] if args.gguf else generated_files(models)
-    report = {"hardware": hardware(device), "versions": versions("torch", "transformers"), "results": []}
+    files = [(args.gguf.name, args.gguf)] if args.gguf else generate_files(models)
+    results = Results(device, args.json)
     for name, path in files:
         row = {"model": name, **measure(path, device, count)}
-        report["results"].append(row)
-        save(report, args.json)
+        results.add(row)
         packed = row["packed_tokens_a_second"]
         unpacked = row["unpacked_tokens_a_second"]
         print(f"{name}: {packed:.1f} tokens a second packed, and {unpacked:.1f} unpacked", flush=True)

@@ -27,15 +27,15 @@ TUNING = Prefix.tuning
 
 
 @dataclass(eq=False)
-class Request:
-    rank: "Rank"
+class Fetch:
+    rank: "SimulatedRank"
     nbytes: int
     segment: sharing.Segment | None  # None for a rank's own window
     is_done: bool = False
 
 
 class Link:
-    """Its transfers all run at one rate, so each ends when a common count of bytes reaches its mark."""
+    """A host's link. Its transfers all run at one rate, so each ends when a common count of bytes is at its mark."""
 
     def __init__(self):
         self.marks = []  # a heap
@@ -55,7 +55,7 @@ class Link:
         return self.time + (self.marks[0][0] - self.count) / self.rate if self.marks else float("inf")
 
 
-class Rank:
+class SimulatedRank:
     def __init__(self, link, own_windows, segments, has_rounds):
         count = budget.MOST_HOST_BYTES // TUNING.window
         self.link = link
@@ -76,11 +76,11 @@ class Rank:
         if has_segment and not (has_own and self.own_held < self.segments_held):
             self.segments_held += 1
             segment = self.segments.popleft()
-            return Request(self, segment.nbytes, segment)
+            return Fetch(self, segment.nbytes, segment)
         if has_own:
             self.own_left -= 1
             self.own_held += 1
-            return Request(self, TUNING.window - 1, None)
+            return Fetch(self, TUNING.window - 1, None)
         return None
 
 
@@ -104,7 +104,9 @@ class Simulation:
         self.ranks = []
         for rank in range(world):
             own_segments = [segment for segment in segments if segment.reader == rank]
-            self.ranks.append(Rank(self.links[rank // RANKS_ON_A_HOST], own_windows, own_segments, bool(segments)))
+            self.ranks.append(
+                SimulatedRank(self.links[rank // RANKS_ON_A_HOST], own_windows, own_segments, bool(segments))
+            )
 
     def after(self, seconds, function, argument=None):
         heapq.heappush(self.events, (self.now + seconds, next(self.serial), function, argument))

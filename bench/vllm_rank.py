@@ -5,8 +5,8 @@ Importing vLLM takes 15 CPU seconds, so import this once, and run each case by `
 # ruff: noqa: E402
 
 import contextlib
+import functools
 import json
-import math
 import os
 import pickle
 import sys
@@ -47,7 +47,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 import gpuload.integrations.vllm.experts
 import gpuload.modules.through.load  # noqa: F401
-from gpuload.runtime.devices import DTYPES
+import hollow_models
 from gpuload.transfer.run.load import Load
 
 registry._run_in_subprocess = lambda function: function()  # which would import vLLM again for each architecture
@@ -107,31 +107,6 @@ QUANTIZATIONS = {
 }
 
 
-def _parts(scheme, n, k, block):
-    """The dtype and shape of each stored part of an [n, k] weight."""
-    groups = {"qzeros": ("I32", k // 32, n // 8), "scales": ("F16", k // 32, n)}
-    fp8 = {"weight": ("F8_E4M3", n, k)}
-    return {
-        "bf16": {"weight": ("BF16", n, k)},
-        "fp8_block": fp8 | {"weight_scale_inv": ("F32", math.ceil(n / block), math.ceil(k / block))},
-        "fp8_static": fp8 | {"weight_scale": ("F32",), "input_scale": ("F32",)},
-        "awq": groups | {"qweight": ("I32", k, n // 8)},
-        "gptq": groups | {"qweight": ("I32", k // 8, n), "g_idx": ("I32", k)},
-        "ct_int4": {
-            "weight_packed": ("I32", n, k // 8),
-            "weight_scale": ("BF16", n, k // 32),
-            "weight_shape": ("I64", 2),
-        },
-        "ct_fp8_static": fp8 | {"weight_scale": ("F32", 1), "input_scale": ("F32", 1)},
-        "nvfp4": {
-            "weight": ("U8", n, k // 2),
-            "weight_scale": ("F8_E4M3", n, k // 16),
-            "weight_scale_2": ("F32",),
-            "input_scale": ("F32",),
-        },
-    }[scheme]
-
-
 def synthetic(folder, family, scheme="bf16", *, layers=3, experts=8, hidden=256, inner=256, block=128, files=1):
     """Write a checkpoint of the family "dense" (Qwen3), "qwen" (Qwen3-MoE) or "deepseek" (V3)."""
     heads, head, vocabulary = 8, 32, 256
@@ -178,36 +153,26 @@ def synthetic(folder, family, scheme="bf16", *, layers=3, experts=8, hidden=256,
             linears |= {f"{mlp}.gate_proj": (inner, hidden), f"{mlp}.up_proj": (inner, hidden)}
             linears[f"{mlp}.down_proj"] = (hidden, inner)
         for name, shape in linears.items():
-            tensors |= {f"{at}.{name}.{part}": layout for part, layout in _parts(scheme, *shape, block).items()}
+            parts = hollow_models.stored_parts(scheme, *shape, group=32, block=block)
+            tensors |= {f"{at}.{name}.{part}": stored for part, stored in parts.items()}
     tensors |= {"model.norm.weight": ("BF16", hidden), "lm_head.weight": ("BF16", vocabulary, hidden)}
 
     folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
+    hollow_models.write_shards(folder, tensors, files, functools.partial(_write_random, np.random.default_rng(0)))
     (folder / "config.json").write_text(json.dumps(config))
-    names, index = list(tensors), {}
-    for number in range(files):
-        file = f"model-{number + 1:05}-of-{files:05}.safetensors"
-        own = names[number * len(names) // files : (number + 1) * len(names) // files]
-        _write(folder / file, {name: tensors[name] for name in own}, seed=number)
-        index |= dict.fromkeys(own, file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
     return folder
 
 
-def _write(path, layouts, seed):
-    header, size = {}, 0
-    for name in sorted(layouts, key=lambda name: (-DTYPES[layouts[name][0]].itemsize, name)):  # as safetensors does
-        dtype, *shape = layouts[name]
-        end = size + math.prod(shape) * DTYPES[dtype].itemsize
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [size, end]}
-        size = end
-    data = np.random.default_rng(seed).integers(1, 0x3F, size, np.uint8)  # finite in every dtype
-    for name in header:
+def _write_random(random, path, tensors):
+    header = hollow_models.write_file(path, tensors)
+    size = max(entry["data_offsets"][1] for entry in header.values())
+    data = random.integers(1, 0x3F, size, np.uint8)  # finite in every dtype
+    for name, entry in header.items():
         if name.endswith("input_scale"):  # vLLM wants those of the gate and up projections to be equal
-            data[slice(*header[name]["data_offsets"])] = 0x3E
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    path.write_bytes(len(text).to_bytes(8, "little") + text + data.tobytes())
+            data[slice(*entry["data_offsets"])] = 0x3E
+    with path.open("r+b") as file:
+        file.seek(-size, os.SEEK_END)
+        file.write(data)
 
 
 # Ranks
@@ -272,7 +237,7 @@ def loader(format, **extras):
 
 
 def new_model(config):
-    """Its parameters hold a byte that no synthetic checkpoint has."""
+    """A model whose parameters are filled with a byte that no synthetic checkpoint has."""
     torch.manual_seed(0)
     config.compilation_config.static_forward_context.clear()  # so that a second model may have the same names
     model = loader("auto").create_model(config, config.model_config)
@@ -284,7 +249,7 @@ def new_model(config):
 
 @contextlib.contextmanager
 def counting():
-    """Gives the number of gpuload's loads, and the bytes that they place and read. Its log has only the last load."""
+    """Count gpuload's loads, and the bytes that they place and read. The plug-in's log has only the last load."""
     sums = Counter()
     close = Load.__exit__
 

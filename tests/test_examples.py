@@ -76,7 +76,9 @@ def test_the_simulated_store_at_toy_size():
 
 @pytest.mark.slow
 def test_the_slow_store_at_toy_size():
-    row = json.loads(python("bench/load_slow.py", "--tensors", 4, "--only", "four column shards"))
+    row = json.loads(
+        python("bench/load_remote.py", "--only", "ranks", "--tensors", 4, "--groups", "four column shards")
+    )
     assert 0.99 < row["times_fetched"] < 1.15
 
 

@@ -14,10 +14,10 @@ from gpuload.transfer.call import Call
 from gpuload.transfer.plan.targets import Target, make_target, result_dtype
 from gpuload.weights import load_targets
 
-_VALUES_AT_A_TIME = 1 << 23  # of each checkpoint
+VALUES_AT_A_TIME = 1 << 23  # of each checkpoint
 
 
-class Side(NamedTuple):
+class Entry(NamedTuple):
     """What one checkpoint has under a name."""
 
     format: str
@@ -25,15 +25,18 @@ class Side(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """One tensor, or after `folded`, several alike."""
+    """How B differs from A in one tensor, or after `fold_differences`, in several alike.
+
+    If A has [3, 4] and B has [3, 5], then `squared_error` is 1, `squared_norm` is 25, and `relative_error` is 0.2.
+    """
 
     name: str
     tensors: int
-    a: Side | None
-    b: Side | None
-    obstacle: str = ""  # why the values were not compared
+    a: Entry | None
+    b: Entry | None
+    why_not_compared: str = ""  # such as "only in A"
     squared_error: float = 0.0  # the sum over its values
-    squared_norm: float = 0.0  # of A's
+    squared_norm: float = 0.0  # of A's values
     worst: float = 0.0  # the largest relative error of one tensor
 
     @property
@@ -49,18 +52,18 @@ def relative_error(squared_error: float, squared_norm: float) -> float:
 
 
 def compare(a: Mapping[str, Lazy], b: Mapping[str, Lazy], device: torch.device) -> list[Difference]:
-    """One for each name that either has."""
+    """A difference for each name that either checkpoint has."""
     found = {}
     for name in (*a, *b):
-        sides = [Side(each[name].format, each[name].shape) if name in each else None for each in (a, b)]
-        found[name] = Difference(name, 1, sides[0], sides[1], _obstacle(a.get(name), b.get(name)))
+        entries = [Entry(each[name].format, each[name].shape) if name in each else None for each in (a, b)]
+        found[name] = Difference(name, 1, entries[0], entries[1], _why_not_comparable(a.get(name), b.get(name)))
 
-    comparable = [name for name, difference in found.items() if not difference.obstacle]
-    pairs = ((name, pair) for name in comparable for pair in slabs([a[name], b[name]], _VALUES_AT_A_TIME))
+    comparable = [name for name, difference in found.items() if not difference.why_not_compared]
+    pairs = ((name, pair) for name in comparable for pair in slabs([a[name], b[name]], VALUES_AT_A_TIME))
     for batch in _batches(pairs):
         targets = []
         for number, (_, (first, second)) in enumerate(batch):
-            targets += [_exactly(f"a{number}", first, device), _exactly(f"b{number}", second, device)]
+            targets += [_exact_target(f"a{number}", first, device), _exact_target(f"b{number}", second, device)]
         loaded = load_targets(targets, Call())
         for number, (name, _) in enumerate(batch):
             error, norm = _squared_sums(loaded.pop(f"a{number}"), loaded.pop(f"b{number}"))
@@ -71,7 +74,7 @@ def compare(a: Mapping[str, Lazy], b: Mapping[str, Lazy], device: torch.device) 
     return [difference._replace(worst=difference.relative_error) for difference in found.values()]
 
 
-def _obstacle(a: Lazy | None, b: Lazy | None) -> str:
+def _why_not_comparable(a: Lazy | None, b: Lazy | None) -> str:
     if a is None or b is None:
         return "only in B" if a is None else "only in A"
     if a.shape != b.shape:
@@ -88,7 +91,7 @@ def _batches(pairs: Iterable[tuple[str, Sequence[Lazy]]]) -> Iterator[list[tuple
     values = 0
     for name, pair in pairs:
         size = math.prod(pair[0].shape)
-        if batch and values + size > _VALUES_AT_A_TIME:
+        if batch and values + size > VALUES_AT_A_TIME:
             yield batch
             batch = []
             values = 0
@@ -97,12 +100,12 @@ def _batches(pairs: Iterable[tuple[str, Sequence[Lazy]]]) -> Iterator[list[tuple
     yield batch
 
 
-def _exactly(name: str, tensor: Lazy, device: torch.device) -> Target:
+def _exact_target(name: str, tensor: Lazy, device: torch.device) -> Target:
     return make_target(name, tensor, device, result_dtype(tensor.stored_as, None, torch.float32))
 
 
 def _squared_sums(a: torch.Tensor, b: torch.Tensor) -> tuple[float, float]:
-    """Of B - A, and of A. An infinity or a NaN that both have is no error, and is left out of the norm."""
+    """The sums of squares of B - A and of A. An infinity or a NaN that both have counts in neither."""
     wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
     a = a.to(wide)
     b = b.to(wide)
@@ -115,12 +118,12 @@ def _squared_sums(a: torch.Tensor, b: torch.Tensor) -> tuple[float, float]:
     return math.inf if math.isnan(error) else error * error, norm * norm
 
 
-def folded(differences: Iterable[Difference]) -> list[Difference]:
-    """One for the tensors that `gpuload inspect` would fold in both checkpoints."""
+def fold_differences(differences: Iterable[Difference]) -> list[Difference]:
+    """Merge the differences of tensors that `gpuload inspect` would fold into one row in both checkpoints."""
     groups: dict[object, list[Difference]] = defaultdict(list)
     for each in differences:
         pattern = tuple("0" if segment.isascii() and segment.isdigit() else segment for segment in each.name.split("."))
-        groups[pattern, each.a, each.b, each.obstacle].append(each)
+        groups[pattern, each.a, each.b, each.why_not_compared].append(each)
     rows = []
     for members in groups.values():
         (row,) = display.fold_rows(display.Row(each.name, 1, "", (), 0) for each in members)
@@ -129,7 +132,7 @@ def folded(differences: Iterable[Difference]) -> list[Difference]:
 
 
 def total(members: Sequence[Difference]) -> Difference:
-    """Their values as one, under the first's name."""
+    """The difference of several tensors taken together, under the first one's name."""
     return members[0]._replace(
         tensors=sum(each.tensors for each in members),
         squared_error=sum(each.squared_error for each in members),

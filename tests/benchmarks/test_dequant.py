@@ -7,7 +7,7 @@ import torch
 
 import gpuload
 from files import Blocks, write_safetensors
-from gpuload.benchmarks import dequant, peers
+from gpuload.benchmarks import dequant
 from gpuload.benchmarks.cases import TYPES
 from gpuload.benchmarks.synthetic_scaled import SCALED_CASES
 from gpuload.cli.main import main
@@ -104,8 +104,8 @@ def test_a_checkpoint_with_nothing_to_measure(tmp_path, capsys):
 
 
 def test_peers_that_are_right_wrong_broken_or_absent(tmp_path, capsys, monkeypatch):
-    monkeypatch.setitem(peers.DECODERS, "wrong", lambda format, device: lambda blocks, out: out.zero_())
-    monkeypatch.setitem(peers.DECODERS, "broken", lambda format, device: 1 / 0)
+    monkeypatch.setitem(dequant.PEERS, "wrong", lambda format, device: lambda blocks, out: out.zero_())
+    monkeypatch.setitem(dequant.PEERS, "broken", lambda format, device: 1 / 0)
     names = ["GGUF", "wrong", "broken", "vllm-gguf-plugin"]
     ours, right, wrong, broken, absent = rows_of(
         tmp_path, "--types", "Q4_0", "--sizes", "256x256", "--device", "cpu", "--peers", *names

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from gpuload import QuantTensor
-from gpuload.benchmarks import matmul, peers, timing
+from gpuload.benchmarks import matmul, timing
 from gpuload.cli.main import main
-from gpuload.formats import DECODABLE
 
 pytestmark = pytest.mark.usefixtures("fixed_clock")
 
@@ -33,7 +32,7 @@ def test_every_way_is_checked_and_timed(device, tmp_path, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("factor", [1.05, torch.nan])
-def test_a_wrong_product_fails_the_run(factor, monkeypatch, capsys):
+def test_a_wrong_result_fails_the_run(factor, monkeypatch, capsys):
     def linear(x, weight):
         product = torch.nn.functional.linear(x, weight)
         return product * factor if isinstance(weight, QuantTensor) else product
@@ -43,22 +42,17 @@ def test_a_wrong_product_fails_the_run(factor, monkeypatch, capsys):
     assert "Q4_K, packed: wrong result" in capsys.readouterr().out
 
 
-def test_a_plugin_without_the_kernel_costs_the_others_nothing(monkeypatch, capsys):
-    monkeypatch.setattr(peers, "_load_vllm_plugin", lambda format, device: None)
-    monkeypatch.setattr(torch.ops, "_C_gguf", SimpleNamespace(), raising=False)
-    assert main([*ARGUMENTS, "--device", "cpu"]) == 0
-    assert "Q4_K, vllm-gguf-plugin: AttributeError" in capsys.readouterr().out
-
-
 @pytest.mark.parametrize(
     ("name", "rows", "tokens", "kernel"),
-    [("Q4_K", 4096, 6, "vector"), ("Q4_K", 4096, 8, "matrix"), ("Q4_K", 8192, 3, "matrix"), ("IQ4_XS", 8, 8, "vector")],
+    [("Q4_K", 256, 6, "vec_a8"), ("Q4_K", 256, 8, "a8"), ("Q4_K", 5376, 3, "a8"), ("IQ4_XS", 256, 8, "vec_a8")],
 )
-def test_the_plugin_gets_the_kernel_that_it_would_pick(name, rows, tokens, kernel, monkeypatch):
-    kernels = SimpleNamespace(ggml_mul_mat_vec_a8=lambda *_: "vector", ggml_mul_mat_a8=lambda *_: "matrix")
-    monkeypatch.setattr(torch.ops, "_C_gguf", kernels, raising=False)
-    monkeypatch.setattr(peers, "_load_vllm_plugin", lambda format, device: None)
-    assert peers.vllm_plugin_linear(DECODABLE[name], torch.empty(tokens, 0), rows)(torch.empty(rows, 0)) == kernel
+def test_the_plugin_gets_the_kernel_that_it_would_pick(name, rows, tokens, kernel, monkeypatch, capsys):
+    """The plug-in has no kernel here, so its failure names the one that was asked for. The run still passes."""
+    monkeypatch.setattr(matmul, "load_vllm_plugin", lambda format, device: None)
+    monkeypatch.setattr(torch.ops, "_C_gguf", SimpleNamespace(), raising=False)
+    assert main(f"bench matmul --types {name} --sizes {rows}x256 --tokens {tokens} --device cpu".split()) == 0
+    (failure,) = [line for line in capsys.readouterr().out.splitlines() if "vllm-gguf-plugin: AttributeError" in line]
+    assert failure.endswith(f"'ggml_mul_mat_{kernel}'")
 
 
 def test_scaled_formats_by_names_in_any_case(tmp_path):
@@ -73,6 +67,6 @@ def test_scaled_formats_by_names_in_any_case(tmp_path):
 def test_in_a_cuda_graph(monkeypatch):
     monkeypatch.setattr(timing, "measure", lambda call, device, seconds: call() or timing.Timing(1, 1, 1))
     total = torch.zeros((), device="cuda")
-    assert timing.measure_in_graph(lambda: total.add_(1), 4, total.device).median == 1 / 4
-    assert total.item() == 1 + 4  # once to warm up, and one replay
+    assert timing.measure_in_graph(lambda: total.add_(1), 5, total.device).median == 1 / 25
+    assert total.item() == 1 + 25  # once to warm up, and one replay of whole periods
     assert main([*ARGUMENTS, "--cuda-graphs"]) == 0

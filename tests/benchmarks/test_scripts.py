@@ -23,7 +23,8 @@ def toy_report(name, tmp_path):
 
 
 @pytest.mark.skipif(os.environ["TRITON_INTERPRET"] != "1", reason="--toy needs Triton's interpreter")
-def test_dequant_sweep(tmp_path, fixed_clock):
+def test_dequant_sweep(tmp_path, fixed_clock, monkeypatch):
+    monkeypatch.syspath_prepend(BENCH)
     pytest.importorskip("triton")
     report = toy_report("dequant_sweep.py", tmp_path)
     assert report["backend"] == "triton, interpreted"
@@ -81,4 +82,4 @@ def test_only_wheels_for_this_python_are_unpacked(gpu_check, run_part, tmp_path)
             wheel.writestr(f"{name}-1.0.data/purelib/{name}.py", "")
     machine = gpu_check.prepare(tmp_path, tmp_path)
     assert sorted(path.stem for path in tmp_path.glob("packages/*")) == ["ours", "pure", "stable"]
-    assert (tmp_path / "prefetch/safetensors.py").exists() and "prefetch" in machine.prefetch
+    assert (machine.new_safetensors / "safetensors.py").exists()

@@ -1,12 +1,19 @@
+from types import SimpleNamespace
+
 import torch
 
 from gpuload.benchmarks import timing
 
 
 def test_measure_gives_the_median_and_quartiles(monkeypatch):
-    samples = iter([99, 5, 1, 3, 100, 2])  # the first only sizes the run
-    monkeypatch.setattr(timing, "_host_seconds", lambda call: next(samples))
-    assert timing.measure(None, torch.device("cpu"), seconds=0) == (3, 2, 5)
+    seconds = iter([99, 5, 1, 3, 100, 2])  # the first only sizes the run
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(timing, "time", clock)
+
+    def call():
+        clock.now += next(seconds)
+
+    assert timing.measure(call, torch.device("cpu"), seconds=0) == (3, 2, 5)
 
 
 def test_ceilings_are_measured(device):

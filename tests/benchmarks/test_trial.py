@@ -16,8 +16,5 @@ def test_extra_memory_is_the_peak_less_what_was_there_and_the_weights(tmp_path, 
     monkeypatch.setattr(trial, "resident_bytes", {"VmRSS": 1000, "VmHWM": 1500}.get)
     monkeypatch.setattr(trial.gc, "collect", lambda: 0)  # which costs seconds here
 
-    def loader(source, files, device):
-        return lambda: {"w": torch.ones(100)}
-
-    figures = trial.trial(loader, torch.device("cpu"), str(path), trial.Calls())
+    figures = trial.measure(lambda _: {"w": torch.ones(100)}, str(path), torch.device("cpu"), warm_calls=1, cold=True)
     assert (figures["extra_host_bytes"], figures["extra_device_bytes"]) == (100, None)

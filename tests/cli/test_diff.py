@@ -19,7 +19,7 @@ def error(a, b):
 
 
 def test_errors_of_each_tensor_and_of_folded_ones(tmp_path, capsys, device, monkeypatch):
-    monkeypatch.setattr(comparison, "_VALUES_AT_A_TIME", 100)
+    monkeypatch.setattr(comparison, "VALUES_AT_A_TIME", 100)
     blocks = {f"w.{n}": Blocks.random("Q4_0", 2, 5, 32, seed=n) for n in range(2)}
     dense = {name: each.values + randn(2, 5, 32) * (1 + n) for n, (name, each) in enumerate(blocks.items())}
     a = write_safetensors(tmp_path / "a.safetensors", dense | {"same": randn(3), "shape": randn(2), "a": randn(1)})

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from gpuload.benchmarks import load, timing
+from gpuload.benchmarks import timing
 from gpuload.cli import output
 from gpuload.cli.main import main
 
@@ -16,6 +16,6 @@ def test_a_cell_stays_text(capsys):
 def test_plot_without_matplotlib_fails_before_measuring(benchmark, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     monkeypatch.delattr(timing, "ceilings")
-    monkeypatch.delattr(load, "new_report")
+    monkeypatch.delattr(timing, "host_to_device_gbps")
     assert main(["bench", benchmark, "--plot", "unused.png"]) == 1
     assert "needs matplotlib: pip install" in capsys.readouterr().err

@@ -16,7 +16,7 @@ def slow_store():
 def test_figures_of_requests_that_overlap(slow_store):
     megabytes = 4 * slow_store.MIB
     spans = [(0, 4), (1, 3), (2, 3), (6, 8)]
-    requests = [slow_store.Request(start, end, megabytes, megabytes, stalled=start == 0) for start, end in spans]
+    requests = [slow_store.Served(start, end, megabytes, megabytes, stalled=start == 0) for start, end in spans]
     assert slow_store.summary(requests) == {
         "requests": 4,
         "stalls": 1,
@@ -34,7 +34,7 @@ def test_figures_of_requests_that_overlap(slow_store):
 
 def test_a_range_is_served(slow_store, tmp_path):
     (tmp_path / "key").write_bytes(bytes(range(200)))
-    with slow_store.SlowStore(tmp_path, slow_store.Shape(least_ms=0, most_ms=0, stall_share=0)) as store:
+    with slow_store.SlowStore(tmp_path, slow_store.Slowness(least_ms=0, most_ms=0, stall_share=0)) as store:
         request = Request(f"{store.endpoint}/bucket/key", headers={"Range": "bytes=10-19"})
         with urlopen(request) as response:
             assert (response.status, response.read()) == (206, bytes(range(10, 20)))

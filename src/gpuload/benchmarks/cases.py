@@ -26,7 +26,10 @@ _MOST_VALUES = 1 << 28  # of a checkpoint's matrix of blocks, whose check takes 
 
 
 class Case(NamedTuple):
-    """One packed matrix, on the device."""
+    """One packed matrix on the device, and the values that it must decode to.
+
+    For Q4_K at 256x512, `parts` is `{"blocks": 73,728 bytes}`, and `reference` has the shape [1, 256, 512].
+    """
 
     name: str
     format: Format
@@ -59,7 +62,7 @@ def make_case(name: str, shape: Shape, device: torch.device) -> Case:
 def cases_of(checkpoint: Checkpoint, device: torch.device) -> Iterator[Case]:
     """A case for each quantized format and shape of matrix in a checkpoint.
 
-    Blocks are made up, so only the headers are read. A scaled format has too many forms for that, so one weight is.
+    Blocks are made up, so only the headers are read. Scaled formats vary too much, so a weight is read.
     """
     first_names: dict[tuple[Format, tuple[int, ...]], str] = {}
     for name, tensor in tensors_of(checkpoint).items():
@@ -81,7 +84,7 @@ def cases_of(checkpoint: Checkpoint, device: torch.device) -> Iterator[Case]:
 
 
 def _stored_case(weight: QuantTensor, device: torch.device) -> Case:
-    """The weight's first matrix. Its reference is from the torch decoder, on the CPU."""
+    """A case of the weight's first matrix, with a reference from the torch decoder on the CPU."""
     format = weight._format()
     *stack_shape, rows, cols = weight._packed().layout.base
     first = (0,) * len(stack_shape)
@@ -103,9 +106,9 @@ def _block_case(name: str, shape: Shape, device: torch.device) -> Case:
     count = math.prod(shape) // format.block
     distinct = random_blocks(name, min(count, _PERIOD))
 
-    def repeated(one_period: torch.Tensor) -> torch.Tensor:
+    def repeat(one_period: torch.Tensor) -> torch.Tensor:
         return one_period.to(device).repeat(math.ceil(count / _PERIOD), 1)[:count]
 
-    blocks = repeated(torch.from_numpy(distinct))
-    values = repeated(torch.from_numpy(reference_values(name, distinct)))
+    blocks = repeat(torch.from_numpy(distinct))
+    values = repeat(torch.from_numpy(reference_values(name, distinct)))
     return Case(name, format, {"blocks": blocks.view(-1)}, values.view(1, *shape))

@@ -1,4 +1,4 @@
-"""Both formats, end to end, against the libraries that define them."""
+"""The demo: load a small model in both formats, and compare it with what the formats' own libraries read."""
 
 import tempfile
 import time
@@ -19,7 +19,7 @@ MODEL = synthetic.Model(layers=2, hidden=256, intermediate=256, vocabulary=512, 
 Tensors = dict[str, torch.Tensor]
 
 
-class Comparison(NamedTuple):
+class DemoLoad(NamedTuple):
     """One load, held against another library's reading of the same files."""
 
     title: str
@@ -29,14 +29,14 @@ class Comparison(NamedTuple):
     wrong: list[str]  # the names of the tensors that differ
 
 
-def comparisons(device: torch.device, backend: str) -> Iterator[Comparison]:
+def run_checks(device: torch.device, backend: str) -> Iterator[DemoLoad]:
     """Write `MODEL` in each format, load it, and compare every bit."""
 
-    def compare(title: str, source: Path, library: str, expected: Tensors) -> Comparison:
+    def compare(title: str, source: Path, library: str, expected: Tensors) -> DemoLoad:
         start = time.perf_counter()
         weights = load(source, device, backend=backend, progress=False)
         seconds = time.perf_counter() - start
-        return Comparison(title, library, weights, seconds, _differing(weights, expected))
+        return DemoLoad(title, library, weights, seconds, _differences(weights, expected))
 
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "moe.gguf")
@@ -49,7 +49,7 @@ def comparisons(device: torch.device, backend: str) -> Iterator[Comparison]:
 
 
 def _read_by_gguf(path: Path) -> Tensors:
-    """As `load` gives them by default: float32 tensors stay so, and blocks become bfloat16."""
+    """The tensors in the dtypes that `load` gives by default: float32 stays so, and blocks become bfloat16."""
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     expected = {}
     for weight in synthetic.weights(MODEL):
@@ -61,7 +61,7 @@ def _read_by_gguf(path: Path) -> Tensors:
 
 
 def _read_by_safetensors(folder: Path) -> Tensors:
-    """With each layer's experts stacked."""
+    """The tensors of all shards, with each layer's experts stacked."""
     stored: Tensors = {}
     for shard in folder.glob("*.safetensors"):
         stored |= load_file(shard)
@@ -74,7 +74,7 @@ def _read_by_safetensors(folder: Path) -> Tensors:
     return expected
 
 
-def _differing(weights: WeightMap, expected: Tensors) -> list[str]:
+def _differences(weights: WeightMap, expected: Tensors) -> list[str]:
     """The names that only one side has, or if there are none, those whose bits differ."""
     if weights.keys() != expected.keys():
         return sorted(weights.keys() ^ expected.keys())

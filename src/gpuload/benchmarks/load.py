@@ -1,250 +1,304 @@
-"""Loaders in turn, each in fresh processes, and the medians of their figures."""
+"""The benchmark of loading: gpuload, the storage's ceiling and other libraries, in turn and in fresh processes.
 
+Each such process is `python -m gpuload.benchmarks.load ARGUMENTS`, and prints its figures as a line of JSON.
+"""
+
+import importlib
+import importlib.util
 import json
 import math
+import mmap
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import gguf
+import safetensors.torch
 import torch
 
 from gpuload import checkpoint as checkpoints
-from gpuload.benchmarks import synthetic, timing
-from gpuload.benchmarks.report import Report, Row, hardware, versions
-from gpuload.benchmarks.trial import Calls, is_local
-from gpuload.storage.urls import is_url
+from gpuload.benchmarks.results import Figures
+from gpuload.benchmarks.trial import READ_BYTES, Tensors, Trial, blobs_of, is_cold, is_local, measure
+from gpuload.formats import BLOCKS
+from gpuload.quant.tensor import QuantTensor
+from gpuload.readers.locate import matching
+from gpuload.readers.sidecars import SIDECARS
+from gpuload.storage.messages import Chunks
+from gpuload.storage.remote import Prefix
+from gpuload.storage.store import Blob
+from gpuload.storage.waiting import concurrently
+from gpuload.transfer.plan import budget
+from gpuload.weights import load
+
+# The ceilings, and downloading first
 
 
-class Contender(NamedTuple):
-    """A loader, and the checkpoints that it can read."""
+def _read_files(trial: Trial) -> Tensors:
+    """As many threads as a load has read into buffers that they reuse, with O_DIRECT if the file is not cached."""
+    per_thread = threading.local()
 
-    function: str  # a `trial.Loader`, as MODULE:FUNCTION
+    def read(file: str, offset: int, flags: int) -> None:
+        if not hasattr(per_thread, "buffer"):
+            per_thread.buffer = mmap.mmap(-1, READ_BYTES, flags=mmap.MAP_PRIVATE)  # aligned, for O_DIRECT
+            with suppress(OSError):  # a kernel without huge pages
+                per_thread.buffer.madvise(mmap.MADV_HUGEPAGE)
+        descriptor = os.open(file, flags)
+        try:
+            os.preadv(descriptor, [per_thread.buffer], offset)
+        finally:
+            os.close(descriptor)
+
+    reads = []
+    with ThreadPoolExecutor(budget.read_environment().threads or budget.default_lanes()) as pool:
+        for file in trial.files:
+            flags = os.O_RDONLY | (os.O_DIRECT if is_cold(file) else 0)
+            reads += [pool.submit(read, file, offset, flags) for offset in range(0, os.path.getsize(file), READ_BYTES)]
+    for finished in reads:
+        finished.result()  # raises what the read did
+    return {}
+
+
+def _request_files(trial: Trial) -> Tensors:
+    """Fetch the files in ranges, and drop the bytes as they come."""
+
+    def drop(blob: Blob, start: int, chunks: Chunks) -> None:
+        for _ in chunks:
+            pass
+
+    _fetch_whole(trial.blobs, drop)
+    return {}
+
+
+def _download_first(trial: Trial) -> Tensors:
+    """Download into the temporary folder, and load from there. Nothing is synced, so the page cache is warm."""
+    checkpoint = checkpoints.open(trial.source, names="stored")
+    first = checkpoints.origin_of(checkpoint).blob  # the index, if there is one
+    sidecars = [first.folder.blob(name) for name in matching(first.folder, SIDECARS)]
+    by_location = {blob.location: blob for blob in (first, *blobs_of(checkpoint), *sidecars)}
+    with tempfile.TemporaryDirectory() as folder:
+
+        def write(blob: Blob, start: int, chunks: Chunks) -> None:
+            # Other threads write other ranges of this file, so opening it must not truncate it.
+            descriptor = os.open(Path(folder, blob.basename), os.O_WRONLY | os.O_CREAT)
+            with open(descriptor, "wb") as file:
+                file.seek(start)
+                file.writelines(chunks)
+
+        _fetch_whole(list(by_location.values()), write)
+        return load(folder, trial.device, progress=False)
+
+
+def _fetch_whole(blobs: list[Blob], take: Callable[[Blob, int, Chunks], None]) -> None:
+    """Call `take(blob, start, chunks)` for every range. Their size and depth are those that a load starts with."""
+    tuning = Prefix.tuning
+
+    def fetch_range(request: tuple[Blob, int]) -> None:
+        blob, start = request
+        assert isinstance(blob.store, Prefix)
+        stop = min(start + tuning.window, blob.size)
+        blob.store.fetch(blob, start, stop, lambda chunks: take(blob, start, chunks), None)
+
+    requests = []
+    for blob in blobs:
+        requests += [(blob, start) for start in range(0, blob.size, tuning.window)]
+    concurrently(fetch_range, requests, budget.read_environment().threads or tuning.least_depth)
+
+
+# The peers. Like gpuload, each ends with tensors that own their memory.
+
+
+def _safetensors(trial: Trial) -> Tensors:
+    tensors = {}
+    for file in trial.files:
+        tensors.update(safetensors.torch.load_file(file, str(trial.device)))
+    if trial.device.type == "cpu":  # there they are views of a mapping that nothing has read yet
+        return {name: tensor.clone() for name, tensor in tensors.items()}
+    return tensors
+
+
+def _safetensors_prefetch(trial: Trial) -> Tensors:
+    tensors = {}
+    for file in trial.files:
+        handle: Any = safetensors.safe_open(file, "pt")
+        with handle, handle.prefetch(device=str(trial.device)) as views:  # they share their allocations
+            tensors.update({name: view.clone() for name, view in views})
+    return tensors
+
+
+def _instanttensor(trial: Trial) -> Tensors:
+    from instanttensor import safe_open
+
+    with safe_open(trial.files, "pt", trial.device, copy=True) as handle:
+        return dict(handle.tensors())
+
+
+def _fastsafetensors(trial: Trial) -> Tensors:
+    from fastsafetensors import fastsafe_open
+
+    tensors = {}
+    for file in trial.files:
+        with fastsafe_open([file], device=str(trial.device), nogds=True) as handle:
+            tensors.update({name: handle.get_tensor(name).clone() for name in handle.keys()})  # noqa: SIM118
+    return tensors
+
+
+def _runai(trial: Trial) -> Tensors:
+    from runai_model_streamer import SafetensorsStreamer
+
+    with SafetensorsStreamer() as streamer:
+        streamer.stream_files(trial.files, owned=True)
+        return {name: tensor.to(trial.device) for name, tensor in streamer.get_tensors()}
+
+
+def _gguf(trial: Trial, dequantize: bool) -> Tensors:
+    def convert(tensor: gguf.ReaderTensor) -> torch.Tensor:
+        format = tensor.tensor_type.name
+        if format in BLOCKS and dequantize:
+            values = gguf.quants.dequantize(tensor.data, tensor.tensor_type)
+            return torch.from_numpy(values).bfloat16().to(trial.device)
+        data = torch.from_numpy(tensor.data).to(trial.device, copy=True)
+        if format in BLOCKS:
+            return QuantTensor.from_blocks(data, format, tuple(reversed(tensor.shape.tolist())))
+        return data.view(torch.bfloat16) if format == "BF16" else data  # NumPy has no bfloat16
+
+    return {tensor.name: convert(tensor) for file in trial.files for tensor in gguf.GGUFReader(file).tensors}
+
+
+class Loader(NamedTuple):
+    """One row of the benchmark: the call that is timed, and the checkpoints that it can read."""
+
+    load: Callable[[Trial], Tensors]
     kinds: tuple[str, ...] = ("safetensors", "gguf")
     schemes: tuple[str, ...] = ("file",)
-    python_path: str = ""  # where its process is to look for modules first
+    peer: str = ""  # another library's module, which is imported before the clock starts
+    needs_cuda: bool = False
     most_bytes: float = math.inf  # a larger checkpoint would take it minutes
+
+
+def _gpuload(trial: Trial, **options: Any) -> Tensors:
+    return load(trial.source, trial.device, progress=False, **options)
 
 
 _URLS = ("s3", "gs", "az", "http", "https", "hf")
 _ANYWHERE = ("file", *_URLS)
-CONTENDERS = {
-    "plain reads": Contender("gpuload.benchmarks.loaders:plain_reads"),
-    "bare requests": Contender("gpuload.benchmarks.fetching:bare_requests", schemes=_URLS),
-    "gpuload": Contender("gpuload.benchmarks.loaders:gpuload", schemes=_ANYWHERE),
-    "gpuload, packed": Contender("gpuload.benchmarks.loaders:gpuload_packed", kinds=("gguf",), schemes=_ANYWHERE),
-    "download first": Contender("gpuload.benchmarks.fetching:download_first", schemes=_URLS),
-}
+_SAFETENSORS = ("safetensors",)
+_GGUF = ("gguf",)
+
+# gpuload decodes quantized safetensors and undoes llama.cpp's reordering of rows, and the peers do neither.
+# So where this row runs, it is the one that does their work, and the one that their checksums are held against.
+AS_STORED = "gpuload, as stored"
 CEILINGS = ("plain reads", "bare requests")  # these move the bytes, and make no tensors
-CACHE_STATES = ("warm", "cold")
-MODELS = ("dense", "moe", "gguf")
-
-
-class RealModel(NamedTuple):
-    """A published model's sizes. Its number of layers follows the size that is asked for."""
-
-    sizes: synthetic.Model
-    layer_bytes: float  # in the files, rounded down
-
-
-_QWEN3_8B = synthetic.Model(36, 4096, 12288, vocabulary=151936, keys=1024)
-_QWEN3_30B_A3B = synthetic.Model(48, 2048, 768, vocabulary=151936, experts=128, queries=4096, keys=512)
-_REAL_MODELS = {
-    "dense": RealModel(_QWEN3_8B, 0.385e9),
-    "moe": RealModel(_QWEN3_30B_A3B, 1.24e9),
-    "gguf": RealModel(_QWEN3_30B_A3B, 0.40e9),
+LOADERS = {
+    "plain reads": Loader(_read_files),
+    "bare requests": Loader(_request_files, schemes=_URLS),
+    "gpuload": Loader(_gpuload, schemes=_ANYWHERE),
+    "gpuload, packed": Loader(partial(_gpuload, dequantize=False), _GGUF, _ANYWHERE),
+    "download first": Loader(_download_first, schemes=_URLS),
+    AS_STORED: Loader(partial(_gpuload, names="stored"), schemes=_ANYWHERE),
+    "safetensors": Loader(_safetensors, _SAFETENSORS, peer="safetensors"),
+    "prefetch": Loader(_safetensors_prefetch, _SAFETENSORS, peer="safetensors", needs_cuda=True),
+    "InstantTensor": Loader(_instanttensor, _SAFETENSORS, peer="instanttensor", needs_cuda=True),
+    "fastsafetensors": Loader(_fastsafetensors, _SAFETENSORS, peer="fastsafetensors"),
+    "Run:ai": Loader(_runai, _SAFETENSORS, ("file", "s3", "gs", "az"), peer="runai_model_streamer"),
+    "gguf + copy": Loader(partial(_gguf, dequantize=True), _GGUF, peer="gguf", most_bytes=2e9),
+    "gguf, packed": Loader(partial(_gguf, dequantize=False), _GGUF, peer="gguf"),
 }
-_REAL_TYPES = {"ffn_down": "Q6_K", "attn_v": "Q6_K", "": "Q4_K"}  # the two types of a Q4_K_M
-_REAL_SHARD_BYTES = 4 * 10**9
-
-_MEDIAN_FIGURES = ("first_seconds", "warm_seconds", "cold_seconds", "extra_host_bytes", "extra_device_bytes")
+PEERS = [name for name, loader in LOADERS.items() if loader.peer]
+STAGES = ("first", "warm", "cold")  # the loads of one process, in their order
 
 
-def generate(name: str, gigabytes: float, folder: Path) -> Path:
-    """Write one of `MODELS` into the folder, with about that size in bfloat16. "gguf" is the dense one in Q4_K."""
-    path = folder / name
-    shard_bytes = int(gigabytes * 1e9 / 3.9)  # four shards, even if the model comes out a little large
-    if name == "gguf":
-        synthetic.write_gguf(_dense_model(gigabytes), path, {"": "Q4_K"})
-    elif name == "moe":
-        synthetic.write_safetensors(_moe_model(gigabytes), path, shard_bytes)
-    else:
-        synthetic.write_safetensors(_dense_model(gigabytes), path, shard_bytes)
-    return path
+def missing_for(peer: str, device: torch.device) -> str | None:
+    """What a peer needs and does not have here, or None if it can run."""
+    loader = LOADERS[peer]
+    if loader.needs_cuda and device.type != "cuda":
+        return "CUDA"
+    if peer == "prefetch" and not hasattr(safetensors.safe_open, "prefetch"):
+        return "safetensors 0.9"
+    return None if importlib.util.find_spec(loader.peer) else loader.peer
 
 
-def generate_real(name: str, gigabytes: float, folder: Path) -> Path:
-    """The same in a published model's shapes, with files of at least that size. "gguf" is the MoE."""
-    path = folder / name
-    real = _REAL_MODELS[name]
-    model = real.sizes._replace(layers=math.ceil(gigabytes * 1e9 / real.layer_bytes))
-    if name == "gguf":
-        synthetic.write_gguf(model, path, _REAL_TYPES)
-    else:
-        synthetic.write_safetensors(model, path, _REAL_SHARD_BYTES)
-    return path
-
-
-def _parameters(gigabytes: float) -> float:
-    return gigabytes * 1e9 / torch.bfloat16.itemsize
-
-
-def _dense_model(gigabytes: float) -> synthetic.Model:
-    """Few, large tensors. Its size sets the number of layers."""
-    hidden = 2048 if gigabytes >= 0.5 else 256
-    intermediate = 3 * hidden
-    in_a_layer = 4 * hidden * hidden + 3 * hidden * intermediate
-    layers = round(_parameters(gigabytes) / in_a_layer) - 1  # the embedding is about as large as one more
-    return synthetic.Model(max(layers, 1), hidden, intermediate, vocabulary=12 * hidden)
-
-
-def _moe_model(gigabytes: float) -> synthetic.Model:
-    """Many small tensors. From 2 GB up it has the 48 layers of Qwen3-30B-A3B, and only its experts grow wider."""
-    hidden = 256
-    experts = 128
-    layers = min(max(round(24 * gigabytes), 1), 48)
-    matrices = layers * experts * 3
-    width = _parameters(gigabytes) / (matrices * hidden)
-    intermediate = 8 * max(round(width / 8), 1)
-    return synthetic.Model(layers, hidden, intermediate, vocabulary=4096, experts=experts)
-
-
-def generated_sources(
-    names: Iterable[str], gigabytes: float, folder: Path | None, real_shapes: bool
-) -> Iterator[tuple[str, str]]:
-    """Each model's name and path. One is on the disk at a time, below `folder` or else in the temporary folder."""
-    write = generate_real if real_shapes else generate
-    for name in names:
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            yield name, str(write(name, gigabytes, Path(scratch)))
-
-
-def model_name(source: str) -> str:
-    """What a report calls the user's own checkpoint."""
-    if is_url(source):
-        source = source.partition("?")[0]  # a query may be a signature
-    return Path(source).name
-
-
-def new_report(device: torch.device) -> Report:
-    """A report on loaders, with no trials yet. This measures the bus."""
-    return {
-        "hardware": hardware(device),
-        "device": str(device),
-        "versions": versions("torch", "triton", "safetensors"),
-        "host_to_device_gbps": timing.host_to_device_gbps(device),
-        "trials": [],
-    }
-
-
-def trials(
-    model: str, source: str, contenders: Mapping[str, Contender], device: torch.device, repeats: int, calls: Calls
-) -> Iterator[Row]:
-    """Run each contender that can read the source. They take turns, so that all meet the same noise."""
-    able = _able_to_read(source, contenders)
-    for _ in range(repeats):
-        for name, contender in able.items():
-            yield {"model": model, "loader": name, **run_trial(contender, device, source, calls)}
-
-
-def _able_to_read(source: str, contenders: Mapping[str, Contender]) -> dict[str, Contender]:
+def run_trials(
+    source: str, loaders: Iterable[str], device: torch.device, repeats: int, warm_calls: int, cold: bool
+) -> Iterator[Figures]:
+    """Run each of the loaders that can read the source. They take turns, so that all meet the same noise."""
     checkpoint = checkpoints.open(source, names="stored")
     kind = checkpoints.origin_of(checkpoint).kind
     scheme = "file" if is_local(checkpoint) else source.partition(":")[0].lower()
-    able = {}
-    for name, contender in contenders.items():
-        if kind in contender.kinds and scheme in contender.schemes and checkpoint.stats.nbytes <= contender.most_bytes:
-            able[name] = contender
-    return able
+    for name in list(loaders) * repeats:
+        loader = LOADERS[name]
+        if kind in loader.kinds and scheme in loader.schemes and checkpoint.stats.nbytes <= loader.most_bytes:
+            yield {"loader": name, **measure_in_new_process(name, source, str(device), warm_calls, cold)}
 
 
-def run_trial(contender: Contender, device: torch.device, source: str, calls: Calls) -> Row:
-    """The figures of `trial.trial` from a fresh process, or under "error" the last thing that the process said."""
-    folders = [contender.python_path, os.environ.get("PYTHONPATH")]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
-    command = [sys.executable, "-m", "gpuload.benchmarks.trial", contender.function, str(device), source]
-    command.append(json.dumps(calls._asdict()))
-    process = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
+def measure_in_new_process(*arguments: object) -> Figures:
+    """The figures of `measure_loader(*arguments)`, or under "error" the last line that the process wrote."""
+    command = [sys.executable, "-m", __name__, json.dumps(arguments)]
+    process = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if process.returncode:
         last_line = process.stderr.strip().rpartition("\n")[2]
         return {"error": last_line or f"exit status {process.returncode}"}
-    figures: Row = json.loads(process.stdout.splitlines()[-1])  # a peer may have printed before it
+    figures: Figures = json.loads(process.stdout.splitlines()[-1])  # a peer may have printed before it
     return figures
 
 
-def add_trial(report: Report, trial: Row) -> None:
-    report["trials"].append(trial)
-    report["results"] = summary(report)
+def measure_loader(name: str, source: str, device: str, warm_calls: int, cold: bool) -> Figures:
+    loader = LOADERS[name]
+    if loader.peer:
+        importlib.import_module(loader.peer)
+    return measure(loader.load, source, torch.device(device), warm_calls, cold)
 
 
-def summary(report: Report) -> list[Row]:
-    """One row for each model and loader, from the report's trials."""
-    rows = []
-    for model, of_model in _grouped(report["trials"], "model").items():
-        rows += _summary_of_model(model, of_model, report["host_to_device_gbps"])
-    return rows
-
-
-def _grouped(trials: list[Row], key: str) -> dict[str, list[Row]]:
-    groups = defaultdict(list)
+def summarize(trials: list[Figures], bus_gbps: float | None) -> list[Figures]:
+    """From the trials on one model, a row for each loader: its medians, and its shares of the lower ceiling."""
+    by_loader = defaultdict(list)
     for trial in trials:
-        groups[trial[key]].append(trial)
-    return groups
-
-
-def _summary_of_model(model: str, trials: list[Row], bus_gbps: float | None) -> list[Row]:
-    by_loader = _grouped(trials, "loader")
-    rows = {loader: {"model": model, "loader": loader, **_medians(own)} for loader, own in by_loader.items()}
+        by_loader[trial["loader"]].append(trial)
+    rows = {name: {"model": own[0]["model"], "loader": name, **_medians(own)} for name, own in by_loader.items()}
     ceiling = next((rows[name] for name in CEILINGS if name in rows), {})
-    # The first checksum is gpuload's. If gpuload failed, the others are held against each other.
-    checksums = [trial["checksum"] for trial in trials if trial.get("checksum") is not None]
-    expected = checksums[0] if checksums else None
 
-    for loader, row in rows.items():
+    for name, row in rows.items():
         if "error" in row:
             continue
-        for state in CACHE_STATES:
-            row[f"{state}_share"] = _share(row[f"{state}_gbps"], ceiling.get(f"{state}_gbps"), bus_gbps)
-        row["agrees"] = all(trial["checksum"] in (None, expected) for trial in by_loader[loader])
+        for stage in STAGES:
+            gbps = row[f"{stage}_gbps"]
+            storage_gbps = ceiling.get(f"{stage}_gbps")
+            row[f"{stage}_share"] = gbps / min(storage_gbps, bus_gbps or math.inf) if gbps and storage_gbps else None
+        reference = AS_STORED if AS_STORED in rows and name in (AS_STORED, *PEERS) else "gpuload"
+        # If the reference has failed or has yet to run, a loader's trials are held against each other.
+        checksums = {trial.get("checksum") for trial in (*by_loader[reference], *by_loader[name])}
+        row["agrees"] = name in CEILINGS or len(checksums - {None}) <= 1
     return list(rows.values())
 
 
-def _medians(trials: list[Row]) -> Row:
-    """Of one loader on one model: its figures and its speeds, or its first error."""
+def _medians(trials: list[Figures]) -> Figures:
+    """The median figures and the speeds of one loader on one model, or its first error."""
     for trial in trials:
         if "error" in trial:
             return {"error": trial["error"]}
-    row: Row = {}
-    for figure in _MEDIAN_FIGURES:
+    row: Figures = {}
+    for figure in *(f"{stage}_seconds" for stage in STAGES), "extra_host_bytes", "extra_device_bytes":
         measured = [trial[figure] for trial in trials if trial[figure] is not None]
         row[figure] = statistics.median(measured) if measured else None
-    stored_bytes = trials[0]["stored_bytes"]
-    for state in CACHE_STATES:
-        seconds = row[f"{state}_seconds"]
-        row[f"{state}_gbps"] = stored_bytes / seconds / 1e9 if seconds else None
+    for stage in STAGES:
+        seconds = row[f"{stage}_seconds"]
+        row[f"{stage}_gbps"] = trials[0]["stored_bytes"] / seconds / 1e9 if seconds else None
     return row
 
 
-def _share(gbps: float | None, storage_gbps: float | None, bus_gbps: float | None) -> float | None:
-    """A speed over the lower of two ceilings: the storage's, and on a GPU the bus's."""
-    if not gbps or not storage_gbps:
-        return None
-    if bus_gbps:
-        return gbps / min(storage_gbps, bus_gbps)
-    return gbps / storage_gbps
+def is_failure(row: Figures) -> bool:
+    """Whether a row of `summarize` has a checksum that differs, or an error. A peer's error is only reported."""
+    return row["loader"] not in PEERS if "error" in row else not row["agrees"]
 
 
-def has_failed(report: Report) -> bool:
-    """Whether one of `CONTENDERS` raised, or two checksums differ. A peer that raises is only reported."""
-    for row in report["results"]:
-        if "error" in row:
-            if row["loader"] in CONTENDERS:
-                return True
-        elif not row["agrees"]:
-            return True
-    return False
+if __name__ == "__main__":
+    print(json.dumps(measure_loader(*json.loads(sys.argv[1]))))

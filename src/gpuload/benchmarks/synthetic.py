@@ -3,7 +3,8 @@
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,8 +35,22 @@ class Model(NamedTuple):
     keys: int = 0  # the same for k_proj and v_proj
 
 
-class Weight(NamedTuple):
-    """One tensor of a model, with a layer's experts stacked."""
+QWEN3_8B = Model(36, 4096, 12288, vocabulary=151936, keys=1024)
+QWEN3_30B_A3B = Model(48, 2048, 768, vocabulary=151936, experts=128, queries=4096, keys=512)
+
+MODELS = ("dense", "moe", "gguf")  # what `generate` can write
+# With real shapes: each one's sizes, and the bytes of a layer in its files, rounded down.
+_REAL_MODELS = {"dense": (QWEN3_8B, 0.385e9), "moe": (QWEN3_30B_A3B, 1.24e9), "gguf": (QWEN3_30B_A3B, 0.40e9)}
+_Q4_K_M = {"ffn_down": "Q6_K", "attn_v": "Q6_K", "": "Q4_K"}
+_REAL_SHARD_BYTES = 4 * 10**9
+
+
+class TensorSpec(NamedTuple):
+    """One tensor of a model, with a layer's experts stacked.
+
+    An example is
+    `TensorSpec("model.layers.0.mlp.experts.up_proj.weight", "blk.0.ffn_up_exps.weight", (128, 768, 2048))`.
+    """
 
     name: str  # Hugging Face's
     gguf_name: str
@@ -51,44 +66,96 @@ class Weight(NamedTuple):
         return [self.name.replace("experts.", f"experts.{expert}.") for expert in range(self.shape[0])]
 
 
-def weights(model: Model) -> Iterator[Weight]:
+def generate(name: str, gigabytes: float, folder: Path, real_shapes: bool = False) -> Path:
+    """Write one of `MODELS` into the folder, and return its path.
+
+    `gigabytes` is about the model's size in bfloat16, and "gguf" is the dense model in Q4_K. With `real_shapes` the
+    layers are a published model's, `gigabytes` is the least size of the files, and "gguf" is the MoE in Q4_K_M.
+    """
+    if real_shapes:
+        published, layer_bytes = _REAL_MODELS[name]
+        model = published._replace(layers=math.ceil(gigabytes * 1e9 / layer_bytes))
+        shard_bytes = _REAL_SHARD_BYTES
+    else:
+        model = _moe_model(gigabytes) if name == "moe" else _dense_model(gigabytes)
+        shard_bytes = int(gigabytes * 1e9 / 3.9)  # four shards, even if the model comes out a little large
+    path = folder / name
+    if name == "gguf":
+        write_gguf(model, path, _Q4_K_M if real_shapes else {"": "Q4_K"})
+    else:
+        write_safetensors(model, path, shard_bytes)
+    return path
+
+
+def generate_each(
+    names: Iterable[str], gigabytes: float, folder: Path | None = None, real_shapes: bool = False
+) -> Iterator[tuple[str, str]]:
+    """Each model's name and path. One is on the disk at a time, below `folder` or else in the temporary folder."""
+    for name in names:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            yield name, str(generate(name, gigabytes, Path(scratch), real_shapes))
+
+
+def _dense_model(gigabytes: float) -> Model:
+    """A model of few, large tensors, with as many layers as make up that size in bfloat16."""
+    parameters = gigabytes * 1e9 / torch.bfloat16.itemsize
+    hidden = 2048 if gigabytes >= 0.5 else 256
+    intermediate = 3 * hidden
+    in_a_layer = 4 * hidden * hidden + 3 * hidden * intermediate
+    layers = round(parameters / in_a_layer) - 1  # the embedding is about as large as one more
+    return Model(max(layers, 1), hidden, intermediate, vocabulary=12 * hidden)
+
+
+def _moe_model(gigabytes: float) -> Model:
+    """A model of many small tensors. From 2 GB up it has Qwen3-30B-A3B's 48 layers, and only its experts widen."""
+    parameters = gigabytes * 1e9 / torch.bfloat16.itemsize
+    hidden = 256
+    experts = 128
+    layers = min(max(round(24 * gigabytes), 1), 48)
+    matrices = layers * experts * 3
+    width = parameters / (matrices * hidden)
+    intermediate = 8 * max(round(width / 8), 1)
+    return Model(layers, hidden, intermediate, vocabulary=4096, experts=experts)
+
+
+def weights(model: Model) -> Iterator[TensorSpec]:
     """Every tensor of the model, in the order in which they are written."""
-    yield Weight("model.embed_tokens.weight", "token_embd.weight", (model.vocabulary, model.hidden))
+    yield TensorSpec("model.embed_tokens.weight", "token_embd.weight", (model.vocabulary, model.hidden))
     for layer in range(model.layers):
         for name, gguf_name, shape in _layer_weights(model):
-            yield Weight(f"model.layers.{layer}.{name}.weight", f"blk.{layer}.{gguf_name}.weight", shape)
-    yield Weight("model.norm.weight", "output_norm.weight", (model.hidden,))
+            yield TensorSpec(f"model.layers.{layer}.{name}.weight", f"blk.{layer}.{gguf_name}.weight", shape)
+    yield TensorSpec("model.norm.weight", "output_norm.weight", (model.hidden,))
 
 
-def _layer_weights(model: Model) -> list[Weight]:
-    """Under the names of their modules within the layer."""
+def _layer_weights(model: Model) -> list[TensorSpec]:
+    """The weights of one layer, under the names of their modules within the layer."""
     queries = model.queries or model.hidden
     keys = model.keys or model.hidden
     widening = (model.intermediate, model.hidden)
     narrowing = (model.hidden, model.intermediate)
     attention = [
-        Weight("input_layernorm", "attn_norm", (model.hidden,)),
-        Weight("post_attention_layernorm", "ffn_norm", (model.hidden,)),
-        Weight("self_attn.q_norm", "attn_q_norm", (HEAD_DIM,)),
-        Weight("self_attn.k_norm", "attn_k_norm", (HEAD_DIM,)),
-        Weight("self_attn.q_proj", "attn_q", (queries, model.hidden)),
-        Weight("self_attn.k_proj", "attn_k", (keys, model.hidden)),
-        Weight("self_attn.v_proj", "attn_v", (keys, model.hidden)),
-        Weight("self_attn.o_proj", "attn_output", (model.hidden, queries)),
+        TensorSpec("input_layernorm", "attn_norm", (model.hidden,)),
+        TensorSpec("post_attention_layernorm", "ffn_norm", (model.hidden,)),
+        TensorSpec("self_attn.q_norm", "attn_q_norm", (HEAD_DIM,)),
+        TensorSpec("self_attn.k_norm", "attn_k_norm", (HEAD_DIM,)),
+        TensorSpec("self_attn.q_proj", "attn_q", (queries, model.hidden)),
+        TensorSpec("self_attn.k_proj", "attn_k", (keys, model.hidden)),
+        TensorSpec("self_attn.v_proj", "attn_v", (keys, model.hidden)),
+        TensorSpec("self_attn.o_proj", "attn_output", (model.hidden, queries)),
     ]
     if not model.experts:
         return [
             *attention,
-            Weight("mlp.gate_proj", "ffn_gate", widening),
-            Weight("mlp.up_proj", "ffn_up", widening),
-            Weight("mlp.down_proj", "ffn_down", narrowing),
+            TensorSpec("mlp.gate_proj", "ffn_gate", widening),
+            TensorSpec("mlp.up_proj", "ffn_up", widening),
+            TensorSpec("mlp.down_proj", "ffn_down", narrowing),
         ]
     return [
         *attention,
-        Weight("mlp.gate", "ffn_gate_inp", (model.experts, model.hidden)),
-        Weight("mlp.experts.gate_proj", "ffn_gate_exps", (model.experts, *widening)),
-        Weight("mlp.experts.up_proj", "ffn_up_exps", (model.experts, *widening)),
-        Weight("mlp.experts.down_proj", "ffn_down_exps", (model.experts, *narrowing)),
+        TensorSpec("mlp.gate", "ffn_gate_inp", (model.experts, model.hidden)),
+        TensorSpec("mlp.experts.gate_proj", "ffn_gate_exps", (model.experts, *widening)),
+        TensorSpec("mlp.experts.up_proj", "ffn_up_exps", (model.experts, *widening)),
+        TensorSpec("mlp.experts.down_proj", "ffn_down_exps", (model.experts, *narrowing)),
     ]
 
 
@@ -176,7 +243,7 @@ def write_gguf(model: Model, path: Path, formats: Mapping[str, str], seed: int =
 
 
 def _add_settings(writer: gguf.GGUFWriter, model: Model) -> None:
-    """Enough for `from_pretrained` to build the model."""
+    """Add the metadata that `from_pretrained` needs to build the model."""
     writer.add_block_count(model.layers)
     writer.add_context_length(256)
     writer.add_embedding_length(model.hidden)

@@ -57,7 +57,7 @@ def _group_of_each(count: int) -> Tensor:
 
 
 def _four_bit(rows: int, group: Tensor, generator: torch.Generator) -> _FourBit:
-    """`group` has each column's."""
+    """A random weight, in which column `i` takes the scale and the zero point of `group[i]`."""
     cols = len(group)
     shape = (math.ceil(cols / _GROUP), rows)
     codes = torch.randint(16, (cols, rows), dtype=torch.uint8, generator=generator)

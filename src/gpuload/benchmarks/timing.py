@@ -15,6 +15,7 @@ SECONDS = 0.1  # spent on one measurement, unless the fewest samples take longer
 _FEWEST_SAMPLES = 5
 _MOST_SAMPLES = 50
 _MOST_CALLS_A_SAMPLE = 20
+_FEWEST_CALLS_A_GRAPH = 24  # so that launching the graph counts for little
 
 _GPU_CYCLES_A_SECOND = 2e9  # roughly; it only sizes a stall
 _SHORTEST_STALL = 1e-4  # seconds
@@ -60,8 +61,9 @@ def measure(call: Callable[[], object], device: torch.device, seconds: float = S
     return Timing(median, low, high)
 
 
-def measure_in_graph(call: Callable[[], object], calls: int, device: torch.device) -> Timing:
-    """Time a call as a server makes it: one of `calls` in a row, replayed from a CUDA graph."""
+def measure_in_graph(call: Callable[[], object], period: int, device: torch.device) -> Timing:
+    """Time a call as a server makes it: replayed from a CUDA graph. The call rotates through `period` buffers."""
+    calls = period * math.ceil(_FEWEST_CALLS_A_GRAPH / period)
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize(device)
     with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream()):

@@ -1,17 +1,11 @@
-"""One loader on one checkpoint, in a process of its own, which prints its figures as a line of JSON.
-
-python -m gpuload.benchmarks.trial MODULE:FUNCTION DEVICE SOURCE CALLS
-"""
+"""Measure one loader in this process: the time of each load, its peak memory, and a checksum of its tensors."""
 
 import gc
-import json
 import math
 import mmap
 import os
-import pkgutil
 import re
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -21,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from gpuload import checkpoint as checkpoints
-from gpuload.benchmarks.report import Row
+from gpuload.benchmarks.results import Figures
 from gpuload.checkpoint import tensors_of
 from gpuload.quant.tensor import QuantTensor
 from gpuload.runtime import devices, native
@@ -29,58 +23,72 @@ from gpuload.storage import local
 from gpuload.storage.store import Blob
 
 Tensors = Mapping[str, torch.Tensor]
-Load = Callable[[], Tensors]
-# A loader takes the source, the files that hold its tensors, and the device.
-# It does its imports and whatever else is not to be timed, and returns the call that is.
-Loader = Callable[[str, list[str], torch.device], Load]
 
 READ_BYTES = 8 << 20
 _RESET_THE_PEAK = "5"
 
 
-class Calls(NamedTuple):
-    """The loads that follow a process's first."""
+class Trial(NamedTuple):
+    """What a loader is given. With `source="my-model"`, the blobs are the shards in that folder."""
 
-    warm: int = 1
-    cold: bool = True  # one more, after dropping the files from the page cache
+    source: str
+    blobs: list[Blob]  # those that hold tensors, found before the clock starts
+    device: torch.device
+
+    @property
+    def files(self) -> list[str]:
+        """The blobs' paths or URLs."""
+        return [blob.location for blob in self.blobs]
 
 
-def trial(loader: Loader, device: torch.device, source: str, calls: Calls) -> Row:
-    """Load for the first time in this process, and then again."""
+def measure(
+    load: Callable[[Trial], Tensors], source: str, device: torch.device, warm_calls: int, cold: bool
+) -> Figures:
+    """Load for the first time in this process, and then `warm_calls` times more, all from the page cache.
+
+    With `cold`, a last load follows after the files have been dropped from the page cache.
+    """
     checkpoint = checkpoints.open(source, names="stored")
-    files = files_of(checkpoint)
-    if not files:
+    trial = Trial(source, blobs_of(checkpoint), device)
+    if not trial.blobs:
         raise ValueError(f"{checkpoints.origin_of(checkpoint).blob} holds no tensors")
-    figures: Row = {"stored_bytes": checkpoint.stats.nbytes, "tensors": len(checkpoint)}
+    figures: Figures = {"stored_bytes": checkpoint.stats.nbytes, "tensors": len(checkpoint)}
     has_page_cache = is_local(checkpoint)
     values = sum(math.prod(tensor.shape) for tensor in checkpoint.values())
     expected_bytes = max(checkpoint.stats.nbytes, values * torch.bfloat16.itemsize)
     del checkpoint
 
-    load = loader(source, files, device)
+    def time_load() -> tuple[float, Tensors]:
+        start = time.perf_counter()
+        tensors = load(trial)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter() - start, tensors
+
     torch.zeros(1, device=device)  # creating the CUDA context is no part of a load
     if has_page_cache:
-        set_cache(files, warm=True)
-
+        _read_into_cache(trial.files)
     _prepare_memory(device, expected_bytes)
     with suppress(OSError):  # a sandbox may lack it, and the peak then includes that memory
         Path("/proc/self/clear_refs").write_text(_RESET_THE_PEAK)
     resident_before = resident_bytes("VmRSS")
-    figures["first_seconds"], tensors = _timed(load, device)
+    figures["first_seconds"], tensors = time_load()
     host_growth = resident_bytes("VmHWM") - resident_before
     weight_bytes = sum(tensor.nbytes for tensor in tensors.values())
     figures |= _extra_memory(host_growth, weight_bytes, device)
     figures["checksum"] = checksum(tensors.values()) if tensors else None
     del tensors
 
-    peak_bytes = max(host_growth, weight_bytes)
-    figures["warm_samples"] = [_seconds_again(load, device, peak_bytes) for _ in range(calls.warm)]
-    figures["warm_seconds"] = statistics.median(figures["warm_samples"])
+    def time_again() -> float:
+        _prepare_memory(device, max(host_growth, weight_bytes))
+        seconds, _ = time_load()
+        return seconds
 
-    figures["cold_seconds"] = None
+    figures["warm_samples"] = [time_again() for _ in range(warm_calls)]
+    figures["warm_seconds"] = statistics.median(figures["warm_samples"])
     gc.collect()  # a file that is still mapped stays cached
-    if calls.cold and has_page_cache and set_cache(files, warm=False):
-        figures["cold_seconds"] = _seconds_again(load, device, peak_bytes)
+    is_dropped = cold and has_page_cache and drop_from_cache(trial.files)
+    figures["cold_seconds"] = time_again() if is_dropped else None
     return figures
 
 
@@ -94,23 +102,8 @@ def _prepare_memory(device: torch.device, bytes_to_touch: int) -> None:
         devices.empty([bytes_to_touch], torch.uint8, device)[:: mmap.PAGESIZE].zero_()
 
 
-def _timed(load: Load, device: torch.device) -> tuple[float, Tensors]:
-    start = time.perf_counter()
-    tensors = load()
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter() - start, tensors
-
-
-def _seconds_again(load: Load, device: torch.device, peak_bytes: int) -> float:
-    """The time of a later call, whose tensors are freed at once. `peak_bytes` is what the first call needed."""
-    _prepare_memory(device, peak_bytes)
-    seconds, _ = _timed(load, device)
-    return seconds
-
-
-def _extra_memory(host_growth: int, weight_bytes: int, device: torch.device) -> Row:
-    """The peaks so far, beyond the weights themselves."""
+def _extra_memory(host_growth: int, weight_bytes: int, device: torch.device) -> Figures:
+    """The peak bytes so far on the host and on the device, beyond the weights themselves."""
     if device.type != "cuda":
         return {"extra_host_bytes": host_growth - weight_bytes, "extra_device_bytes": None}
     # Only torch's allocator is seen, which leaves out what a native loader takes for itself.
@@ -133,28 +126,23 @@ def checksum(tensors: Iterable[torch.Tensor]) -> int:
         dense = tensor.dequantize() if isinstance(tensor, QuantTensor) else tensor
         integer_dtype = torch.int16 if dense.itemsize > 1 else torch.uint8
         bits = torch.atleast_2d(dense).view(integer_dtype)
-        totals.append(_weighted_by_position(bits.sum(-2)) + _weighted_by_position(bits.sum(-1)))
+        totals.append(_weigh_by_position(bits.sum(-2)) + _weigh_by_position(bits.sum(-1)))
     return sum(torch.stack(totals).tolist()) % (1 << 64)
 
 
-def _weighted_by_position(sums: torch.Tensor) -> torch.Tensor:
+def _weigh_by_position(sums: torch.Tensor) -> torch.Tensor:
     positions = torch.arange(1, sums.shape[-1] + 1, device=sums.device)
     return (sums * positions).sum()
 
 
 def blobs_of(checkpoint: checkpoints.Checkpoint) -> list[Blob]:
-    """The blobs that hold its tensors, each once, in the order of their names."""
+    """The blobs that hold a checkpoint's tensors, each once, in the order of their names."""
     blobs: dict[str, Blob] = {}
     for tensor in tensors_of(checkpoint).values():
         for piece in tensor.pieces:
             for stored in piece.stored:
                 blobs[stored.blob.location] = stored.blob
     return [blobs[location] for location in sorted(blobs)]
-
-
-def files_of(checkpoint: checkpoints.Checkpoint) -> list[str]:
-    """The paths or URLs of `blobs_of`."""
-    return [blob.location for blob in blobs_of(checkpoint)]
 
 
 def is_local(checkpoint: checkpoints.Checkpoint) -> bool:
@@ -167,35 +155,18 @@ def is_cold(file: str) -> bool:
     return folder.is_cached(folder.blob(name)) is False
 
 
-def set_cache(files: list[str], warm: bool) -> bool:
-    """Read the files into the page cache, or drop them from it. False if that failed, as it does on tmpfs."""
-    if warm:
-        for file in files:
-            _read_through(file)
-        return True
-    for file in files:
-        _drop_from_cache(file)
-    return is_cold(max(files, key=os.path.getsize))
-
-
-def _read_through(file: str) -> None:
+def _read_into_cache(files: list[str]) -> None:
     buffer = bytearray(READ_BYTES)
-    with open(file, "rb", buffering=0) as stream:
-        while stream.readinto(buffer):
-            pass
+    for file in files:
+        with open(file, "rb", buffering=0) as stream:
+            while stream.readinto(buffer):
+                pass
 
 
-def _drop_from_cache(file: str) -> None:
-    with open(file, "rb", buffering=0) as stream:
-        os.fsync(stream.fileno())  # only clean pages can be dropped
-        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def main() -> None:
-    loader_name, device, source, calls = sys.argv[1:]
-    figures = trial(pkgutil.resolve_name(loader_name), torch.device(device), source, Calls(**json.loads(calls)))
-    print(json.dumps(figures))
-
-
-if __name__ == "__main__":
-    main()
+def drop_from_cache(files: list[str]) -> bool:
+    """Drop the files from the page cache. Returns whether that worked, which it does not on tmpfs."""
+    for file in files:
+        with open(file, "rb", buffering=0) as stream:
+            os.fsync(stream.fileno())  # only clean pages can be dropped
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return is_cold(max(files, key=os.path.getsize))

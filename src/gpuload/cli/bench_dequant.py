@@ -8,9 +8,9 @@ from pathlib import Path
 from tqdm import tqdm
 
 from gpuload import checkpoint as checkpoints
-from gpuload.benchmarks import dequant, peers
+from gpuload.benchmarks import dequant
 from gpuload.benchmarks.cases import TYPES, cases_of, make_case, type_name
-from gpuload.benchmarks.report import Report, Row
+from gpuload.benchmarks.results import Figures, Results
 from gpuload.cli import options, output
 from gpuload.errors import printable
 from gpuload.runtime.devices import resolve_device
@@ -47,9 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--peers",
         nargs="*",
         type=str.lower,
-        choices=peers.DECODERS,
+        choices=dequant.PEERS,
         metavar="PEER",
-        help=f"also time these: {', '.join(peers.DECODERS)} (with no name: ggml on a CPU, vllm-gguf-plugin on CUDA)",
+        help=f"also time these: {', '.join(dequant.PEERS)} (with no name: ggml on a CPU, vllm-gguf-plugin on CUDA)",
     )
     options.add_device(parser)
     options.add_backend(parser)
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         output.require_matplotlib()
     device = resolve_device(args.device)
-    backend = dequant.working_backend(args.backend, device)
+    backend = dequant.resolve_backend(args.backend, device)
     if args.source:
         cases = cases_of(checkpoints.open(args.source, variant=args.variant), device)
     else:
@@ -75,12 +75,12 @@ def run(args: argparse.Namespace) -> int:
     peer_names = [] if args.peers is None else args.peers or _USUAL_PEERS[device.type]
 
     backend_label = "triton, interpreted" if dequant.is_interpreted(backend, device) else backend
-    report = output.begin_kernel_report(device, backend_label, args.json)
+    results = output.begin_kernel_results(device, backend_label, args.json)
     for case in tqdm(cases, unit="case", leave=False, disable=None):
-        for row in dequant.results(case, args.dtypes, backend, peer_names):
-            output.record(report, row, args.json)
+        for row in dequant.compare(case, args.dtypes, backend, peer_names):
+            results.add(row)
 
-    rows = report["results"]
+    rows = results.rows
     output.print_table(
         ("Type", "Size", "Output", "Decoder"),
         ("ms", "GB/s", "Quartiles", "Of ceiling", "× gpuload")[: 5 if peer_names else 4],
@@ -91,11 +91,11 @@ def run(args: argparse.Namespace) -> int:
     for note in dict.fromkeys(notes):
         print(printable(note))
     if args.plot:
-        _plot(report, args.plot)
+        _plot(results, args.plot)
     return 0 if all(row["exact"] for row in rows if row["decoder"] == "gpuload") else 1
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: Figures) -> list[str]:
     labels = [row["type"], output.shape_text(row), row["dtype"], row["decoder"]]
     if "seconds" not in row:
         return [*labels, "WRONG"]
@@ -104,13 +104,13 @@ def _cells(row: Row) -> list[str]:
     return [*labels, f"{row['seconds'] * 1e3:.3f}", f"{row['gbps']:.1f}", quartiles, f"{row['share']:.0%}", *ratio]
 
 
-def _plot(report: Report, path: Path) -> None:
+def _plot(results: Results, path: Path) -> None:
     """A group of bars for each type, with a bar for each size, dtype and decoder, under the two ceilings."""
     from matplotlib.figure import Figure
 
-    rows = [row for row in report["results"] if "seconds" in row]
+    rows = [row for row in results.rows if "seconds" in row]
     types = list(dict.fromkeys(row["type"] for row in rows))
-    series: dict[str, list[Row]] = defaultdict(list)
+    series: dict[str, list[Figures]] = defaultdict(list)
     for row in rows:
         series[f"{output.shape_text(row)} {row['dtype']} {row['decoder']}"].append(row)
 
@@ -124,9 +124,9 @@ def _plot(report: Report, path: Path) -> None:
         below = [abs(row["gbps"] - row["gbps_low"]) for row in members]
         above = [abs(row["gbps_high"] - row["gbps"]) for row in members]
         axes.bar(centres, heights, width, yerr=[below, above], label=label)
-    for name, gbps in report["ceilings_gbps"].items():
+    for name, gbps in results.facts["ceilings_gbps"].items():
         axes.axhline(gbps, color="black", linestyle=_CEILING_STYLES[name], label=f"{name} ceiling")
     axes.set_xticks(range(len(types)), types, rotation=60, ha="right")
     axes.set_ylabel("GB/s, read plus written")
     figure.legend(loc="outside right center")
-    output.save_figure(figure, report, path)
+    output.save_figure(figure, results, path)

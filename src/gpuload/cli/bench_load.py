@@ -1,16 +1,19 @@
 """`gpuload bench load`: loading speed and memory, beside the ceilings of the same run."""
 
 import argparse
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
-from gpuload.benchmarks import load
-from gpuload.benchmarks.load import CACHE_STATES, CEILINGS, CONTENDERS, MODELS, Contender
-from gpuload.benchmarks.report import Report, Row, save
-from gpuload.benchmarks.trial import Calls
+import torch
+
+from gpuload.benchmarks import load, timing
+from gpuload.benchmarks.load import AS_STORED, CEILINGS, LOADERS, PEERS, STAGES
+from gpuload.benchmarks.results import Figures, Results
+from gpuload.benchmarks.synthetic import MODELS, generate_each
 from gpuload.cli import options, output
 from gpuload.errors import printable
 from gpuload.runtime.devices import resolve_device
+from gpuload.storage.urls import is_url
 
 _UNMEASURED = "-"
 
@@ -18,6 +21,9 @@ _UNMEASURED = "-"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source", nargs="?", metavar="PATH", help="a checkpoint, local or at a URL (default: generate the three models)"
+    )
+    parser.add_argument(
+        "--peers", action="store_true", help="also time the other libraries' loaders that are installed"
     )
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS, help="which to generate")
     parser.add_argument("--gb", type=options.positive, default=2.0, help="their size in bfloat16 (default: 2)")
@@ -39,61 +45,64 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_plot(parser)
 
 
-def run(args: argparse.Namespace, contenders: Mapping[str, Contender] = CONTENDERS) -> int:
-    """Returns 1 if gpuload failed, or if any two loaders' checksums differ."""
+def run(args: argparse.Namespace) -> int:
+    """Returns 1 if gpuload failed, or if any loader's checksum differs from gpuload's."""
     if args.plot:
         output.require_matplotlib()
     device = resolve_device(args.device)
-    report = load.new_report(device)
-    calls = Calls(warm=args.warm_calls, cold=not args.no_cold)
-    for model, source in _sources(args):
-        for trial in load.trials(model, source, contenders, device, args.repeats, calls):
-            load.add_trial(report, trial)
-            save(report, args.json)
-    _print(report)
-    if args.plot:
-        _plot(report, args.plot)
-    return 1 if load.has_failed(report) else 0
-
-
-def _sources(args: argparse.Namespace) -> Iterable[tuple[str, str]]:
-    """Each checkpoint to measure, after its name in the report."""
+    loaders = _choose_loaders(args, device)
     if args.source:
-        return [(load.model_name(args.source), args.source)]
-    return load.generated_sources(args.models, args.gb, args.dir, args.real_shapes)
+        without_query = args.source.partition("?")[0] if is_url(args.source) else args.source  # it may be a signature
+        sources: Iterable[tuple[str, str]] = [(Path(without_query).name, args.source)]
+    else:
+        sources = generate_each(args.models, args.gb, args.dir, args.real_shapes)
 
+    bus_gbps = timing.host_to_device_gbps(device)
+    results = Results(device, args.json, host_to_device_gbps=bus_gbps, trials=[])
+    for model, source in sources:
+        earlier_rows = results.rows
+        trials = []
+        for figures in load.run_trials(source, loaders, device, args.repeats, args.warm_calls, not args.no_cold):
+            trials.append({"model": model, **figures})
+            results.facts["trials"].append(trials[-1])
+            results.rows = earlier_rows + load.summarize(trials, bus_gbps)
+            results.save()
 
-def _print(report: Report) -> None:
-    heading = output.title(report)
-    if report["host_to_device_gbps"]:
-        heading += f", pinned host-to-device copy {report['host_to_device_gbps']:.1f} GB/s"
-    print(heading)
-    for row in report["results"]:
+    bus = f", pinned host-to-device copy {bus_gbps:.1f} GB/s" if bus_gbps else ""
+    print(output.title(results) + bus)
+    for row in results.rows:
         if "error" in row:
             print(printable(f"{row['loader']} failed on {row['model']}: {row['error']}"))
     output.print_table(
         ("Model", "Loader"),
-        ("Warm GB/s", "Cold GB/s", "First s", "Host", "GPU", "Sum"),
-        map(_cells, _finished(report)),
+        ("First GB/s", "Warm GB/s", "Cold GB/s", "Host", "GPU", "Sum"),
+        [_cells(row) for row in results.rows if "error" not in row],
         "Medians. GB/s of stored bytes (share of the lower ceiling). Peak MiB beyond the weights.",
     )
+    if args.plot:
+        _plot(results, args.plot)
+    return 1 if any(map(load.is_failure, results.rows)) else 0
 
 
-def _finished(report: Report) -> list[Row]:
-    return [row for row in report["results"] if "error" not in row]
+def _choose_loaders(args: argparse.Namespace, device: torch.device) -> list[str]:
+    """The names of the loaders that the arguments ask for and that can run here. Prints which peers cannot."""
+    names = [name for name in LOADERS if name not in (AS_STORED, *PEERS)]
+    if args.peers:
+        if args.source:  # gpuload changes no value of a generated model
+            names.append(AS_STORED)
+        for peer in PEERS:
+            if missing := load.missing_for(peer, device):
+                print(f"skipped {peer}: it needs {missing}")
+            else:
+                names.append(peer)
+    return names
 
 
-def _cells(row: Row) -> list[str]:
-    return [
-        row["model"],
-        row["loader"],
-        _speed(row["warm_gbps"], row["warm_share"]),
-        _speed(row["cold_gbps"], row["cold_share"]),
-        f"{row['first_seconds']:.2f}",
-        _mebibytes(row["extra_host_bytes"]),
-        _mebibytes(row["extra_device_bytes"]),
-        _checksum_verdict(row),
-    ]
+def _cells(row: Figures) -> list[str]:
+    speeds = [_speed(row[f"{stage}_gbps"], row[f"{stage}_share"]) for stage in STAGES]
+    peaks = [_mebibytes(row["extra_host_bytes"]), _mebibytes(row["extra_device_bytes"])]
+    verdict = "same" if row["agrees"] else "DIFFERS"
+    return [row["model"], row["loader"], *speeds, *peaks, _UNMEASURED if row["loader"] in CEILINGS else verdict]
 
 
 def _speed(gbps: float | None, share: float | None) -> str:
@@ -108,31 +117,25 @@ def _mebibytes(nbytes: float | None) -> str:
     return _UNMEASURED if nbytes is None else f"{nbytes / 2**20:.0f}"
 
 
-def _checksum_verdict(row: Row) -> str:
-    if row["loader"] in CEILINGS:
-        return _UNMEASURED
-    return "same" if row["agrees"] else "DIFFERS"
-
-
-def _plot(report: Report, path: Path) -> None:
-    """A bar for each row of the table, warm on the left and cold on the right."""
+def _plot(results: Results, path: Path) -> None:
+    """A bar for each row of the table, in a panel for each of the first, the warm and the cold load."""
     from matplotlib.figure import Figure
 
-    rows = _finished(report)
+    rows = [row for row in results.rows if "error" not in row]
     labels = [_plot_label(row) for row in rows]
     colors = [_color(row["loader"]) for row in rows]
-    figure = Figure(figsize=(8, 1.5 + 0.35 * len(rows)), layout="constrained")
-    for axes, state in zip(figure.subplots(1, 2, sharey=True), CACHE_STATES, strict=True):
-        speeds = [row[f"{state}_gbps"] or 0 for row in rows]
+    figure = Figure(figsize=(11, 1.5 + 0.35 * len(rows)), layout="constrained")
+    for axes, stage in zip(figure.subplots(1, len(STAGES), sharey=True), STAGES, strict=True):
+        speeds = [row[f"{stage}_gbps"] or 0 for row in rows]
         bars = axes.barh(labels, speeds, color=colors)
         axes.bar_label(bars, fmt=" %.2f")
-        axes.set_xlabel(f"GB/s of stored bytes, {state}")
+        axes.set_xlabel(f"GB/s of stored bytes, {stage}")
         axes.set_ylim(len(rows) - 0.5, -0.5)  # the first row on top
         axes.margins(x=0.2)
-    output.save_figure(figure, report, path)
+    output.save_figure(figure, results, path)
 
 
-def _plot_label(row: Row) -> str:
+def _plot_label(row: Figures) -> str:
     label = printable(f"{row['model']}: {row['loader']}")
     return label.replace("$", r"\$")  # matplotlib reads what lies between two as a formula
 
@@ -140,4 +143,4 @@ def _plot_label(row: Row) -> str:
 def _color(loader: str) -> str:
     if loader in CEILINGS:
         return "silver"
-    return "tab:blue" if loader in CONTENDERS else "tab:orange"
+    return "tab:orange" if loader in PEERS else "tab:blue"

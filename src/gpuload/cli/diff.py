@@ -31,8 +31,8 @@ def run(args: argparse.Namespace) -> int:
         output.require_matplotlib()
     a, b = (checkpoints.open(source, names=args.names) for source in (args.a, args.b))
     differences = comparison.compare(checkpoints.tensors_of(a), checkpoints.tensors_of(b), resolve_device(args.device))
-    rows = differences if args.all else comparison.folded(differences)
-    compared = [each for each in differences if not each.obstacle]
+    rows = differences if args.all else comparison.fold_differences(differences)
+    compared = [each for each in differences if not each.why_not_compared]
     overall = comparison.total(compared).relative_error if compared else None
     identical = sum(not each.squared_error for each in compared)
 
@@ -60,17 +60,17 @@ def _as_json(row: Difference) -> dict[str, Any]:
         "tensors": row.tensors,
         "a": row.a and row.a._asdict(),
         "b": row.b and row.b._asdict(),
-        "not_compared": row.obstacle or None,
-        "relative_error": None if row.obstacle else _number(row.relative_error),
-        "worst": None if row.obstacle else _number(row.worst),
+        "not_compared": row.why_not_compared or None,
+        "relative_error": None if row.why_not_compared else _number(row.relative_error),
+        "worst": None if row.why_not_compared else _number(row.worst),
     }
 
 
 def _cells(row: Difference) -> display.Cells:
     name = row.name if row.tensors == 1 else f"{row.name} ×{row.tensors}"
-    formats = [side.format if side else "" for side in (row.a, row.b)]
-    shapes = " and ".join(dict.fromkeys(str(list(side.shape)) for side in (row.a, row.b) if side))
-    errors = (row.obstacle, "") if row.obstacle else (f"{row.relative_error:.3g}", f"{row.worst:.3g}")
+    formats = [entry.format if entry else "" for entry in (row.a, row.b)]
+    shapes = " and ".join(dict.fromkeys(str(list(entry.shape)) for entry in (row.a, row.b) if entry))
+    errors = (row.why_not_compared, "") if row.why_not_compared else (f"{row.relative_error:.3g}", f"{row.worst:.3g}")
     return tuple(map(printable, (name, *formats, shapes, *errors)))
 
 

@@ -20,7 +20,7 @@ COMMANDS = {
     "convert": "write a checkpoint as a dense Hugging Face folder",
     "demo": "write a small model, load it, and check it against the reference libraries",
     "bench dequant": "measure the decoders against the memory's ceiling",
-    "bench matmul": "measure products with packed weights against dense ones",
+    "bench matmul": "measure matmuls with packed weights against dense ones",
     "bench load": "measure loading against the disk's and the bus's ceilings",
 }
 
@@ -55,10 +55,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
-    """It lists every command, but knows the arguments only of the one in `argv`, since most would import torch."""
+    """A parser that lists every command, but has the arguments only of the one in `argv`, as most import torch."""
     parser = argparse.ArgumentParser(prog="gpuload", description="Put checkpoints on the GPU.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    bench = commands.add_parser("bench", help="measure the decoders, packed products or loading")
+    bench = commands.add_parser("bench", help="measure the decoders, packed matmuls or loading")
     benchmarks = bench.add_subparsers(required=True, metavar="KIND")
 
     for command, summary in COMMANDS.items():

@@ -13,7 +13,7 @@ _LARGEST_BLOCK = 256  # values; every block and group size divides it
 
 
 def add_source(parser: argparse.ArgumentParser, metavar: str = "PATH") -> None:
-    """The checkpoint, and the flags that pick within it. None takes a secret, as others can read a command line."""
+    """Add the checkpoint and the flags that pick within it. None takes a secret, as others can read a command."""
     parser.add_argument("source", metavar=metavar, help="a file, a folder, a URL or a Hub id")
     parser.add_argument("--variant", help="which of a folder's checkpoints, such as Q4_K_M or fp16")
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")

@@ -1,4 +1,4 @@
-"""How the benchmarks show what they measure: a heading, a table, a JSON file and a plot."""
+"""How the benchmarks show what they measure: a heading, a table and a plot."""
 
 from __future__ import annotations
 
@@ -13,36 +13,30 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from gpuload.benchmarks import report as reports
-from gpuload.benchmarks.report import Report, Row
+from gpuload.benchmarks import timing
+from gpuload.benchmarks.results import Figures, Results
 from gpuload.errors import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def title(report: Report) -> str:
-    where = f"{report['hardware']} ({report['device']})"
-    return f"{where}, backend: {report['backend']}" if "backend" in report else where
+def title(results: Results) -> str:
+    facts = results.facts
+    where = f"{facts['hardware']} ({facts['device']})"
+    return f"{where}, backend: {facts['backend']}" if "backend" in facts else where
 
 
-def begin_kernel_report(device: torch.device, backend: str, json_path: Path | None) -> Report:
-    """Measure the ceilings, and say what is about to run."""
-    report = reports.kernel_report(device, backend)
-    reports.save(report, json_path)
-    ceilings = report["ceilings_gbps"]
-    print(title(report))
+def begin_kernel_results(device: torch.device, backend: str, json_path: Path | None) -> Results:
+    """Measure the memory's ceilings, and say what is about to run."""
+    ceilings = timing.ceilings(device)
+    results = Results(device, json_path, backend=backend, ceilings_gbps=ceilings)
+    print(title(results))
     print(f"Ceilings: fill {ceilings['fill']:.1f} GB/s, copy {ceilings['copy']:.1f} GB/s", flush=True)
-    return report
+    return results
 
 
-def record(report: Report, row: Row, json_path: Path | None) -> None:
-    """Add a result to a report on kernels, and save the report so far."""
-    reports.add_result(report, row)
-    reports.save(report, json_path)
-
-
-def shape_text(row: Row) -> str:
+def shape_text(row: Figures) -> str:
     return "×".join(map(str, row["shape"]))
 
 
@@ -57,12 +51,12 @@ def print_table(labels: Sequence[str], figures: Sequence[str], rows: Iterable[Se
 
 
 def require_matplotlib() -> None:
-    """For `--plot`, so that it fails before the measurements rather than after them."""
+    """Make `--plot` fail before the measurements, rather than after them."""
     if importlib.util.find_spec("matplotlib") is None:
         raise RuntimeError("--plot needs matplotlib: pip install 'gpuload[plot]'")
 
 
-def save_figure(figure: Figure, report: Report, path: Path) -> None:
-    figure.suptitle(title(report), fontsize="medium")
+def save_figure(figure: Figure, results: Results, path: Path) -> None:
+    figure.suptitle(title(results), fontsize="medium")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)

@@ -1,12 +1,11 @@
 """Check and time packed matmuls under CUDA graphs: the table's choices, and the tiles that might replace them.
 
-python bench/product_sweep.py --json FILE [--seconds N] [--toy]
+python bench/matmul_sweep.py --json FILE [--seconds N] [--toy]
 """
 
 import argparse
 import functools
 import itertools
-import json
 import math
 import time
 from pathlib import Path
@@ -16,10 +15,10 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from gpuload.benchmarks import report as reports
+from compiling import compile_variants, describe
 from gpuload.benchmarks import timing
 from gpuload.benchmarks.cases import DTYPES, TYPES, make_case
-from gpuload.benchmarks.compiling import compile_variants, describe
+from gpuload.benchmarks.results import Results
 from gpuload.quant.decode import decode
 from gpuload_kernels.matmul import plans
 from gpuload_kernels.matmul.choice import choose
@@ -31,9 +30,8 @@ TALL = (14336, 4096)
 WIDE = (4096, 14336)
 EXPERTS = (128, 768, 2048)  # as in Qwen3-30B-A3B
 TOKENS = (1, 8, 32, 64)
-FEWEST_CALLS = 24  # in a graph
 COMPILING_SHARE = 0.5  # of the time
-MOST_ERROR = 1.5  # times the dense product's
+MOST_ERROR = 1.5  # times the dense matmul's
 
 
 class Variant(NamedTuple):
@@ -51,7 +49,7 @@ def tiles(name, tokens, settings, shapes=(SQUARE, TALL)):
 
 
 def variants():
-    """The most wanted come first."""
+    """All that the sweep tries, the most wanted first."""
     feeds = [(False, 1), (True, 1), (False, 2), (False, 3), (True, 2)]  # whether x is direct, and the stages
 
     def settings(sizes, some_feeds=feeds):
@@ -97,7 +95,7 @@ def weight_of(name, shape):
 
 @functools.cache
 def operands(name, shape, tokens, dtype):
-    """The tokens, where each expert's end, the float64 result, and the norm of the dense product's error."""
+    """The tokens, where each expert's end, the float64 result, and the norm of the dense matmul's error."""
     generator = torch.Generator().manual_seed(tokens)
     x = torch.randn(tokens, shape[-1], generator=generator).to(DEVICE, DTYPES[dtype])
     matrices = weight_of(name, shape).reference.view(-1, *shape[-2:])
@@ -119,7 +117,7 @@ def copies_of(name, shape, dense_dtype):
     return [{key: part.clone() for key, part in parts.items()} for _ in range(count)]
 
 
-def product(variant, shape, parts, x, ends):
+def matmul(variant, shape, parts, x, ends):
     format = weight_of(variant.type, shape).format
     if variant.way == "dense":
         return F.linear(x, parts["dense"]) if ends is None else F.grouped_mm(x, parts["dense"].mT, offs=ends)
@@ -136,17 +134,13 @@ def product(variant, shape, parts, x, ends):
 def check_and_time(variant, shape, tokens, in_graph):
     x, ends, exact, dense_error = operands(variant.type, shape, tokens, variant.dtype)
     copies = copies_of(variant.type, shape, x.dtype if variant.way == "dense" else None)
-    error = float((product(variant, shape, copies[0], x, ends) - exact).norm()) / dense_error
+    error = float((matmul(variant, shape, copies[0], x, ends) - exact).norm()) / dense_error
     turns = itertools.cycle(copies)
 
     def call():
-        product(variant, shape, next(turns), x, ends)
+        matmul(variant, shape, next(turns), x, ends)
 
-    if in_graph:
-        calls = len(copies) * math.ceil(FEWEST_CALLS / len(copies))
-        timed = timing.measure_in_graph(call, calls, DEVICE)
-    else:
-        timed = timing.measure(call, DEVICE, seconds=0)
+    timed = timing.measure_in_graph(call, len(copies), DEVICE) if in_graph else timing.measure(call, DEVICE, seconds=0)
     return {"error": round(error, 3), "us": round(timed.median * 1e6, 2), "us_high": round(timed.high * 1e6, 2)}
 
 
@@ -162,7 +156,7 @@ def run_small(variant):
         ends = torch.full(shape[:1], tokens, dtype=torch.int32, device=DEVICE) if len(shape) == 3 else None
         plans._plan.cache_clear()
         with mock.patch.object(plans, "choose", functools.partial(choose_for_rows, shape[-2])):
-            product(variant, small, weight_of(variant.type, small).parts, x, ends)
+            matmul(variant, small, weight_of(variant.type, small).parts, x, ends)
 
 
 def make_weights(wanted, deadline):
@@ -198,9 +192,8 @@ def main(argv=None):
     deadline = started + args.seconds * COMPILING_SHARE
     packed = [variant for variant in wanted if variant.way != "dense"]
     obstacles = compile_variants(run_small, packed, deadline, lambda: make_weights(wanted, deadline))
-    rows = []
-    report = {"hardware": reports.hardware(DEVICE), "versions": reports.versions("torch", "triton"), "results": rows}
-    report["compiled_after"] = time.monotonic() - started
+    results = Results(DEVICE, args.json, compiled_after=time.monotonic() - started)
+    rows = results.rows
 
     in_graph = not args.toy
     for variant in wanted:
@@ -219,9 +212,8 @@ def main(argv=None):
                 row["failed"] = describe(error)
                 if in_graph and not any("us" in other for other in rows):  # if graphs are at fault, do without
                     in_graph = False
-        report["in_graph"] = in_graph
-        if args.json:
-            args.json.write_text(json.dumps(report))
+        results.facts["in_graph"] = in_graph
+        results.save()
         torch.cuda.empty_cache()
 
     summarize(rows)

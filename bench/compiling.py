@@ -3,20 +3,16 @@
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 import torch
 
-Variant = TypeVar("Variant")
 
-
-def describe(error: Exception) -> str:
+def describe(error):
     """An error in one line. Triton puts the cause last, after the kernel's source."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
 
 
-def _try(run: Callable[[Variant], object], variant: Variant) -> str | None:
+def _try(run, variant):
     torch.set_num_threads(1)
     try:
         run(variant)
@@ -29,15 +25,14 @@ def _try(run: Callable[[Variant], object], variant: Variant) -> str | None:
     return None
 
 
-def compile_variants(
-    run: Callable[[Variant], object], variants: Iterable[Variant], deadline: float, meanwhile: Callable[[], object]
-) -> dict[Variant, str | None]:
+def compile_variants(run, variants, deadline, meanwhile):
     """Call `run` on each variant in other processes, so that one which faults costs only itself.
 
     Returns why each variant cannot be timed, or None if it can. `deadline` is a `time.monotonic()`.
+    This process calls `meanwhile()` while it waits.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "gpuload.benchmarks.cases", "gpuload_kernels.matmul.plans"])
+    context.set_forkserver_preload(["gpuload.benchmarks.cases", "gpuload_kernels.matmul.plans"])
     with context.Pool(max(1, len(os.sched_getaffinity(0)) - 1)) as pool:
         trials = {variant: pool.apply_async(_try, (run, variant)) for variant in variants}
         meanwhile()
