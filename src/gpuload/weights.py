@@ -30,7 +30,7 @@ from gpuload.transfer.run.load import Load, Named
 from gpuload.weight_map import WeightMap
 
 
-def _targets(
+def _make_targets(
     source: Source,
     device: Device | None,
     dtype: torch.dtype | None,
@@ -121,7 +121,7 @@ def load(
     """
     with public_call(progress, group, device) as call:
         with call.opening():
-            checkpoint, targets = _targets(source, device, dtype, dequantize, quantize, backend, **open_options)
+            checkpoint, targets = _make_targets(source, device, dtype, dequantize, quantize, backend, **open_options)
         weights = load_targets(targets, call, backend, quantizing=quantize is not None)
     weights.metadata = checkpoint.metadata
     return weights
@@ -150,7 +150,7 @@ def stream(
     def generate() -> Generator[Any, None, Report]:
         with public_call(progress, group, device) as call:
             with call.opening():
-                _, targets = _targets(source, device, dtype, dequantize, quantize, backend, **open_options)
+                _, targets = _make_targets(source, device, dtype, dequantize, quantize, backend, **open_options)
             yield None
             load = (Load if quantize is None else QuantizingLoad)(targets, call, backend, streaming=True)
             with load:

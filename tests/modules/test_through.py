@@ -22,7 +22,7 @@ import gpuload
 import llama_cpp
 from files import Blocks, assert_same, randn, write_gguf, write_safetensors
 from gpuload.checkpoint import tensors_of
-from gpuload.modules.through import copies, reading
+from gpuload.modules.through import copies, read_ahead
 from servers import serving
 
 
@@ -655,7 +655,7 @@ def test_random_loaders(mixed, seeds, device, monkeypatch):
     for seed in seeds if device.type == "cpu" else seeds[: len(seeds) // 10]:
         monkeypatch.setattr(copies, "SLAB_BYTES", 200 if seed % 3 else 1 << 20)
         monkeypatch.setattr(copies, "READ_AHEAD", 0 if seed % 5 == 0 else 1 << 20)
-        monkeypatch.setattr(reading, "READ_AHEAD", 500 if seed % 7 < 3 else 1 << 20)
+        monkeypatch.setattr(read_ahead, "READ_AHEAD", 500 if seed % 7 < 3 else 1 << 20)
         try:
             got, expected = check(random_loader(seed), *mixed, make=flat_module, device=device)
             assert got == expected
@@ -769,8 +769,8 @@ def test_small_tensors_do_not_cost_a_request_each(tmp_path, reads_back):
 def test_a_loader_that_needs_every_value_reads_each_once_in_bounded_memory(tmp_path, bytes_read, monkeypatch):
     values = {f"{n}.{kind}": randn(256, 256, seed=n) for n in range(30) for kind in "abc"}
     checkpoint = gpuload.open(write_safetensors(tmp_path / "m.safetensors", values))
-    streams, stream = [], reading._stream
-    monkeypatch.setattr(reading, "_stream", lambda targets: streams.append(targets) or stream(targets))
+    streams, load = [], read_ahead.Load
+    monkeypatch.setattr(read_ahead, "Load", lambda *args, **kw: streams.append(args[0]) or load(*args, **kw))
     storages = []
 
     def load_weights(weights):

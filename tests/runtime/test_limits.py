@@ -88,7 +88,7 @@ def test_a_thread_stays_near_its_gpu_within_its_own_affinity(node_has_ours, syst
     card = SimpleNamespace(pci_domain_id=1, pci_bus_id=0xC1, pci_device_id=0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     monkeypatch.setattr(limits, "cpus_near", limits.cpus_near.__wrapped__)
-    with limits.staying_near(torch.device("cuda", 0)):
+    with limits.stay_near(torch.device("cuda", 0)):
         assert os.sched_getaffinity(0) == ({min(allowed)} if node_has_ours else allowed)
     assert os.sched_getaffinity(0) == allowed
 

@@ -104,7 +104,7 @@ def gathered_on_the_gpu(rank, patch):
     """NCCL's way, with gloo to carry it."""
     if DEVICE == "cpu":
         return None
-    patch(ranks, "_uses_nccl", lambda _: True)
+    patch(dist, "get_backend_config", lambda _: "cuda:nccl")
     assert_same(gpuload.load(FOLDER / "dense", "cpu", group=dist.group.WORLD), DENSE)
     assert_same(load(), DENSE)
     return quantized(rank, patch)

@@ -35,7 +35,7 @@ def cat(tensors: Sequence[Lazy], dim: int) -> Lazy:
             raise tensor_error(tensor, f"its shape {list(tensor.shape)} cannot be joined to {list(first.shape)}")
         pieces += [shift_piece(piece, dim, length) for piece in tensor.pieces]
         length += tensor.shape[dim]
-    return Lazy(replace_dim(first.shape, dim, length), _joined_format(tensors), tuple(pieces))
+    return Lazy(replace_dim(first.shape, dim, length), _join_formats(tensors), tuple(pieces))
 
 
 def stack(tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
@@ -49,7 +49,7 @@ def stack(tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
             corner = (*piece.corner[:dim], position, *piece.corner[dim:])
             pieces.append(piece.move_to(_with_new_dim(piece.axes, dim), corner))
     stacked_shape = (*shape[:dim], len(tensors), *shape[dim:])
-    return Lazy(stacked_shape, _joined_format(tensors), tuple(pieces))
+    return Lazy(stacked_shape, _join_formats(tensors), tuple(pieces))
 
 
 def stack_alike(first: Lazy, alike: Mapping[str, tuple[Stored, ...]]) -> Lazy:
@@ -71,7 +71,7 @@ def stack_alike(first: Lazy, alike: Mapping[str, tuple[Stored, ...]]) -> Lazy:
     return Lazy((count, *first.shape), first.stored_as, tuple(pieces))
 
 
-def _joined_format(tensors: Sequence[Lazy]) -> Format:
+def _join_formats(tensors: Sequence[Lazy]) -> Format:
     """Different formats can share a tensor only if all of them load as ordinary floats."""
     joined = mixed_format({tensor.stored_as for tensor in tensors})
     names = sorted({format.name for format in joined.ingredients})

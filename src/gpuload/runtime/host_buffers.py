@@ -11,7 +11,7 @@ import torch
 
 from gpuload.runtime import native
 from gpuload.runtime.devices import HUGE_PAGE
-from gpuload.runtime.limits import MIB, cpus_near, staying_near
+from gpuload.runtime.limits import MIB, cpus_near, stay_near
 
 MOST_KEPT_BYTES = 516 * MIB  # for the next load: 16 threads' buffers, and tables. Pinning takes longer than filling.
 
@@ -28,7 +28,7 @@ class HostBuffer:
         self.address = mapped + -mapped % alignment
         self.view = native.memory_at(self.address, nbytes)
         native.advise_huge_pages(self.address, nbytes)
-        with staying_near(gpu):  # pinning is the first touch
+        with stay_near(gpu):  # pinning is the first touch
             self.is_pinned = gpu is not None and native.pin(self.address, nbytes, gpu)  # copies work without, slowly
         unpin = functools.partial(native.unpin, self.address, gpu) if gpu and self.is_pinned else None
         finalizer = weakref.finalize(self, _free, mapped, mapped_bytes, unpin, os.getpid())

@@ -86,7 +86,7 @@ def cpus_near(gpu: torch.device) -> frozenset[int]:
 
 
 @contextmanager
-def staying_near(gpu: torch.device | None) -> Iterator[None]:
+def stay_near(gpu: torch.device | None) -> Iterator[None]:
     """Keep this thread on those of the GPU's CPUs that it may use, if any. Memory that it touches first is theirs."""
     before = os.sched_getaffinity(0) if gpu else set()
     near = before & cpus_near(gpu) if gpu else before

@@ -21,7 +21,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from gpuload.lazy import Lazy
 from gpuload.modules.through import views
-from gpuload.modules.through.copies import Content, Copy, Move
+from gpuload.modules.through.copies import Content, CopyLayout, PendingCopy
 from gpuload.modules.through.stand_ins import Trace
 from gpuload.storage.collector import pause_collector
 
@@ -39,7 +39,7 @@ class _Landing(NamedTuple):
 
     parameter: str
     start: int
-    move: Move
+    layout: CopyLayout
     clone: Content | None  # what was copied, if not the tensor as it was given
 
 
@@ -47,7 +47,7 @@ _Key = tuple[str, tuple[int, ...], str]  # a name within a layer, such as "7.up_
 
 
 @dataclass
-class _Layer:
+class _ExpertLayer:
     storages: dict[str, torch.UntypedStorage]  # of its parameters
     landings: dict[_Key, list[_Landing]]  # shared by the layers that are alike
     confirmed: set[str] = field(default_factory=set)  # kinds of tensor, such as "up_proj.weight"
@@ -57,15 +57,15 @@ class Shortcut:
     """The expert layers of a model for which the shortcut holds."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._layers: dict[str, _Layer] = {}
+        self._layers: dict[str, _ExpertLayer] = {}
         alike: dict[str, dict[_Key, list[_Landing]]] = {}
         for path, module in model.named_modules():
             if type(module) is RoutedExperts and _has_known_loaders(model, path):
                 storages = {name: parameter.untyped_storage() for name, parameter in module.named_parameters()}
-                self._layers[module.layer_name + "."] = _Layer(storages, alike.setdefault(_settings(module), {}))
+                self._layers[module.layer_name + "."] = _ExpertLayer(storages, alike.setdefault(_settings(module), {}))
 
     def stand_ins(self, trace: Trace, positions: Iterable[int]) -> Iterator[tuple[str, torch.Tensor]]:
-        """Those that the loader has to see. It has finished with each by the time that it asks for the next."""
+        """Yield the stand-ins that the loader has to see. It has finished with each when it asks for the next."""
         remaining = iter(positions)
         while (position := self._repeat_known(trace, remaining)) is not None:
             name, tensor = trace.reader.tensors[position]
@@ -78,7 +78,7 @@ class Shortcut:
             journal = trace.pending.journal = []
             yield name, trace.stand_in(position)
             trace.pending.journal = None
-            landings = _landings(journal, layer, tensor)
+            landings = _find_landings(journal, layer, tensor)
             if known is None and landings is not None:
                 layer.landings[key] = landings
             elif known and landings is not None and _places(known) == _places(landings):
@@ -87,7 +87,7 @@ class Shortcut:
                 layer.landings = {}
                 layer.confirmed.clear()
 
-    def _find(self, name: str, tensor: Lazy) -> tuple[_Layer | None, str, _Key]:
+    def _find(self, name: str, tensor: Lazy) -> tuple[_ExpertLayer | None, str, _Key]:
         """A tensor's layer, if it is an expert's in one of these; its kind; and its key."""
         before, experts, rest = name.partition(_EXPERTS)
         number, _, kind = rest.partition(".")
@@ -96,7 +96,7 @@ class Shortcut:
 
     def _repeat_known(self, trace: Trace, positions: Iterator[int]) -> int | None:
         """Give tensors their copies, up to the first that the loader has to see. Returns its position."""
-        repeated: dict[torch.UntypedStorage, list[Copy]] = defaultdict(list)
+        repeated: dict[torch.UntypedStorage, list[PendingCopy]] = defaultdict(list)
         unknown = None
         with pause_collector():
             for position in positions:
@@ -104,11 +104,11 @@ class Shortcut:
                 if layer is None or kind not in layer.confirmed or key not in layer.landings:
                     unknown = position
                     break
-                for parameter, start, move, clone in layer.landings[key]:
+                for parameter, start, layout, clone in layer.landings[key]:
                     content = trace.content(position)
                     if clone:
-                        content = _from(clone, content.tensor.pieces[0].stored)
-                    repeated[layer.storages[parameter]].append(Copy(start, move, content))
+                        content = _with_stored(clone, content.tensor.pieces[0].stored)
+                    repeated[layer.storages[parameter]].append(PendingCopy(start, layout, content))
         with torch._C.DisableTorchFunction():
             for storage, copies in repeated.items():
                 trace.pending.add(storage, copies)
@@ -158,10 +158,10 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, int | float | str | enum.Enum | torch.dtype)
 
 
-def _landings(
-    journal: list[tuple[torch.UntypedStorage, Copy | None]], layer: _Layer, tensor: Lazy
+def _find_landings(
+    journal: list[tuple[torch.UntypedStorage, PendingCopy | None]], layer: _ExpertLayer, tensor: Lazy
 ) -> list[_Landing] | None:
-    """None if the loader did more with the layer than copy this tensor into it."""
+    """The copies of a tensor in a journal. None if the loader did more with the layer than copy it in."""
     parameter_of = {storage: name for name, storage in layer.storages.items()}
     landings = []
     for storage, copy in journal:
@@ -174,7 +174,7 @@ def _landings(
         is_a_clone = _is_all_of_a_stored_tensor(tensor) and _stored_in(content.tensor) == _stored_in(tensor)
         if not is_as_given and not is_a_clone:
             return None
-        landings.append(_Landing(parameter_of[storage], copy.start, copy.move, None if is_as_given else content))
+        landings.append(_Landing(parameter_of[storage], copy.start, copy.layout, None if is_as_given else content))
     return landings
 
 
@@ -187,10 +187,10 @@ def _stored_in(tensor: Lazy) -> set[str]:
 
 
 def _places(landings: list[_Landing]) -> list[tuple[Any, ...]]:
-    """What is left of them without the stored tensor."""
-    return [(*landing[:-1], landing.clone and _from(landing.clone, ())) for landing in landings]
+    """The landings without their stored tensor, so that those of two layers can be compared."""
+    return [(*landing[:-1], landing.clone and _with_stored(landing.clone, ())) for landing in landings]
 
 
-def _from(clone: Content, stored: tuple[Any, ...]) -> Content:
+def _with_stored(clone: Content, stored: tuple[Any, ...]) -> Content:
     pieces = tuple([piece._replace(stored=stored) for piece in clone.tensor.pieces])
     return clone._replace(tensor=replace(clone.tensor, pieces=pieces), position=None)

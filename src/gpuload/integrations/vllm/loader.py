@@ -26,7 +26,7 @@ Tensors = list[tuple[str, Lazy]]
 _REPLACED = "_gpuload_replaced"  # on a model: the folder whose weights the `weights` option stands for
 
 
-class Options(NamedTuple):
+class ExtraConfig(NamedTuple):
     """gpuload's keys of `--model-loader-extra-config`."""
 
     weights: str | None = None
@@ -42,11 +42,13 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
     def __init__(self, load_config: Any) -> None:
         extras = load_config.model_loader_extra_config
         self._given_config = load_config
-        self._options = Options(**{key: extras[key] for key in Options._fields if key in extras})
+        self._options = ExtraConfig(**{key: extras[key] for key in ExtraConfig._fields if key in extras})
 
         default_config = copy.copy(load_config)
         default_config.load_format = "auto"
-        default_config.model_loader_extra_config = {key: extras[key] for key in extras if key not in Options._fields}
+        default_config.model_loader_extra_config = {
+            key: extras[key] for key in extras if key not in ExtraConfig._fields
+        }
         super().__init__(default_config)
 
     def download_model(self, model_config: Any) -> None:
@@ -61,23 +63,23 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
             served = config.speculative_config.target_model_config
         if self._options.weights is not None and model_config.model == served.model:
             setattr(model, _REPLACED, served.model)
-        with self._loading_through(model, model_config, config):
+        with self._wrap_load_weights(model, model_config, config):
             super().load_weights(model, model_config)
 
     def reload_model(self, vllm_config: Any, model_config: Any, model: torch.nn.Module, **options: Any) -> None:
         fresh = GpuloadModelLoader(self._given_config)  # as vLLM makes one, so that no expert filter is stale
-        with fresh._loading_through(model, model_config, vllm_config):
+        with fresh._wrap_load_weights(model, model_config, vllm_config):
             DefaultModelLoader.reload_model(fresh, vllm_config, model_config, model, **options)
 
     def get_all_weights(self, model_config: Any, model: torch.nn.Module) -> Weights:
         """Real tensors, for the parts of vLLM that ask a single rank for some weights."""
-        from gpuload.modules.through.reading import Reader
+        from gpuload.modules.through.read_ahead import ValueReader
 
         source = self._foreign_source(model_config, model)
         if source is None:
             yield from super().get_all_weights(model_config, model)
             return
-        reader = Reader(self._from_elsewhere(source, model_config, model), torch.device("cpu"), model_config.dtype)
+        reader = ValueReader(self._from_elsewhere(source, model_config, model), torch.device("cpu"), model_config.dtype)
         try:
             for position, (name, _) in enumerate(reader.tensors):
                 yield name, reader.take(position)
@@ -87,7 +89,7 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
             yield from self._get_weights_iterator(secondary)
 
     @contextmanager
-    def _loading_through(self, model: torch.nn.Module, model_config: Any, config: Any) -> Iterator[None]:
+    def _wrap_load_weights(self, model: torch.nn.Module, model_config: Any, config: Any) -> Iterator[None]:
         """vLLM calls `model.load_weights(self.get_all_weights(...))`, and its next step needs the weights."""
         load_weights: Any = model.load_weights
         own = vars(model).get("load_weights")
@@ -113,7 +115,7 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
         # Not sooner, so that other load formats do not pay for the imports.
         from gpuload.integrations.vllm.experts import Shortcut
         from gpuload.integrations.vllm.tables import TableReader
-        from gpuload.modules.through.load import tracing, watched
+        from gpuload.modules.through.load import check_between, trace_loader
         from gpuload.runtime.devices import resolve_device
         from gpuload.transfer.call import public_call
 
@@ -126,8 +128,8 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
             stay_on_disk = bool(config.engram_config and config.engram_config.disk_offload)
             reader = TableReader(tensors, resolve_device(self._options.device), model_config.dtype, stay_on_disk)
             shortcut = Shortcut(model)
-            with tracing(reader, call) as trace:
-                stand_ins = shortcut.stand_ins(trace, watched(range(len(tensors)), call))
+            with trace_loader(reader, call) as trace:
+                stand_ins = shortcut.stand_ins(trace, check_between(range(len(tensors)), call))
                 return load_weights(itertools.chain(stand_ins, *others))
 
     def _foreign_source(self, model_config: Any, model: torch.nn.Module) -> str | None:
@@ -138,7 +140,7 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
         return source if "://" in source or os.path.isfile(source) else None
 
     def _stored_tensors(self, model_config: Any, model: torch.nn.Module) -> tuple[Tensors, list[Weights]]:
-        """In vLLM's order. From the first source that only vLLM can read, its own iterators take over."""
+        """The tensors in vLLM's order. From the first source that only vLLM can read, its own iterators take over."""
         sources = list(getattr(model, "secondary_weights", ()))
         foreign = self._foreign_source(model_config, model)
         tensors = [] if foreign is None else self._from_elsewhere(foreign, model_config, model)
@@ -191,9 +193,10 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
 
         files: dict[str, Tensors] = {}
         is_unused = getattr(model, "is_unused_checkpoint_weight", None)
-        for name in sorted(checkpoint):
+        stored = checkpoints.tensors_of(checkpoint)
+        for name in sorted(stored):
             if self._wants(name) and not (is_unused and is_unused(name)):
-                tensor = checkpoints.tensors_of(checkpoint)[name]
+                tensor = stored[name]
                 file = tensor.pieces[0].stored[0].blob.name if tensor.pieces else ""
                 files.setdefault(file, []).append((name, tensor))
         return [named for file in sorted(files, key=weight_utils._natural_sort_key) for named in files[file]]

@@ -7,12 +7,12 @@ import torch
 
 from gpuload.lazy import Lazy
 from gpuload.modules.through import views
-from gpuload.modules.through.reading import Reader
+from gpuload.modules.through.read_ahead import ValueReader
 from gpuload.storage.local import Folder
 from gpuload.transfer.plan.schedule import READ_AHEAD
 
 
-class TableReader(Reader):
+class TableReader(ValueReader):
     """When a model needs the values of a huge tensor in a local file, this maps it. With `stay_on_disk`, any tensor."""
 
     def __init__(

@@ -18,7 +18,7 @@ from gpuload import lazy
 from gpuload.errors import CheckpointError
 from gpuload.lazy import Lazy
 from gpuload.modules.through import views
-from gpuload.modules.through.views import Cut, View
+from gpuload.modules.through.views import Selection, View
 from gpuload.transfer.call import Call
 from gpuload.transfer.plan.schedule import READ_AHEAD
 from gpuload.transfer.plan.targets import Target, make_target
@@ -37,33 +37,36 @@ class Content(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Move:
-    """What like copies have in common. They share one of these, which is compared by identity."""
+class CopyLayout:
+    """The two views of a copy. Like copies, such as those of a layer's experts, share one object."""
 
     source: View  # with as many dimensions as the destination
     destination: View  # from offset 0
     span: int  # the destination's, in bytes
 
 
-class Copy(NamedTuple):
-    """One `copy_` into a storage."""
+class PendingCopy(NamedTuple):
+    """One `copy_` into a storage that has not happened yet.
+
+    For `qkv[64:96].copy_(k)` with bfloat16 rows of 128, `start` is 16384, both views are [32, 128], and `content` is k.
+    """
 
     start: int  # the byte of the storage at which the destination begins
-    move: Move
+    layout: CopyLayout
     content: Content
 
     @property
     def destination(self) -> View:
-        view = self.move.destination
+        view = self.layout.destination
         return view._replace(offset=self.start // view.dtype.itemsize)
 
 
-Copies = Mapping[torch.UntypedStorage, Sequence[Copy]]  # each storage's, in the loader's order
+Copies = Mapping[torch.UntypedStorage, Sequence[PendingCopy]]  # each storage's, in the loader's order
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def move_for(source: View, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Move | None:
-    """None for a copy that torch would refuse, or whose result would depend on the order of its writes."""
+def layout_for(source: View, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> CopyLayout | None:
+    """The layout of a copy. None if torch would refuse it, or its result would depend on the order of its writes."""
     added = len(shape) - len(source.shape)
     if added < 0:
         return None
@@ -77,15 +80,15 @@ def move_for(source: View, shape: tuple[int, ...], strides: tuple[int, ...], dty
         if strides[dim] < covered:
             return None
         covered += (shape[dim] - 1) * strides[dim]
-    return Move(source, destination, destination.span * dtype.itemsize)
+    return CopyLayout(source, destination, destination.span * dtype.itemsize)
 
 
 # Order
 
 
-def writes_to(copy: Copy, start: int, view: View) -> bool:
+def writes_to(copy: PendingCopy, start: int, view: View) -> bool:
     """Whether the copy writes a byte of a view that has offset 0, and is laid at byte `start`."""
-    return _share_a_byte(copy.move.destination, view, start - copy.start)
+    return _share_a_byte(copy.layout.destination, view, start - copy.start)
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -102,15 +105,15 @@ def _footprint(view: View, address: int) -> NDArray[np.void]:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def _in_waves(copies: Sequence[Copy]) -> list[Sequence[Copy]]:
-    """One storage's copies, so that each comes in a later wave than any earlier one that shares a byte with it."""
+def _sort_into_waves(copies: Sequence[PendingCopy]) -> list[Sequence[PendingCopy]]:
+    """Sort a storage's copies so that each is in a later wave than any earlier copy that shares a byte with it."""
     by_start = sorted(copies, key=itemgetter(0))
-    if all(first.start + first.move.span <= second.start for first, second in itertools.pairwise(by_start)):
+    if all(first.start + first.layout.span <= second.start for first, second in itertools.pairwise(by_start)):
         return [copies]
 
-    latest: dict[tuple[int, View], Copy] = {}  # of the copies to one place, only the last counts
+    latest: dict[tuple[int, View], PendingCopy] = {}  # of the copies to one place, only the last counts
     for copy in copies:
-        place = (copy.start, copy.move.destination)
+        place = (copy.start, copy.layout.destination)
         latest.pop(place, None)
         latest[place] = copy
     copies = list(latest.values())
@@ -118,14 +121,14 @@ def _in_waves(copies: Sequence[Copy]) -> list[Sequence[Copy]]:
     earlier: dict[int, list[int]] = defaultdict(list)
     reaching: list[int] = []  # those whose spans reach this copy's start
     for number, copy in sorted(enumerate(copies), key=lambda numbered: numbered[1].start):
-        reaching = [other for other in reaching if copies[other].start + copies[other].move.span > copy.start]
+        reaching = [other for other in reaching if copies[other].start + copies[other].layout.span > copy.start]
         for other in reaching:
-            if writes_to(copies[other], copy.start, copy.move.destination):
+            if writes_to(copies[other], copy.start, copy.layout.destination):
                 earlier[max(number, other)].append(min(number, other))
         reaching.append(number)
 
     wave_of: list[int] = []
-    waves: dict[int, list[Copy]] = defaultdict(list)
+    waves: dict[int, list[PendingCopy]] = defaultdict(list)
     for number, copy in enumerate(copies):
         wave_of.append(max([wave_of[other] + 1 for other in earlier[number]], default=0))
         waves[wave_of[number]].append(copy)
@@ -157,24 +160,24 @@ class _Wave:
         self.targets: dict[str, Target] = {}
         self.finishes: dict[str, _Finish] = {}
 
-    def add(self, storage: torch.UntypedStorage, copies: Sequence[Copy]) -> None:
-        alike: dict[tuple[Move, int], list[Copy]] = defaultdict(list)
+    def add(self, storage: torch.UntypedStorage, copies: Sequence[PendingCopy]) -> None:
+        alike: dict[tuple[CopyLayout, int], list[PendingCopy]] = defaultdict(list)
         for copy in copies:
             tensor = copy.content.tensor
-            if _keeps_its_bits(copy.move) and not copy.content.casts and views.is_verbatim(tensor):
-                alike[copy.move, tensor.pieces[0].offset].append(copy)
+            if _keeps_its_bits(copy.layout) and not copy.content.casts and views.is_verbatim(tensor):
+                alike[copy.layout, tensor.pieces[0].offset].append(copy)
             else:
                 self._add_one(storage, copy)
         for members in alike.values():
-            for run in _evenly_spaced(sorted(members, key=itemgetter(0))):
+            for run in _find_even_runs(sorted(members, key=itemgetter(0))):
                 self._add_run(storage, run)
 
-    def _add_run(self, storage: torch.UntypedStorage, run: Sequence[Copy]) -> None:
+    def _add_run(self, storage: torch.UntypedStorage, run: Sequence[PendingCopy]) -> None:
         """Like copies at even distances, such as a layer's experts, are one target with one piece."""
         first = run[0]
-        taken = views.cut(first.content.tensor, first.move.source)
+        taken = views.cut(first.content.tensor, first.layout.source)
         tensor = taken.tensor
-        into = _as_laid_out(taken, first.destination)
+        into = _match_destination(taken, first.destination)
         assert into
         if len(run) > 1:
             stored = tuple([copy.content.tensor.pieces[0].stored[0] for copy in run])
@@ -183,18 +186,18 @@ class _Wave:
             into = into._replace(shape=tensor.shape, strides=(distance, *into.strides))
         self._add_target(tensor, storage.device, into.dtype, into.on(storage))
 
-    def _add_one(self, storage: torch.UntypedStorage, copy: Copy) -> None:
+    def _add_one(self, storage: torch.UntypedStorage, copy: PendingCopy) -> None:
         content = copy.content
-        if _keeps_its_bits(copy.move) and not content.casts:
-            taken = views.cut(content.tensor, copy.move.source)
-            into = _as_laid_out(taken, copy.destination)
+        if _keeps_its_bits(copy.layout) and not content.casts:
+            taken = views.cut(content.tensor, copy.layout.source)
+            into = _match_destination(taken, copy.destination)
             if into and _has_whole_rows(taken.tensor):
                 self._add_target(taken.tensor, storage.device, into.dtype, into.on(storage))
                 return
 
-        source = copy.move.source
+        source = copy.layout.source
         as_read = source._replace(dtype=content.dtype) if content.casts else source
-        for taken, destination in _slabs(content.tensor, as_read, copy.destination):
+        for taken, destination in _cut_slabs(content.tensor, as_read, copy.destination):
             name = self._add_target(taken.tensor, storage.device, as_read.dtype, None)
             self.finishes[name] = _Finish(
                 taken.view._replace(dtype=source.dtype), content.casts, destination.on(storage)
@@ -221,8 +224,8 @@ class _Wave:
             torch.cuda.current_stream(device).synchronize()
 
 
-def _keeps_its_bits(move: Move) -> bool:
-    return move.source.dtype == move.destination.dtype and move.source.shape == move.destination.shape
+def _keeps_its_bits(layout: CopyLayout) -> bool:
+    return layout.source.dtype == layout.destination.dtype and layout.source.shape == layout.destination.shape
 
 
 def _has_whole_rows(tensor: Lazy) -> bool:
@@ -233,7 +236,7 @@ def _has_whole_rows(tensor: Lazy) -> bool:
     return True
 
 
-def _as_laid_out(taken: Cut, destination: View) -> View | None:
+def _match_destination(taken: Selection, destination: View) -> View | None:
     """The destination with the dimensions of the tensor that is read, if that is no more than the destination takes."""
     dims = taken.dims()
     if dims is None:
@@ -242,7 +245,7 @@ def _as_laid_out(taken: Cut, destination: View) -> View | None:
     return destination._replace(shape=taken.tensor.shape, strides=strides)
 
 
-def _evenly_spaced(copies: Sequence[Copy]) -> Iterator[Sequence[Copy]]:
+def _find_even_runs(copies: Sequence[PendingCopy]) -> Iterator[Sequence[PendingCopy]]:
     first = 0
     while first < len(copies):
         stop = min(first + 2, len(copies))
@@ -253,7 +256,7 @@ def _evenly_spaced(copies: Sequence[Copy]) -> Iterator[Sequence[Copy]]:
         first = stop
 
 
-def _slabs(tensor: Lazy, source: View, destination: View) -> Iterator[tuple[Cut, View]]:
+def _cut_slabs(tensor: Lazy, source: View, destination: View) -> Iterator[tuple[Selection, View]]:
     """Halve a copy until each half is small, or halving no longer makes it smaller."""
     taken = views.cut(tensor, source)
     elements = math.prod(taken.tensor.shape)
@@ -263,16 +266,16 @@ def _slabs(tensor: Lazy, source: View, destination: View) -> Iterator[tuple[Cut,
             middle = 1 << ((size - 1).bit_length() - 1)  # a power of two falls between blocks
             if math.prod(views.cut(tensor, source.narrow(dim, 0, middle)).tensor.shape) < elements:
                 for half in (0, middle), (middle, size):
-                    yield from _slabs(tensor, source.narrow(dim, *half), destination.narrow(dim, *half))
+                    yield from _cut_slabs(tensor, source.narrow(dim, *half), destination.narrow(dim, *half))
                 return
     yield taken, destination
 
 
 def load_copies(copies: Copies, call: Call) -> None:
-    """Do them all. The call has exactly one load, of all but the copies that write over others."""
+    """Land the copies. The call has exactly one load, of all but the copies that write over others."""
     waves: dict[int, _Wave] = defaultdict(_Wave)
     for storage, own in copies.items():
-        for number, some in enumerate(_in_waves(own)):
+        for number, some in enumerate(_sort_into_waves(own)):
             waves[number].add(storage, some)
     waves[0].load(call)
     for number in range(1, len(waves)):

@@ -1,4 +1,4 @@
-"""`load_through`."""
+"""`load_through`: give a model's own loader stand-ins, and do the copies that it asks for as one load."""
 
 import time
 from collections import Counter
@@ -12,8 +12,8 @@ from torch import nn
 from gpuload import checkpoint as checkpoints
 from gpuload.checkpoint import Checkpoint, Source, tensors_of
 from gpuload.lazy import Lazy
-from gpuload.modules.through.patches import patched
-from gpuload.modules.through.reading import Reader, file_position
+from gpuload.modules.through.patches import patch_hidden_calls
+from gpuload.modules.through.read_ahead import ValueReader, file_position
 from gpuload.modules.through.stand_ins import Trace
 from gpuload.quant.backends import KERNEL_DTYPES
 from gpuload.runtime.devices import resolve_device
@@ -59,14 +59,14 @@ def load_through(
             remedy = "pass a function that takes (name, tensor) pairs, or use gpuload.load_into"
             raise TypeError(f"there is no load_weights to call for this {type(model).__name__}; {remedy}")
         with call.opening():
-            tensors = in_file_order(open_for_a_loader(source, **open_options))
-        with tracing(Reader(tensors, resolve_device(device), _dtype_of(model)), call) as trace:
-            positions = watched(range(len(tensors)), call)
+            tensors = sort_by_file_position(open_for_a_loader(source, **open_options))
+        with trace_loader(ValueReader(tensors, resolve_device(device), _dtype_of(model)), call) as trace:
+            positions = check_between(range(len(tensors)), call)
             return load_weights((tensors[position][0], trace.stand_in(position)) for position in positions)
 
 
 def _device_of(model: nn.Module) -> torch.device | None:
-    """Its first GPU, or else the CPU. None if it has no memory yet."""
+    """The model's first GPU, or else the CPU. None if it has no memory yet."""
     devices = [tensor.device for tensor in (*model.parameters(), *model.buffers())]
     for kind in "cuda", "cpu":
         for device in devices:
@@ -76,7 +76,7 @@ def _device_of(model: nn.Module) -> torch.device | None:
 
 
 def _dtype_of(model: nn.Module) -> torch.dtype:
-    """That of most of its floating values."""
+    """The dtype of most of the model's floating values."""
     elements: Counter[torch.dtype] = Counter()
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.dtype in KERNEL_DTYPES and not nn.parameter.is_lazy(tensor):
@@ -85,7 +85,7 @@ def _dtype_of(model: nn.Module) -> torch.dtype:
 
 
 def open_for_a_loader(source: Source, **options: Any) -> Checkpoint:
-    """In the layout that a model's loader expects, unless the options ask for another."""
+    """Open a source in the layout that a model's loader expects, unless the options ask for another."""
     if isinstance(source, Checkpoint) or options.get("names") or options.get("experts"):
         return checkpoints.open_source(source, **options)
     checkpoint = checkpoints.open_source(source, **options | {"names": "stored"})
@@ -94,12 +94,12 @@ def open_for_a_loader(source: Source, **options: Any) -> Checkpoint:
     return checkpoint
 
 
-def in_file_order(checkpoint: Checkpoint) -> list[tuple[str, Lazy]]:
+def sort_by_file_position(checkpoint: Checkpoint) -> list[tuple[str, Lazy]]:
     return sorted(tensors_of(checkpoint).items(), key=lambda item: file_position(item[1]))
 
 
-def watched(positions: Iterable[int], call: Call) -> Iterator[int]:
-    """The same, but a deadline or another rank's failure ends a loader that takes long."""
+def check_between(positions: Iterable[int], call: Call) -> Iterator[int]:
+    """Yield the positions, and let a deadline or another rank's failure end a loader that takes long."""
     due = time.perf_counter() + TICK_SECONDS
     for position in positions:
         if time.perf_counter() > due:
@@ -109,16 +109,16 @@ def watched(positions: Iterable[int], call: Call) -> Iterator[int]:
 
 
 @contextmanager
-def tracing(reader: Reader, call: Call) -> Iterator[Trace]:
+def trace_loader(reader: ValueReader, call: Call) -> Iterator[Trace]:
     """Surround a loader that takes the trace's stand-ins. On leaving, its copies are done, as the call's one load."""
     trace = Trace(reader)
     try:
-        with torch.no_grad(), patched(trace):
+        with torch.no_grad(), patch_hidden_calls(trace):
             with trace:
                 yield trace
             trace.make_survivors_real()
             reader.close()
-            with trace.pending.unobserved():
+            with trace.pending.suspend_guard():
                 trace.pending.complete_all(call)
     except BaseException as error:
         if not any("partly written" in note for note in getattr(error, "__notes__", ())):

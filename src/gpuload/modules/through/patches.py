@@ -21,23 +21,23 @@ _originals: dict[tuple[Any, str], Any] = {}
 
 
 def _guards() -> list[Trace]:
-    """Those that watch this thread. None does while gpuload itself loads."""
+    """The traces that watch this thread. None does while gpuload itself loads."""
     modes = _get_current_function_mode_stack() if torch._C._is_torch_function_mode_enabled() else []
     return [mode for mode in modes if isinstance(mode, Trace)]
 
 
-def _after_pending_copies(method: Callable[..., Any]) -> Callable[..., Any]:
+def _land_copies_first(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         for trace in _guards():
-            with trace.pending.unobserved():
+            with trace.pending.suspend_guard():
                 trace.pending.complete_early()
         return method(*args, **kwargs)
 
     return wrapper
 
 
-def _as_a_worker(start: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
+def _register_workers(start: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
     @functools.wraps(start)
     def wrapper(thread: threading.Thread) -> None:
         for trace in _guards():
@@ -48,7 +48,7 @@ def _as_a_worker(start: Callable[[threading.Thread], None]) -> Callable[[threadi
     return wrapper
 
 
-def _noting_refusals(excepthook: Callable[[Any], Any]) -> Callable[[Any], None]:
+def _note_refusals(excepthook: Callable[[Any], Any]) -> Callable[[Any], None]:
     def wrapper(failure: Any) -> None:
         if UNSEEN in str(failure.exc_value):
             for refusals in list(_refusals.values()):
@@ -58,7 +58,7 @@ def _noting_refusals(excepthook: Callable[[Any], Any]) -> Callable[[Any], None]:
     return wrapper
 
 
-def _on_real_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+def _pass_real_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return function(*with_real_tensors(args), **with_real_tensors(kwargs))
@@ -66,31 +66,31 @@ def _on_real_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _patches() -> dict[tuple[Any, str], Any]:
+def _make_patches() -> dict[tuple[Any, str], Any]:
     natives: list[tuple[Any, str]] = [(torch.ScriptFunction, "__call__"), (torch.ScriptMethod, "__call__")]
     natives.append((Tensor, "set_"))
     if torch.distributed.is_available():
         natives += [(torch.distributed.ProcessGroup, name) for name in _COLLECTIVES]
     return {
-        **{(owner, name): _after_pending_copies(_on_real_tensors(getattr(owner, name))) for owner, name in natives},
-        (threading.Thread, "start"): _after_pending_copies(_as_a_worker(threading.Thread.start)),
+        **{(owner, name): _land_copies_first(_pass_real_tensors(getattr(owner, name))) for owner, name in natives},
+        (threading.Thread, "start"): _land_copies_first(_register_workers(threading.Thread.start)),
         # Queues, events, semaphores and barriers notify a condition, and pools make one for each task.
-        (threading.Condition, "notify"): _after_pending_copies(threading.Condition.notify),
-        (threading.Condition, "__init__"): _after_pending_copies(threading.Condition.__init__),
-        (threading, "excepthook"): _noting_refusals(threading.excepthook),
+        (threading.Condition, "notify"): _land_copies_first(threading.Condition.notify),
+        (threading.Condition, "__init__"): _land_copies_first(threading.Condition.__init__),
+        (threading, "excepthook"): _note_refusals(threading.excepthook),
         # Given a subclass of Tensor, this would return one, and not the class that was asked for.
-        (nn.Parameter, "__new__"): staticmethod(_on_real_tensors(nn.Parameter.__new__)),
+        (nn.Parameter, "__new__"): staticmethod(_pass_real_tensors(nn.Parameter.__new__)),
         # On another thread, this would take a stand-in's null address.
         (Tensor, "data"): DATA,
     }
 
 
 @contextmanager
-def patched(trace: Trace) -> Iterator[None]:
-    """Raises if a seal has ended another thread, whose work on the model is then missing."""
+def patch_hidden_calls(trace: Trace) -> Iterator[None]:
+    """Surround a loader. Raises if a seal has ended another thread, whose work on the model is then missing."""
     with _lock:
         if not _refusals:
-            for (owner, name), patch in _patches().items():
+            for (owner, name), patch in _make_patches().items():
                 _originals[owner, name] = vars(owner).get(name)
                 setattr(owner, name, patch)
         _refusals[trace] = []

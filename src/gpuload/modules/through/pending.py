@@ -12,8 +12,8 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gpuload.modules.through import copies, seals, views
-from gpuload.modules.through.copies import Content, Copy
-from gpuload.modules.through.reading import SMALL_BYTES, Reader
+from gpuload.modules.through.copies import Content, PendingCopy
+from gpuload.modules.through.read_ahead import SMALL_BYTES, ValueReader
 from gpuload.modules.through.views import View
 from gpuload.transfer.call import Call
 
@@ -21,33 +21,33 @@ _FEW_COPIES = 8  # more are worth a load of their own
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether its storage is all the memory that an operation on it can reach."""
+    """Whether a tensor's storage is all the memory that an operation on it can reach."""
     wraps_others = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return not wraps_others and torch._C._has_storage(tensor) and not tensor.is_nested
 
 
-class _Waiting(NamedTuple):
+class _StorageCopies(NamedTuple):
     """One storage's pending copies."""
 
-    copies: list[Copy]
+    copies: list[PendingCopy]
     memory: UntypedStorage  # the way in for our own writes, so that the seal holds until they have landed
 
 
 class Pending:
-    """Use it only inside `unobserved`, since it calls torch itself."""
+    """A load's copies that have not landed. Use it only inside `suspend_guard`, since it calls torch itself."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: ValueReader) -> None:
         self.reader = reader
         # While this is a list, it gets each copy, and each storage that is used in any other way, with None.
-        self.journal: list[tuple[UntypedStorage, Copy | None]] | None = None
+        self.journal: list[tuple[UntypedStorage, PendingCopy | None]] | None = None
         # Copies into a tensor that the loader has dropped go with it, and are never read.
-        self._waiting: WeakKeyDictionary[UntypedStorage, _Waiting] = WeakKeyDictionary()
+        self._waiting: WeakKeyDictionary[UntypedStorage, _StorageCopies] = WeakKeyDictionary()
         self._exposed: WeakSet[UntypedStorage] = WeakSet()
         self.workers: set[threading.Thread] = set()  # the loader's own, which may use any tensor while they live
         self.lock = threading.RLock()
 
     @contextmanager
-    def unobserved(self) -> Iterator[None]:
+    def suspend_guard(self) -> Iterator[None]:
         """Surround our own use of torch, which neither the guard nor any mode of the loader's is to see."""
         modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
         with self.lock, torch._C.DisableTorchFunction(), modes:
@@ -57,19 +57,19 @@ class Pending:
         """Take on `destination.copy_(source)`, unless only torch can say what that does."""
         if not is_writable(destination):
             return False
-        move = copies.move_for(source, destination.shape, destination.stride(), destination.dtype)
-        if move is None:
+        layout = copies.layout_for(source, destination.shape, destination.stride(), destination.dtype)
+        if layout is None:
             return False
         storage = destination.untyped_storage()
         start = int(destination.storage_offset()) * destination.itemsize
-        if move.span and start + move.span > storage.nbytes():  # it has been freed
+        if layout.span and start + layout.span > storage.nbytes():  # it has been freed
             return False
         torch.autograd.graph.increment_version(destination)
-        if move.span:
-            self.add(storage, [Copy(start, move, content)])
+        if layout.span:
+            self.add(storage, [PendingCopy(start, layout, content)])
         return True
 
-    def add(self, storage: UntypedStorage, added: list[Copy]) -> None:
+    def add(self, storage: UntypedStorage, added: list[PendingCopy]) -> None:
         if self.journal is not None:
             self.journal += [(storage, copy) for copy in added]
         with self.lock:
@@ -77,9 +77,9 @@ class Pending:
                 waiting.copies.extend(added)
             elif self._is_used_unseen(storage):
                 self._complete_under(storage)
-                self._land(_Waiting(added, storage))
+                self._land(_StorageCopies(added, storage))
             else:
-                self._waiting[storage] = _Waiting(list(added), seals.alias_of(storage))
+                self._waiting[storage] = _StorageCopies(list(added), seals.alias_of(storage))
                 seals.seal(storage)
 
     def _is_used_unseen(self, storage: UntypedStorage) -> bool:
@@ -100,13 +100,13 @@ class Pending:
         if destination.untyped_storage() is storage:  # a copy onto itself
             return True
         waiting = self._waiting[storage]
-        place = self.opened(destination)
+        place = self.writable_view(destination)
         place.copy_(view.on(waiting.memory))  # for the bytes that no pending copy writes
         self.add(destination.untyped_storage(), waiting.copies)
         return True
 
-    def opened(self, destination: Tensor) -> Tensor:
-        """Where to write for it now. Copies into the rest of its storage stay pending, as when padding is zeroed."""
+    def writable_view(self, destination: Tensor) -> Tensor:
+        """A view to write the destination through. Copies into the rest of its storage stay pending."""
         storage = destination.untyped_storage()
         view = views.view_of(destination)
         start = view.offset * destination.itemsize
@@ -114,7 +114,7 @@ class Pending:
         from_zero = view._replace(offset=0)
         waiting = self._waiting.get(storage)
         own = waiting.copies if waiting else []
-        near = [copy for copy in own if copy.start < stop and start < copy.start + copy.move.span]
+        near = [copy for copy in own if copy.start < stop and start < copy.start + copy.layout.span]
         is_overwritten = any(copies.writes_to(copy, start, from_zero) for copy in near)
         if not waiting or is_overwritten or not _is_kept(storage, waiting):
             self.before_using([destination])
@@ -125,11 +125,11 @@ class Pending:
         return view.on(waiting.memory)
 
     def waits_for(self, tensor: Tensor) -> bool:
-        """Whether its storage has pending copies."""
+        """Whether a tensor's storage has pending copies."""
         return is_ordinary(tensor) and tensor.untyped_storage() in self._waiting
 
     def before_using(self, tensors: Iterable[Tensor]) -> None:
-        """Complete the copies into their storages."""
+        """Land the copies into these tensors' storages."""
         for tensor in tensors:
             if not is_ordinary(tensor):
                 self.complete_early()
@@ -140,17 +140,17 @@ class Pending:
             self._complete_under(storage)
 
     def expose(self, tensors: Iterable[Tensor]) -> None:
-        """Their storages may from now on be used behind torch's back."""
+        """Note that these tensors' storages may from now on be used behind torch's back."""
         self._exposed.update([tensor.untyped_storage() for tensor in tensors if is_ordinary(tensor)])
 
     def complete_all(self, call: Call) -> None:
-        """With a group, every rank must do this with the same call."""
+        """Land every copy by one load. With a group, every rank must do this in the same call."""
         waiting = dict(self._waiting)  # which keeps the storages alive
         copies.load_copies({own.memory: own.copies for storage, own in waiting.items() if _is_kept(storage, own)}, call)
         self.discard()
 
     def complete_early(self) -> None:
-        """All of them, while the loader is still running."""
+        """Land every copy while the loader is still running, without the group."""
         if sum([len(waiting.copies) for waiting in self._waiting.values()]) > _FEW_COPIES:
             self.complete_all(Call())
         for storage in list(self._waiting):
@@ -163,7 +163,7 @@ class Pending:
             self._waiting.clear()
 
     def _complete_under(self, storage: UntypedStorage) -> None:
-        """Those into its memory, which may be another storage's, as after `from_dlpack`."""
+        """Land the copies into a storage's memory, which may be another storage's too, as after `from_dlpack`."""
         if storage in self._waiting:
             self._complete(storage)
         elif self._waiting and not storage.resizable() and storage.device.type != "meta":
@@ -179,7 +179,7 @@ class Pending:
         seals.unseal(storage)
         del self._waiting[storage]
 
-    def _land(self, waiting: _Waiting) -> None:
+    def _land(self, waiting: _StorageCopies) -> None:
         own, memory = waiting
         if len(own) > _FEW_COPIES or not all(map(self._is_worth_reading_whole, own)):
             copies.load_copies({memory: own}, Call())
@@ -189,25 +189,25 @@ class Pending:
         for copy in own:
             assert copy.content.position is not None
             values = self.reader.peek(copy.content.position)
-            copies.finish(values, copy.move.source, copy.content.casts, copy.destination.on(memory))
+            copies.finish(values, copy.layout.source, copy.content.casts, copy.destination.on(memory))
         _synchronize(memory.device)
 
-    def _is_worth_reading_whole(self, copy: Copy) -> bool:
+    def _is_worth_reading_whole(self, copy: PendingCopy) -> bool:
         position = copy.content.position
         if position is None:
             return False
         nbytes = self.reader.nbytes(position)
-        takes_it_all = math.prod(copy.move.source.shape) == math.prod(copy.content.tensor.shape)
+        takes_it_all = math.prod(copy.layout.source.shape) == math.prod(copy.content.tensor.shape)
         return nbytes <= SMALL_BYTES or (takes_it_all and nbytes <= copies.SLAB_BYTES)
 
 
-def _is_kept(storage: UntypedStorage, waiting: _Waiting) -> bool:
+def _is_kept(storage: UntypedStorage, waiting: _StorageCopies) -> bool:
     """A seal does not stop `resize_(0)` from freeing the memory."""
     return storage.nbytes() == waiting.memory.nbytes()
 
 
 def is_writable(tensor: Tensor) -> bool:
-    """Whether a copy into it does nothing but set its bytes."""
+    """Whether a copy into a tensor does nothing but set its bytes."""
     if not is_ordinary(tensor) or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
         return False
     if tensor.requires_grad and torch.is_grad_enabled():

@@ -21,7 +21,7 @@ def seal(storage: UntypedStorage) -> None:
 
 
 def seal_stand_in(tensor: Tensor) -> None:
-    """Its address is null, so an extension would crash on it."""
+    """A stand-in's address is null, so an extension would crash on it. This makes it raise instead."""
     torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(tensor), _STAND_IN)  # type: ignore[attr-defined]
 
 

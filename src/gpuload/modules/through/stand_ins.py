@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gpuload.modules.through import calls, seals, views
+from gpuload.modules.through import seals, torch_calls, views
 from gpuload.modules.through.copies import SLAB_BYTES, Content
 from gpuload.modules.through.pending import Pending, is_writable
-from gpuload.modules.through.reading import Reader
+from gpuload.modules.through.read_ahead import ValueReader
 from gpuload.modules.through.views import View
 
 Function = Callable[..., Any]
@@ -28,7 +28,7 @@ _PLAIN = frozenset({int, bool, str, type(None), type(...), torch.dtype, torch.de
 _UNHANDLED = object()  # from a handler: make the call for real
 
 
-class Memory:
+class LazyStorage:
     """What a stand-in and its views share. Once it has values they all alias those, as views of a real tensor do."""
 
     __slots__ = ("__weakref__", "clones", "content", "device", "original", "values")
@@ -37,10 +37,12 @@ class Memory:
         self.content = content
         self.device = device
         self.values: torch.UntypedStorage | None = None
-        self.clones: list[weakref.ref[Memory]] = []  # that the loader made by `clone`, `contiguous`, `to` or `reshape`
-        self.original: tuple[Memory, View, View] | None = None  # for a clone: what it copies, and its own layout
+        self.clones: list[
+            weakref.ref[LazyStorage]
+        ] = []  # that the loader made by `clone`, `contiguous`, `to` or `reshape`
+        self.original: tuple[LazyStorage, View, View] | None = None  # for a clone: what it copies, and its own layout
 
-    def fill(self, reader: Reader) -> torch.UntypedStorage:
+    def fill(self, reader: ValueReader) -> torch.UntypedStorage:
         if self.values is None and self.original:
             self.original[0].fill(reader)
         elif self.values is None:
@@ -50,7 +52,7 @@ class Memory:
         return self.values
 
     def _receive(self, values: Tensor) -> None:
-        """Its clones get their values at once, before the loader can change these."""
+        """Take real values. Clones get theirs at once, before the loader can change these."""
         self.values = values.untyped_storage()
         self.original = None
         for reference in self.clones:
@@ -66,15 +68,15 @@ class StandIn(Tensor):
     """A tensor that has not been read. It has a real one's shape, strides, dtype and device."""
 
     _trace: Trace
-    _memory: Memory
+    _memory: LazyStorage
     _view: View
     _real: Tensor | None = None  # from when its values are needed, every call goes to this
 
     @classmethod
     def __torch_function__(cls, func: Function, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
-        """Only where the guard is not watching, such as on another thread. So nothing is left pending."""
-        if func in calls.FACTS and args:
-            return _fact(func, args, kwargs or {})
+        """This runs only where the guard is not watching, such as on another thread, so it leaves nothing pending."""
+        if func in torch_calls.METADATA and args:
+            return _get_metadata(func, args, kwargs or {})
         trace = _trace_of(args, kwargs)
         if threading.current_thread() is not trace.thread:
             trace.add_worker(threading.current_thread())
@@ -114,7 +116,7 @@ def with_real_tensors(value: Any) -> Any:
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether it is an argument that its `repr` describes in full."""
+    """Whether an argument's `repr` describes it in full."""
     kind = type(value)
     if kind in (tuple, list, torch.Size):
         return all(map(_is_plain, value))
@@ -124,12 +126,12 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_basic_index(index: Any) -> bool:
-    """Whether it gives a view."""
+    """Whether indexing with this gives a view."""
     items = index if type(index) is tuple else (index,)
     return all(type(item) not in (list, tuple, bool, torch.Size) and _is_plain(item) for item in items)
 
 
-def _fact(func: Function, args: Arguments, kwargs: Keywords) -> Any:
+def _get_metadata(func: Function, args: Arguments, kwargs: Keywords) -> Any:
     tensor = args[0]
     if not isinstance(tensor, StandIn):
         return func(*args, **kwargs)
@@ -144,7 +146,7 @@ def _is_unread(value: Any) -> bool:
 class Trace(TorchFunctionMode):
     """Makes the stand-ins of one load. As a mode, it is the guard on the loader's thread."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: ValueReader) -> None:
         super().__init__()
         self.reader = reader
         self.pending = Pending(reader)
@@ -159,9 +161,11 @@ class Trace(TorchFunctionMode):
     def stand_in(self, position: int) -> StandIn:
         self.reader.given = position + 1
         content = self.content(position)
-        return self._make(Memory(content, self.reader.device), views.contiguous(content.tensor.shape, content.dtype))
+        return self._make(
+            LazyStorage(content, self.reader.device), views.contiguous(content.tensor.shape, content.dtype)
+        )
 
-    def _make(self, memory: Memory, view: View) -> StandIn:
+    def _make(self, memory: LazyStorage, view: View) -> StandIn:
         with torch._C.DisableTorchFunction():
             made: StandIn = Tensor._make_wrapper_subclass(
                 StandIn, view.shape, view.strides, view.offset, dtype=view.dtype, device=memory.device
@@ -177,8 +181,8 @@ class Trace(TorchFunctionMode):
 
     def __torch_function__(self, func: Function, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in calls.FACTS and args:
-            return _fact(func, args, kwargs)
+        if func in torch_calls.METADATA and args:
+            return _get_metadata(func, args, kwargs)
         handle = _HANDLERS.get(func)
         if handle and args:
             result = handle(self, func, args, kwargs)
@@ -192,14 +196,16 @@ class Trace(TorchFunctionMode):
         if not is_plain:
             return _UNHANDLED
         if type(tensor) is not StandIn:
-            is_a_view = func in calls.VIEWS or (func in calls.MAY_COPY and not kwargs and tensor.is_contiguous())
+            is_a_view = func in torch_calls.VIEWS or (
+                func in torch_calls.MAY_COPY and not kwargs and tensor.is_contiguous()
+            )
             return func(*args, **kwargs) if is_a_view else _UNHANDLED
         if not _is_unread(tensor):
             return _UNHANDLED
 
         key = (func, tensor._view, repr((rest, kwargs)))
         if key not in self._results:
-            with self.pending.unobserved():
+            with self.pending.suspend_guard():
                 self._results[key] = _on_meta(func, tensor._view, rest, kwargs)
         result, is_a_view = self._results[key]
         if not is_a_view:
@@ -220,17 +226,17 @@ class Trace(TorchFunctionMode):
     def _view_as(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         if len(args) != 2 or not isinstance(args[1], Tensor):
             return _UNHANDLED
-        shape = _fact(Tensor.size, args[1:], {})
-        return self._take_view(calls.LIKE_ANOTHER[func], (args[0], shape), {})
+        shape = _get_metadata(Tensor.size, args[1:], {})
+        return self._take_view(torch_calls.LIKE_ANOTHER[func], (args[0], shape), {})
 
     def _to(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         tensor, *rest = args
         if not _is_unread(tensor) or kwargs.keys() - {"device", "dtype", "non_blocking", "copy"}:
             return _UNHANDLED
-        if any(isinstance(value, Tensor) and not calls.has_no_override(value) for value in rest):
+        if any(isinstance(value, Tensor) and not torch_calls.has_no_override(value) for value in rest):
             return _UNHANDLED
         view, device = tensor._view, tensor._memory.device
-        with self.pending.unobserved():
+        with self.pending.suspend_guard():
             empty = torch.empty(0, dtype=view.dtype, device=device)
             probe = func(empty, *rest, **kwargs)
             if probe is empty:
@@ -251,11 +257,11 @@ class Trace(TorchFunctionMode):
         is_all_of_it = view == views.contiguous(content.tensor.shape, view.dtype) and as_read.dtype == content.dtype
         if is_all_of_it and layout.strides == view.strides:
             cloned = content._replace(casts=casts)
-        elif copied := views.copied(content.tensor, as_read, layout):
+        elif copied := views.copy_of(content.tensor, as_read, layout):
             cloned = Content(copied, as_read.dtype, casts)
         else:
             return _UNHANDLED
-        clone = Memory(cloned, device)
+        clone = LazyStorage(cloned, device)
         clone.original = (memory, view, layout)
         with self.pending.lock:
             if memory.values is not None:  # another thread has just read it
@@ -267,7 +273,7 @@ class Trace(TorchFunctionMode):
         tensor, *rest = args
         if not _is_unread(tensor) or any(True for _ in _tensors_in((rest, kwargs))):
             return _UNHANDLED
-        with self.pending.unobserved():
+        with self.pending.suspend_guard():
             twin = tensor._view.on_meta()
         device = tensor._memory.device if kwargs.get("device") is None else kwargs["device"]
         return func(twin, *rest, **kwargs | {"device": device})
@@ -279,7 +285,7 @@ class Trace(TorchFunctionMode):
 
     def _set_item(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         tensor, index, value = args
-        if not calls.has_no_override(tensor) or not _is_basic_index(index):
+        if not torch_calls.has_no_override(tensor) or not _is_basic_index(index):
             return _UNHANDLED
         if _is_unread(value) and self._takes_on(tensor[index], value):
             return None
@@ -290,49 +296,53 @@ class Trace(TorchFunctionMode):
     def _write(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         """Set the first argument's elements for real, without landing the copies beside them."""
         destination, *rest = args
-        if not calls.has_no_override(destination) or torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack():
+        if (
+            not torch_calls.has_no_override(destination)
+            or torch.is_grad_enabled()
+            or torch._C._len_torch_dispatch_stack()
+        ):
             return _UNHANDLED
-        with self.pending.unobserved():
+        with self.pending.suspend_guard():
             if kwargs or not self.pending.waits_for(destination) or not is_writable(destination):
                 return _UNHANDLED
             rest = with_real_tensors(rest)
             sources = list(_tensors_in(rest))
-            if not all(calls.has_no_override(source) and is_writable(source) for source in sources):
+            if not all(torch_calls.has_no_override(source) and is_writable(source) for source in sources):
                 return _UNHANDLED
             self.pending.before_using(sources)
-            result = func(self.pending.opened(destination), *rest)
+            result = func(self.pending.writable_view(destination), *rest)
         return None if result is None else destination
 
     def _takes_on(self, destination: Tensor, source: Tensor) -> bool:
-        """Whether `destination.copy_(source)` has been seen to."""
+        """Try to defer `destination.copy_(source)`. False if the copy has to be made for real."""
         if isinstance(destination, StandIn):
             return False
         if _is_unread(source) and destination.is_meta:
             assert isinstance(source, StandIn)
-            with self.pending.unobserved():
+            with self.pending.suspend_guard():
                 twin = source._view.on_meta()
             destination.copy_(twin)
             return True
         # A dispatch mode of the loader's, or a subclass, may give a copy any meaning.
-        if torch._C._len_torch_dispatch_stack() or not calls.has_no_override(destination):
+        if torch._C._len_torch_dispatch_stack() or not torch_calls.has_no_override(destination):
             return False
         with self.pending.lock, torch._C.DisableTorchFunction():
             if not isinstance(source, StandIn):
-                return calls.has_no_override(source) and self.pending.forward(destination, source)
+                return torch_calls.has_no_override(source) and self.pending.forward(destination, source)
             if source._trace is not self or not _is_unread(source):
                 return False
             return self.pending.defer(destination, source._memory.content, source._view)
 
-    # Calls that do
+    # Calls that need values
 
     def add_worker(self, thread: threading.Thread) -> None:
         """No copy waits while this thread lives."""
-        with self.pending.unobserved():
+        with self.pending.suspend_guard():
             self.pending.workers.add(thread)
             self.pending.complete_early()
 
     def real(self, tensor: StandIn) -> Tensor:
-        with self.pending.unobserved():
+        with self.pending.suspend_guard():
             if tensor._real is None:
                 with torch.inference_mode(tensor.is_inference()):
                     tensor._real = tensor._view.on(tensor._memory.fill(self.reader))
@@ -340,10 +350,10 @@ class Trace(TorchFunctionMode):
 
     def run(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         """Make a call for real, once all that it could read or write is in memory."""
-        with self.pending.unobserved():
+        with self.pending.suspend_guard():
             tensors = list(_tensors_in((args, kwargs)))
             self.pending.before_using(with_real_tensors([tensor for tensor in tensors if not _is_unread(tensor)]))
-            if func in calls.EXPOSING:
+            if func in torch_calls.EXPOSING:
                 self.pending.expose(with_real_tensors(tensors))
             has_stand_ins = any(isinstance(tensor, StandIn) for tensor in tensors)
             real_args, real_kwargs = with_real_tensors((args, kwargs)) if has_stand_ins else (args, kwargs)
@@ -360,7 +370,7 @@ class Trace(TorchFunctionMode):
             gc.collect()  # some may be garbage, and this costs less than reading them
         survivors = list(self._alive.values())
         self._alive.clear()
-        with self.pending.unobserved():
+        with self.pending.suspend_guard():
             for tensor in survivors:
                 _become(tensor, self.real(tensor))
 
@@ -393,11 +403,11 @@ def _set_data(tensor: Tensor, value: Tensor) -> None:
 DATA = property(torch._C.TensorBase.data.__get__, _set_data)  # type: ignore[attr-defined]
 
 _HANDLERS: dict[Function, Callable[[Trace, Function, Arguments, Keywords], Any]] = {
-    **dict.fromkeys(calls.VIEWS | calls.MAY_COPY | calls.CLONES, Trace._take_view),
-    **dict.fromkeys(calls.LIKE_ANOTHER, Trace._view_as),
-    **dict.fromkeys(calls.CONVERSIONS, Trace._to),
-    **dict.fromkeys(calls.NEW_LIKE, Trace._new_like),
-    **dict.fromkeys(calls.FILLS, Trace._write),
+    **dict.fromkeys(torch_calls.VIEWS | torch_calls.MAY_COPY | torch_calls.CLONES, Trace._take_view),
+    **dict.fromkeys(torch_calls.LIKE_ANOTHER, Trace._view_as),
+    **dict.fromkeys(torch_calls.CONVERSIONS, Trace._to),
+    **dict.fromkeys(torch_calls.NEW_LIKE, Trace._new_like),
+    **dict.fromkeys(torch_calls.FILLS, Trace._write),
     DATA.__get__: Trace._data,
     DATA.__set__: Trace._new_data,
     Tensor.copy_: Trace._copy,

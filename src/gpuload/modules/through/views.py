@@ -26,7 +26,7 @@ class View(NamedTuple):
 
     @property
     def span(self) -> int:
-        """The elements from its first to its last."""
+        """How many elements of its storage lie from its first to its last."""
         if 0 in self.shape:
             return 0
         return 1 + sum([(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)])
@@ -44,7 +44,7 @@ class View(NamedTuple):
         return self._replace(shape=shape, offset=self.offset + start * self.strides[dim])
 
     def dims_by_stride(self) -> list[int]:
-        """Those of more than one element, outermost first."""
+        """The dimensions of more than one element, outermost first."""
         dims = [dim for dim, size in enumerate(self.shape) if size > 1]
         return sorted(dims, key=lambda dim: -self.strides[dim])
 
@@ -60,7 +60,7 @@ def contiguous(shape: tuple[int, ...], dtype: torch.dtype) -> View:
 
 
 def is_verbatim(tensor: Lazy) -> bool:
-    """Whether it is one range of a file, with the bytes that it will have in memory."""
+    """Whether a tensor is one range of a file, with the bytes that it will have in memory."""
     if len(tensor.pieces) != 1:
         return False
     piece = tensor.pieces[0]
@@ -76,7 +76,7 @@ def _is_row_major(axes: tuple[Axis, ...], shape: tuple[int, ...], itemsize: int)
     return all(axis.pitch == axis.step * strides[axis.dim] * itemsize for axis in moving)
 
 
-class Cut(NamedTuple):
+class Selection(NamedTuple):
     """What to read for a view, and where the view lies in that once it is in contiguous memory."""
 
     tensor: Lazy
@@ -97,14 +97,14 @@ class Cut(NamedTuple):
         return [next(remaining) if size > 1 else None for size in shape]
 
 
-def cut(tensor: Lazy, view: View) -> Cut:
+def cut(tensor: Lazy, view: View) -> Selection:
     """As little of the tensor as holds a view that is not empty."""
     if is_verbatim(tensor):
         return _cut_bytes(tensor.pieces[0], view)
     return _cut_box(tensor, view) or _cut_rows(tensor, view)
 
 
-def _cut_bytes(piece: Piece, view: View) -> Cut:
+def _cut_bytes(piece: Piece, view: View) -> Selection:
     """Exactly the view's bytes, in the order in which the file has them."""
     format = FORMATS[view.dtype]
     itemsize = view.dtype.itemsize
@@ -115,11 +115,11 @@ def _cut_bytes(piece: Piece, view: View) -> Cut:
 
     stride_of = dict(zip(dims, contiguous(shape, view.dtype).strides, strict=True))
     strides = tuple([stride_of.get(dim, 1) for dim in range(len(view.shape))])
-    return Cut(Lazy(shape, format, (taken,)), View(view.shape, strides, 0, view.dtype))
+    return Selection(Lazy(shape, format, (taken,)), View(view.shape, strides, 0, view.dtype))
 
 
-def _cut_box(tensor: Lazy, view: View) -> Cut | None:
-    """For a view that takes a range of each dimension. One whose range would divide a block is left whole."""
+def _cut_box(tensor: Lazy, view: View) -> Selection | None:
+    """Select a view that takes a range of each dimension. A range that would divide a block is widened to all."""
     shape = tensor.shape
     strides = contiguous(shape, view.dtype).strides
     dim_with_stride = {strides[dim]: dim for dim, size in enumerate(shape) if size > 1}
@@ -141,10 +141,10 @@ def _cut_box(tensor: Lazy, view: View) -> Cut | None:
     strides = contiguous(tensor.shape, view.dtype).strides
     own_strides = [strides[tensor_dims[own]] if own in tensor_dims else 1 for own in range(len(view.shape))]
     offset = sum(start * stride for start, stride in zip(corner, strides, strict=True))
-    return Cut(tensor, View(view.shape, tuple(own_strides), offset, view.dtype))
+    return Selection(tensor, View(view.shape, tuple(own_strides), offset, view.dtype))
 
 
-def _cut_rows(tensor: Lazy, view: View) -> Cut:
+def _cut_rows(tensor: Lazy, view: View) -> Selection:
     """The whole rows from a view's first element to its last."""
     row = math.prod(tensor.shape[1:])
     first = view.offset // row
@@ -152,11 +152,11 @@ def _cut_rows(tensor: Lazy, view: View) -> Cut:
     try:
         rows = lazy.narrow(tensor, 0, first, last + 1)
     except CheckpointError:
-        return Cut(tensor, view)
-    return Cut(rows, view._replace(offset=view.offset - first * row))
+        return Selection(tensor, view)
+    return Selection(rows, view._replace(offset=view.offset - first * row))
 
 
-def copied(tensor: Lazy, view: View, result: View) -> Lazy | None:
+def copy_of(tensor: Lazy, view: View, result: View) -> Lazy | None:
     """The memory of a new tensor that holds the view's values in the layout of `result`, if the algebra can say it.
 
     `result` has the view's shape, or else is contiguous.

@@ -20,8 +20,8 @@ _SAMPLE_BYTES = 256
 _SAMPLES_AT_ONCE = 32
 
 
-class _File(NamedTuple):
-    """One rank's word on a file."""
+class _RankFile(NamedTuple):
+    """A file as one rank sees it."""
 
     rank: int
     location: str
@@ -30,7 +30,7 @@ class _File(NamedTuple):
 
 
 class _Intent(NamedTuple):
-    files: list[_File]
+    files: list[_RankFile]
     limits: WindowLimits
     streaming: bool
 
@@ -44,7 +44,7 @@ class Agreement(NamedTuple):
 
 
 def agree(plan: Plan, streaming: bool, ranks: Ranks, meanwhile: Callable[[], None]) -> Agreement:
-    """Raises on every rank if their calls or their checkpoints differ."""
+    """Find the files to share. Raises on every rank if their calls or their checkpoints differ."""
     intents = ranks.gather(_Intent(_own_files(plan, ranks.rank), plan.limits, streaming), meanwhile)
     if len({intent.streaming for intent in intents}) > 1:
         raise ValueError("the ranks of a group must make the same call, but only some of them asked for a stream")
@@ -71,7 +71,7 @@ def agree(plan: Plan, streaming: bool, ranks: Ranks, meanwhile: Callable[[], Non
     )
 
 
-def _own_files(plan: Plan, rank: int) -> list[_File]:
+def _own_files(plan: Plan, rank: int) -> list[_RankFile]:
     first_tensors: dict[str, str] = {}
     for batch in plan.batches:
         for transfer in batch.transfers:
@@ -81,14 +81,14 @@ def _own_files(plan: Plan, rank: int) -> list[_File]:
     for location, blob in sorted(plan.files.items()):
         saving_rank = _SAVING_RANK.match(blob.basename)
         contents = (first_tensors.get(location, location), saving_rank and saving_rank[0])
-        files.append(_File(rank, location, blob.store.identity(blob), contents))
+        files.append(_RankFile(rank, location, blob.store.identity(blob), contents))
     return files
 
 
-def _sets_of_copies(files: Sequence[_File]) -> list[list[_File]]:
+def _sets_of_copies(files: Sequence[_RankFile]) -> list[list[_RankFile]]:
     """Files that ought to be equal, but are not known to be: they hold one tensor, or have one path or URL."""
-    by_contents: dict[Hashable, list[_File]] = defaultdict(list)
-    by_location: dict[str, list[_File]] = defaultdict(list)
+    by_contents: dict[Hashable, list[_RankFile]] = defaultdict(list)
+    by_location: dict[str, list[_RankFile]] = defaultdict(list)
     for file in files:
         by_contents[file.contents].append(file)
         by_location[file.location].append(file)
@@ -101,8 +101,8 @@ def _sets_of_copies(files: Sequence[_File]) -> list[list[_File]]:
     return sets
 
 
-def _require_alike(copies: list[list[_File]], plan: Plan, ranks: Ranks, meanwhile: Callable[[], None]) -> None:
-    """Samples tell two fine-tunes apart. Each rank reads its own copy, so what they miss is never mixed."""
+def _require_alike(copies: list[list[_RankFile]], plan: Plan, ranks: Ranks, meanwhile: Callable[[], None]) -> None:
+    """Raise if samples of the copies differ. Each rank reads its own copy, so a missed difference mixes nothing."""
     own = {file.location for alike in copies for file in alike if file.rank == ranks.rank}
     count = max(_SAMPLES // len(copies), _LEAST_SAMPLES)
     digests = ranks.gather({location: _sample(plan.files[location], count) for location in own}, meanwhile)

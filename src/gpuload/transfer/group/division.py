@@ -34,7 +34,7 @@ class Round:
 
 
 class Division(NamedTuple):
-    """For a group of one, there are only own windows."""
+    """One rank's part in a load. For a group of one, there are only own windows."""
 
     own: Iterator[Window]
     rounds: list[Round]
@@ -46,7 +46,7 @@ class Division(NamedTuple):
     io: str
 
 
-class _Shared(NamedTuple):
+class _SharedPhase(NamedTuple):
     """A phase with only its shared boxes, and the runs that hold them."""
 
     phase: Phase
@@ -56,7 +56,7 @@ class _Shared(NamedTuple):
 def divide(
     plan: Plan, targets: Sequence[Target], streaming: bool, ranks: Ranks, meanwhile: Callable[[], None]
 ) -> Division:
-    """Raises if the ranks disagree, or if the load does not fit."""
+    """Divide the reading among the ranks. Raises if they disagree, or if the load does not fit."""
     if ranks.size == 1:
         own = (window for phase in schedule.phases(plan) for window in schedule.windows_to_fetch(plan, phase))
         return Division(own, [], {}, {}, schedule.fit(plan, targets, streaming), schedule.io_alone(plan))
@@ -68,7 +68,7 @@ def divide(
     small_bytes = agreement.limits.row_gap
     with pause_collector():
         phases = list(schedule.phases(plan))
-        wants = [_wants(phase, origins, results_before[phase.batch], small_bytes) for phase in phases]
+        wants = [_list_wants(phase, origins, results_before[phase.batch], small_bytes) for phase in phases]
     private, shared = _split(phases, wants, small_bytes, ranks, meanwhile)
     everyones = ranks.gather(sharing.concatenate([runs for _, runs in shared]), meanwhile)
     segments = sharing.segments(sharing.union(everyones), agreement.holders, ranks.size, agreement.limits)
@@ -82,12 +82,12 @@ def divide(
     most_received = pacing.divide_buffers(budget.host_buffers, has_rounds=True).received
     too_early = _add_taken(rounds, plan, shared, sharing.Index(segments), origins, most_received)
     needed = {window.batch: number + 1 for number, round in enumerate(rounds) for window in round.finished}
-    stops = _stops(needed, results_before, ranks, meanwhile) if streaming else {0: len(rounds)}
+    stops = _place_stops(needed, results_before, ranks, meanwhile) if streaming else {0: len(rounds)}
     io = plan.io if rounds else schedule.io_alone(plan)
     return Division(_own_windows(plan, private, too_early), rounds, needed, stops, budget, io)
 
 
-def _wants(phase: Phase, origins: dict[str, int], results_before: int, small_bytes: int) -> Wants:
+def _list_wants(phase: Phase, origins: dict[str, int], results_before: int, small_bytes: int) -> Wants:
     """A phase's boxes on the line. A part of a small tensor stands for all of it, so that such tensors make one run."""
     starts = []
     stops = []
@@ -106,7 +106,7 @@ def _wants(phase: Phase, origins: dict[str, int], results_before: int, small_byt
 
 def _split(
     phases: Sequence[Phase], wants: Sequence[Wants], small_bytes: int, ranks: Ranks, meanwhile: Callable[[], None]
-) -> tuple[list[Phase], list[_Shared]]:
+) -> tuple[list[Phase], list[_SharedPhase]]:
     """Each phase with only its private boxes, and with only its shared ones."""
     own = sharing.concatenate(wants)
     others = ranks.gather(sharing.join(own.select(own.starts >= 0)), meanwhile)
@@ -120,7 +120,7 @@ def _split(
         private_boxes = list(itertools.compress(phase.boxes, (~mask).tolist()))
         shared_boxes = list(itertools.compress(phase.boxes, mask.tolist()))
         private.append(phase._replace(boxes=private_boxes))
-        shared.append(_Shared(phase._replace(boxes=shared_boxes), sharing.join(wanted.select(mask))))
+        shared.append(_SharedPhase(phase._replace(boxes=shared_boxes), sharing.join(wanted.select(mask))))
     return private, shared
 
 
@@ -144,7 +144,7 @@ def _add_given(rounds: Sequence[Round], phases: Sequence[Phase], origins: dict[s
 def _add_taken(
     rounds: Sequence[Round],
     plan: Plan,
-    shared: Sequence[_Shared],
+    shared: Sequence[_SharedPhase],
     index: sharing.Index,
     origins: dict[str, int],
     most_received: int,
@@ -192,7 +192,7 @@ def _own_windows(plan: Plan, private: Iterable[Phase], too_early: Sequence[Windo
         yield from extra.get((phase.batch, phase.has_scales), ())
 
 
-def _stops(
+def _place_stops(
     needed: dict[int, int], results_before: Sequence[int], ranks: Ranks, meanwhile: Callable[[], None]
 ) -> dict[int, int]:
     """A stop before the first result of any rank's batch, after the rounds that the batch needs."""

@@ -75,7 +75,7 @@ class Ranks:
             yield
         except BaseException as error:
             if os.getpid() == self._process:  # a forked child that drops a stream is no rank
-                self._tell(error)
+                self._announce_failure(error)
             raise
         finally:
             has_ended.set()
@@ -109,7 +109,7 @@ class Ranks:
                 pause = min(1.5 * pause, _LONGEST_PAUSE)
                 meanwhile()
         except BaseException as error:
-            if self._meetings > meetings or not self._takes_place(self._tell(error)):
+            if self._meetings > meetings or not self._takes_place(self._announce_failure(error)):
                 raise
             self._go_on_if_all_have_come(collectives)  # as the others have
             if not (is_a_stop and isinstance(error, Exception)):
@@ -118,7 +118,7 @@ class Ranks:
         self.seconds += time.perf_counter() - began
 
     def gather(self, mine: Value, meanwhile: Callable[[], None]) -> list[Value]:
-        """Every rank's value."""
+        """Return every rank's value."""
         values = [mine] * self.size
         self.meet(meanwhile, lambda: dist.all_gather_object(values, mine, self.group))
         return values
@@ -150,7 +150,7 @@ class Ranks:
         return False
 
     def _go_on_if_all_have_come(self, collectives: Callable[[], None]) -> bool:
-        with _signals_put_off():  # half of the collectives would leave the other ranks in the rest
+        with _defer_signals():  # half of the collectives would leave the other ranks in the rest
             if not self._have_all_come():
                 return False
             if self.rank == 0 and self._meetings:  # every rank has seen the end of the meeting before
@@ -162,7 +162,7 @@ class Ranks:
                 collectives()
         return True
 
-    def _tell(self, error: BaseException) -> bytes:
+    def _announce_failure(self, error: BaseException) -> bytes:
         """Call off the next meeting. Returns its entries."""
         cause = "it left the stream early" if isinstance(error, GeneratorExit) else f"{type(error).__name__}: {error}"
         line = json.dumps(f"rank {self.rank} of the group failed: {cause}") + "\n"
@@ -206,7 +206,7 @@ def _uses_nccl(group: Any) -> bool:
 
 
 @contextmanager
-def _signals_put_off() -> Iterator[None]:
+def _defer_signals() -> Iterator[None]:
     """Python's handlers of the signals that stop programs run after the block. They run only on the main thread."""
     is_main = threading.current_thread() is threading.main_thread()
     handlers = {number: signal.getsignal(number) for number in _STOPPING_SIGNALS if is_main}

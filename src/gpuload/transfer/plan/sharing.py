@@ -58,7 +58,7 @@ class Segment:
 
     @property
     def nbytes(self) -> int:
-        """Of its buffer, up to its last byte."""
+        """How much of its buffer it takes, up to its last byte."""
         last = self.reads[-1]
         return last.buffer_offset + last.stop - last.start
 

@@ -249,7 +249,7 @@ class Pipeline:
             if self._gpu:
                 torch.cuda.set_device(self._gpu)  # or this thread would open a context on GPU 0
                 native.ignore_captures()
-            with limits.staying_near(None if self._has_several_devices else self._gpu):
+            with limits.stay_near(None if self._has_several_devices else self._gpu):
                 self._work(fetcher)
         except BaseException as error:
             clear_frames(error)

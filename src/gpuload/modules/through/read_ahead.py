@@ -28,7 +28,7 @@ def file_position(tensor: Lazy) -> tuple[str, int]:
     return min(starts, default=("", 0))
 
 
-class Reader:
+class ValueReader:
     """Reads the loader's tensors by their positions in its order. It never waits for another rank.
 
     Names that differ only in their numbers are of one *kind*. The forecast is that the loader goes on in order, and

@@ -19,7 +19,7 @@ def _getters(names: str) -> Functions:
     return frozenset(getattr(Tensor, name).__get__ for name in names.split())
 
 
-FACTS = _methods(
+METADATA = _methods(
     "dim ndimension size stride numel nelement element_size storage_offset get_device __len__ "
     "is_contiguous is_floating_point is_complex is_inference"
 ) | _getters("shape ndim dtype device layout nbytes itemsize requires_grad is_leaf grad_fn is_meta is_cuda is_cpu")
