@@ -9,11 +9,10 @@ from gpuload.layout.roles import ParsedName, parse_name
 from gpuload.lazy_tensor import LazyTensor
 
 if TYPE_CHECKING:
+    from gpuload.integrations.any_module import LoadResult, load_into, unpack
     from gpuload.integrations.transformers.models import from_pretrained
     from gpuload.integrations.transformers.tokenizer import load_tokenizer
-    from gpuload.modules.fill import LoadResult, load_into
     from gpuload.modules.through.load import load_through
-    from gpuload.modules.unpack import unpack
     from gpuload.quant.encode import quantize
     from gpuload.quant.tensor import QuantTensor, dequantize
     from gpuload.transfer.report import Report
@@ -47,13 +46,13 @@ __all__ = [
 
 # These import torch, which reading headers does not need.
 _ON_FIRST_USE = {
-    "load_into": "modules.fill",
-    "LoadResult": "modules.fill",
+    "load_into": "integrations.any_module",
+    "LoadResult": "integrations.any_module",
     "Report": "transfer.report",
     "load_through": "modules.through.load",
     "from_pretrained": "integrations.transformers.models",
     "load_tokenizer": "integrations.transformers.tokenizer",
-    "unpack": "modules.unpack",
+    "unpack": "integrations.any_module",
     "QuantTensor": "quant.tensor",
     "dequantize": "quant.tensor",
     "quantize": "quant.encode",

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import gpuload
+from gpuload.integrations.transformers.conventions import conventions_of
 from gpuload.modules import auto_map
-from gpuload.modules.fit import fit
+from gpuload.modules.match import match_source
 from gpuload.modules.placement import entry_for
+from gpuload.runtime import limits
 from gpuload.transfer.plan.targets import make_target
 from llama_cpp import logits
 
@@ -25,19 +27,19 @@ def mixture(converted):
 def place(mixture, converted, monkeypatch):
     """Where the packed mixture's weights would go on a machine with three large GPUs, as (GPU, offload) by name."""
     asked = set()
-    fitting = fit(mixture, converted("mixtral").q8, {})
     cpu = torch.device("cpu")
-    targets = {
-        slot: make_target(key, tensor, cpu, slot.tensor.dtype, False)
-        for slot, (key, _, tensor) in fitting.assignments.items()
-    }
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    monkeypatch.setattr(auto_map.limits, "free_bytes", lambda gpu: asked.add(gpu.index) or 1 << 32)
-    monkeypatch.setattr(auto_map.limits, "is_unified", lambda gpu: False)
+    monkeypatch.setattr(limits, "free_bytes", lambda gpu: asked.add(gpu.index) or 1 << 32)
+    monkeypatch.setattr(limits, "is_unified", lambda gpu: False)
 
     def place(max_memory, strategy="auto"):
         asked.clear()
-        places = auto_map.infer_map(mixture, fitting.slots, targets, strategy, max_memory, can_use_disk=True)
+        match = match_source(mixture, conventions_of(mixture), converted("mixtral").q8, {})
+        targets = {
+            slot: make_target(key, tensor, cpu, slot.tensor.dtype, False)
+            for slot, (key, _, tensor) in match.assignments.items()
+        }
+        places = auto_map.infer_map(match, targets, strategy, max_memory)
         assert asked <= set(max_memory)
         found = {name: entry_for(places, name) for name, _ in mixture.named_parameters()}
         return {name: (where.device.index, where.offload) for name, where in found.items()}

@@ -1,16 +1,68 @@
-"""Prefixes and ties."""
+"""Prefixes, and mismatches between a module and a checkpoint."""
 
 import pytest
 import torch
 import transformers
 from accelerate import init_empty_weights
-from safetensors.torch import load_file
 from torch import nn
 
 import gpuload
 from files import assert_same, randn, write_safetensors
 from llama_cpp import logits
-from tiny_models import network, saved_model, saved_network
+from tiny_models import network, saved_network
+
+
+def test_a_mismatch_lists_every_problem_and_touches_nothing(tmp_path):
+    _, values = saved_network(tmp_path)
+    tensors = values | {"2.weight": randn(4, 5), "1.bias": torch.ones(3).int(), "extra\x1b": randn(1)}
+    del tensors["0.bias"]
+    module, path = network(), write_safetensors(tmp_path / "bad.safetensors", tensors)
+    before = {name: t.clone() for name, t in module.state_dict().items()}
+    for strict in True, False:
+        with pytest.raises(gpuload.CheckpointError) as caught:
+            gpuload.load_into(module, path, strict=strict)
+        problems = ["dtype: 1.bias is I32", "shape: 2.weight is [4, 5]", "missing: 0.bias", "unexpected: extra\\x1b"]
+        assert [problem in str(caught.value) for problem in problems] == [True, True, strict, strict]
+        assert_same(module.state_dict(), before)
+
+
+def test_not_strict_reports_and_loads_the_rest(tmp_path):
+    _, values = saved_network(tmp_path)
+    module = network()
+    path = write_safetensors(tmp_path / "part.safetensors", {"2.bias": values["2.bias"], "extra": randn(1)})
+    result = gpuload.load_into(module, path, strict=False)
+    assert (set(result.missing_keys), result.unexpected_keys) == (
+        values.keys() - {"2.bias", "1.num_batches_tracked"},
+        ["extra"],
+    )
+    assert_same(module[2].bias, values["2.bias"])
+
+
+def test_a_buffer_that_would_stay_on_meta_is_reported(converted):
+    model = converted("llama")
+    with torch.device("meta"):
+        module = transformers.LlamaForCausalLM(model.model.config)
+    with pytest.raises(gpuload.CheckpointError, match=r"inv_freq is on meta.*init_empty_weights"):
+        gpuload.load_into(module, model.hf)
+    assert "model.rotary_emb.inv_freq" in gpuload.load_into(module, model.hf, strict=False).missing_keys
+
+
+def test_integers_may_widen_but_not_narrow(tmp_path):
+    module, path = nn.Module(), write_safetensors(tmp_path / "m.safetensors", {"n": torch.tensor([300]).short()})
+    module.register_buffer("n", torch.zeros(1).long())
+    gpuload.load_into(module, path)
+    assert module.n.item() == 300
+    module.n = torch.zeros(1).char()
+    with pytest.raises(gpuload.CheckpointError, match="dtype: n is I16"):
+        gpuload.load_into(module, path)
+
+
+@pytest.mark.parametrize("change", [{"0.scale": randn(3)}, {"0.act.scales": randn(3)}, {"0.bias": None}])
+def test_strict_false_is_not_advised_where_it_would_change_the_model(change):
+    tensors = {name: tensor for name, tensor in (network().state_dict() | change).items() if tensor is not None}
+    with pytest.raises(gpuload.CheckpointError, match=next(iter(change))) as caught:
+        gpuload.load_into(network(), tensors)
+    assert "strict" not in str(caught.value)
 
 
 def test_a_prefix_is_added_or_dropped_unless_it_is_ambiguous(tmp_path):
@@ -64,54 +116,3 @@ def test_gpt2_as_the_hub_has_it(converted, tmp_path):
     assert gpuload.load_into(module, write_safetensors(tmp_path / "m.safetensors", tensors), device="cpu") == ([], [])
     assert module.lm_head.weight is module.transformer.wte.weight
     assert_same(logits(module), logits(model.model))
-
-
-def test_tied_weights_stay_tied_and_must_agree(tmp_path, device):
-    with torch.device("meta"):
-        module = nn.Sequential(nn.Embedding(3000, 2), nn.Linear(2, 3000, bias=False))
-    module[1].weight = module[0].weight
-    table = randn(3000, 2)
-    for tensors in {"1.weight": table}, {"0.weight": table, "1.weight": table.clone()}:
-        assert gpuload.load_into(module, write_safetensors(tmp_path / "m.safetensors", tensors), device=device) == (
-            [],
-            [],
-        )
-        assert module[0].weight is module[1].weight
-        assert_same(module[0].weight, table)
-    tensors["1.weight"][-1, -1] += 1e-3
-    with pytest.raises(gpuload.CheckpointError, match=r"tie: 0\.weight and 1\.weight differ"):
-        gpuload.load_into(module, write_safetensors(tmp_path / "m.safetensors", tensors))
-
-
-def test_a_head_that_is_stored_apart_is_not_tied(converted, tmp_path):
-    model = converted("llama")
-    config = model.model.config.to_dict() | {"tie_word_embeddings": True}
-    for source in model.hf, model.f32:
-        module = gpuload.from_pretrained(source, config=config, device="cpu")
-        assert_same(logits(module), logits(model.model))
-        assert not module.all_tied_weights_keys
-        module.save_pretrained(tmp_path)
-        assert_same(load_file(tmp_path / "model.safetensors"), model.saved)
-
-
-def test_a_tied_transformers_model_is_untied_for_a_head_that_differs(converted):
-    model = converted("llama")
-    module = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(**model.model.config.to_dict() | {"tie_word_embeddings": True})
-    ).eval()
-    embedding = module.model.embed_tokens.weight
-    assert module.lm_head.weight is embedding
-    gpuload.load_into(module, model.f32)
-    assert_same(logits(module), logits(model.model))
-    assert module.model.embed_tokens.weight is embedding and not module.all_tied_weights_keys
-
-
-def test_only_the_head_of_a_t5_is_untied(tmp_path):
-    saved_model(
-        tmp_path, "t5", transformers.AutoModelForSeq2SeqLM, d_model=8, d_kv=4, d_ff=8, num_layers=1, vocab_size=16
-    )
-    tensors = {name: t.clone() for name, t in load_file(tmp_path / "model.safetensors").items()}
-    write_safetensors(tmp_path / "model.safetensors", tensors | {"lm_head.weight": randn(16, 8)})
-    module = gpuload.from_pretrained(tmp_path)
-    assert module.encoder.embed_tokens.weight is module.shared.weight
-    assert_same(module.lm_head.weight, randn(16, 8))

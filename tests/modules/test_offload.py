@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import os
+import weakref
 
 import peft
 import pytest
@@ -14,8 +15,9 @@ from torch import nn
 import gpuload
 from files import Blocks, assert_same, randn, write_gguf, write_safetensors
 from gpuload.checkpoint import tensors_of
-from gpuload.modules.file_tensor import FileTensor, in_file
+from gpuload.modules.file_tensor import FileTensor, make_file_tensor
 from gpuload.runtime import host_tensors
+from gpuload.storage.local import Folder
 from gpuload.transfer.plan.targets import make_target
 from llama_cpp import logits
 from servers import serving
@@ -37,7 +39,7 @@ def homes(device):
 
 
 def on_disk(checkpoint, name, dequantize=True):
-    return in_file(make_target(name, tensors_of(checkpoint)[name], CPU, torch.float32, dequantize))
+    return make_file_tensor(make_target(name, tensors_of(checkpoint)[name], CPU, torch.float32, dequantize))
 
 
 @pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm", "eager"])
@@ -71,14 +73,21 @@ def test_any_submodule_may_be_offloaded(quantize, converted, device):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("packed", [True, False])
-def test_the_host_holds_the_weight_until_it_is_dropped(packed, tmp_path):
+def test_the_host_holds_the_weight_until_it_is_dropped(packed, tmp_path, monkeypatch):
+    def watched_empty(*arguments):
+        tensors = empty(*arguments)
+        storages.extend(weakref.ref(tensor.untyped_storage()) for tensor in tensors)
+        return tensors
+
+    storages, empty = [], host_tensors.empty
+    monkeypatch.setattr(host_tensors, "empty", watched_empty)
     module = nn.Sequential(nn.Linear(1024, 512, device="meta"))
     stored = [Blocks.random("Q8_0", 512, 1024, seed=seed) for seed in range(2)]
     paths = [write_gguf(tmp_path / f"{n}.gguf", {"0.weight": stored[n], "0.bias": randn(512)}) for n in range(2)]
     gc.collect()
-    before = torch.cuda.memory_allocated(), len(host_tensors._mappings)
+    before = torch.cuda.memory_allocated()
     gpuload.load_into(module, paths[0], device_map={"": 0, "0": "cpu"}, dequantize=not packed)
-    assert torch.cuda.memory_allocated() - before[0] == module[0].bias.nbytes
+    assert torch.cuda.memory_allocated() - before == module[0].bias.nbytes
     assert_same(module[0].weight, stored[0].values)
 
     address = module[0].weight.data_ptr()
@@ -88,7 +97,7 @@ def test_the_host_holds_the_weight_until_it_is_dropped(packed, tmp_path):
     del module
     gc.collect()
     assert_same(doubled, stored[1].values * 2)
-    assert len(host_tensors._mappings) == before[1]
+    assert storages and not any(storage() is not None for storage in storages)
 
 
 @pytest.mark.parametrize("dequantize", [True, False])
@@ -187,6 +196,34 @@ def test_a_changed_file_raises_and_other_sources_are_refused(tmp_path):
     write_safetensors(path, {"weight": randn(6, 4, seed=1)})
     with pytest.raises(gpuload.CheckpointError, match="changed after its header was read"):
         table(torch.tensor([1]))
+
+
+def test_a_file_on_a_network_mount_stays_there_only_if_the_map_says_so(converted, monkeypatch):
+    case = converted("mixtral")
+    monkeypatch.setattr(Folder, "is_local", False)
+    model = gpuload.from_pretrained(case.hf, device_map={"": "cpu", "*.experts": "disk"})
+    assert list(model.offloaded_weights.values()) == ["disk"] * 4
+    torch.testing.assert_close(logits(model), logits(case.model), atol=1e-5, rtol=1e-5)
+    with pytest.raises(MemoryError, match="load from a file on a local disk"):
+        gpuload.from_pretrained(case.hf, device_map="auto", max_memory={"cpu": 9999, "disk": "1GiB"})
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("quantize", [None, "Q8_0"])
+def test_a_failed_load_says_that_host_weights_are_partly_written_only_if_they_were_the_modules(quantize, tmp_path):
+    def notes_of_a_failure():
+        with pytest.raises(gpuload.CheckpointError) as caught:
+            gpuload.load_into(module, bad, **options)
+        return "".join(getattr(caught.value, "__notes__", ()))
+
+    options = {"device_map": {"": 0, "*.weight": "cpu"}, "dtype": torch.float16, "quantize": quantize}
+    module = nn.Sequential(*(nn.Linear(32, 8, bias=False, device="meta") for _ in range(2)))
+    tensors = {f"{n}.weight": randn(8, 32, seed=n) for n in range(2)}
+    bad = write_safetensors(tmp_path / "bad.safetensors", tensors | {"1.weight": tensors["1.weight"] * 1e30})
+    assert "partly written" not in notes_of_a_failure()
+    assert all(parameter.is_meta for parameter in module.parameters())
+    gpuload.load_into(module, write_safetensors(tmp_path / "good.safetensors", tensors), **options)
+    assert "partly written" in notes_of_a_failure()
 
 
 def test_lora_gets_the_same_gradients_over_offloaded_weights(converted, device):

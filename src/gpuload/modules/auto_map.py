@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -13,8 +13,10 @@ from torch import nn
 from gpuload.display import size_text
 from gpuload.errors import listing, warn
 from gpuload.layout.roles import parse_name
-from gpuload.modules.match import Slot
+from gpuload.modules.file_tensor import is_local
+from gpuload.modules.match import Match
 from gpuload.modules.placement import MaxMemory, Offload, Place, Places, can_offload, entry_for
+from gpuload.modules.slots import Slot
 from gpuload.runtime import limits
 from gpuload.transfer.plan.budget import MOST_DEVICE_BYTES
 from gpuload.transfer.plan.targets import Target, make_target
@@ -24,8 +26,8 @@ _logger = logging.getLogger("gpuload")
 _CPU = torch.device("cpu")
 
 
-class Kind(IntEnum):
-    """In the order in which they leave the GPU."""
+class WeightKind(IntEnum):
+    """The kinds of weight, in the order in which they leave the GPU."""
 
     TABLES = 0  # a token reads a few rows
     EXPERTS = 1  # a few percent
@@ -37,24 +39,20 @@ class _Budgets(NamedTuple):
 
     devices: dict[torch.device, int]  # those that compute: the GPUs, or without any the CPU
     host: int  # for what the GPUs offload
-    disk: int
-    most_for_disk: Kind
+    disk: int | None  # None if the source cannot be left where it is
+    most_for_disk: WeightKind  # the last kind that may go to disk
 
 
-def infer_map(
-    module: nn.Module,
-    slots: Sequence[Slot],
-    targets: Mapping[Slot, Target],
-    strategy: str,
-    max_memory: MaxMemory | None,
-    can_use_disk: bool,
-) -> Places:
-    """Raises if the module fits nowhere. `targets` say what the slots that are loaded will be, on whichever device."""
+def infer_map(match: Match, targets: Mapping[Slot, Target], strategy: str, max_memory: MaxMemory | None) -> Places:
+    """Place a module, or raise if it fits nowhere. `targets` say what the loaded slots will be, on whichever device."""
+    slots = match.slots
     allocations = {slot: targets[slot].allocations if slot in targets else [slot.tensor.nbytes] for slot in slots}
     sizes = {slot: sum(allocations[slot]) for slot in slots}
-    kinds = {slot: _kind(module, slot) for slot in reversed(slots) if slot in targets and can_offload(slot)}
+    tables = match.conventions.tables
+    kinds = {slot: _kind_of(slot, tables) for slot in reversed(slots) if slot in targets and can_offload(slot)}
+    can_use_disk = match.source.state_dict is None and all(is_local(each.tensor) for each in targets.values())
     budgets = _budgets(targets, kinds, max_memory, can_use_disk)
-    units = _units(module, slots)
+    units = _units(match)
 
     # The largest table goes first. Otherwise the last layers do, and the head after them.
     queue = sorted(kinds, key=lambda slot: (kinds[slot], _rank_within_kind(slot, kinds[slot], sizes[slot])))
@@ -63,47 +61,47 @@ def infer_map(
     leaving: list[Slot] = []
     while excess > 0 or (devices := _spread(resident, units, budgets.devices, strategy)) is None:
         if len(leaving) == len(queue):
-            raise _no_room(targets, sizes, budgets, max_memory, can_use_disk)
+            raise _no_room_error(targets, sizes, budgets, max_memory)
         slot = queue[len(leaving)]
         leaving.append(slot)
         resident[slot] = []
         excess -= sizes[slot]
 
-    offloads = _homes(leaving, sizes, kinds, budgets)
+    offloads = _choose_offloads(leaving, sizes, kinds, budgets)
     if offloads is None:
-        raise _no_room(targets, sizes, budgets, max_memory, can_use_disk)
+        raise _no_room_error(targets, sizes, budgets, max_memory)
     places = {"": Place(next(iter(budgets.devices)))} | {path: Place(device) for path, device in devices.items()}
     for slot, offload in offloads.items():
         places |= dict.fromkeys(slot.paths, Place(devices[units[slot][0]], offload))
 
     _log(slots, sizes, kinds, places)
-    if any(offload == "disk" and kinds[slot] != Kind.TABLES for slot, offload in offloads.items()):
+    if any(offload == "disk" and kinds[slot] != WeightKind.TABLES for slot, offload in offloads.items()):
         remedy = _smaller_form(targets.values()) or "more memory would hold them"
         warn(f"some weights fit in no memory, so they are read from disk at each use, which is slow; {remedy}")
     return places
 
 
-def _kind(module: nn.Module, slot: Slot) -> Kind:
+def _kind_of(slot: Slot, tables: Collection[str]) -> WeightKind:
     path = slot.paths[0]
     if all(isinstance(owner.module, nn.Embedding) for owner in slot.owners):  # a tied head reads all of it
-        return Kind.TABLES
-    if any(f".{path}".endswith(f".{name}") for name in getattr(module, "_no_placement_params", None) or ()):
-        return Kind.TABLES
+        return WeightKind.TABLES
+    if any(f".{path}".endswith(f".{name}") for name in tables):
+        return WeightKind.TABLES
     if is_expert_stack(path, slot.tensor.shape) or parse_name(path).expert is not None:
-        return Kind.EXPERTS
-    return Kind.LAYERS
+        return WeightKind.EXPERTS
+    return WeightKind.LAYERS
 
 
-def _rank_within_kind(slot: Slot, kind: Kind, size: int) -> int:
-    return -size if kind == Kind.TABLES else int(parse_name(slot.paths[0]).layer is None)
+def _rank_within_kind(slot: Slot, kind: WeightKind, size: int) -> int:
+    return -size if kind == WeightKind.TABLES else int(parse_name(slot.paths[0]).layer is None)
 
 
 def _budgets(
-    targets: Mapping[Slot, Target], kinds: Mapping[Slot, Kind], max_memory: MaxMemory | None, can_use_disk: bool
+    targets: Mapping[Slot, Target], kinds: Mapping[Slot, WeightKind], max_memory: MaxMemory | None, can_use_disk: bool
 ) -> _Budgets:
     caps = _caps(max_memory)
-    # A product with many tokens decodes its weight first.
-    multiplied = [targets[slot] for slot, kind in kinds.items() if kind != Kind.TABLES]
+    # A matmul with many tokens decodes its weight first.
+    multiplied = [targets[slot] for slot, kind in kinds.items() if kind != WeightKind.TABLES]
     decoded = [
         math.prod(each.tensor.shape) * each.dtype.itemsize for each in multiplied if each.packed or each.encoding
     ]
@@ -111,7 +109,7 @@ def _budgets(
     scratch = max([*decoded, working_bytes(list(targets.values())) if is_quantizing else 0])
 
     def room(free: int) -> int:
-        """Less the staging, and a margin for activations and that scratch."""
+        """The free bytes, less the staging and a margin for activations and scratch."""
         usable = max(free - MOST_DEVICE_BYTES, 0)
         return usable - usable // 10 - min(scratch, usable // 4)
 
@@ -120,8 +118,8 @@ def _budgets(
     devices = {gpu: min(room(limits.free_bytes(gpu)), caps[gpu.index]) for gpu in gpus}
     devices = {gpu: nbytes for gpu, nbytes in devices.items() if nbytes}
     host = min(room(limits.host_free_bytes(with_swap=False)), caps["cpu"])
-    disk = caps["disk"] if can_use_disk else 0
-    most_for_disk = Kind.EXPERTS if max_memory is None else Kind.LAYERS
+    disk = caps["disk"] if can_use_disk else None
+    most_for_disk = WeightKind.EXPERTS if max_memory is None else WeightKind.LAYERS
     if not devices:
         return _Budgets({_CPU: host}, 0, disk, most_for_disk)
     is_counted_already = any(map(limits.is_unified, devices))
@@ -129,7 +127,7 @@ def _budgets(
 
 
 def _caps(max_memory: MaxMemory | None) -> dict[int | str, int]:
-    """As in transformers, a place that `max_memory` does not name is not used."""
+    """The most bytes for each place. As in transformers, one that `max_memory` does not name is not used."""
     known: list[int | str] = [*range(torch.cuda.device_count()), "cpu", "disk"]
     if max_memory is None:
         return dict.fromkeys(known, 1 << 62)
@@ -140,14 +138,14 @@ def _caps(max_memory: MaxMemory | None) -> dict[int | str, int]:
     return {place: convert_file_size_to_int(max_memory.get(place, 0)) for place in known}
 
 
-def _units(module: nn.Module, slots: Iterable[Slot]) -> dict[Slot, list[str]]:
+def _units(match: Match) -> dict[Slot, list[str]]:
     """For each of a slot's paths, the submodule that must be on one device with it."""
-    classes = getattr(module, "_no_split_modules", None) or ()
+    classes = match.conventions.unsplit_classes
     unsplit: dict[str, str] = {}
-    for path, submodule in module.named_modules(remove_duplicate=False):
+    for path, submodule in match.module.named_modules(remove_duplicate=False):
         if type(submodule).__name__ in classes and entry_for(unsplit, path) is None:
             unsplit[path] = path
-    return {slot: [entry_for(unsplit, path) or path.rpartition(".")[0] for path in slot.paths] for slot in slots}
+    return {slot: [entry_for(unsplit, path) or path.rpartition(".")[0] for path in slot.paths] for slot in match.slots}
 
 
 def _spread(
@@ -185,26 +183,26 @@ def _spread(
     return {unit: chosen[leader] for unit, leader in leaders.items()}
 
 
-def _homes(
-    leaving: Sequence[Slot], sizes: Mapping[Slot, int], kinds: Mapping[Slot, Kind], budgets: _Budgets
+def _choose_offloads(
+    leaving: Sequence[Slot], sizes: Mapping[Slot, int], kinds: Mapping[Slot, WeightKind], budgets: _Budgets
 ) -> dict[Slot, Offload] | None:
-    """The host's memory goes to those that left last, as they are read the most. None if some fit nowhere."""
+    """Host memory goes to the slots that left the GPU last, as they are read the most. None if some fit nowhere."""
     host = budgets.host
-    disk = budgets.disk
-    homes: dict[Slot, Offload] = {}
+    disk = budgets.disk or 0
+    offloads: dict[Slot, Offload] = {}
     for slot in reversed(leaving):
         if sizes[slot] <= host:
-            homes[slot] = "cpu"
+            offloads[slot] = "cpu"
             host -= sizes[slot]
         elif sizes[slot] <= disk and kinds[slot] <= budgets.most_for_disk:
-            homes[slot] = "disk"
+            offloads[slot] = "disk"
             disk -= sizes[slot]
         else:
             return None
-    return homes
+    return offloads
 
 
-def _log(slots: Iterable[Slot], sizes: Mapping[Slot, int], kinds: Mapping[Slot, Kind], places: Places) -> None:
+def _log(slots: Iterable[Slot], sizes: Mapping[Slot, int], kinds: Mapping[Slot, WeightKind], places: Places) -> None:
     totals = Counter[str]()
     for slot in slots:
         place = entry_for(places, slot.paths[0])
@@ -233,18 +231,14 @@ def _smaller_form(targets: Iterable[Target]) -> str | None:
     return None
 
 
-def _no_room(
-    targets: Mapping[Slot, Target],
-    sizes: Mapping[Slot, int],
-    budgets: _Budgets,
-    max_memory: MaxMemory | None,
-    can_use_disk: bool,
+def _no_room_error(
+    targets: Mapping[Slot, Target], sizes: Mapping[Slot, int], budgets: _Budgets, max_memory: MaxMemory | None
 ) -> MemoryError:
     rooms = [f"{size_text(nbytes)} on {device}" for device, nbytes in budgets.devices.items()]
     if budgets.host:
         rooms.append(f"{size_text(budgets.host)} on the host")
-    if not can_use_disk:
-        disk = "load from a local file, in which weights can stay"
+    if budgets.disk is None:
+        disk = "load from a file on a local disk, in which weights can stay"
     elif max_memory is None:
         disk = "map some layers to 'disk', to read them at each use"
     else:

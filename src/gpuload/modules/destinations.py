@@ -11,18 +11,19 @@ from numpy.typing import NDArray
 from torch import nn
 
 from gpuload.errors import CheckpointError, listing, printable
-from gpuload.modules.match import Slot
+from gpuload.modules.slots import Slot
+from gpuload.quant.geometry import reach
 from gpuload.quant.tensor import QuantTensor
 from gpuload.transfer.plan.targets import Target
 
-Reader = Callable[[Sequence[Target]], Mapping[str, torch.Tensor]]  # loads targets, and gives them by name
+ReadTargets = Callable[[Sequence[Target]], Mapping[str, torch.Tensor]]  # loads targets, and gives them by name
 
 _ALIGNMENT = 16  # bytes: of the widest element, and of a kernel's widest access
 _QUANTIZERS = ("bitsandbytes", "torchao", "optimum", "quanto", "hqq")  # packages that have tensor classes
 
 
 def parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The plain tensors that hold its bytes: a packed tensor's parts, or else itself."""
+    """The plain tensors that hold a tensor's bytes: a packed tensor's parts, or else itself."""
     return list(tensor.parts.values()) if isinstance(tensor, QuantTensor) else [tensor]
 
 
@@ -51,7 +52,7 @@ def _obstacle(slot: Slot) -> str | None:
 
 
 def _is_quantized_by_another(tensor: torch.Tensor) -> bool:
-    """Its layer expects that class, so a plain parameter in its place would give wrong results or fail later."""
+    """A layer expects its library's own class, and would compute wrongly or fail later with a plain parameter."""
     package, _, _ = type(tensor).__module__.partition(".")
     return package in _QUANTIZERS or hasattr(tensor, "quant_type") or hasattr(tensor, "quant_state")
 
@@ -63,11 +64,8 @@ def _is_offloaded(module: nn.Module) -> bool:
 
 
 def _span_bytes(tensor: torch.Tensor) -> int:
-    """The bytes from the start of its first element to the end of its last."""
-    if tensor.numel() == 0:
-        return 0
-    last_element = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last_element + 1) * tensor.itemsize
+    """The bytes from the start of a tensor's first element to the end of its last. It must have elements."""
+    return (reach(tensor.shape, tensor.stride()) + 1) * tensor.itemsize
 
 
 def _is_freed(tensor: torch.Tensor) -> bool:
@@ -105,7 +103,7 @@ def has_same_packing(held: torch.Tensor, new: torch.Tensor) -> bool:
 
 
 class _Region(NamedTuple):
-    """The addresses that one part of a tensor spans."""
+    """The addresses that one part of a tensor spans. Column 0 of a [4, 6] float32 matrix at 0 spans from 0 to 76."""
 
     device: str
     start: int
@@ -125,7 +123,7 @@ def _regions(tensors: Mapping[str, torch.Tensor], is_written: bool) -> list[_Reg
     return regions
 
 
-def _overlapping(regions: Iterable[_Region]) -> list[list[_Region]]:
+def _group_overlaps(regions: Iterable[_Region]) -> list[list[_Region]]:
     """The groups of two or more regions that overlap, directly or through others. Each is in order of address."""
     groups: list[list[_Region]] = []
     device = None
@@ -140,30 +138,30 @@ def _overlapping(regions: Iterable[_Region]) -> list[list[_Region]]:
     return [group for group in groups if len(group) > 1]
 
 
-def _filled_in_place(targets: Iterable[Target]) -> dict[str, torch.Tensor]:
+def _destinations_of(targets: Iterable[Target]) -> dict[str, torch.Tensor]:
     return {target.name: target.into for target in targets if target.into is not None}
 
 
-def overwritten_by(targets: Sequence[Target], tensors: Mapping[str, torch.Tensor]) -> set[str]:
+def find_overwritten(targets: Sequence[Target], tensors: Mapping[str, torch.Tensor]) -> set[str]:
     """The names of the tensors that loading the targets may write to. It goes by address, as storages can overlap."""
-    regions = _regions(_filled_in_place(targets), is_written=True) + _regions(tensors, is_written=False)
+    regions = _regions(_destinations_of(targets), is_written=True) + _regions(tensors, is_written=False)
     names: set[str] = set()
-    for group in _overlapping(regions):
+    for group in _group_overlaps(regions):
         if any(region.is_written for region in group):
             names.update(region.name for region in group if not region.is_written)
     return names
 
 
-def require_consistent(targets: Sequence[Target], read: Reader, where: str) -> None:
+def require_consistent(targets: Sequence[Target], read: ReadTargets, where: str) -> None:
     """Destinations may share memory, as a fused weight and its slices do. Raise if their stored values clash there.
 
     `where` is how the message names the source.
     """
     by_name = {target.name: target for target in targets}
-    held = _filled_in_place(targets)
+    held = _destinations_of(targets)
     host = torch.device("cpu")
-    for spanning in _overlapping(_regions(held, is_written=True)):
-        group = _sharing_bytes(spanning, held)
+    for spanning in _group_overlaps(_regions(held, is_written=True)):
+        group = _regions_that_share_bytes(spanning, held)
         if not group:
             continue
         names = list(dict.fromkeys(region.name for region in group))
@@ -173,8 +171,8 @@ def require_consistent(targets: Sequence[Target], read: Reader, where: str) -> N
             raise CheckpointError(printable(f"{cause}; give each its own memory"))
 
 
-def _sharing_bytes(regions: list[_Region], held: Mapping[str, torch.Tensor]) -> list[_Region]:
-    """Those that have a byte in common with another. Views may interleave without, as the halves of each expert do."""
+def _regions_that_share_bytes(regions: list[_Region], held: Mapping[str, torch.Tensor]) -> list[_Region]:
+    """The regions that have a byte in common with another. The halves of stacked experts interleave, but share none."""
     footprints = {region: _footprint(parts_of(held[region.name])[region.part]) for region in regions}
     sharing = set()
     for first, second in itertools.combinations(regions, 2):
@@ -210,5 +208,5 @@ def _all_survive(group: list[_Region], held: Mapping[str, torch.Tensor], loaded:
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """As bytes, a NaN equals itself."""
+    """A tensor's bytes, since as bytes a NaN equals itself."""
     return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)

@@ -38,7 +38,7 @@ def local_part(stored: Lazy, distributed: Any) -> Lazy:
 
 
 def _local_indices(distributed: Any, dim: int) -> list[int]:
-    """Which indices along `dim` this rank holds.
+    """The indices along `dim` that this rank holds of a DTensor.
 
     torch is asked to shard the indices themselves, which covers uneven and strided splits, and needs no collective.
     """
@@ -66,7 +66,7 @@ def _runs(indices: Sequence[int]) -> list[range]:
     return runs
 
 
-def distributed_like(local: torch.Tensor, other: Any) -> torch.Tensor:
+def distribute_like(local: torch.Tensor, other: Any) -> torch.Tensor:
     """A DTensor that is sharded as `other` is, and of which this rank holds `local`."""
     distributed: torch.Tensor = type(other).from_local(
         local, other.device_mesh, other.placements, shape=other.shape, stride=other.stride()

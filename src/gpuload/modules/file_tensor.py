@@ -22,6 +22,8 @@ from gpuload.lazy import Lazy, Piece, least_cut
 from gpuload.quant.geometry import contiguous_strides, reach
 from gpuload.quant.tensor import QuantTensor
 from gpuload.quant.writes import Trainable, is_idle_copy, written_arguments
+from gpuload.storage.local import Folder
+from gpuload.storage.memory import Memory
 from gpuload.storage.store import PAGE, Blob, Store
 from gpuload.transfer.call import Call
 from gpuload.transfer.plan.targets import Target, make_target
@@ -39,15 +41,25 @@ class _SparseReads:
         self._store = store
         self.tuning = store.tuning._replace(gap=PAGE, row_gap=PAGE)
 
-    def is_cached(self, blob: Blob) -> bool:
-        return True
+    def is_cached(self, blob: Blob) -> bool | None:
+        return True if self._store.is_local else None  # a network mount gains from many reads at once
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
 
 
+def _stores_of(tensor: Lazy) -> list[Store]:
+    return [stored.blob.store for piece in tensor.pieces for stored in piece.stored]
+
+
+def is_in_files(tensor: Lazy) -> bool:
+    """Whether a tensor is on a file system, even a network's. A constant from its configuration is in `Memory`."""
+    return all(isinstance(store, Folder | Memory) for store in _stores_of(tensor))
+
+
 def is_local(tensor: Lazy) -> bool:
-    return all(stored.blob.store.is_local for piece in tensor.pieces for stored in piece.stored)
+    """Whether a tensor is on this machine's own disk, from which a read never stalls."""
+    return all(store.is_local for store in _stores_of(tensor))
 
 
 def _for_sparse_reads(tensor: Lazy) -> Lazy:
@@ -63,8 +75,12 @@ def _for_sparse_reads(tensor: Lazy) -> Lazy:
     return replace(tensor, pieces=tuple(map(new_piece, tensor.pieces)))
 
 
-class _Source(NamedTuple):
-    """A whole weight. An entry is one index of its first dimension: a row or an expert."""
+class _DiskWeight(NamedTuple):
+    """A whole weight in its file. An entry is one index of its first dimension: a row or an expert.
+
+    Usually each entry can be read alone, and `unit` is 1. Where 128 rows share a scale it is 128, and run 2 is the rows
+    from 256 to 384.
+    """
 
     target: Target
     unit: int  # entries are read in runs of this many
@@ -74,7 +90,7 @@ class _Source(NamedTuple):
         return math.prod(self.target.tensor.shape[1:])
 
     def read(self, runs: Sequence[int]) -> torch.Tensor:
-        """Those runs, which are in ascending order, joined."""
+        """Read the runs of these numbers, which must ascend, into one tensor."""
         whole = self.target
         entries = whole.tensor.shape[0]
         spans: list[list[int]] = []
@@ -91,26 +107,26 @@ class _Source(NamedTuple):
         return load_targets([wanted], Call())[whole.name]
 
 
-def in_file(wanted: Target) -> FileTensor:
+def make_file_tensor(wanted: Target) -> FileTensor:
     """A tensor that stands for a target, which is a matrix or a stack of them. Nothing is read."""
     tensor = _for_sparse_reads(wanted.tensor)
-    source = _Source(wanted._replace(tensor=tensor, encoding=None, into=None), least_cut(tensor))
+    source = _DiskWeight(wanted._replace(tensor=tensor, encoding=None, into=None), least_cut(tensor))
     return FileTensor(source, tensor.shape, contiguous_strides(tensor.shape), 0)
 
 
 class FileTensor(Trainable):
     """A read-only view of a weight in a file. Its `device` is where it is read to, and it has no memory there."""
 
-    _source: _Source
+    _source: _DiskWeight
 
-    def __new__(cls, source: _Source, size: Sequence[int], stride: Sequence[int], offset: int) -> FileTensor:
+    def __new__(cls, source: _DiskWeight, size: Sequence[int], stride: Sequence[int], offset: int) -> FileTensor:
         whole = source.target
         tensor = cls._make_wrapper_subclass(cls, size, stride, offset, dtype=whole.dtype, device=whole.device)
         no_memory = f"{whole.name} is on disk, so it has no memory to save or export; {_REMEDY}"
         torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, no_memory)
         return tensor
 
-    def __init__(self, source: _Source, *_: Any) -> None:
+    def __init__(self, source: _DiskWeight, *_: Any) -> None:
         self._source = source
 
     @property
@@ -118,7 +134,7 @@ class FileTensor(Trainable):
         return self._source.target.packed is not None
 
     def read(self) -> torch.Tensor:
-        """Its values, which are packed if the load was to keep them so. It reads only the entries that it covers."""
+        """Read the entries that this view covers. They are packed if the load was to keep them so."""
         source = self._source
         if not self.numel():
             return torch.empty(self.shape, dtype=self.dtype, device=self.device)
@@ -129,7 +145,7 @@ class FileTensor(Trainable):
         return source.read(range(first, last + 1)).as_strided(self.shape, self.stride(), offset - first * run_values)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """Its values as a new dense tensor."""
+        """Read this view's values into a new dense tensor."""
         values = self.read()
         return values.dequantize(dtype) if isinstance(values, QuantTensor) else values.to(dtype or self.dtype)
 
@@ -184,6 +200,9 @@ class FileTensor(Trainable):
         return func(*args, **kwargs)
 
 
+READ_ONLY = (QuantTensor, FileTensor)  # the weights that can be neither written nor trained
+
+
 def _refuse_write(weight: FileTensor, writer: object) -> NoReturn:
     raise RuntimeError(f"{weight._source.target.name} is on disk, so {writer} cannot write to it; {_REMEDY}")
 
@@ -216,7 +235,7 @@ def _to(weight: FileTensor, *, dtype: Any = None, device: Any = None, **options:
     return FileTensor(source, weight.shape, weight.stride(), int(weight.storage_offset()))
 
 
-def _entries(weight: Any, indices: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
+def _read_entries(weight: Any, indices: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
     """Read the entries at `indices`, and say where each is in the result. None if the view's are not the file's."""
     if not isinstance(weight, FileTensor) or not isinstance(indices, torch.Tensor):
         return None
@@ -236,8 +255,8 @@ def _entries(weight: Any, indices: Any) -> tuple[torch.Tensor, torch.Tensor] | N
 
 
 def _embedding(weight: Any, indices: Any, *_: Any) -> torch.Tensor | None:
-    """The other arguments affect only the gradient."""
-    found = _entries(weight, indices)
+    """Look rows up. torch's other arguments affect only the gradient."""
+    found = _read_entries(weight, indices)
     if found is None:
         return None
     rows, positions = found
@@ -248,7 +267,7 @@ def _index(weight: Any, indices_by_dim: list[Any]) -> torch.Tensor | None:
     indices, *other_dims = indices_by_dim
     if indices is None or other_dims or indices.dtype not in (torch.int32, torch.int64):
         return None
-    found = _entries(weight, torch.where(indices < 0, indices + len(weight), indices))
+    found = _read_entries(weight, torch.where(indices < 0, indices + len(weight), indices))
     if found is None:
         return None
     entries, positions = found
@@ -267,7 +286,7 @@ def _grouped_mm(x: Any, experts: Any, offs: Any = None, bias: Any = None, out_dt
         return None
     ends = offs.cpu()
     used = ends.diff(prepend=ends.new_zeros(1)).nonzero().flatten()
-    found = _entries(experts, used) if len(used) else None
+    found = _read_entries(experts, used) if len(used) else None
     if found is None:
         return None
     used_experts, _ = found

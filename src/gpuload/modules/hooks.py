@@ -20,7 +20,7 @@ def _is_the_modules_own(hook: Callable[..., Any]) -> bool:
     return not str(getattr(function, "__module__", "")).startswith(_ACCOUNTED_FOR)
 
 
-def _with_pre_hooks(module: nn.Module) -> dict[str, nn.Module]:
+def _modules_with_pre_hooks(module: nn.Module) -> dict[str, nn.Module]:
     """The submodules that may rewrite a state dict before it is copied, by their paths."""
     found = {}
     for path, submodule in module.named_modules():
@@ -34,20 +34,20 @@ def _has_post_hooks(module: nn.Module) -> bool:
     return any(any(map(_is_the_modules_own, each._load_state_dict_post_hooks.values())) for each in module.modules())
 
 
-def conflicts(module: nn.Module, unexpected: Collection[str]) -> Iterator[str]:
-    """A pre-hook sees only what has a place in the module, so it cannot be given a tensor that it may be there for."""
+def find_conflicts(module: nn.Module, unexpected: Collection[str]) -> Iterator[str]:
+    """A conflict for each unexpected tensor that a pre-hook may be there for. Hooks see only the module's own keys."""
     if not unexpected:
         return
-    prefixes = tuple(f"{path}." if path else "" for path in _with_pre_hooks(module))
+    prefixes = tuple(f"{path}." if path else "" for path in _modules_with_pre_hooks(module))
     remedy = "leave it out with Checkpoint.select, or call module.load_state_dict(gpuload.load(...))"
     for name in unexpected:
         if name.startswith(prefixes):
             yield f"hook: {name} has no place in the module, but a load_state_dict hook may take it; {remedy}"
 
 
-def run(module: nn.Module, loaded_keys: Collection[str], unexpected: Collection[str]) -> None:
+def run_hooks(module: nn.Module, loaded_keys: Collection[str], unexpected: Collection[str]) -> None:
     """Run the hooks of a module that has just been filled, if it has any."""
-    rewriting = _with_pre_hooks(module)
+    rewriting = _modules_with_pre_hooks(module)
     if not rewriting and not _has_post_hooks(module):
         return
     state_dict = module.state_dict(keep_vars=True)

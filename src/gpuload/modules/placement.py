@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from gpuload.modules.match import Slot
+from gpuload.modules.slots import Slot
 from gpuload.runtime.devices import Device, resolve_device
 
 DeviceMap = Mapping[str, Device] | str  # a device for each submodule's path or glob, a strategy, or one device
@@ -20,7 +20,10 @@ _STRATEGIES = ("auto", "balanced", "sequential")
 
 
 class Place(NamedTuple):
-    """The device that computes with a tensor, and where the tensor lives if that is elsewhere."""
+    """The device that computes with a tensor, and where the tensor lives if that is elsewhere.
+
+    The map `{"": 0, "experts": "cpu"}` gives the experts `Place(cuda:0, "cpu")`, and all the rest `Place(cuda:0)`.
+    """
 
     device: torch.device
     offload: Offload | None = None
@@ -35,15 +38,15 @@ def is_strategy(device_map: DeviceMap | None) -> bool:
 
 
 def can_offload(slot: Slot) -> bool:
-    """Only matrices are. Norms, biases and buffers are small, and stay on the device that computes."""
+    """Only matrices are offloaded. Norms, biases and buffers are small, and stay on the device that computes."""
     return isinstance(slot.tensor, nn.Parameter) and slot.tensor.dim() > 1 and slot.tensor.numel() > 0
 
 
 def resolve_map(module: nn.Module, slots: Iterable[Slot], device_map: DeviceMap) -> Places:
-    """A map that the user wrote. An offloaded submodule computes on the GPU around it, or else on the first one."""
+    """Resolve a map that the user wrote. An offloaded submodule computes on the GPU around it, or else on the first."""
     if not isinstance(device_map, Mapping):
         device_map = {"": device_map}
-    by_path = _without_globs(module, slots, device_map)
+    by_path = _expand_globs(module, slots, device_map)
     devices = {path: resolve_device(device) for path, device in by_path.items() if device != "disk"}
     gpus = {path: device for path, device in devices.items() if device.type == "cuda"}
     main = next(iter(gpus.values() or devices.values()), None) or resolve_device(None)
@@ -58,7 +61,7 @@ def resolve_map(module: nn.Module, slots: Iterable[Slot], device_map: DeviceMap)
     return places
 
 
-def _without_globs(module: nn.Module, slots: Iterable[Slot], device_map: Mapping[str, Device]) -> dict[str, Device]:
+def _expand_globs(module: nn.Module, slots: Iterable[Slot], device_map: Mapping[str, Device]) -> dict[str, Device]:
     """An entry for each path that a key matches. A plain key wins over a glob, and a glob over an earlier one."""
     paths = {path for path, _ in module.named_modules(remove_duplicate=False)}
     paths.update(path for slot in slots for path in slot.paths)
@@ -74,17 +77,17 @@ def _without_globs(module: nn.Module, slots: Iterable[Slot], device_map: Mapping
 
 
 def entry_for(by_path: Mapping[str, Entry], path: str) -> Entry | None:
-    """The longest path in the map that covers this one wins."""
+    """The entry for the longest path in the map that covers `path`."""
     while path and path not in by_path:
         path, _, _ = path.rpartition(".")
     return by_path.get(path)
 
 
 def place_of(places: Places, slot: Slot) -> Place | None:
-    """Only a buffer that is not saved may be left without one. A tied weight is offloaded if any of its names is."""
+    """A slot's place, which only an unsaved buffer may lack. A tied weight is offloaded if any of its names is."""
     found = [entry_for(places, path) for path in slot.paths]
     if len({place and place.device for place in found}) > 1:
-        raise ValueError(f"the device map parts {' and '.join(slot.paths)}, which are tied; give them one device")
+        raise ValueError(f"the device map separates {' and '.join(slot.paths)}, which are tied; give them one device")
     if found[0] is None:
         if slot.keys:
             raise ValueError(f"the device map gives no device for {slot.paths[0]}; add it, or '' for all the rest")

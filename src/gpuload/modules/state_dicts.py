@@ -6,7 +6,6 @@ fetch or decode, so torch copies them, from device to device.
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import closing
-from typing import Any
 
 import torch
 
@@ -14,11 +13,12 @@ from gpuload import lazy
 from gpuload.errors import file_error
 from gpuload.formats import DENSE, Format
 from gpuload.lazy import Lazy
-from gpuload.modules.destinations import overwritten_by, parts_of
+from gpuload.modules.destinations import find_overwritten, parts_of
 from gpuload.quant import encode
 from gpuload.quant.tensor import QuantTensor
 from gpuload.runtime.devices import DTYPES
-from gpuload.storage.store import Blob
+from gpuload.storage.local import Folder
+from gpuload.storage.memory import Memory
 from gpuload.transfer.call import Meter, Progress
 from gpuload.transfer.plan.targets import Target, result_dtype
 from gpuload.transfer.run.place import assign
@@ -26,13 +26,12 @@ from gpuload.transfer.run.place import assign
 StateDict = Mapping[str, torch.Tensor]
 
 NAME = "the state dict"  # in messages, where a file's name would be
-_NO_STORE: Any = None
-_BLOB = Blob(NAME, 0, None, _NO_STORE, "")  # a lazy tensor needs one, but only its name is ever used
+_BLOB = Memory(b"", Folder.tuning).blob(NAME)  # a lazy tensor needs one, but only its name is ever used
 _FORMATS = {dtype: DENSE[name] for name, dtype in DTYPES.items()}
 
 
-def described(state_dict: StateDict) -> dict[str, Lazy]:
-    """A lazy tensor for each entry. Entries that are one tensor get the same, so that they are known to be equal."""
+def describe(state_dict: StateDict) -> dict[str, Lazy]:
+    """A lazy tensor for each entry. Entries that are one tensor share one, so that they are known to be equal."""
     by_identity: dict[Hashable, Lazy] = {}
     tensors = {}
     for name, entry in state_dict.items():
@@ -40,6 +39,11 @@ def described(state_dict: StateDict) -> dict[str, Lazy]:
         stored = lazy.Stored(_BLOB, offset=0, name=name, format=_FORMATS[entry.dtype], shape=tuple(entry.shape))
         tensors[name] = by_identity.setdefault(_identity(entry), lazy.from_stored(stored))
     return tensors
+
+
+def is_in_state_dict(tensor: Lazy) -> bool:
+    """Whether a lazy tensor was made from those that `describe` gives, and not from a file's."""
+    return all(piece.stored[0].blob is _BLOB for piece in tensor.pieces)
 
 
 def _check_entry(name: object, entry: object) -> None:
@@ -52,7 +56,7 @@ def _check_entry(name: object, entry: object) -> None:
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors that are the same view of the same memory."""
+    """A key that is equal for tensors that are the same view of the same memory."""
     addresses = tuple(part.data_ptr() for part in parts_of(tensor))
     view = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.dtype, addresses, view
@@ -71,7 +75,10 @@ def whole_entry(state_dict: StateDict, tensor: Lazy) -> torch.Tensor | None:
 def copy_targets(
     state_dict: StateDict, targets: Sequence[Target], kept_packed: Collection[str] = (), progress: Progress = False
 ) -> dict[str, torch.Tensor]:
-    """What `load_targets` is to files. No new tensor shares memory with the state dict."""
+    """Copy targets from a state dict, as `load_targets` reads them from files. No new tensor shares its memory.
+
+    A packed entry stays packed if it is taken whole, and its target's name is in `kept_packed`.
+    """
     results = {}
     pending = []
     entries = {}  # those that the pending targets are made of
@@ -85,7 +92,7 @@ def copy_targets(
             entries[piece.name] = state_dict[piece.name].detach()
 
     # An entry may be the module's own, as when two layers are swapped, and be overwritten before it is read.
-    for name in overwritten_by(pending, entries):
+    for name in find_overwritten(pending, entries):
         entries[name] = entries[name].clone()
 
     done = 0
@@ -155,7 +162,7 @@ def _source_box(piece: lazy.Piece, entry: torch.Tensor) -> torch.Tensor:
 
 
 def _destination_box(piece: lazy.Piece, out: torch.Tensor) -> torch.Tensor:
-    """Where those elements land, in the same shape."""
+    """Where the piece's elements land in `out`, with one dimension for each of its axes."""
     sizes = [axis.size for axis in piece.axes]
     strides = [axis.step * out.stride(axis.dim) for axis in piece.axes]
     corner = sum(index * stride for index, stride in zip(piece.corner, out.stride(), strict=True))

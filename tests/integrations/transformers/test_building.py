@@ -1,8 +1,5 @@
 """Building a model depends on no other thread or mode, and disturbs none."""
 
-import copy
-import multiprocessing
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,7 +12,6 @@ from transformers.initialization import no_init_weights
 
 import gpuload
 from files import assert_same
-from gpuload.integrations.transformers import building
 from tiny_models import SMALL, everything, saved_model
 
 
@@ -95,20 +91,3 @@ def test_what_is_not_stored_is_computed_even_where_initialisers_are_turned_off(t
         model = load()
     assert model.model.embed_tokens.embed_scale > 0 and model.score.weight.any()
     assert_same(everything(model), everything(load()))
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_child_forked_while_another_thread_builds(converted, monkeypatch):
-    model = converted("llama").model
-    arguments = type(model), copy.deepcopy(model.config), torch.float32
-    child = multiprocessing.get_context("fork").Process(target=building.build, args=arguments)
-    halfway, forked = threading.Event(), threading.Event()
-    monkeypatch.setattr(Watched, "halfway", lambda: (halfway.set(), forked.wait()), raising=False)
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(building.build, Watched, *arguments[1:])
-        assert halfway.wait(60)
-        child.start()
-        forked.set()
-    child.join(60)
-    child.kill()
-    assert child.exitcode == 0

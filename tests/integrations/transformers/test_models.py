@@ -1,6 +1,8 @@
 """What `from_pretrained` makes of the place that a model comes from."""
 
 import copy
+import os
+import threading
 
 import peft
 import pytest
@@ -9,7 +11,8 @@ import transformers
 
 import gpuload
 from files import assert_same, randn, write_gguf, write_json, write_safetensors
-from llama_cpp import logits
+from gpuload.storage import mounts
+from llama_cpp import FOLDERS, logits, require_readable
 from tiny_models import SMALL, edit_config, edit_weights, saved_model
 
 
@@ -42,6 +45,37 @@ def test_an_edited_weight_map(form, converted):
     assert_same(logits(gpuload.from_pretrained(dict(weights), config=model.hf, device="cpu")), logits(expected))
     with pytest.raises(TypeError, match="pass config="):
         gpuload.from_pretrained(dict(weights))
+
+
+@pytest.mark.parametrize("options", [{}, {"experts": "fused"}])
+@pytest.mark.parametrize("family", ["qwen3vlmoe", "gemma3n", "apertus", "muse_glimmer"])
+def test_a_weight_map_gives_the_model_of_its_gguf(family, options):
+    """These have experts to transpose, a table to trim, parameters in their metadata, and a tower to remove."""
+    folder = FOLDERS[family]
+    require_readable(folder / "hf")
+    common = {"config": folder / "hf", "device": "cpu", "dtype": torch.float32}
+    expected = gpuload.from_pretrained(folder / "BF16.gguf", **common)
+    model = gpuload.from_pretrained(gpuload.load(folder / "BF16.gguf", "cpu", torch.float32, **options), **common)
+    assert_same(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("options", [{}, {"config": "org/model"}])
+def test_a_network_mount_is_asked_on_another_thread(options, tmp_path, monkeypatch):
+    """If the mount hangs, Ctrl-C cannot end a system call on the caller's own."""
+
+    def watched_stat(path, **keywords):
+        if path == "org/model":
+            askers.append(threading.current_thread())
+        return stat(path, **keywords)
+
+    askers, stat = [], os.stat
+    checkpoint = saved_model(tmp_path / "org/model", "llama", **SMALL)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(mounts, "LOCAL_FILE_SYSTEMS", set())
+    monkeypatch.setattr(os, "stat", watched_stat)
+    gpuload.from_pretrained(checkpoint if options else "org/model", **options)
+    ours = askers[:1] if options else askers  # transformers goes on to read a `config=` itself
+    assert ours and threading.current_thread() not in ours
 
 
 def test_kernels_are_used_only_when_asked_for(converted, monkeypatch):
@@ -84,7 +118,7 @@ def test_a_field_that_breaks_the_constructor_is_the_checkpoints_fault(tmp_path):
         gpuload.from_pretrained(tmp_path)
 
 
-def test_a_spare_bias_of_a_loaded_layer_is_not_dropped(tmp_path):
+def test_an_unexpected_bias_of_a_loaded_layer_is_not_dropped(tmp_path):
     edit_weights(saved_model(tmp_path, "llama", **SMALL), lambda tensors: tensors | {"lm_head.bias": randn(64)})
     with pytest.raises(gpuload.CheckpointError, match=r"unexpected: lm_head\.bias"):
         gpuload.from_pretrained(tmp_path)

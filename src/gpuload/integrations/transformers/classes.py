@@ -6,12 +6,12 @@ from typing import Any
 
 from gpuload.checkpoint import Checkpoint
 from gpuload.integrations.transformers.configuration import import_transformers, nested_configs, path_or_hub_id
-from gpuload.integrations.transformers.options import Options
+from gpuload.integrations.transformers.options import PretrainedOptions
 
 _GENERATING = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 
 
-def remote_config(checkpoint: Checkpoint | None, given: Any, name_or_path: str, options: Options) -> Any:
+def remote_config(checkpoint: Checkpoint | None, given: Any, name_or_path: str, options: PretrainedOptions) -> Any:
     """The caller's `config`, loaded by a repository's own class if it needs one. Its `name_or_path` has that code."""
     auto = import_transformers().AutoConfig
     if isinstance(given, str | os.PathLike):
@@ -21,7 +21,7 @@ def remote_config(checkpoint: Checkpoint | None, given: Any, name_or_path: str, 
     return given
 
 
-def resolve(config: Any, asked: Any, options: Options) -> Any:
+def choose_class(config: Any, asked: Any, options: PretrainedOptions) -> Any:
     """The model class to build. `asked` is a model class, an auto class or None."""
     # `auto_map` names a class in the repository's code for each auto class: {"AutoModel": "modeling.MyModel"}.
     auto_map = getattr(config, "auto_map", {}) if options.trust_remote_code else {}
@@ -73,7 +73,7 @@ def _auto_class_names(config: Any) -> list[str]:
 
 
 def _counterpart(published: str, names: Sequence[str]) -> str | None:
-    """The class for the same task. A model that was published before transformers had it has a name of its own."""
+    """Which of `names` is for the same task as a class that was published before transformers had the model."""
     _, has_task, task = published.rpartition("For")
     endings = [f"For{task}"] if has_task else []
     if published.endswith(_GENERATING):
@@ -101,7 +101,7 @@ def _default_auto_class(config: Any, auto_map: Mapping[str, str]) -> Any:
     return getattr(transformers, names[-1])
 
 
-def _remote_class(auto: Any, reference: str, name_or_path: str, options: Options) -> Any:
+def _remote_class(auto: Any, reference: str, name_or_path: str, options: PretrainedOptions) -> Any:
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
     from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 

@@ -12,6 +12,7 @@ from typing import Any
 from gpuload.checkpoint import Checkpoint, origin_of
 from gpuload.errors import CheckpointError, file_error
 from gpuload.integrations.transformers import gguf_config, gguf_generation, gguf_models
+from gpuload.storage import local
 from gpuload.storage.urls import without_secrets
 
 # Many GGUF repositories hold a config.json that names the model type and nothing else. A real one has one of these.
@@ -67,7 +68,7 @@ def model_config(checkpoint: Checkpoint | None, given: Any, **hub_options: Any) 
 
 
 def _own_config(checkpoint: Checkpoint) -> Any:
-    """From the config.json beside the weights, or else from a GGUF's metadata."""
+    """The configuration from the config.json beside the weights, or else from a GGUF's metadata."""
     origin = origin_of(checkpoint)
     beside = origin.sidecars.get("config.json")
     if origin.kind != "gguf":
@@ -87,22 +88,24 @@ def _own_config(checkpoint: Checkpoint) -> Any:
 
 
 def _from_fields(fields: Mapping[str, Any], where: object) -> Any:
-    """Through a file, since only that way does transformers apply all that it knows of older configurations."""
+    """A configuration with these fields. Only to a file does transformers apply all that it knows of older ones."""
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "config.json").write_text(json.dumps(dict(fields), default=str))
         return _from_path(scratch, where, shown_as="config.json")
 
 
 def path_or_hub_id(given: str | os.PathLike[str]) -> str:
-    """transformers reads no URL, and would quote one whole."""
+    """A `config=` for transformers to read. A URL is refused, as transformers would quote it with its secrets."""
     shown = without_secrets(given)
     if shown != os.fspath(given):
         raise ValueError(f"a configuration cannot come from the URL {shown}; pass a folder, a Hub id or a dict")
-    return os.path.expanduser(given)
+    path = os.path.expanduser(given)
+    local.exists(path)  # on a mount that hangs, Ctrl-C can end this wait, but not the one in transformers
+    return path
 
 
 def _from_path(path: str, where: object, shown_as: str | None = None, **hub_options: Any) -> Any:
-    """`path` is a file, a folder or a Hub id. An error names the checkpoint as `where`, and the path as `shown_as`."""
+    """Read a file, a folder or a Hub id. An error names the checkpoint as `where`, and the path as `shown_as`."""
     try:
         config = import_transformers().AutoConfig.from_pretrained(path, trust_remote_code=False, **hub_options)
     except (OSError, ImportError):
@@ -157,7 +160,7 @@ def _generation_config(checkpoint: Checkpoint | None, config: Any, given: Any, h
 
 
 def _add_stop_tokens(generation: Any, more: Iterable[int]) -> None:
-    """transformers holds them as None, one id, or a list of several."""
+    """Add to the tokens that end generation. transformers holds them as None, one id, or a list of several."""
     known = generation.eos_token_id
     if not isinstance(known, list):
         known = [known]

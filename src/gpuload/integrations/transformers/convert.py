@@ -11,14 +11,13 @@ import torch
 
 from gpuload import checkpoint as checkpoints
 from gpuload.checkpoint import Checkpoint, origin_of, settings_of, tensors_of, with_experts
-from gpuload.integrations.transformers import building, classes, companions, configuration, gguf_models
+from gpuload.integrations.transformers import building, classes, companions, configuration
 from gpuload.integrations.transformers.companions import Files, read_files
 from gpuload.integrations.transformers.convert_companions import companion_files
-from gpuload.integrations.transformers.fitting import fit_empty_model
+from gpuload.integrations.transformers.matching import match_empty_model, match_model
 from gpuload.integrations.transformers.models import default_dtype, require_no_adapter
 from gpuload.layout import quantized
 from gpuload.lazy import Lazy
-from gpuload.modules.fit import fit
 from gpuload.readers import locate
 from gpuload.readers.sidecars import QUANTIZATION_SIDECARS
 from gpuload.readers.source import read
@@ -91,7 +90,7 @@ def _dtypes(
 ) -> dict[str, torch.dtype]:
     """What each tensor is written as."""
     decoded = decoded_dtype(checkpoint)
-    kept = _kept_in_float32(checkpoint, given, asked) if asked is not None and asked.itemsize < 4 else set()
+    kept = _float32_names(checkpoint, given, asked) if asked is not None and asked.itemsize < 4 else set()
     dtypes = {}
     for name, tensor in tensors.items():
         is_kept = any(piece.name in kept for piece in tensor.pieces)
@@ -99,14 +98,14 @@ def _dtypes(
     return dtypes
 
 
-def _kept_in_float32(checkpoint: Checkpoint, given: str | None, dtype: torch.dtype) -> set[str]:
+def _float32_names(checkpoint: Checkpoint, given: str | None, dtype: torch.dtype) -> set[str]:
     """The stored names of the tensors that a model in `dtype` holds in float32, such as a router's bias."""
     wide: list[Lazy] = []
     with suppress(ImportError, ValueError):
         config = configuration.model_config(checkpoint, given)
         model_class = classes.default_class(config)
         model = building.build(model_class, classes.config_for(model_class, config), dtype)
-        assignments = fit(model, gguf_models.adapted(model, checkpoint), options={}).assignments
+        assignments = match_model(model, checkpoint).assignments
         wide = [each.tensor for slot, each in assignments.items() if slot.tensor.dtype == torch.float32]
         return {piece.name for tensor in wide for piece in tensor.pieces}
 
@@ -119,12 +118,12 @@ def _kept_in_float32(checkpoint: Checkpoint, given: str | None, dtype: torch.dty
 def _config_files(checkpoint: Checkpoint, given: str | None, dtype: torch.dtype | None) -> Files:
     """config.json, and generation_config.json if there is one."""
     if settings_of(checkpoint) and given is None:
-        return _copied_config_files(checkpoint, dtype)
-    return _built_config_files(checkpoint, given, dtype)
+        return _copy_config_files(checkpoint, dtype)
+    return _build_config_files(checkpoint, given, dtype)
 
 
-def _copied_config_files(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Files:
-    """The source's own. transformers has no part in this, so models that it does not know convert too."""
+def _copy_config_files(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Files:
+    """The source's own configuration files. transformers has no part in this, so models that it lacks convert too."""
     fields = dict(checkpoint.config)
     settings = settings_of(checkpoint)
     configured = configured_dtype(settings) if "dtype" in settings else None
@@ -134,13 +133,13 @@ def _copied_config_files(checkpoint: Checkpoint, dtype: torch.dtype | None) -> F
     return {"config.json": as_json(fields), **generation_files}
 
 
-def _built_config_files(checkpoint: Checkpoint, given: str | None, dtype: torch.dtype | None) -> Files:
-    """Those of the model that `from_pretrained` would build. Raises if the weights do not fit it."""
+def _build_config_files(checkpoint: Checkpoint, given: str | None, dtype: torch.dtype | None) -> Files:
+    """The configuration files of the model that `from_pretrained` would build. Raises if the weights do not fit it."""
     config = configuration.model_config(checkpoint, given)
     dtype = dtype or default_dtype(checkpoint, config.model_type, config.dtype)
     model_class = classes.default_class(config)
     own_config = classes.config_for(model_class, copy.deepcopy(config))  # building changes it
-    model: Any = fit_empty_model(checkpoint, model_class, own_config, dtype).module
+    model: Any = match_empty_model(checkpoint, model_class, own_config, dtype).module
 
     config.architectures = [model_class.__name__]
     fields = json.loads(config.to_json_string())

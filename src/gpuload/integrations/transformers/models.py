@@ -12,14 +12,22 @@ from gpuload import checkpoint as checkpoints
 from gpuload.checkpoint import Checkpoint, Source, origin_of, tensors_of
 from gpuload.errors import file_error
 from gpuload.integrations.transformers import building, classes, configuration
-from gpuload.integrations.transformers.fitting import fit_empty_model
-from gpuload.integrations.transformers.options import MODEL_DTYPES, Options, asked_dtype, override, sort_options
+from gpuload.integrations.transformers.conventions import forget_broken_ties, update_quantizers
+from gpuload.integrations.transformers.matching import match_empty_model
+from gpuload.integrations.transformers.options import (
+    MODEL_DTYPES,
+    PretrainedOptions,
+    asked_dtype,
+    override,
+    sort_options,
+)
 from gpuload.modules import state_dicts
-from gpuload.modules.fill import Request, fill, ordinary_tensors
+from gpuload.modules.fill import FillOptions, fill, ordinary_tensors
+from gpuload.modules.opening import is_state_dict
 from gpuload.modules.placement import DeviceMap
-from gpuload.modules.sources import is_state_dict
 from gpuload.modules.state_dicts import StateDict
 from gpuload.runtime.devices import Device, resolve_device
+from gpuload.storage import local
 from gpuload.transfer.call import Progress, public_call
 from gpuload.transfer.plan.targets import decoded_dtype, result_dtype
 from gpuload.transfer.quantizing import Quantize
@@ -65,6 +73,9 @@ def from_pretrained(
         **options: Those of `gpuload.open`; `attn_implementation`, `experts_implementation`, `trust_remote_code`,
             `max_memory`, `torch_dtype`, `ignore_mismatched_sizes`, `generation_config` and `use_kernels`, as in
             transformers, except that the last is off by default; and fields of the configuration, such as `num_labels`.
+
+    Returns:
+        The model, of the class that `model_class` or the configuration names.
     """
     with public_call(progress, group, device) as call, call.opening(), ordinary_tensors():
         chosen = sort_options(options)
@@ -72,32 +83,34 @@ def from_pretrained(
         if device_map is None:
             device = resolve_device(device)
         # The dtype is built into the model, which keeps a few tensors wider. So the load is to keep each tensor's own.
-        request = Request(
+        fill_options = FillOptions(
             device, device_map, dtype=None, dequantize=dequantize, quantize=quantize, max_memory=chosen.max_memory
         )
-        request.check()
+        fill_options.check()
 
         weights, checkpoint = _open(source, chosen)
         whole_config = _whole_config(checkpoint, config, _name_or_path(source, checkpoint), chosen)
-        model_class = classes.resolve(whole_config, model_class, chosen)
+        model_class = classes.choose_class(whole_config, model_class, chosen)
         dtype = _model_dtype(dtype, whole_config, weights)
         model_config = classes.config_for(model_class, whole_config)
         override(model_config, chosen.fields)
 
         resize = chosen.ignore_mismatched_sizes
-        fitting = fit_empty_model(weights, model_class, model_config, dtype, strict=strict, resize=resize)
-        model: Any = fitting.module
+        match = match_empty_model(weights, model_class, model_config, dtype, strict=strict, resize=resize)
+        model: Any = match.module
         if model.can_generate():
             model.generation_config = _generation_config(checkpoint, model.config, config, chosen)
-        building.initialise(model, fitting.slots, stored=fitting.assignments)
-        fill(fitting, request, call)
+        building.initialise(model, match.slots, stored=match.assignments)
+        fill(match, fill_options, call)
+        forget_broken_ties(model, match.slots)
+        update_quantizers(model)
     model.eval()
     if chosen.use_kernels:
         model.set_use_kernels(True)
     return model
 
 
-def _open(source: Source | StateDict, options: Options) -> tuple[Checkpoint | StateDict, Checkpoint | None]:
+def _open(source: Source | StateDict, options: PretrainedOptions) -> tuple[Checkpoint | StateDict, Checkpoint | None]:
     """The weights, and the checkpoint whose files describe them. A mapping has one if `gpuload.load` made it."""
     if is_state_dict(source):
         return cast(StateDict, source), source_of(source)
@@ -128,13 +141,13 @@ def _name_or_path(source: object, checkpoint: Checkpoint | None) -> str:
     if checkpoint is None:
         return ""
     hub = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
-    if hub and not os.path.exists(hub["id"]):
+    if hub and not local.exists(hub["id"]):
         return hub["id"]
     origin = origin_of(checkpoint)
     return str(origin.blob if origin.kind == "gguf" else origin.sidecars.store)
 
 
-def _whole_config(checkpoint: Checkpoint | None, given: Any, name_or_path: str, options: Options) -> Any:
+def _whole_config(checkpoint: Checkpoint | None, given: Any, name_or_path: str, options: PretrainedOptions) -> Any:
     """The configuration of all that the checkpoint holds. `given` is the caller's `config`."""
     if options.trust_remote_code:
         given = classes.remote_config(checkpoint, given, name_or_path, options)
@@ -156,7 +169,7 @@ def _model_dtype(asked: torch.dtype | str | None, config: Any, weights: Checkpoi
 
 
 def default_dtype(weights: Checkpoint | StateDict, model_type: str, configured: object) -> torch.dtype:
-    """That of most of the weights, but float16 only for a model that was made to compute in it.
+    """The dtype of most of the weights, but float16 only for a model that was made to compute in it.
 
     `configured` is the configuration's dtype. A GGUF's F16 is only storage, since llama.cpp computes in float32.
     """
@@ -173,7 +186,7 @@ def default_dtype(weights: Checkpoint | StateDict, model_type: str, configured: 
 def _commonest_dtype(weights: Checkpoint | StateDict) -> torch.dtype:
     """The dtype that most of the values load to, among those that a model can compute in."""
     decoded = decoded_dtype(weights) if isinstance(weights, Checkpoint) else torch.bfloat16
-    tensors = tensors_of(weights) if isinstance(weights, Checkpoint) else state_dicts.described(weights)
+    tensors = tensors_of(weights) if isinstance(weights, Checkpoint) else state_dicts.describe(weights)
     counts = Counter[torch.dtype]()
     for tensor in tensors.values():
         counts[result_dtype(tensor.stored_as, None, decoded)] += math.prod(tensor.shape)
@@ -183,7 +196,7 @@ def _commonest_dtype(weights: Checkpoint | StateDict) -> torch.dtype:
     return decoded
 
 
-def _generation_config(checkpoint: Checkpoint | None, model_config: Any, given: Any, options: Options) -> Any:
+def _generation_config(checkpoint: Checkpoint | None, model_config: Any, given: Any, options: PretrainedOptions) -> Any:
     """The settings for generation, with the caller's overrides. `given` is the caller's `config`."""
     generation = options.generation_config
     if generation is None:

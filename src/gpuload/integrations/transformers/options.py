@@ -2,7 +2,6 @@
 
 import copy
 import difflib
-import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import torch
 from gpuload.checkpoint import OPEN_OPTIONS
 from gpuload.integrations.transformers.configuration import import_transformers
 from gpuload.modules.placement import MaxMemory
+from gpuload.storage import local
 
 MODEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -27,8 +27,11 @@ _REFUSED = {
 }
 
 
-class Options(NamedTuple):
-    """The `**options` of `from_pretrained`."""
+class PretrainedOptions(NamedTuple):
+    """The `**options` of `from_pretrained`.
+
+    `revision="v2", num_labels=3` is sorted into `open={"revision": "v2"}` and `fields={"num_labels": 3}`.
+    """
 
     open: dict[str, Any]  # those of `gpuload.open`
     torch_dtype: torch.dtype | str | None
@@ -46,18 +49,18 @@ class Options(NamedTuple):
 
     def access_to_source(self, name_or_path: str) -> dict[str, Any]:
         """The keywords with which transformers is to find the source's own files."""
-        if os.path.isdir(name_or_path):  # it has its subfolder in it already
+        if local.exists(name_or_path):  # a folder has its subfolder in it already
             return self.access
         return self.access | {key: self.open[key] for key in ("revision", "subfolder") if self.open.get(key)}
 
 
-def sort_options(given: Mapping[str, Any]) -> Options:
-    """Raises for an option of transformers' that gpuload cannot honour. `override` raises for an unknown one."""
+def sort_options(given: Mapping[str, Any]) -> PretrainedOptions:
+    """Sort the keywords, and refuse those that gpuload cannot honour. `override` refuses unknown ones."""
     rest = {key: value for key, value in given.items() if key not in _WITHOUT_EFFECT}
     for key, advice in _REFUSED.items():
         if rest.pop(key, None):
             raise TypeError(f"from_pretrained() does not take {key}; {advice}")
-    return Options(
+    return PretrainedOptions(
         open={key: rest.pop(key) for key in OPEN_OPTIONS if key in rest},
         torch_dtype=rest.pop("torch_dtype", None),
         trust_remote_code=rest.pop("trust_remote_code", None) is True,
@@ -110,7 +113,7 @@ def _hint(config: Any, key: str) -> str:
     for name in config.sub_configs:
         if hasattr(getattr(config, name, None), key):
             return f"; pass {name}={{{key!r}: ...}}"
-    own_options = set(Options._fields) - {"open", "fields"}
+    own_options = set(PretrainedOptions._fields) - {"open", "fields"}
     near = difflib.get_close_matches(key, [*vars(config), *OPEN_OPTIONS, *_IMPLEMENTATIONS, *own_options], n=1)
     if near:
         return f"; did you mean {near[0]!r}?"

@@ -1,84 +1,34 @@
 """transformers holds some models under other names, or in other forms, than it saves them. Its own rules say how.
 
 A rule either renames a tensor, or has steps that split, join or transpose tensors. The steps are written for real
-tensors. Here they run on stand-ins, so a model that transformers adds needs nothing new.
+tensors. Here they run on proxies for lazy ones, so a model that transformers adds needs nothing new.
 """
 
 import re
-import sys
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch.utils._pytree import tree_map_only
 
 from gpuload import lazy
-from gpuload.layout import experts
 from gpuload.lazy import Lazy
-from gpuload.modules.stand_ins import StandIn
+from gpuload.modules.conventions import Conversion
+
+aten = torch.ops.aten
 
 Tensors = Mapping[str, Lazy]
 
-# The commonest renamings, for a module that only wraps or imitates a transformers model.
-_RENAMED_SEGMENTS = {"block_sparse_moe": "mlp", "embed_out": "lm_head"}
 _STACKED_EXPERTS = re.compile(r"(?P<experts>(?:.*\.)?experts)\.(?P<rest>\D[^.]*\.(?:weight|bias))")
 
 
-@dataclass
-class Converted:
-    """A checkpoint's tensors under the names, and in the forms, that a module holds."""
+class _RuleInput(NamedTuple):
+    """A stored tensor that a rule with steps takes.
 
-    tensors: dict[str, Lazy] = field(default_factory=dict)
-    stored_names: dict[str, str] = field(default_factory=dict)  # what the checkpoint calls each, for messages
-    refused: dict[str, str] = field(default_factory=dict)  # why a tensor could not be given its form
-
-    def add(self, name: str, tensor: Lazy, stored_name: str) -> None:
-        """If two tensors come to have one name, the one that was renamed keeps its stored name, and so is spare."""
-        if name in self.tensors:
-            if name == stored_name:
-                self._undo_renaming(name)
-            else:
-                name = stored_name
-        if name in self.tensors:
-            raise lazy.tensor_error(tensor, f"both it and '{self.stored_names[name]}' would fill '{name}'; select one")
-        self.tensors[name] = tensor
-        self.stored_names[name] = stored_name
-
-    def _undo_renaming(self, name: str) -> None:
-        stored_name = self.stored_names.pop(name)
-        self.add(stored_name, self.tensors.pop(name), stored_name)
-
-
-def converted(module: nn.Module, stored: Tensors, keys: Collection[str]) -> Converted:
-    """The stored tensors as this module holds them. `keys` are those of its state dict."""
-    transformers = sys.modules.get("transformers")
-    if transformers is None or not isinstance(module, transformers.PreTrainedModel):
-        return _with_common_renamings(_fused_if_needed(stored, keys), keys)
-
-    result = _by_transformers(module, stored, keys)
-    tensors = _fused_if_needed(result.tensors, keys)  # experts for which transformers has no rule, such as a GGUF's
-    stored_names = {name: result.stored_names.get(name, name) for name in tensors}
-    return Converted(tensors, stored_names, result.refused)
-
-
-def _fused_if_needed(tensors: Tensors, keys: Collection[str]) -> dict[str, Lazy]:
-    if experts.layout_of(keys) == "fused":
-        return experts.arranged(dict(tensors), "fused")
-    return dict(tensors)
-
-
-def _with_common_renamings(stored: Tensors, keys: Collection[str]) -> Converted:
-    result = Converted()
-    for name, tensor in stored.items():
-        renamed = ".".join(_RENAMED_SEGMENTS.get(segment, segment) for segment in name.split("."))
-        needs_renaming = renamed in keys and name not in keys
-        result.add(renamed if needs_renaming else name, tensor, name)
-    return result
-
-
-class _Input(NamedTuple):
-    """A stored tensor that a rule with steps takes."""
+    Mixtral's stacked "experts.w1.weight" matches the pattern "experts.*.w1.weight" of the rule that makes
+    "experts.gate_up_proj".
+    """
 
     name: str
     rule: Any
@@ -87,8 +37,8 @@ class _Input(NamedTuple):
     is_stacked: bool  # it stands for all the experts that the pattern would match one by one
 
 
-def _by_transformers(model: Any, stored: Tensors, keys: Collection[str]) -> Converted:
-    """Apply the model's own rules."""
+def convert_tensors(model: Any, stored: Tensors, keys: Collection[str]) -> Conversion:
+    """Apply a model's own rules to the stored tensors. `keys` are those of its state dict."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import dot_natural_key
 
@@ -96,8 +46,8 @@ def _by_transformers(model: Any, stored: Tensors, keys: Collection[str]) -> Conv
     renamings = [rule for rule in rules if not hasattr(rule, "operations")]
     rules_with_steps = [rule for rule in rules if hasattr(rule, "operations")]
 
-    result = Converted()
-    groups: dict[tuple[Any, str], list[_Input]] = defaultdict(list)  # those that a rule takes together
+    result = Conversion()
+    groups: dict[tuple[Any, str], list[_RuleInput]] = defaultdict(list)  # those that a rule takes together
     for name in sorted(stored, key=dot_natural_key):  # shards are joined in this order, and some rules keep state
         renamed = name
         for renaming in renamings:
@@ -129,7 +79,7 @@ def _key_for(name: str, model: Any, keys: Collection[str]) -> str | None:
     return None
 
 
-def _as_input(name: str, renamed: str, rules: Sequence[Any], model: Any, keys: Collection[str]) -> _Input | None:
+def _as_input(name: str, renamed: str, rules: Sequence[Any], model: Any, keys: Collection[str]) -> _RuleInput | None:
     """The stored tensor as an input of the first rule that takes it."""
     spellings = [renamed]
     stacked = _STACKED_EXPERTS.fullmatch(renamed)
@@ -140,12 +90,12 @@ def _as_input(name: str, renamed: str, rules: Sequence[Any], model: Any, keys: C
             output_name, pattern = rule.rename_source_key(spelling)
             if pattern is None or (stacked and _key_for(output_name, model, keys) is None):
                 continue
-            return _Input(name, rule, pattern, output_name, is_stacked=spelling != renamed)
+            return _RuleInput(name, rule, pattern, output_name, is_stacked=spelling != renamed)
     return None
 
 
 def _add_outputs(
-    result: Converted, inputs: Sequence[_Input], stored: Tensors, model: Any, keys: Collection[str]
+    result: Conversion, inputs: Sequence[_RuleInput], stored: Tensors, model: Any, keys: Collection[str]
 ) -> None:
     """Run a rule on its inputs. A failure is only noted, since it matters only if the module wants the output."""
     first = inputs[0]
@@ -156,7 +106,7 @@ def _add_outputs(
         steps = " and ".join(type(step).__name__ for step in rule.operations)
         cause = f"transformers applies {steps} to {first.name}, which gpuload cannot ({error})"
         result.add(first.output_name, stored[first.name], first.name)
-        result.refused[first.output_name] = cause
+        result.errors[first.output_name] = cause
         return
 
     # Several outputs have names that differ only in which of the rule's target patterns they contain.
@@ -166,7 +116,7 @@ def _add_outputs(
         result.add(name, tensor, first.name)
 
 
-def _run_steps(inputs: Sequence[_Input], stored: Tensors, model: Any, key: str) -> dict[str, Lazy]:
+def _run_steps(inputs: Sequence[_RuleInput], stored: Tensors, model: Any, key: str) -> dict[str, Lazy]:
     """A rule's outputs, by its target patterns. `key` is that of the first."""
     rule = inputs[0].rule
     steps = list(rule.operations)
@@ -180,7 +130,7 @@ def _run_steps(inputs: Sequence[_Input], stored: Tensors, model: Any, key: str) 
     for each in inputs:
         tensor = stored[each.name]
         members = lazy.unbind(tensor) if each.is_stacked and not stays_stacked else [tensor]
-        by_pattern[each.pattern] += [StandIn(member) for member in members]
+        by_pattern[each.pattern] += [_LazyProxy(member) for member in members]
     for step in steps:
         by_pattern = step.convert(
             dict(by_pattern),
@@ -193,12 +143,12 @@ def _run_steps(inputs: Sequence[_Input], stored: Tensors, model: Any, key: str) 
 
     outputs = {}
     for pattern, output in by_pattern.items():
-        stand_in = output[0] if isinstance(output, list) else output  # some steps leave it in a list of one
-        outputs[pattern] = stand_in.lazy
+        proxy = output[0] if isinstance(output, list) else output  # some steps leave it in a list of one
+        outputs[pattern] = proxy.lazy
     return outputs
 
 
-def _transpose_squares(result: Converted, names: Sequence[str], stored: Tensors) -> None:
+def _transpose_squares(result: Conversion, names: Sequence[str], stored: Tensors) -> None:
     """Mend the outputs of rules that transpose experts only if their shape is wrong, which a square one's never is.
 
     A square one is stored the same way round as the other projection of its layer.
@@ -214,3 +164,81 @@ def _transpose_squares(result: Converted, names: Sequence[str], stored: Tensors)
     for layer, name in untouched:
         if layer in transposed_layers:
             result.tensors[name] = lazy.transpose(result.tensors[name])
+
+
+class _LazyProxy(torch.Tensor):
+    """A lazy tensor that passes for a contiguous torch tensor. An operation that needs its values raises."""
+
+    lazy: Lazy
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, tensor: Lazy) -> "_LazyProxy":
+        proxy = cls._make_wrapper_subclass(cls, tensor.shape, dtype=torch.float32, device=torch.device("meta"))
+        proxy.lazy = tensor
+        return proxy
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func not in _LAZY_OPERATIONS:
+            raise NotImplementedError(f"{func} needs the values")
+        lazy_args = tree_map_only(_LazyProxy, lambda proxy: proxy.lazy, args)
+        result = _LAZY_OPERATIONS[func](*lazy_args)
+        if isinstance(result, list):
+            return [_LazyProxy(part) for part in result]
+        return _LazyProxy(result)
+
+
+# These take the arguments of torch's operations, in which a dimension may be negative.
+
+
+def _cat(tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
+    return lazy.cat(tensors, dim % len(tensors[0].shape))
+
+
+def _stack(tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
+    return lazy.stack(tensors, dim % (len(tensors[0].shape) + 1))
+
+
+def _split(tensor: Lazy, sizes: Sequence[int], dim: int = 0) -> list[Lazy]:
+    if sum(sizes) != tensor.shape[dim]:
+        raise ValueError(f"its shape {list(tensor.shape)} does not split into {list(sizes)}")
+    return list(lazy.split(tensor, dim % len(tensor.shape), sizes))
+
+
+def _split_evenly(tensor: Lazy, size: int, dim: int = 0) -> list[Lazy]:
+    total = tensor.shape[dim]
+    sizes = [min(size, total - start) for start in range(0, total, size)]
+    return _split(tensor, sizes, dim)
+
+
+def _slice(tensor: Lazy, dim: int = 0, start: int | None = None, stop: int | None = None) -> Lazy:
+    kept = range(tensor.shape[dim])[start:stop]
+    return lazy.narrow(tensor, dim % len(tensor.shape), kept.start, kept.stop)
+
+
+def _transpose(tensor: Lazy, first: int, second: int) -> Lazy:
+    order = list(range(len(tensor.shape)))
+    order[first], order[second] = order[second], order[first]
+    return lazy.permute(tensor, order)
+
+
+def _view(tensor: Lazy, shape: Sequence[int]) -> Lazy:
+    viewed = torch.empty(tensor.shape, device="meta").view(shape)  # torch works out a size of -1
+    return lazy.reshape(tensor, tuple(viewed.shape))
+
+
+def _identity(tensor: Lazy) -> Lazy:
+    return tensor
+
+
+_LAZY_OPERATIONS: dict[Any, Callable[..., Lazy | list[Lazy]]] = {
+    aten.cat.default: _cat,
+    aten.stack.default: _stack,
+    aten.split_with_sizes.default: _split,
+    aten.split.Tensor: _split_evenly,
+    aten.slice.Tensor: _slice,
+    aten.transpose.int: _transpose,
+    aten.view.default: _view,
+    aten.alias.default: _identity,
+    aten._to_copy.default: _identity,  # a cast; the module's dtype is applied as it loads
+}

@@ -13,7 +13,7 @@ from files import assert_same, randn, write_safetensors
 from tiny_models import SMALL, edit_weights, saved_model
 
 
-def test_a_spare_bias_is_harmless_only_if_it_is_zero(tmp_path):
+def test_an_unexpected_bias_is_harmless_only_if_it_is_zero(tmp_path):
     module = nn.Linear(3, 3, bias=False)
     tensors = {"weight": randn(3, 3), "bias": torch.zeros(3).half()}
     assert gpuload.load_into(module, write_safetensors(tmp_path / "a.safetensors", tensors)) == ([], [])
@@ -42,13 +42,13 @@ def test_experts_with_biases_of_zeros(converted):
 def test_a_prediction_layer_is_left_out(tmp_path):
     saved_model(tmp_path, "llama", **SMALL)
     expected = load_file(tmp_path / "model.safetensors")
-    spare = {name.replace("layers.1", "layers.2"): t.clone() for name, t in expected.items() if "layers.1" in name}
-    spare |= {"model.layers.2.eh_proj.weight": randn(32, 64), "mtp.layers.0.norm.weight": randn(32)}
+    extra = {name.replace("layers.1", "layers.2"): t.clone() for name, t in expected.items() if "layers.1" in name}
+    extra |= {"model.layers.2.eh_proj.weight": randn(32, 64), "mtp.layers.0.norm.weight": randn(32)}
     expected = {name: tensor.clone() for name, tensor in expected.items()}
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert_same(
-            gpuload.from_pretrained(edit_weights(tmp_path, lambda tensors: tensors | spare)).state_dict(), expected
+            gpuload.from_pretrained(edit_weights(tmp_path, lambda tensors: tensors | extra)).state_dict(), expected
         )
     for count, name in (1, "layers.1.mlp"), (3, "layers.2.eh_proj"):
         with pytest.raises(gpuload.CheckpointError, match=f"unexpected: model.{name}"):

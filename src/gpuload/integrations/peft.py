@@ -15,9 +15,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from gpuload.checkpoint import Checkpoint, Source, open_source, origin_of
 from gpuload.errors import file_error
+from gpuload.modules import state_dicts
 from gpuload.modules.dtensors import is_dtensor
 from gpuload.modules.match import names_by_key
+from gpuload.modules.opening import OpenSource
+from gpuload.modules.state_dicts import StateDict
+from gpuload.weights import load
 
 # Any other setting is taken to change what the same tensors compute.
 _WITHOUT_EFFECT = re.compile(
@@ -33,15 +38,45 @@ _ONLY_STARTING_VALUES = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class Adapter(NamedTuple):
-    """A module's active adapter."""
+    """A module's active adapter. For a LoRA named "mine", `keys` maps "q.lora_A.weight" to "q.lora_A.mine.weight"."""
 
     name: str
     config: Any
     keys: dict[str, str]  # the module's key for each name that PEFT saves
 
 
-def active_adapter(module: nn.Module) -> Adapter | None:
-    """None unless PEFT has adapted the module, and one adapter is active."""
+def has_adapter(module: nn.Module) -> bool:
+    """Whether PEFT has adapted the module, or any part of it."""
+    return any("base_layer" in each._modules or "peft_config" in vars(each) for each in module.modules())
+
+
+def open_adapter(module: nn.Module, source: Source | StateDict, options: Mapping[str, Any]) -> OpenSource | None:
+    """Open a source that is a PEFT adapter, if the module has one. Adapters are small, so it is read at once."""
+    adapter = _active_adapter(module)
+    if adapter is None:
+        return None
+    stored: Any = source
+    if not isinstance(source, Mapping):
+        stored = open_source(source, **{"experts": "separate", **options})
+    if not _is_saved_adapter(adapter, stored, module.state_dict()):
+        return None
+
+    where = state_dicts.NAME
+    saved_config: Mapping[str, Any] = {}
+    if isinstance(stored, Checkpoint):
+        origin = origin_of(stored)
+        where = str(origin.blob)
+        saved_config = origin.sidecars.get("adapter_config.json") or {}
+        stored = load(stored, "cpu", progress=False)
+    conflicts = list(_find_conflicts(module, adapter, saved_config))
+    if conflicts:
+        return OpenSource(where, tensors={}, state_dict={}, adapter_keys=(), conflicts=conflicts)
+    state_dict = _convert_adapter(module, adapter, stored, saved_config, where)
+    return OpenSource(where, state_dicts.describe(state_dict), state_dict, adapter_keys=set(adapter.keys.values()))
+
+
+def _active_adapter(module: nn.Module) -> Adapter | None:
+    """The module's adapter, if PEFT has adapted it and exactly one is active."""
     peft = sys.modules.get("peft")
     configs = getattr(module, "peft_config", None)
     if peft is None or not configs:
@@ -61,7 +96,7 @@ def active_adapter(module: nn.Module) -> Adapter | None:
     return Adapter(adapter_name, configs[adapter_name], keys)
 
 
-def is_saved_adapter(adapter: Adapter, names: Collection[str], keys: Collection[str]) -> bool:
+def _is_saved_adapter(adapter: Adapter, names: Collection[str], keys: Collection[str]) -> bool:
     """Whether these names are spelled as an adapter's file spells them, and not as the whole module's keys."""
     from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
 
@@ -70,20 +105,20 @@ def is_saved_adapter(adapter: Adapter, names: Collection[str], keys: Collection[
     return mark is not None and any(mark in name and name not in matched for name in names)
 
 
-def conflicts(module: nn.Module, adapter: Adapter, saved: Mapping[str, Any]) -> Iterator[str]:
+def _find_conflicts(module: nn.Module, adapter: Adapter, saved: Mapping[str, Any]) -> Iterator[str]:
     """Why a file's adapter would not compute here what it did there. `saved` is its adapter_config.json, if any."""
     if any(getattr(layer, "merged_adapters", None) for layer in module.modules()):
         yield "adapter: the module's is merged into its base weights; call unmerge_adapter() first"
     if not saved:
         return
     ours = _as_json(adapter.config.to_dict())
-    theirs = _as_json(_as_peft_applies(saved, module, adapter))
+    theirs = _as_json(_complete_settings(saved, module, adapter))
     for field, value in theirs.items():
         if _effect(field, value) != _effect(field, ours.get(field)):
             yield f"adapter: {field} is {value} in adapter_config.json and {ours.get(field)} in the module"
 
 
-def _as_peft_applies(saved: Mapping[str, Any], module: nn.Module, adapter: Adapter) -> Mapping[str, Any]:
+def _complete_settings(saved: Mapping[str, Any], module: nn.Module, adapter: Adapter) -> Mapping[str, Any]:
     """The saved settings with their defaults, and with the ranks that they come to where experts are now fused."""
     from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 
@@ -100,7 +135,7 @@ def _as_peft_applies(saved: Mapping[str, Any], module: nn.Module, adapter: Adapt
 
 
 def _as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """As they would be once saved, so that a tuple equals a list."""
+    """The settings as they would be once saved, so that a tuple equals a list."""
     plain: dict[str, Any] = json.loads(json.dumps(settings, default=_as_json_value))
     return plain
 
@@ -122,7 +157,7 @@ class _AboutToWriteError(Exception):
     """Stops PEFT's loader."""
 
 
-def as_module_holds(
+def _convert_adapter(
     module: nn.Module, adapter: Adapter, stored: Mapping[str, torch.Tensor], saved: Mapping[str, Any], where: str
 ) -> dict[str, torch.Tensor]:
     """An adapter's stored tensors by the module's keys, renamed and fused by PEFT. `saved` is its configuration."""

@@ -9,14 +9,15 @@ from torch import nn
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from gpuload.modules.file_tensor import FileTensor
-from gpuload.quant.tensor import QuantTensor
+from gpuload.integrations.peft import has_adapter
+from gpuload.modules.file_tensor import READ_ONLY, FileTensor
+from gpuload.modules.unpack import unpack_weights
 
 _METHOD: Any = "gpuload"
 
 
 class Quantizer(HfQuantizer):
-    """It quantizes nothing. The model's configuration does not mention it, since a saved model is a dense one."""
+    """Marks a model as quantized, and quantizes nothing. No configuration mentions it, since a saved model is dense."""
 
     def __init__(self) -> None:
         super().__init__(QuantizationConfigMixin(quant_method=_METHOD))
@@ -49,18 +50,18 @@ class Quantizer(HfQuantizer):
             vars(model).pop(name, None)
 
     def _memory_footprint(self, return_buffers: bool = True) -> int:
-        """transformers' own would count a packed weight as dense."""
+        """The bytes of the model's tensors. transformers' own method would count a packed weight as dense."""
         model: Any = self._model()
         tensors = itertools.chain(model.parameters(), model.buffers() if return_buffers else ())
         return sum(tensor.nbytes for tensor in tensors if not isinstance(tensor, FileTensor))
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        import gpuload
-
-        return gpuload.unpack(model, dtype)
+        unpack_weights(model, dtype, has_adapter(model))
+        self.remove_quantization_config(model)
+        return model
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
-        """An adapter is. For the rest, the weights' own error names the remedy."""
+        """An adapter can be saved. For a whole model, the weights' own error names the remedy."""
         return True
 
     @property
@@ -78,7 +79,7 @@ def _base_weights(model: nn.Module, prefix: str) -> dict[str, nn.Parameter]:
     if not getattr(model, "peft_config", None):
         return {}
     parameters = model.named_parameters(remove_duplicate=False)
-    return {prefix + path: each for path, each in parameters if isinstance(each, QuantTensor | FileTensor)}
+    return {prefix + path: each for path, each in parameters if isinstance(each, READ_ONLY)}
 
 
 def _leave_out_base(model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -1,4 +1,7 @@
-"""A diffusers model, whose single files have other names than its modules."""
+"""What `load_into` does for other libraries' modules, such as diffusers', whose single files have other names."""
+
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -6,6 +9,17 @@ from torch import nn
 
 import gpuload
 from files import assert_same, randn, write_gguf
+
+
+def test_a_plain_module_imports_none_of_the_libraries():
+    program = """
+import sys, torch, gpuload
+module = torch.nn.Linear(2, 2)
+gpuload.load_into(module, torch.nn.Linear(2, 2).state_dict(), dtype=torch.bfloat16)
+gpuload.unpack(module)
+assert not {"transformers", "peft", "diffusers", "accelerate"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_the_error_names_the_cause_and_the_way():
