@@ -17,7 +17,10 @@ Cells = tuple[str, ...]
 
 
 class Row(NamedTuple):
-    """One tensor, or after `fold_rows`, several alike."""
+    """One tensor, or after `fold_rows`, several alike.
+
+    The norms of 32 layers fold into Row("layers.{i}.norm.weight", 32, "BF16", (4096,), 262144).
+    """
 
     name: str
     tensors: int
@@ -59,7 +62,7 @@ def _with_zeros(name: str) -> str:
 
 
 def _common_name(names: list[str]) -> str:
-    """With a placeholder for each segment in which they differ, as in "layers.{i}.experts.{j}.weight"."""
+    """One name for several, with a placeholder wherever they differ, as in "layers.{i}.experts.{j}.weight"."""
     letters = iter(_PLACEHOLDERS)
     segments = []
     for variants in zip(*(name.split(".") for name in names), strict=True):
@@ -86,7 +89,7 @@ def as_text(kind: str, rows: list[Row]) -> str:
 
 
 def as_html(kind: str, rows: list[Row]) -> str:
-    """The same for a notebook."""
+    """The table that a notebook shows for a mapping of tensors. `kind` is the name of its class."""
     body = ""
     for cells in _short_table(rows):
         body += f"<tr>{''.join(map(_html_cell, cells))}</tr>"

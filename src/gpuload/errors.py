@@ -20,10 +20,10 @@ def printable(text: object) -> str:
     plain = str(text)
     if plain.isprintable():
         return plain
-    return "".join(map(_escaped, plain))
+    return "".join(map(_escape, plain))
 
 
-def _escaped(character: str) -> str:
+def _escape(character: str) -> str:
     if character.isprintable():
         return character
     return character.encode("unicode_escape").decode()

@@ -23,18 +23,18 @@ Report = dict[str, Any]  # one component, as `gpuload inspect --json` prints it
 Identity = dict[str, str | int]  # what a model says of itself, by fact
 
 
-class _Keys(NamedTuple):
-    """Where a fact is found."""
+class _FactKeys(NamedTuple):
+    """The keys under which a GGUF and a config.json state one fact about a model."""
 
     gguf: str  # after the architecture's prefix
     config: tuple[str, ...]  # in config.json, where the first that is set counts
 
 
 _FACTS = {
-    "layers": _Keys("block_count", ("num_hidden_layers", "n_layer", "n_layers")),
-    "hidden_size": _Keys("embedding_length", ("hidden_size", "n_embd", "d_model")),
-    "heads": _Keys("attention.head_count", ("num_attention_heads", "n_head", "n_heads")),
-    "context": _Keys("context_length", ("max_position_embeddings", "n_positions", "max_seq_len")),
+    "layers": _FactKeys("block_count", ("num_hidden_layers", "n_layer", "n_layers")),
+    "hidden_size": _FactKeys("embedding_length", ("hidden_size", "n_embd", "d_model")),
+    "heads": _FactKeys("attention.head_count", ("num_attention_heads", "n_head", "n_heads")),
+    "context": _FactKeys("context_length", ("max_position_embeddings", "n_positions", "max_seq_len")),
 }
 
 _WHOLE_SOURCE = ""  # the name of the component that is the file or the folder itself
@@ -51,14 +51,14 @@ def reports_on(location: Location, names: str, unfolded: bool) -> list[Report]:
     `names` is as in `open`. What is wrong with a component goes into its report, and is not raised.
     """
     if location.name:
-        return [_report(_WHOLE_SOURCE, location, names, unfolded)]
+        return [_inspect_component(_WHOLE_SOURCE, location, names, unfolded)]
     reports = []
     for component in _components(location):
         if component == _PIPELINE_INDEX:
             within = location._replace(name=component)
         else:
             within = location._replace(store=location.store.below(component))
-        reports.append(_report(component, within, names, unfolded))
+        reports.append(_inspect_component(component, within, names, unfolded))
     return reports
 
 
@@ -83,7 +83,7 @@ def _components(folder: Location) -> list[str]:
 
 
 def _subfolders_with_models(files: list[str]) -> set[str]:
-    """Those that hold weights, and those whose config.json says that they should."""
+    """The subfolders that hold weights, and those whose config.json says that they should."""
     configured = {file.partition("/")[0] for file in files if file.endswith("/config.json")}
     exported = {file.partition("/")[0] for file in files if file.endswith(_OTHER_RUNTIMES)}
     subfolders = set(choose.components(files)) | (configured - exported)
@@ -105,7 +105,7 @@ def _declared_components(folder: Location) -> set[str]:
     return components
 
 
-def _report(component: str, location: Location, names: str, unfolded: bool) -> Report:
+def _inspect_component(component: str, location: Location, names: str, unfolded: bool) -> Report:
     errors: list[str] = []
     report: Report = {"name": component, "path": str(location), "errors": errors}
     try:
@@ -123,7 +123,7 @@ def _report(component: str, location: Location, names: str, unfolded: bool) -> R
     origin = contents.origin
     identity: Identity = {}
     try:
-        identity = _identity(origin)
+        identity = _identify(origin)
         if component != _WHOLE_SOURCE and origin.kind != "gguf" and origin.sidecars.get("config.json") is None:
             errors.append(f"{origin.blob.folder}: config.json is absent; download it")
     except _FILE_ERRORS as error:
@@ -148,7 +148,7 @@ def _report(component: str, location: Location, names: str, unfolded: bool) -> R
 
 
 def _bytes_by_role(checkpoint: Checkpoint, parsed: dict[str, ParsedName]) -> dict[str, int]:
-    """The largest first. "attention.q" counts as "attention"."""
+    """The bytes of each role, the largest first. "attention.q" counts as "attention"."""
     roles: Counter[str] = Counter()
     for name, tensor in tensors_of(checkpoint).items():
         broad_role = parsed[name].role.partition(".")[0]
@@ -157,22 +157,22 @@ def _bytes_by_role(checkpoint: Checkpoint, parsed: dict[str, ParsedName]) -> dic
 
 
 def _bytes_if_packed(tensor: Lazy) -> int:
-    """Its size after `load(dequantize=False)`, which decodes a quantized tensor only if it cannot stay packed."""
+    """A tensor's size after `load(dequantize=False)`, which decodes it only if it cannot stay packed."""
     if tensor.stored_as.kind in ("dense", "unknown") or packed_parts(tensor):
         return tensor.nbytes
     return _bytes_in_bfloat16(tensor)
 
 
 def _bytes_in_bfloat16(tensor: Lazy) -> int:
-    """Its size after `load(dtype=torch.bfloat16)`, which leaves integers, complex numbers and pairs of FP4 alone."""
+    """A tensor's size after `load(dtype=torch.bfloat16)`, which leaves integers, complex numbers and FP4 alone."""
     is_float = tensor.format.startswith(("F", "BF")) and tensor.format != "F4"
     if tensor.format in DENSE and not is_float:
         return tensor.nbytes
     return math.prod(tensor.shape) * DENSE["BF16"].block_bytes
 
 
-def _identity(origin: source.Origin) -> Identity:
-    """The facts that are set, and are plain text or whole numbers."""
+def _identify(origin: source.Origin) -> Identity:
+    """What a model says of itself: the facts that are set, and are plain text or whole numbers."""
     facts = _facts_of_gguf(origin.metadata) if origin.kind == "gguf" else _facts_of_config(origin.sidecars.settings())
     return {fact: value for fact, value in facts.items() if value and type(value) in (str, int)}
 

@@ -1,4 +1,4 @@
-"""GGUF headers that are odd or large. test_parsers.py has the damaged ones."""
+"""GGUF headers that are odd or large. test_headers.py has the damaged ones."""
 
 import os
 import struct

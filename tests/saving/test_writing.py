@@ -1,4 +1,4 @@
-"""What a save is named, and what it writes. storage/test_replacing.py stops saves half-way."""
+"""What a save is named, and what it writes. test_replacing.py stops saves half-way."""
 
 import os
 import re

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuload.storage import retrying
+from gpuload.storage.remote import retrying
 from gpuload.storage.waiting import Waiter
 from servers import serving
 

@@ -63,7 +63,7 @@ def test_a_watcher_ends_the_wait_for_a_mount_that_hangs(hung, server, tmp_path, 
 
     (tmp_path / "mounts").write_text(f"disk / ext4 rw 0 0\nserver:/ {server.folder} nfs4 rw 0 0\n")
     (tmp_path / "link").symlink_to("served")
-    monkeypatch.setattr(mounts, "_MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr(mounts, "MOUNT_TABLE", tmp_path / "mounts")
     monkeypatch.setattr(os, "stat", hanging_stat)
     with watch(deadline_after(is_hung)), pytest.raises(TimeoutError, match="the deadline"):
         gpuload.open(tmp_path / "link")
@@ -78,7 +78,7 @@ def test_a_local_folder_may_hold_links_into_a_mount_that_hangs(call, server, tmp
     for file in server.folder.iterdir():
         (folder / file.name).symlink_to(file)
     (tmp_path / "mounts").write_text(f"disk / ext4 rw 0 0\nserver:/ {server.folder} nfs4 rw 0 0\n")
-    monkeypatch.setattr(mounts, "_MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr(mounts, "MOUNT_TABLE", tmp_path / "mounts")
     checkpoint = gpuload.open(folder)
     threads = []
 

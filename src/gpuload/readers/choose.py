@@ -29,7 +29,7 @@ _NOT_A_MODEL = re.compile(
 # Labels of one rank's slices, which record no offsets: model-rank-0-part-0, model0-mp8, consolidated.00.
 _OF_A_RANK = re.compile(r"(?<![a-z])(rank|mp|tp)[-_]?\d|consolidated\.\d")
 _HAS_A_ZERO = re.compile(r"(?<!\d)0+(?!\d)")
-# Those of them that say by themselves that there are other ranks.
+# The labels of slices that say by themselves that there are other ranks.
 _ONE_OF_SEVERAL_RANKS = re.compile(r"model-rank-[1-9]\d*-part-\d+|model\d+-mp([2-9]|\d\d+)")
 
 
@@ -42,40 +42,40 @@ def choose(where: object, names: list[str], variant: str | None, with_config: Ca
     are lone files beside it, which are rivals unless the index names them.
     """
     if "model_index.json" in names and components(names):
-        raise file_error(where, f"this is a pipeline; load one of its components: {_listed_components(names)}")
+        raise file_error(where, f"this is a pipeline; load one of its components: {_list_components(names)}")
     # Only GGUFs count in subfolders, since large quantizations get a folder each.
     models = [model for model in _models(names) if model.kind == "gguf" or not model.is_in_subfolder]
     if not models:
         _explain_absence(where, names)
         return None
 
-    has_a_choice = variant is None and len(_weights_in_safetensors(names)) > 1
-    configured = _configured(where, names, with_config) if has_a_choice and "config.json" in names else None
+    has_a_choice = variant is None and len(_safetensors_labels(names)) > 1
+    configured = _named_by_config(where, names, with_config) if has_a_choice and "config.json" in names else None
     if configured is not None:
         return configured
 
     eligible = _without_variants(models) if variant is None else _with_variant(models, variant)
     if not eligible:
-        raise file_error(where, f"it has no variant '{variant}'; it holds {_listed(models)}")
+        raise file_error(where, f"it has no variant '{variant}'; it holds {_list_models(models)}")
 
-    best = _preferred(eligible)
+    best = _likeliest(eligible)
     indexes = _of_kind("index", best)
     if len(indexes) == 1:
         return _with_lone_files(indexes[0], best)
     if _are_slices(best):
-        cause = f"{_listed(best)} look like the slices of several ranks, and do not say where each belongs"
+        cause = f"{_list_models(best)} look like the slices of several ranks, and do not say where each belongs"
         raise file_error(where, f"{cause}; merge them with the program that saved them")
     if len(best) > 1:
-        raise _ambiguous(where, indexes or best)
+        raise _ambiguity_error(where, indexes or best)
     return best[0]
 
 
-def _weights_in_safetensors(names: list[str]) -> set[str]:
-    """The label of each set of them. An index and its shards have one."""
+def _safetensors_labels(names: list[str]) -> set[str]:
+    """The label of each of the folder's own sets of safetensors. An index and its shards share one."""
     return {model.label for model in _models(names) if model.kind != "gguf" and not model.is_in_subfolder}
 
 
-def _configured(where: object, names: list[str], with_config: Callable[[], Store]) -> Candidate | None:
+def _named_by_config(where: object, names: list[str], with_config: Callable[[], Store]) -> Candidate | None:
     """The file that config.json names in `transformers_weights`, which transformers loads in place of any other."""
     config: Mapping[str, Any] = {}
     with suppress(CheckpointError):  # it is reported later, unless the caller wants only the stored tensors
@@ -101,7 +101,7 @@ def components(names: Iterable[str]) -> list[str]:
 
 
 def require_variant(blob: Blob, variant: str | None) -> None:
-    """A file that was named must not pass for another variant than its own."""
+    """Raise unless a file's name is that of the variant. A named file must not pass for another than its own."""
     if variant is None or _with_variant(candidates([blob.basename]), variant):
         return
     raise file_error(blob, f"its name is not that of a variant '{variant}'; name its folder, or leave out variant=")
@@ -128,7 +128,7 @@ def _without_variants(models: list[Candidate]) -> list[Candidate]:
 
 
 def _with_variant(models: list[Candidate], variant: str) -> list[Candidate]:
-    """Names that end in the variant come before those that only hold it, and a folder's own before a subfolder's."""
+    """The models that best match a variant. A name's end counts before its middle, a folder before its subfolders."""
     word = re.escape(variant.lower())
     after_a_dot = rf"(^|[./]){word}$"  # model.fp16
     after_a_dash = rf"[-_ ]{word}$"  # llama-Q4_0
@@ -149,8 +149,8 @@ def _with_variant(models: list[Candidate], variant: str) -> list[Candidate]:
     return []
 
 
-def _preferred(models: list[Candidate]) -> list[Candidate]:
-    """An index before loose files, the standard names before others, and a model in safetensors before a GGUF."""
+def _likeliest(models: list[Candidate]) -> list[Candidate]:
+    """The likeliest models: an index before loose files, standard names before others, safetensors before GGUF."""
     safetensors = [model for model in models if model.kind != "gguf"]
     if all(model.label.startswith("adapter") for model in safetensors):  # or there are none
         return models
@@ -185,19 +185,19 @@ def _are_slices(models: list[Candidate]) -> bool:
     return len(labels) > 1 and all(map(_OF_A_RANK.search, labels)) and any(map(_HAS_A_ZERO.search, labels))
 
 
-def _listed(models: list[Candidate]) -> str:
+def _list_models(models: list[Candidate]) -> str:
     return listing((model.names[0] for model in models), _MOST_LISTED)
 
 
-def _listed_components(names: list[str]) -> str:
+def _list_components(names: list[str]) -> str:
     return listing(components(names), _MOST_LISTED)
 
 
-def _ambiguous(where: object, models: list[Candidate]) -> CheckpointError:
+def _ambiguity_error(where: object, models: list[Candidate]) -> CheckpointError:
     remedy = "pick one with variant=, or name its file"
     if _of_kind("safetensors", models):
         remedy = f"if these are parts of one model, pass them all as a list; otherwise {remedy}"
-    return file_error(where, f"it holds several checkpoints: {_listed(models)}; {remedy}")
+    return file_error(where, f"it holds several checkpoints: {_list_models(models)}; {remedy}")
 
 
 def _explain_absence(where: object, names: list[str]) -> None:
@@ -206,12 +206,10 @@ def _explain_absence(where: object, names: list[str]) -> None:
     if cat_parts:
         raise file_error(where, f"it holds {listing(cat_parts)}: {JOIN_PARTS}")
     if components(names):
-        raise file_error(
-            where, f"it has no weights of its own; load one of its components: {_listed_components(names)}"
-        )
+        raise file_error(where, f"it has no weights of its own; load one of its components: {_list_components(names)}")
     skipped = candidates(name for name in names if "/" not in name)
     if skipped:
-        raise file_error(where, f"it holds no model, only {_listed(skipped)}; to load such a file, name it")
+        raise file_error(where, f"it holds no model, only {_list_models(skipped)}; to load such a file, name it")
     pickles = [name for name in names if name.lower().endswith(_PICKLE_ENDINGS)]
     if pickles:
         remedy = "download the safetensors or GGUF version, or convert it"

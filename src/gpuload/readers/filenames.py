@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpuload.errors import file_error, listing
 
 MAX_FILES = 20_000
+MOST_MISSING_LISTED = 1000
 JOIN_PARTS = "these parts are one file cut in pieces; join them first: cat NAME.gguf.part* > NAME.gguf"
 
 # As in model-00001-of-00002.safetensors. A variant may follow, or the " (1)" that a browser adds.
@@ -28,7 +29,10 @@ _RANK_PREFIX = re.compile(r"(?<![^/])shard-\d+-(?=model-\d+-of-\d+\.safetensors$
 
 
 class Candidate(NamedTuple):
-    """Files that belong together: an index, a numbered set, one file, or what several ranks saved."""
+    """Files that belong together: an index, a numbered set, one file, or what several ranks saved.
+
+    Llama-Q4_0-00001-of-00003.gguf and its siblings have the kind "gguf", the label "llama-q4_0" and the total 3.
+    """
 
     kind: str  # "index", "safetensors", "ranks" or "gguf"
     label: str  # the name, in lower case, without numbering and extensions
@@ -55,7 +59,7 @@ def candidates(names: Iterable[str]) -> list[Candidate]:
     groups = defaultdict(list)
     for name in sorted(names):
         lower = name.lower()
-        kind = _kind(lower)
+        kind = _kind_of(lower)
         is_hidden = name.startswith(".") or "/." in name
         if kind is None or is_hidden:
             continue
@@ -65,7 +69,7 @@ def candidates(names: Iterable[str]) -> list[Candidate]:
     return [Candidate(kind, label, total, members) for (kind, label, total), members in groups.items()]
 
 
-def _kind(name: str) -> str | None:
+def _kind_of(name: str) -> str | None:
     if _INDEX.search(name):
         return "index"
     if _RANK_PREFIX.search(name):
@@ -82,6 +86,22 @@ def label_of(name: str) -> str:
     label = _RANK_PREFIX.sub("shard-", name)
     label = _NUMBERING.sub("", label)
     return _EXTENSIONS.sub("", label)
+
+
+def names_to_read(where: object, chosen: Candidate) -> list[str]:
+    """The names that the chosen files' numbering calls for. `where` names their folder in messages."""
+    if chosen.kind == "ranks":
+        # A rank writes only the files that it has tensors for, but each file must come from some rank.
+        present = sorted({without_rank(name) for name in chosen.names})
+        missing = sorted(set(numbered_set(where, present)) - set(present))
+        if missing:
+            raise file_error(where, f"no rank's {listing(missing)} is here; put the files of every rank in one folder")
+        return chosen.names
+
+    whole_set = numbered_set(where, chosen.names)
+    if chosen.kind == "gguf" and len(whole_set) > len(chosen.names):
+        return chosen.names[:1]  # its header knows better than its name whether parts are missing
+    return whole_set
 
 
 def numbered_set(where: object, present: list[str]) -> list[str]:
@@ -108,10 +128,10 @@ def numbered_set(where: object, present: list[str]) -> list[str]:
         numbers = range(total + 1)
     else:
         numbers = range(total)
-    return [by_number.get(number) or _renumbered(example, number) for number in numbers]
+    return [by_number.get(number) or _renumber(example, number) for number in numbers]
 
 
-def _renumbered(example: re.Match[str], number: int) -> str:
+def _renumber(example: re.Match[str], number: int) -> str:
     """The example's name, with another number in the place of its own."""
     start, stop = example.span("number")
     digits = str(number).zfill(stop - start)

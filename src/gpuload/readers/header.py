@@ -14,7 +14,7 @@ REDOWNLOAD = "the file is damaged, so download it again"
 
 
 class Header(NamedTuple):
-    """What one file holds."""
+    """What the header of one file says: its metadata, and where each of its tensors lies."""
 
     kind: str  # "gguf" or "safetensors"
     blob: Blob
@@ -23,11 +23,11 @@ class Header(NamedTuple):
 
 
 def is_shape(value: object) -> TypeGuard[list[int]]:
-    """Whether a value from a file is a list of whole numbers. True and 1.0 are not such."""
+    """Whether a value from a file is a list of whole numbers. True and 1.0 do not count."""
     return type(value) is list and all(type(size) is int and size >= 0 for size in value)
 
 
-def truncated(blob: Blob, needed: int, tensor: str | None = None) -> CheckpointError:
+def truncation_error(blob: Blob, needed: int, tensor: str | None = None) -> CheckpointError:
     """The error for a file that should have `needed` bytes."""
     missing = f"{needed - blob.size} bytes are missing (it has {blob.size} of {needed})"
     return file_error(blob, f"the file is truncated: {missing}; download it again", tensor)

@@ -1,22 +1,24 @@
-"""From what the user typed to a store: a local path, a URL, or a Hub id whose files are downloaded first."""
+"""From what the user typed to a checkpoint's files. A source is a local path, a URL, a Hub id, or a list of files."""
 
 import importlib.util
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
-from pathlib import PurePosixPath
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import NamedTuple
 
-from gpuload.errors import file_error, warn
-from gpuload.readers.choose import choose
-from gpuload.readers.index import read_index
-from gpuload.readers.sidecars import SIDECARS
+from gpuload.errors import CheckpointError, file_error, listing, warn
+from gpuload.readers import sniff
+from gpuload.readers.choose import choose, require_variant
+from gpuload.readers.filenames import MAX_FILES, MOST_MISSING_LISTED, names_to_read
+from gpuload.readers.sidecars import SIDECARS, read_json
 from gpuload.storage import local, urls
 from gpuload.storage.access import DEFAULT_ACCESS, Access
-from gpuload.storage.store import CannotListError, Found, Store, visible_from
-from gpuload.storage.waiting import REQUESTS_AT_ONCE, concurrently
+from gpuload.storage.store import Blob, CannotListError, Found, Store, visible_from
+from gpuload.storage.waiting import REQUESTS_AT_ONCE, concurrently, map_files
 
 PathLike = str | os.PathLike[str]
 
@@ -24,10 +26,18 @@ _HUB_ID = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(:(?P<variant>[\w
 _HUB_ID_WITHOUT_OWNER = re.compile(r"\w[\w.-]*", re.ASCII)
 _FILE_ENDINGS = (".safetensors", ".gguf", ".json", ".bin", ".pt", ".pth")
 _WILDCARD = re.compile(r"[*?\[]")
+_USUAL_NAMES = [
+    f"{label}.safetensors{ending}"
+    for label in ("model", "diffusion_pytorch_model", "adapter_model")
+    for ending in ("", ".index.json")
+]
 
 
 class Location(NamedTuple):
-    """A file of a store, or with no name the store's own folder."""
+    """Where a checkpoint is: a file of a store, or with no name the store's own folder.
+
+    "org/name:Q4_K_M" is located at the repository's folder in the Hub's cache, with no name and the variant "Q4_K_M".
+    """
 
     store: Store
     name: str = ""
@@ -37,12 +47,45 @@ class Location(NamedTuple):
         return self.store.location(self.name)
 
 
-class _Source(NamedTuple):
+class CheckpointFiles(NamedTuple):
+    """The files of weights that a source comes to, before their headers are read.
+
+    A folder of two shards has both as `blobs`, model.safetensors.index.json as `index_file`, and the `weight_map`
+    {"lm_head.weight": "model-00002-of-00002.safetensors", ...}.
+    """
+
+    blobs: list[Blob]
+    index_file: Blob | None = None
+    weight_map: Mapping[str, str] = {}
+    are_named: bool = False  # whether the user named each file, so that they may be only some of a checkpoint's
+    variant: str | None = None  # what named files must be a variant of
+
+
+class _ParsedSource(NamedTuple):
     """What the user typed, taken apart."""
 
     path: str  # a local path, a URL, or the "org/name" of a repository
     variant: str | None
     is_hub_id: bool = False
+
+
+def find_files(
+    source: Location | PathLike | Sequence[PathLike], variant: str | None, access: Access
+) -> CheckpointFiles:
+    """Find the files of any source. A `Location` already has its variant and its access."""
+    if isinstance(source, str | os.PathLike):
+        source = locate(source, variant, access)
+    if not isinstance(source, Location):
+        return _files_of_list(source, variant, access)
+
+    store, name, variant = source
+    if not name:
+        return _files_of_folder(store, variant)
+    blob = store.blob(name)
+    if name.lower().endswith(".json"):
+        require_variant(blob, variant)
+        return _files_of_index(blob, lone_files=[])
+    return CheckpointFiles([blob], are_named=True, variant=variant)
 
 
 def locate(
@@ -61,23 +104,9 @@ def locate_headers(source: PathLike, variant: str | None, access: Access) -> Loc
     parsed = _parse(source, variant)
     if parsed.is_hub_id:
         if importlib.util.find_spec("obstore"):
-            return _find(_Source(f"hf://{parsed.path}", parsed.variant), access, roots={})
+            return _find(_ParsedSource(f"hf://{parsed.path}", parsed.variant), access, roots={})
         warn(f"downloading {parsed.path}; with `pip install 'gpuload[remote]'`, only its headers would be read")
     return locate(source, variant, access)
-
-
-def locate_files(paths: Iterable[PathLike], variant: str | None, access: Access) -> list[Location]:
-    """Where the files of a list are, each once. None is taken for a Hub id."""
-    roots: urls.Roots = {}
-    sources = [_Source(os.fspath(path), variant) for path in paths]
-
-    def find(source: _Source) -> Location:
-        return _find(source, access, roots)
-
-    # In a bucket each takes a request. The first makes the client that the others share.
-    at_once = REQUESTS_AT_ONCE if all(urls.is_in_a_bucket(source.path) for source in sources) else 1
-    locations = [*map(find, sources[:1]), *concurrently(find, sources[1:], at_once)]
-    return list(dict.fromkeys(locations))
 
 
 def companions(source: PathLike, globs: Sequence[str], access: Access = DEFAULT_ACCESS) -> Store:
@@ -89,7 +118,7 @@ def companions(source: PathLike, globs: Sequence[str], access: Access = DEFAULT_
 
 
 def matching(store: Store, globs: Sequence[str]) -> list[str]:
-    """The names that match. Where nothing can be listed, the globs that have no wildcard are tried."""
+    """A store's names that match the globs. Where nothing can be listed, the globs without a wildcard are tried."""
     try:
         names = store.names()
     except CannotListError:
@@ -98,16 +127,36 @@ def matching(store: Store, globs: Sequence[str]) -> list[str]:
 
 
 def _matches(name: str, globs: Sequence[str]) -> bool:
-    """A wildcard stays within one folder."""
+    """Whether a name matches one of the globs, in which a wildcard stays within one folder."""
     return any(fnmatchcase(name, glob) and name.count("/") == glob.count("/") for glob in globs)
 
 
-def _parse(source: PathLike, variant: str | None) -> _Source:
-    """Only a string can be a Hub id, and only if no local path is meant by it."""
+def require_files(store: Store, names: Sequence[str]) -> list[Blob]:
+    """The blobs of these names. One error lists all that are missing."""
+
+    def if_present(name: str) -> Blob | None:
+        try:
+            return store.blob(name)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    blobs = map_files(if_present, names, [store])
+    missing = [name for name, blob in zip(names, blobs, strict=True) if blob is None]
+    if missing:
+        count = f"{len(missing)} of its {len(names)} files are missing"
+        raise file_error(store, f"{count}: {listing(missing, MOST_MISSING_LISTED)}; finish the download")
+    return [blob for blob in blobs if blob is not None]
+
+
+# From a source to a location
+
+
+def _parse(source: PathLike, variant: str | None) -> _ParsedSource:
+    """Tell a Hub id from a path or a URL. Only a string can be one, and only if no local path is meant by it."""
     path = os.fspath(source)
     hub_id = _HUB_ID.fullmatch(path)
     if hub_id is None or not isinstance(source, str) or local.exists(path):
-        return _Source(path, variant)
+        return _ParsedSource(path, variant)
 
     repo = hub_id["repo"]
     if hub_id["variant"]:
@@ -115,23 +164,23 @@ def _parse(source: PathLike, variant: str | None) -> _Source:
             raise ValueError(f"'{path}' names one variant, and variant='{variant}' another")
         variant = hub_id["variant"]
     if local.exists(repo):  # a local folder, with a variant after it
-        return _Source(repo, variant)
+        return _ParsedSource(repo, variant)
 
     # A mistyped path must not fetch a stranger's weights.
     is_mistyped_path = local.exists(hub_id["owner"]) or (path == repo and repo.endswith(_FILE_ENDINGS))
     if is_mistyped_path:
-        return _Source(path, variant)
-    return _Source(repo, variant, is_hub_id=True)
+        return _ParsedSource(path, variant)
+    return _ParsedSource(repo, variant, is_hub_id=True)
 
 
 def _subfolder(access: Access) -> str:
-    """With no slash at either end, or "" for none."""
+    """The `subfolder` option with no slash at either end, or "" for none."""
     parts = PurePosixPath(access.subfolder or "").parts
     return "/".join(parts).lstrip("/")
 
 
-def _find(source: _Source, access: Access, roots: urls.Roots) -> Location:
-    """A URL or a local path."""
+def _find(source: _ParsedSource, access: Access, roots: urls.Roots) -> Location:
+    """Locate a URL or a local path."""
     if urls.is_url(source.path):
         store, name = urls.find(source.path, access, roots)
     else:
@@ -157,12 +206,12 @@ def _find_local(path: str) -> Found:
         raise
 
 
-def _download(source: _Source, access: Access, globs: Sequence[str], with_weights: bool) -> Store:
+def _download(source: _ParsedSource, access: Access, globs: Sequence[str], with_weights: bool) -> Store:
     """Fetch the files of a Hub id that match, and if `with_weights`, those of the checkpoint that was asked for."""
     from gpuload.storage import hub  # slow to import
 
     subfolder = _subfolder(access)
-    commit = hub.commit_or_cache(source.path, access)
+    commit = hub.find_commit(source.path, access)
     if not isinstance(commit, hub.Commit):
         return commit.below(subfolder)
 
@@ -180,10 +229,110 @@ def _download(source: _Source, access: Access, globs: Sequence[str], with_weight
         wanted += chosen.names
         if chosen.kind == "index":
             index_name = chosen.names[0]
-            weight_map = read_index(download([index_name]).blob(index_name))
+            weight_map = _read_index(download([index_name]).blob(index_name))
             shards = sorted(set(weight_map.values()))
             # Those that the repository lacks are left for the reader, which lists them all.
             wanted += [shard for shard in shards if posixpath.join(subfolder, shard) in commit.names]
     if not wanted:
         raise FileNotFoundError(f"{where} holds none of {', '.join(globs)}")
     return download(wanted)
+
+
+# From a location to its files
+
+
+def _files_of_list(paths: Sequence[PathLike], variant: str | None, access: Access) -> CheckpointFiles:
+    """The files that the user listed, each once. None is taken for a Hub id."""
+    texts = [os.fspath(path) for path in paths]
+    if not texts:
+        raise ValueError("the list of files is empty")
+    roots: urls.Roots = {}
+
+    def find(path: str) -> Location:
+        return _find(_ParsedSource(path, variant), access, roots)
+
+    # In a bucket each takes a request. The first makes the client that the others share.
+    at_once = REQUESTS_AT_ONCE if all(map(urls.is_in_a_bucket, texts)) else 1
+    files = list(dict.fromkeys([find(texts[0]), *concurrently(find, texts[1:], at_once)]))
+    blobs = map_files(lambda file: file.store.blob(file.name), files, [file.store for file in files])
+    return CheckpointFiles(blobs, are_named=True, variant=variant)
+
+
+def _files_of_folder(store: Store, variant: str | None) -> CheckpointFiles:
+    try:
+        names = store.names()
+    except CannotListError:
+        names = [name for name in _USUAL_NAMES if variant is None and store.lists(name)]
+        if not names:
+            raise
+    chosen = choose(store, names, variant, lambda: store)
+    if chosen is None:
+        blob = _only_file_by_content(store, names)
+        require_variant(blob, variant)
+        return CheckpointFiles([blob])
+    if chosen.kind == "index":
+        index, *lone_files = chosen.names
+        return _files_of_index(store.blob(index), lone_files)
+    return CheckpointFiles(require_files(store, names_to_read(store, chosen)))
+
+
+def _only_file_by_content(store: Store, names: list[str]) -> Blob:
+    """The one checkpoint among the files with no extension, such as Ollama's blobs."""
+    found = []
+    for name in sorted(names):
+        if "/" in name or "." in name:  # other extensions mark unfinished downloads and backups
+            continue
+        with suppress(FileNotFoundError, CheckpointError):  # a dangling link, or a pipe
+            blob = store.blob(name)
+            if sniff.kind(blob.read(0, sniff.HEAD_BYTES)):
+                found.append(blob)
+    if len(found) > 1:
+        raise file_error(store, f"it holds several checkpoints: {listing(blob.name for blob in found)}; name one")
+    if not found:
+        raise file_error(store, f"it holds no safetensors or GGUF files, only: {listing(sorted(names)) or 'nothing'}")
+    return found[0]
+
+
+def _files_of_index(index: Blob, lone_files: list[str]) -> CheckpointFiles:
+    """The shards of an index. `lone_files` lie beside it, and are rival checkpoints unless it names them."""
+    weight_map = _read_index(index)
+    shards = sorted(set(weight_map.values()))
+    if rivals := [name for name in lone_files if name not in shards]:
+        cause = f"it is ambiguous: {index.basename} does not name {listing(rivals)}"
+        raise file_error(index.folder, f"{cause}; name either file")
+    return CheckpointFiles(require_files(index.folder, shards), index, weight_map)
+
+
+def _read_index(index: Blob) -> dict[str, str]:
+    """Read an index: each tensor's name, and the path of its shard within the index's folder."""
+    weight_map = _read_weight_map(index)
+    if not (isinstance(weight_map, dict) and weight_map and all(type(shard) is str for shard in weight_map.values())):
+        raise file_error(index, "this index has no weight_map from tensor names to files; download it again")
+
+    shards = set(weight_map.values())
+    if len(shards) > MAX_FILES:
+        raise file_error(index, f"it names {len(shards)} files, over the limit of {MAX_FILES}; use larger shards")
+    paths = {shard: _shard_path(index, shard) for shard in shards}
+    return {tensor: paths[shard] for tensor, shard in weight_map.items()}
+
+
+def _read_weight_map(index: Blob) -> object:
+    """A user may have named any JSON file. If it is not called an index, the likely mistake is the choice of file."""
+    name = index.basename.lower()
+    if "index" in name and name != "model_index.json":  # that one lists a pipeline's components
+        return read_json(index).get("weight_map")
+    try:
+        return read_json(index)["weight_map"]
+    except (KeyError, CheckpointError):
+        raise file_error(
+            index, "this JSON file is neither weights nor an index of them; name its folder instead"
+        ) from None
+
+
+def _shard_path(index: Blob, shard: str) -> str:
+    """A shard's name with `/` between its parts. It must not lead out of the index's folder."""
+    path = PureWindowsPath(shard)  # which knows both kinds of slash
+    leaves_the_folder = path.anchor or ".." in path.parts
+    if leaves_the_folder or not path.name or not shard.isprintable():
+        raise file_error(index, f"the shard name '{shard}' is not a path inside the index's folder; correct the index")
+    return str(PurePosixPath(shard.replace("\\", "/")))

@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 from gpuload.errors import file_error, printable
 from gpuload.formats import DENSE, Format, unknown_format
 from gpuload.lazy import Stored
-from gpuload.readers.header import MAX_INT64, MAX_TENSORS, REDOWNLOAD, Header, count_elements, is_shape, truncated
+from gpuload.readers.header import (
+    MAX_INT64,
+    MAX_TENSORS,
+    REDOWNLOAD,
+    Header,
+    count_elements,
+    is_shape,
+    truncation_error,
+)
 from gpuload.readers.sidecars import require_few_values
 from gpuload.storage.store import Blob
 
@@ -16,15 +24,15 @@ MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _LENGTH_BYTES = 8
 
 
-class _Kind(NamedTuple):
-    """What tensors of one dtype, shape and size share. A giant header has few kinds, so each is checked once."""
+class _TensorType(NamedTuple):
+    """What tensors of one dtype, shape and size share. A giant header has few types, so each is checked once."""
 
     format: Format
     shape: tuple[int, ...]
 
 
-# A tensor's begin and end within the data, name and kind. A plain tuple is quickest to make, and sorts by the begin.
-_Entry = tuple[int, int, str, _Kind]
+# A tensor's begin and end within the data, name and type. A plain tuple is quickest to make, and sorts by the begin.
+_SafetensorsEntry = tuple[int, int, str, _TensorType]
 
 
 def read_header(blob: Blob, head: bytes) -> Header:
@@ -35,16 +43,16 @@ def read_header(blob: Blob, head: bytes) -> Header:
         raise file_error(blob, f"{cause}; it is damaged or not a safetensors file")
     data_start = _LENGTH_BYTES + length
     if data_start > blob.size:
-        raise truncated(blob, data_start)
+        raise truncation_error(blob, data_start)
 
-    table = _parse(blob, blob.read(_LENGTH_BYTES, length))
-    metadata = _checked_metadata(blob, table.pop("__metadata__", None))
+    table = _parse_table(blob, blob.read(_LENGTH_BYTES, length))
+    metadata = _parse_metadata(blob, table.pop("__metadata__", None))
     if len(table) > MAX_TENSORS:
         raise file_error(blob, f"it lists {len(table)} tensors, over the limit of {MAX_TENSORS}; shard it")
-    return Header("safetensors", blob, metadata, _tensors(blob, data_start, _entries(blob, table)))
+    return Header("safetensors", blob, metadata, _place_tensors(blob, data_start, _parse_entries(blob, table)))
 
 
-def _checked_metadata(blob: Blob, metadata: object) -> dict[str, str]:
+def _parse_metadata(blob: Blob, metadata: object) -> dict[str, str]:
     if metadata is None:
         return {}
     if not isinstance(metadata, dict) or any(type(value) is not str for value in metadata.values()):
@@ -52,7 +60,7 @@ def _checked_metadata(blob: Blob, metadata: object) -> dict[str, str]:
     return metadata
 
 
-def _parse(blob: Blob, text: bytes) -> dict[str, Any]:
+def _parse_table(blob: Blob, text: bytes) -> dict[str, Any]:
     require_few_values(blob, text, "its header")
     try:
         table = json.loads(text.decode())
@@ -79,9 +87,9 @@ def _refuse_duplicates(pairs: list[tuple[str, Any]]) -> None:
         raise ValueError(f"duplicate key '{repeated}'")
 
 
-def _entries(blob: Blob, table: dict[str, Any]) -> list[_Entry]:
-    """This is the hot loop of opening. A tensor is checked in full only if it is the first of its kind."""
-    kinds: dict[object, _Kind] = {}
+def _parse_entries(blob: Blob, table: dict[str, Any]) -> list[_SafetensorsEntry]:
+    """Parse the table. This is the hot loop of opening, so only the first tensor of each type is checked in full."""
+    types: dict[object, _TensorType] = {}
     entries = []
     for name, entry in table.items():
         try:
@@ -89,17 +97,17 @@ def _entries(blob: Blob, table: dict[str, Any]) -> list[_Entry]:
             shape = entry["shape"]
             # Types are part of the key, since 1, 1.0 and true are equal in Python.
             key = (entry["dtype"], end - begin, type(begin), type(end), type(shape), *shape, *map(type, shape))
-            kind = kinds.get(key)
+            tensor_type = types.get(key)
         except (KeyError, TypeError, ValueError, OverflowError):
-            kind = None  # the entry is malformed, and the full check will say how
-        if kind is None or begin < 0:
-            kind = _checked_kind(blob, name, entry)
-            kinds[key] = kind
-        entries.append((begin, end, name, kind))
+            tensor_type = None  # the entry is malformed, and the full check will say how
+        if tensor_type is None or begin < 0:
+            tensor_type = _parse_type(blob, name, entry)
+            types[key] = tensor_type
+        entries.append((begin, end, name, tensor_type))
     return entries
 
 
-def _checked_kind(blob: Blob, name: str, entry: Any) -> _Kind:
+def _parse_type(blob: Blob, name: str, entry: Any) -> _TensorType:
     try:
         dtype = entry["dtype"]
         shape = entry["shape"]
@@ -116,12 +124,12 @@ def _checked_kind(blob: Blob, name: str, entry: Any) -> _Kind:
 
     elements = count_elements(blob, name, shape)
     if dtype not in DENSE:
-        return _Kind(unknown_format(printable(f"dtype {dtype}"), elements, nbytes), tuple(shape))
+        return _TensorType(unknown_format(printable(f"dtype {dtype}"), elements, nbytes), tuple(shape))
     needed = elements * DENSE[dtype].block_bytes
     if needed != nbytes:
         cause = f"{dtype} of shape {shape} needs {needed} bytes, but its offsets span {nbytes}"
         raise file_error(blob, f"{cause}; {REDOWNLOAD}", name)
-    return _Kind(DENSE[dtype], tuple(shape))
+    return _TensorType(DENSE[dtype], tuple(shape))
 
 
 def _span_bytes(blob: Blob, name: str, offsets: object) -> int:
@@ -139,24 +147,24 @@ def _shape_in_pairs(blob: Blob, name: str, shape: list[int]) -> list[int]:
     return [*shape[:-1], shape[-1] // 2]
 
 
-def _tensors(blob: Blob, data_start: int, entries: list[_Entry]) -> dict[str, Stored]:
+def _place_tensors(blob: Blob, data_start: int, entries: list[_SafetensorsEntry]) -> dict[str, Stored]:
     """The tensors in file order, if they cover the data to its end with no gap or overlap."""
     entries.sort()
     tensors: dict[str, Stored] = {}
     reached = 0  # the end of the previous tensor's data
-    for begin, end, name, kind in entries:
+    for begin, end, name, tensor_type in entries:
         if begin < reached:
             previous = next(reversed(tensors))
             raise file_error(blob, f"its data overlaps '{previous}'; {REDOWNLOAD}", name)
         if begin > reached:
             raise file_error(blob, f"its data follows a gap of {begin - reached} bytes; {REDOWNLOAD}", name)
-        tensors[name] = Stored(blob, data_start + begin, name, kind.format, kind.shape)
+        tensors[name] = Stored(blob, data_start + begin, name, tensor_type.format, tensor_type.shape)
         reached = end
 
     data_bytes = blob.size - data_start
     if reached > data_bytes:
         first_truncated = next(name for _, end, name, _ in entries if end > data_bytes)
-        raise truncated(blob, data_start + reached, first_truncated)
+        raise truncation_error(blob, data_start + reached, first_truncated)
     if reached < data_bytes:
         raise file_error(blob, f"{data_bytes - reached} stray bytes follow the last tensor; {REDOWNLOAD}")
     return tensors

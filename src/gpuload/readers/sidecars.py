@@ -29,7 +29,7 @@ _OF_THE_WHOLE = ("dtype", "quantization_config", "model_type", "architectures")
 
 
 def require_few_values(blob: Blob, text: bytes, what: str) -> None:
-    """Parsed, JSON takes up to 30 times its size, so its values are counted first. `what` is a message's subject."""
+    """Refuse JSON with too many values, as parsing takes up to 30 times its size. `what` is a message's subject."""
     if len(text) <= MAX_JSON_VALUES:
         return
     most_values = text.count(b",") + text.count(b"[") + text.count(b"{")
@@ -38,7 +38,7 @@ def require_few_values(blob: Blob, text: bytes, what: str) -> None:
 
 
 def _is_too_deep(content: dict[str, Any]) -> bool:
-    """`json` reads twice the depth that `copy.deepcopy` can follow."""
+    """Whether JSON is nested over the limit. `json` reads twice the depth that `copy.deepcopy` can follow."""
     containers: list[Any] = [content]  # those at one depth
     for _ in range(MAX_JSON_NESTING):
         deeper = []
@@ -50,7 +50,7 @@ def _is_too_deep(content: dict[str, Any]) -> bool:
 
 
 def _require_sane_counts(blob: Blob, config: Mapping[str, Any]) -> None:
-    """In a configuration, and in those of its parts."""
+    """Refuse absurd counts of layers, labels or experts, in a configuration or in any that is nested in it."""
     for key, value in config.items():
         if isinstance(value, dict):
             _require_sane_counts(blob, value)
@@ -61,7 +61,7 @@ def _require_sane_counts(blob: Blob, config: Mapping[str, Any]) -> None:
 
 
 def parse_json(blob: Blob, text: bytes, what: str = "this") -> dict[str, Any]:
-    """A JSON object that is within the limits. `what` is a message's subject."""
+    """Parse a JSON object that is within the limits. `what` is a message's subject."""
     require_few_values(blob, text, what)
     try:
         content = json.loads(text)
@@ -75,7 +75,7 @@ def parse_json(blob: Blob, text: bytes, what: str = "this") -> dict[str, Any]:
 
 
 def read_json(blob: Blob) -> dict[str, Any]:
-    """A file that holds one JSON object, in UTF-8, UTF-16 or UTF-32."""
+    """Read a file that holds one JSON object, in UTF-8, UTF-16 or UTF-32."""
     if not blob.size:
         raise file_error(blob, f"the file is empty; {_MEND}")
     if blob.size > MAX_JSON_BYTES:
@@ -94,7 +94,7 @@ class Sidecars:
         self._contents: dict[str, dict[str, Any] | None] = {}
 
     def get(self, name: str) -> Mapping[str, Any] | None:
-        """None if there is no such file. A dangling link is an unfinished download, and raises."""
+        """A file's content, or None if there is no such file. A dangling link is an unfinished download, and raises."""
         if name not in self._contents:
             self._contents[name] = self._read(name)
         return self._contents[name]
@@ -111,16 +111,16 @@ class Sidecars:
     def settings(self) -> dict[str, Any]:
         """config.json as one flat table, with a multimodal model's `text_config` merged in."""
         config = self.get("config.json") or {}
-        outer = _normalized(config)
+        outer = _normalize(config)
         text_config = config.get("text_config")
         if not isinstance(text_config, dict):
             return outer
         of_the_whole = {key: outer[key] for key in _OF_THE_WHOLE if key in outer}
-        return outer | _normalized(text_config) | of_the_whole
+        return outer | _normalize(text_config) | of_the_whole
 
 
-def _normalized(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Under today's names, and without the empty values that stand for an absent one."""
+def _normalize(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A configuration under today's names, and without the empty values that stand for an absent one."""
     given = {key: value for key, value in config.items() if value is not None and value != {}}
     renamed = {new: given[old] for old, new in _OLD_SPELLINGS.items() if old in given}
     return renamed | given

@@ -1,32 +1,30 @@
-"""From a source to the tensors and the metadata of all the files of its checkpoint."""
+"""Read the headers of a checkpoint's files, and join them into its tensors and its metadata."""
 
-import os
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-from gpuload.errors import CheckpointError, file_error, listing
+from gpuload.errors import file_error, listing
 from gpuload.lazy import Lazy, Stored
-from gpuload.readers import choose, filenames, ranks, sniff, splits
-from gpuload.readers.header import Header
-from gpuload.readers.index import read_index
-from gpuload.readers.locate import Location, PathLike, locate, locate_files
-from gpuload.readers.parsers import all_present, for_each_file, read_headers
+from gpuload.readers import filenames, gguf, rank_slices, safetensors, sniff
+from gpuload.readers.choose import require_variant
+from gpuload.readers.header import REDOWNLOAD, Header
+from gpuload.readers.locate import CheckpointFiles, Location, PathLike, find_files, require_files
 from gpuload.readers.sidecars import Sidecars
 from gpuload.storage.access import DEFAULT_ACCESS, Access
 from gpuload.storage.collector import pause_collector
-from gpuload.storage.store import Blob, CannotListError, Store
+from gpuload.storage.store import Blob
+from gpuload.storage.waiting import map_files
 
-_USUAL_NAMES = [
-    f"{label}.safetensors{ending}"
-    for label in ("model", "diffusion_pytorch_model", "adapter_model")
-    for ending in ("", ".index.json")
-]
+_PARSERS = {"gguf": gguf.read_header, "safetensors": safetensors.read_header}
 
 
 class Origin(NamedTuple):
-    """Where a checkpoint came from, and what its files say besides their tensors."""
+    """Where a checkpoint came from, and what its files say besides their tensors.
+
+    For a folder of shards, `blob` is the index, `metadata` is the first shard's `__metadata__`, and
+    `sidecars.get("config.json")` is the configuration beside them.
+    """
 
     kind: str  # "gguf" or "safetensors"
     blob: Blob  # the file that stands for it in messages
@@ -35,11 +33,11 @@ class Origin(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """A checkpoint as its files have it."""
+    """A checkpoint as its files have it, before any tensor is renamed, stacked or paired with its scales."""
 
     origin: Origin
-    tensors: dict[str, Stored]  # those that one file holds whole
-    sliced: Mapping[str, Lazy] = {}  # those of which several ranks each saved a slice
+    tensors: dict[str, Stored]  # the tensors that one file holds whole
+    sliced: Mapping[str, Lazy] = {}  # the tensors of which several ranks each saved a slice
 
 
 @pause_collector()
@@ -47,157 +45,43 @@ def read(
     source: Location | PathLike | Sequence[PathLike], variant: str | None = None, access: Access = DEFAULT_ACCESS
 ) -> Contents:
     """Find a checkpoint's files, and read their headers. A `Location` already has its variant and its access."""
-    if isinstance(source, str | os.PathLike):
-        source = locate(source, variant, access)
-    if not isinstance(source, Location):
-        return _read_named_files(locate_files(source, variant, access))
-    if not source.name:
-        return _read_folder(source.store, source.variant)
-    if source.name.lower().endswith(".json"):
-        index = source.store.blob(source.name)
-        choose.require_variant(index, source.variant)
-        return _read_indexed(index, lone_files=[])
-    return _read_named_files([source])
-
-
-def _read_named_files(files: list[Location]) -> Contents:
-    if not files:
-        raise ValueError("the list of files is empty")
-    first = files[0]
-    blobs = for_each_file(lambda file: file.store.blob(file.name), files, [file.store for file in files])
-    contents = _read_files(blobs, complete=False)
-    choose.require_variant(contents.origin.blob, first.variant)
+    files = find_files(source, variant, access)
+    headers = _read_headers(files.blobs)
+    if files.index_file is not None:
+        _check_index(files.index_file, files.weight_map, headers)
+    if any(header.kind != headers[0].kind for header in headers):
+        raise file_error(listing(files.blobs), "these mix safetensors and GGUF; load them separately")
+    contents = _join_ggufs(headers) if headers[0].kind == "gguf" else _join_safetensors(files, headers)
+    require_variant(contents.origin.blob, files.variant)
     return contents
 
 
-def _read_folder(store: Store, variant: str | None) -> Contents:
-    names = _names_in(store, variant)
-    chosen = choose.choose(store, names, variant, lambda: store)
-    if chosen is None:
-        blob = _only_file_by_content(store, names)
-        choose.require_variant(blob, variant)
-        return _read_files([blob], complete=True)
-    if chosen.kind == "index":
-        index, *lone_files = chosen.names
-        return _read_indexed(store.blob(index), lone_files)
-    return _read_files(all_present(store, _files_to_read(store, chosen)), complete=True)
+def _read_headers(blobs: Sequence[Blob]) -> list[Header]:
+    return map_files(_read_header, blobs, [blob.store for blob in blobs])
 
 
-def _names_in(store: Store, variant: str | None) -> list[str]:
-    """Where a folder cannot be listed, the usual names are tried."""
-    try:
-        return store.names()
-    except CannotListError:
-        usual = [name for name in _USUAL_NAMES if variant is None and store.lists(name)]
-        if not usual:
-            raise
-        return usual
+@pause_collector()
+def _read_header(blob: Blob) -> Header:
+    """Parse a file as its content demands, whatever its name."""
+    if filenames.is_cat_part(blob.name):
+        raise file_error(blob, filenames.JOIN_PARTS)
+    head = blob.read(0, sniff.HEAD_BYTES)
+    if not head:
+        raise file_error(blob, "the file is empty; its download did not finish")
+    if not any(head):
+        raise file_error(blob, "the file starts with zeros; its download did not finish")
+    if cause := sniff.impostor(head):
+        raise file_error(blob, cause)
+
+    kind = sniff.kind(head)
+    if kind is None and blob.name.lower().endswith(".safetensors"):
+        kind = "safetensors"  # its parser can say what the damage is
+    if kind is None:
+        raise file_error(blob, "it has neither GGUF's magic nor a safetensors header; it is damaged, or another format")
+    return _PARSERS[kind](blob, head)
 
 
-def _files_to_read(store: Store, chosen: filenames.Candidate) -> list[str]:
-    """The names that the chosen files' numbering calls for."""
-    if chosen.kind == "ranks":
-        # A rank writes only the files that it has tensors for, but each file must come from some rank.
-        present = sorted({filenames.without_rank(name) for name in chosen.names})
-        missing = sorted(set(filenames.numbered_set(store, present)) - set(present))
-        if missing:
-            raise file_error(store, f"no rank's {listing(missing)} is here; put the files of every rank in one folder")
-        return chosen.names
-
-    whole_set = filenames.numbered_set(store, chosen.names)
-    if chosen.kind == "gguf" and len(whole_set) > len(chosen.names):
-        return chosen.names[:1]  # its header knows better than its name whether parts are missing
-    return whole_set
-
-
-def _only_file_by_content(store: Store, names: list[str]) -> Blob:
-    """The one checkpoint among the files with no extension, such as Ollama's blobs."""
-    found = []
-    for name in sorted(names):
-        if "/" in name or "." in name:  # other extensions mark unfinished downloads and backups
-            continue
-        with suppress(FileNotFoundError, CheckpointError):  # a dangling link, or a pipe
-            blob = store.blob(name)
-            if sniff.kind(blob.read(0, sniff.HEAD_BYTES)):
-                found.append(blob)
-    if len(found) > 1:
-        raise file_error(store, f"it holds several checkpoints: {listing(blob.name for blob in found)}; name one")
-    if not found:
-        raise file_error(store, f"it holds no safetensors or GGUF files, only: {listing(sorted(names)) or 'nothing'}")
-    return found[0]
-
-
-def _read_files(blobs: list[Blob], complete: bool) -> Contents:
-    """`complete` says that these are meant to be the whole checkpoint, and not some files that the user picked."""
-    headers = read_headers(blobs)
-    first = headers[0]
-    if any(header.kind != first.kind for header in headers):
-        raise file_error(listing(blobs), "these mix safetensors and GGUF; load them separately")
-    if first.kind == "gguf":
-        return _gguf_contents(headers)
-    origin = Origin("safetensors", first.blob, first.metadata, Sidecars(first.blob.folder))
-    return _safetensors_contents(origin, headers, weight_map={}, complete=complete)
-
-
-def _read_indexed(index: Blob, lone_files: list[str]) -> Contents:
-    """`lone_files` lie beside the index, and could be the checkpoint themselves unless it names them."""
-    folder = index.folder
-    weight_map = read_index(index)
-    shards = sorted(set(weight_map.values()))
-    rivals = [name for name in lone_files if name not in shards]
-    if rivals:
-        raise file_error(folder, f"it is ambiguous: {index.basename} does not name {listing(rivals)}; name either file")
-
-    headers = read_headers(all_present(folder, shards))
-    for header in headers:
-        if header.kind != "safetensors":
-            raise file_error(index, f"{header.blob.name} is a GGUF, which has no index; name that file")
-    tensors_by_shard = {header.blob.name: header.tensors for header in headers}
-    for tensor, shard in weight_map.items():
-        if tensor not in tensors_by_shard[shard]:
-            raise file_error(index, f"the index puts it in {shard}, which lacks it; download both again", tensor)
-
-    origin = Origin("safetensors", index, headers[0].metadata, Sidecars(folder))
-    return _safetensors_contents(origin, headers, weight_map, complete=True)
-
-
-def _safetensors_contents(
-    origin: Origin, headers: list[Header], weight_map: Mapping[str, str], complete: bool
-) -> Contents:
-    if any(map(ranks.is_of_a_rank, headers)):
-        boxes = ranks.boxes_of(headers)
-        if not complete:
-            ranks.warn_of_omitted_ranks(headers, boxes)
-        if ranks.has_slices(boxes):
-            assembled = ranks.assembled(boxes, complete)
-            return Contents(origin, assembled.whole, assembled.sliced)
-    return Contents(origin, _merged(headers, weight_map))
-
-
-def _gguf_contents(headers: list[Header]) -> Contents:
-    """A model, whole or in parts, and perhaps the mmproj that holds its towers."""
-    mmprojs = [header for header in headers if _is_mmproj(header)]
-    given_parts = [header for header in headers if not _is_mmproj(header)]
-    if len(mmprojs) > 1:
-        raise file_error(listing(header.blob for header in mmprojs), "these are several mmproj files; name one")
-    if not given_parts:  # alone, an mmproj is the checkpoint
-        given_parts.append(mmprojs.pop())
-    parts = splits.all_parts(given_parts)
-
-    first = parts[0]
-    metadata = first.metadata
-    for mmproj in mmprojs:
-        tower_keys = {key: mmproj.metadata[key] for key in mmproj.metadata if key.startswith("clip.")}
-        metadata = ChainMap(tower_keys, metadata)  # type: ignore[arg-type]
-    origin = Origin("gguf", first.blob, metadata, Sidecars(first.blob.folder))
-    return Contents(origin, _merged(parts + mmprojs, weight_map={}))
-
-
-def _is_mmproj(header: Header) -> bool:
-    return header.metadata.get("general.architecture") == "clip"
-
-
-def _merged(headers: Sequence[Header], weight_map: Mapping[str, str]) -> dict[str, Stored]:
+def _merge_tensors(headers: Sequence[Header], weight_map: Mapping[str, str]) -> dict[str, Stored]:
     """The tensors of all the files. Where `weight_map` names a tensor's shard, only that copy counts."""
     if len(headers) == 1:
         return headers[0].tensors
@@ -213,3 +97,104 @@ def _merged(headers: Sequence[Header], weight_map: Mapping[str, str]) -> dict[st
                 raise file_error(header.blob, f"{cause}; {remedy}", name)
             tensors[name] = tensor
     return tensors
+
+
+# safetensors
+
+
+def _check_index(index: Blob, weight_map: Mapping[str, str], headers: list[Header]) -> None:
+    for header in headers:
+        if header.kind != "safetensors":
+            raise file_error(index, f"{header.blob.name} is a GGUF, which has no index; name that file")
+    tensors_by_shard = {header.blob.name: header.tensors for header in headers}
+    for tensor, shard in weight_map.items():
+        if tensor not in tensors_by_shard[shard]:
+            raise file_error(index, f"the index puts it in {shard}, which lacks it; download both again", tensor)
+
+
+def _join_safetensors(files: CheckpointFiles, headers: list[Header]) -> Contents:
+    blob = files.index_file or headers[0].blob
+    origin = Origin("safetensors", blob, headers[0].metadata, Sidecars(blob.folder))
+    if any(map(rank_slices.is_of_a_rank, headers)):
+        slices = rank_slices.slices_of(headers)
+        if files.are_named:
+            rank_slices.warn_of_omitted_ranks(headers, slices)
+        if rank_slices.needs_joining(slices):
+            return Contents(origin, *rank_slices.assemble(slices, complete=not files.are_named))
+    return Contents(origin, _merge_tensors(headers, files.weight_map))
+
+
+# GGUF. When llama.cpp splits a model, each part's metadata gives its number and the count.
+
+
+def _join_ggufs(headers: list[Header]) -> Contents:
+    """Join a model, whole or in parts, and perhaps the mmproj that holds its towers."""
+    mmprojs = [header for header in headers if _is_mmproj(header)]
+    given_parts = [header for header in headers if not _is_mmproj(header)]
+    if len(mmprojs) > 1:
+        raise file_error(listing(header.blob for header in mmprojs), "these are several mmproj files; name one")
+    if not given_parts:  # alone, an mmproj is the checkpoint
+        given_parts.append(mmprojs.pop())
+    parts = _all_parts(given_parts)
+
+    first = parts[0]
+    metadata = first.metadata
+    for mmproj in mmprojs:
+        tower_keys = {key: mmproj.metadata[key] for key in mmproj.metadata if key.startswith("clip.")}
+        metadata = ChainMap(tower_keys, metadata)  # type: ignore[arg-type]
+    origin = Origin("gguf", first.blob, metadata, Sidecars(first.blob.folder))
+    return Contents(origin, _merge_tensors(parts + mmprojs, weight_map={}))
+
+
+def _is_mmproj(header: Header) -> bool:
+    return header.metadata.get("general.architecture") == "clip"
+
+
+def _all_parts(given: list[Header]) -> list[Header]:
+    """All the parts of the GGUF that these belong to, in order. A GGUF that is not split is its only part."""
+    first = given[0]
+    total = first.metadata.get("split.count", 0)
+    if type(total) is not int or not 0 <= total <= filenames.MAX_FILES:
+        raise file_error(first.blob, f"split.count is not a number of parts; {REDOWNLOAD}")
+    if total <= 1:
+        if len(given) > 1:
+            files = listing(header.blob for header in given)
+            raise file_error(files, "these are not parts of one GGUF; load them separately")
+        return given
+
+    parts = _sort_parts(_add_siblings(given, total), total)
+    held = sum(len(part.tensors) for part in parts)
+    for part in parts:
+        claimed = part.metadata.get("split.tensors.count", held)
+        if claimed != held:
+            raise file_error(part.blob, f"the parts hold {held} tensors, not {claimed}; they are from different sets")
+    return parts
+
+
+def _add_siblings(given: list[Header], total: int) -> list[Header]:
+    """Add the parts that were not given. They are looked for beside the first one, by its name."""
+    parts = {header.blob.location: header for header in given}
+    if len(parts) >= total:
+        return list(parts.values())
+    first = given[0].blob
+    siblings = require_files(first.folder, filenames.numbered_set(first.folder, [first.basename]))
+    unread = [sibling for sibling in siblings if sibling.location not in parts]
+    return [*parts.values(), *_read_headers(unread)]
+
+
+def _sort_parts(parts: list[Header], total: int) -> list[Header]:
+    """Sort parts by the numbers in their metadata, which count from 0, and not by their names."""
+    by_number = {}
+    for part in parts:
+        number = part.metadata.get("split.no")
+        if type(number) is int and part.metadata.get("split.count") == total:
+            by_number[number] = part
+
+    remedy = f"keep one whole set together, named NAME-00001-of-{total:05}.gguf and so on"
+    missing = [number + 1 for number in range(total) if number not in by_number]
+    if missing:
+        cause = f"of its {total} parts, {listing(missing, filenames.MOST_MISSING_LISTED)} are missing"
+        raise file_error(parts[0].blob, f"{cause}; {remedy}")
+    if len(parts) > total:
+        raise file_error(parts[0].blob, f"it has too many parts; {remedy}")
+    return [by_number[number] for number in range(total)]

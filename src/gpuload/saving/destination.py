@@ -69,10 +69,10 @@ def _checkpoints_in(folder: Path) -> list[Candidate]:
 
 
 def label_for(path: Path, origin: Origin | None) -> str:
-    """That of a named file; of the files that the weights came from, if they go back; or else their loader's."""
+    """The label to save under: a named file's own, the source's if the weights go back there, or their loader's."""
     if is_single_file(path):
         return label_of(path.name)
-    own = "" if origin is None else _label(origin)
+    own = "" if origin is None else _source_label(origin)
     if own and is_from(origin, path):
         return own
     own, _, _variant = own.partition(".")
@@ -85,8 +85,8 @@ def label_for(path: Path, origin: Origin | None) -> str:
     return own if own in _LOADERS_LABELS else MODEL
 
 
-def _label(origin: Origin) -> str:
-    """A GGUF has none, nor has a file with no extension, nor have the slices that several ranks saved."""
+def _source_label(origin: Origin) -> str:
+    """The source's label. It is "" for a GGUF, a file with no extension, and the slices that several ranks saved."""
     name = origin.blob.basename
     return label_of(name) if any(found.kind in ("index", "safetensors") for found in candidates([name])) else ""
 
@@ -97,7 +97,7 @@ def has_a_loaders_label(path: Path) -> bool:
 
 
 def index_name(label: str) -> str:
-    """transformers and diffusers put a variant after "index"."""
+    """The name of a label's index. transformers and diffusers put a variant after "index"."""
     stem, dot, variant = label.partition(".")
     if stem not in _LOADERS_LABELS:
         return f"{label}.safetensors.index.json"

@@ -26,7 +26,7 @@ _MODEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _NAMES_A_MODEL = ("model_type", "_class_name")  # in transformers' config.json, and in diffusers'
 
 
-class _Entry(NamedTuple):
+class _SavedTensor(NamedTuple):
     """A tensor of the file: one of the map's, or one expert of it."""
 
     tensor: torch.Tensor
@@ -37,8 +37,11 @@ class _Entry(NamedTuple):
         shape = self.tensor.shape if self.expert is None else self.tensor.shape[1:]
         return math.prod(shape) * self.tensor.itemsize
 
+    def select(self) -> torch.Tensor:
+        return self.tensor if self.expert is None else self.tensor[self.expert]
 
-class _Sidecars(NamedTuple):
+
+class _SidecarChanges(NamedTuple):
     """What a save does to the other files of its folder."""
 
     new: dict[str, bytes]
@@ -49,7 +52,7 @@ class _Sidecars(NamedTuple):
 def save(
     weights: Weights, metadata: Mapping[str, Any], source: Checkpoint | None, path: PathLike, overwrite: bool
 ) -> None:
-    """`WeightMap.save`. `source` is the checkpoint that the weights were loaded from, if that is known."""
+    """Do the work of `WeightMap.save`. `source` is the checkpoint that the weights were loaded from, if known."""
     for name, tensor in weights.items():
         if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
             raise TypeError(printable(f"only tensors can be saved, and {name!r} is of type {type(tensor).__name__}"))
@@ -59,17 +62,17 @@ def save(
     is_raw = _holds_parts(weights) if source is None else has_stored_names(source)
     is_the_folders_model = _is_the_folders_model(path, source, is_raw)
 
-    entries = _entries(weights, source)
+    entries = _unstack(weights, source)
     if is_the_folders_model and source is not None:
         for name in quantized.activation_parts(tensors_of(source)):
             entries.pop(name, None)
     shards = writing.shards(path, label, {name: entry.nbytes for name, entry in entries.items()})
-    others = _Sidecars({}, {})
+    others = _SidecarChanges({}, {})
     if is_the_folders_model:
-        others = _sidecars(path, shards, weights, source, is_raw)
+        others = _plan_sidecars(path, shards, weights, source, is_raw)
 
     def fetch(names: list[str]) -> Weights:
-        return {name: _tensor_of(entries[name]) for name in names}
+        return {name: entries[name].select() for name in names}
 
     kept_metadata = writing.kept_metadata(metadata, is_raw)
     writing.write_weights(
@@ -97,13 +100,13 @@ def _is_the_folders_model(path: Path, source: Checkpoint | None, is_raw: bool) -
     return not is_a_shard
 
 
-def _entries(weights: Weights, source: Checkpoint | None) -> dict[str, _Entry]:
-    """With each expert apart again, as transformers and vLLM read them."""
-    entries: dict[str, _Entry] = {}
+def _unstack(weights: Weights, source: Checkpoint | None) -> dict[str, _SavedTensor]:
+    """The tensors to write, with stacked experts apart again, as transformers and vLLM read them."""
+    entries: dict[str, _SavedTensor] = {}
     for name, tensor in weights.items():
-        parts = {name: _Entry(tensor)}
+        parts = {name: _SavedTensor(tensor)}
         if _is_stacked(name, weights, source):
-            parts = {experts.numbered_name(name, number): _Entry(tensor, number) for number in range(len(tensor))}
+            parts = {experts.numbered_name(name, number): _SavedTensor(tensor, number) for number in range(len(tensor))}
         for part_name, entry in parts.items():
             if entries.setdefault(part_name, entry) is not entry:
                 raise ValueError(printable(f"the map holds '{part_name}' both alone and stacked; remove one"))
@@ -120,38 +123,34 @@ def _is_stacked(name: str, weights: Weights, source: Checkpoint | None) -> bool:
     return experts.looks_stacked(name, weights)
 
 
-def _tensor_of(entry: _Entry) -> torch.Tensor:
-    return entry.tensor if entry.expert is None else entry.tensor[entry.expert]
-
-
-def _sidecars(
+def _plan_sidecars(
     path: Path, shards: writing.Shards, weights: Weights, source: Checkpoint | None, is_raw: bool
-) -> _Sidecars:
-    """A folder keeps its own configuration, unless that is another model's. One with none gets the source's."""
+) -> _SidecarChanges:
+    """Plan the JSON files. A folder keeps its configuration, unless it has none or another model's."""
     own = Sidecars(Folder(destination.folder_of(path)))
-    theirs = None if source is None or origin_of(source).kind == "gguf" else origin_of(source).sidecars
+    source_sidecars = None if source is None or origin_of(source).kind == "gguf" else origin_of(source).sidecars
     is_all_of_it = source is not None and is_whole(source) and source.keys() <= weights.keys()
-    may_copy = theirs is not None and is_all_of_it and not destination.is_single_file(path)
+    may_copy = source_sidecars is not None and is_all_of_it and not destination.is_single_file(path)
 
-    def copied(names: Iterable[str]) -> dict[str, bytes]:
-        """Those of the source's that differ from the folder's."""
-        contents = {name: theirs.get(name) for name in names} if theirs and may_copy else {}
+    def copy_from_source(names: Iterable[str]) -> dict[str, bytes]:
+        """The source's files of these names, where they differ from the folder's."""
+        contents = {name: source_sidecars.get(name) for name in names} if source_sidecars and may_copy else {}
         return {name: sidecars.as_json(each) for name, each in contents.items() if each not in (None, own.get(name))}
 
     if shards.label == destination.ADAPTER:  # a config.json beside it is its base model's
-        return _Sidecars(copied(["adapter_config.json"]), {})
+        return _SidecarChanges(copy_from_source(["adapter_config.json"]), {})
 
     held = own.get("config.json")
-    source_config = (theirs and theirs.get("config.json")) or {}
+    source_config = (source_sidecars and source_sidecars.get("config.json")) or {}
     is_another_models = held is not None and any(held.get(key) != source_config.get(key) for key in _NAMES_A_MODEL)
     takes_the_sources = may_copy and bool(source_config) and (held is None or is_another_models)
     config = source_config if takes_the_sources else held
-    new = copied(["generation_config.json"]) if takes_the_sources else {}
+    new = copy_from_source(["generation_config.json"]) if takes_the_sources else {}
     if is_raw:
-        new |= copied(QUANTIZATION_SIDECARS)
+        new |= copy_from_source(QUANTIZATION_SIDECARS)
     removed = () if is_raw else QUANTIZATION_SIDECARS
     if config is None:
-        return _Sidecars(new, {}, removed)
+        return _SidecarChanges(new, {}, removed)
 
     fields = copy.deepcopy(dict(config))
     if not is_raw:
@@ -166,12 +165,12 @@ def _sidecars(
 
     content = {"config.json": sidecars.as_json(fields)}
     if takes_the_sources:
-        return _Sidecars(new | content, {}, removed)
-    return _Sidecars(new, {} if fields == config else content, removed)
+        return _SidecarChanges(new | content, {}, removed)
+    return _SidecarChanges(new, {} if fields == config else content, removed)
 
 
 def _new_dtype(weights: Weights, source: Checkpoint | None) -> torch.dtype | None:
-    """That of most of the values. None if that is how the source stores them, and its configuration stands."""
+    """The dtype of most of the values. None if the source stores them so too, and its configuration stands."""
     written = Counter[torch.dtype]()
     for tensor in weights.values():
         if tensor.dtype in _MODEL_DTYPES:

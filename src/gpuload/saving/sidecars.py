@@ -35,7 +35,7 @@ def copy_quantization(fields: dict[str, Any], source: Mapping[str, Any]) -> None
 
 
 def set_dtype(fields: dict[str, Any], dtype: torch.dtype) -> None:
-    """Wherever a configuration names one, since transformers casts the weights to it."""
+    """Set the dtype wherever a configuration names one, since transformers casts the weights to it."""
     for key in fields.keys() & _DTYPE_FIELDS:
         fields[key] = str(dtype).removeprefix("torch.")
     for part in _parts(fields):

@@ -18,11 +18,11 @@ from safetensors.torch import save_file
 from gpuload.errors import listing, printable
 from gpuload.layout import quantized
 from gpuload.quant.tensor import QuantTensor
-from gpuload.readers import ranks
+from gpuload.readers import rank_slices
 from gpuload.saving import destination
+from gpuload.saving.disk import files_below, make_parents
+from gpuload.saving.replacing import replace_files
 from gpuload.saving.sidecars import as_json
-from gpuload.storage.disk import files_below, make_parents
-from gpuload.storage.replacing import replacing
 
 SHARD_BYTES = 5 * 10**9
 
@@ -31,11 +31,15 @@ _ERRNO_IN_MESSAGE = re.compile(r"\(os error (\d+)\)")  # as Rust words it
 
 
 class Shards(NamedTuple):
-    """The files of weights that a save writes."""
+    """The files of weights that a save writes.
+
+    Two shards with the label "model" have the `entry` model.safetensors.index.json, and the `tensors`
+    {"model-00001-of-00002.safetensors": ["a", "b"], "model-00002-of-00002.safetensors": ["c"]}.
+    """
 
     label: str
     tensors: dict[str, list[str]]  # the names of each file's tensors
-    nbytes: int
+    nbytes: int  # of all the tensors
 
     @property
     def entry(self) -> str:
@@ -63,7 +67,7 @@ def kept_metadata(metadata: Mapping[str, Any], is_raw: bool) -> dict[str, str]:
     """What is still true of a safetensors file's metadata. `is_raw` says that quantized weights were not decoded."""
     if "general.architecture" in metadata:  # a GGUF's is of llama.cpp's names and types
         return {}
-    kept = {key: value for key, value in metadata.items() if isinstance(value, str) and key != ranks.METADATA_KEY}
+    kept = {key: value for key, value in metadata.items() if isinstance(value, str) and key != rank_slices.METADATA_KEY}
     return kept if is_raw else quantized.without_descriptions(kept) | {"format": "pt"}
 
 
@@ -91,18 +95,18 @@ def write_weights(
     """
     folder = destination.folder_of(path)
     if len(shards.tensors) > 1:
-        extras = {**extras, shards.entry: _index(shards)}
+        extras = {**extras, shards.entry: _index_json(shards)}
 
     def outdated() -> set[str]:
         """The files that this save replaces or removes. It raises if that is not allowed."""
         names = {name for name in (*shards.tensors, *extras) if os.path.lexists(folder / name)}
         earlier = destination.earlier_weights(path, shards.label)
         if earlier:
-            names |= earlier | _matching(folder, companions)
+            names |= earlier | _find_files(folder, companions)
         _require_replaceable(folder, sorted(names), overwrite)
         return names | amended.keys()
 
-    with replacing(folder, outdated) as scratch:
+    with replace_files(folder, outdated) as scratch:
         for shard, names in shards.tensors.items():
             _write_shard(fetch(names), {"format": "pt", **metadata}, scratch / shard, folder / shard)
         for name, content in {**extras, **amended}.items():
@@ -114,14 +118,14 @@ def write_weights(
             _inherit_access(scratch / name, [folder / each for each in (name, *(earlier if is_of_the_weights else ()))])
 
 
-def _index(shards: Shards) -> bytes:
+def _index_json(shards: Shards) -> bytes:
     weight_map: dict[str, str] = {}
     for shard, names in shards.tensors.items():
         weight_map |= dict.fromkeys(names, shard)
     return as_json({"metadata": {"total_size": shards.nbytes}, "weight_map": weight_map})
 
 
-def _matching(folder: Path, globs: Sequence[str]) -> set[str]:
+def _find_files(folder: Path, globs: Sequence[str]) -> set[str]:
     files = [path for glob in globs for path in folder.glob(glob) if not path.is_dir()]
     return {file.relative_to(folder).as_posix() for file in files}
 
@@ -151,7 +155,7 @@ def _write_shard(tensors: Mapping[str, torch.Tensor], metadata: dict[str, str], 
     path.touch()
     usual_mode = path.stat().st_mode  # safetensors makes its files private, whatever the umask
     try:
-        save_file(_plain(tensors), path, metadata=metadata)
+        save_file(_to_plain_tensors(tensors), path, metadata=metadata)
     except SafetensorError as error:
         quoted = _ERRNO_IN_MESSAGE.search(str(error))
         if quoted is None:
@@ -161,8 +165,8 @@ def _write_shard(tensors: Mapping[str, torch.Tensor], metadata: dict[str, str], 
     path.chmod(usual_mode)
 
 
-def _plain(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Dense, on the CPU, and each in memory of its own that holds just its values."""
+def _to_plain_tensors(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The tensors as safetensors takes them: dense, contiguous, on the CPU, and each in memory of its own."""
     plain = {}
     storages = set()
     for name, tensor in tensors.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Access:
-    """`gpuload.open` describes each field. Secrets stay out of the repr."""
+    """How to reach a source on the Hub or at a URL. `gpuload.open` describes each field. The repr has no secret."""
 
     revision: str | None = None
     subfolder: str | None = None

@@ -20,7 +20,7 @@ _is_pausing = ContextVar("is_pausing", default=False)
 
 @contextmanager
 def pause_collector(is_paused: bool = True) -> Iterator[None]:
-    """With False, lift this thread's pause for a while."""
+    """Pause the garbage collector during the block. With False, lift this thread's pause instead."""
     change = is_paused - _is_pausing.get()
     token = _is_pausing.set(is_paused)
     try:
@@ -32,7 +32,7 @@ def pause_collector(is_paused: bool = True) -> Iterator[None]:
 
 
 def is_collector_paused() -> bool:
-    """By this thread."""
+    """Whether this thread has paused the garbage collector."""
     return _is_pausing.get()
 
 

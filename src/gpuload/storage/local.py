@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Concatenate, NamedTuple, ParamSpec
 
 from gpuload.errors import file_error
-from gpuload.storage.disk import open_without_blocking
 from gpuload.storage.mounts import LOCAL_FILE_SYSTEMS, SHARED_FILE_SYSTEMS, boot_id, file_system_of, interruptibly
 from gpuload.storage.store import PAGE, Blob, Found, Tuning
-from gpuload.storage.switching import is_placeholder
 from gpuload.storage.waiting import Result, in_background
 
 Rest = ParamSpec("Rest")
+
+SCRATCH_PREFIX = ".gpuload-save-"  # begins the name of a save's hidden folder
 
 _MOST_BUFFERS = 1024  # IOV_MAX
 _LEAST_PROBED_BYTES = 16 << 20  # a smaller file is read about as soon as it is probed
@@ -30,7 +30,7 @@ _SAMPLE_BYTES = 512
 _DIRECT_REFUSALS = (errno.EINVAL, errno.EFAULT)  # how a file system, and pinned memory, refuse O_DIRECT
 
 
-class _Version(NamedTuple):
+class _FileVersion(NamedTuple):
     """What tells that a file has changed."""
 
     size: int
@@ -41,12 +41,12 @@ class _Version(NamedTuple):
     samples: bytes | None  # a digest of some of its bytes
 
 
-def _version(status: os.stat_result, samples: bytes | None = None) -> _Version:
+def _version_of(status: os.stat_result, samples: bytes | None = None) -> _FileVersion:
     attributes = (status.st_mode, status.st_uid, status.st_gid, status.st_nlink)
-    return _Version(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, attributes, samples)
+    return _FileVersion(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, attributes, samples)
 
 
-def _sample(location: str, size: int) -> bytes:
+def _digest_samples(location: str, size: int) -> bytes:
     """A digest of a few hundred bytes at each of some places from the file's start to its end."""
     digest = hashlib.sha256()
     last = max(size - _SAMPLE_BYTES, 0)
@@ -59,20 +59,23 @@ def _sample(location: str, size: int) -> bytes:
     return digest.digest()
 
 
-def _is_unchanged(blob: Blob, now: _Version) -> bool:
-    """`cp -p` and `rsync -t` restore the mtime. So a new ctime passes only where `chmod` or the like explains it."""
+def _is_unchanged(blob: Blob, now: _FileVersion) -> bool:
+    """Whether a file still has the blob's bytes.
+
+    `cp -p` and `rsync -t` restore the mtime. So a new ctime passes only where `chmod` or the like explains it.
+    """
     then = blob.version
-    assert isinstance(then, _Version)
+    assert isinstance(then, _FileVersion)
     if (now.size, now.mtime_ns) != (then.size, then.mtime_ns):
         return False
     if now.ctime_ns == then.ctime_ns:  # whatever the inode, as some FUSE mounts renumber files
         return True
     is_explained = now.inode == then.inode and now.attributes != then.attributes
-    return is_explained and then.samples is not None and then.samples == _sample(blob.location, blob.size)
+    return is_explained and then.samples is not None and then.samples == _digest_samples(blob.location, blob.size)
 
 
 def _require_unchanged(blob: Blob, status: os.stat_result, tensor: str | None) -> None:
-    if _is_unchanged(blob, _version(status)):
+    if _is_unchanged(blob, _version_of(status)):
         return
     change = "changed"
     if status.st_size < blob.size:
@@ -80,8 +83,18 @@ def _require_unchanged(blob: Blob, status: os.stat_result, tensor: str | None) -
     raise file_error(blob, f"the file {change} after its header was read; open it again once it is complete", tensor)
 
 
+def open_without_blocking(path: str, flags: int) -> int:
+    """`os.open`, but a pipe that has taken a file's place does not make it wait for ever."""
+    return os.open(path, flags | os.O_NONBLOCK, 0o666)
+
+
+def _is_placeholder(path: Path) -> bool:
+    """Whether this is a dangling link that a save made, for a file that only its old or its new checkpoint has."""
+    return os.path.islink(path) and not os.path.exists(path) and SCRATCH_PREFIX in os.readlink(path)
+
+
 def _interruptible(method: Callable[Concatenate[Folder, Rest], Result]) -> Callable[Concatenate[Folder, Rest], Result]:
-    """As `interruptibly`, without a look at the mounts for each call."""
+    """Run a method on another thread unless the folder is local, since a mount that hangs ignores Ctrl-C."""
 
     @functools.wraps(method)
     def call(folder: Folder, /, *arguments: Rest.args, **keywords: Rest.kwargs) -> Result:
@@ -122,11 +135,11 @@ class Folder:
                     names.append(entry.name)
                 elif not entry.name.startswith(".") and os.access(entry, os.R_OK | os.X_OK):
                     names += [f"{entry.name}/{name}" for name in os.listdir(entry)]
-        return [name for name in names if not is_placeholder(self.path / name)]
+        return [name for name in names if not _is_placeholder(self.path / name)]
 
     def lists(self, name: str) -> bool:
         path = self.path / name
-        return interruptibly(lambda: os.path.lexists(path) and not is_placeholder(path), path)
+        return interruptibly(lambda: os.path.lexists(path) and not _is_placeholder(path), path)
 
     def blob(self, name: str) -> Blob:
         try:
@@ -145,8 +158,8 @@ class Folder:
         if not stat.S_ISREG(status.st_mode):  # opening a pipe would block
             raise file_error(location, "this is not a regular file; save it to disk first")
         # Through FUSE each sample may be a request to a bucket, and a large one. Buckets have no modes to change.
-        samples = None if self._file_system == "fuse" else _sample(location, status.st_size)
-        return Blob(location, status.st_size, _version(status, samples), self, name)
+        samples = None if self._file_system == "fuse" else _digest_samples(location, status.st_size)
+        return Blob(location, status.st_size, _version_of(status, samples), self, name)
 
     @_interruptible
     def read(self, blob: Blob, offset: int, nbytes: int) -> bytes:
@@ -238,21 +251,18 @@ class FileReader:
                 buffers[first] = buffers[first][nbytes:]
 
     def _read_once(self, offset: int, buffers: list[memoryview]) -> int:
-        """One system call. Returns the bytes read, which may be fewer than the buffers hold."""
+        """Make one system call, and return the bytes read, which may be fewer than the buffers hold."""
         try:
             return os.preadv(self.descriptor, buffers, offset)
         except OSError as error:
             if not (self.direct and error.errno in _DIRECT_REFUSALS):
                 error.filename = self.blob.location
                 raise
-        self._reopen_buffered()
-        return self._read_once(offset, buffers)
-
-    def _reopen_buffered(self) -> None:
         direct_descriptor = self.descriptor
         self.direct = False
         self.descriptor = self._open()
         os.close(direct_descriptor)
+        return self._read_once(offset, buffers)
 
     def cancel(self) -> None:
         """A system call cannot be stopped. On a mount that hangs, its thread is left behind with its buffer."""

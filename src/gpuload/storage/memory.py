@@ -50,7 +50,7 @@ class Memory(NamedTuple):
 
 
 class MemoryReader:
-    """That blob, opened."""
+    """A `Reader` of bytes in memory."""
 
     direct = False
     retries = 0

@@ -13,19 +13,19 @@ LOCAL_FILE_SYSTEMS = {"btrfs", "erofs", "ext2", "ext3", "ext4", "f2fs", "overlay
 SHARED_FILE_SYSTEMS = {"beegfs", "ceph", "cifs", "fuse", "gpfs", "lustre", "nfs", "nfs4", "smb3", "wekafs"}
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-_MOUNTS = Path("/proc/self/mounts")
+MOUNT_TABLE = Path("/proc/self/mounts")
 _MOST_LINKS = 40  # as in the kernel
 
 
 def boot_id() -> str:
-    """What tells this machine from every other."""
+    """Text that tells this machine from every other."""
     return _BOOT_ID.read_text().strip()
 
 
 def file_system_of(path: Path) -> str:
-    """Its type, such as "ext4". "" where the system does not say."""
+    """The type of the file system that a path lies on, such as "ext4", or "" where the system does not say."""
     real_path = Path(interruptibly(lambda: os.path.realpath(path), path))
-    kinds = _kinds()
+    kinds = _read_mounts()
     return next((kinds[str(above)] for above in (real_path, *real_path.parents) if str(above) in kinds), "")
 
 
@@ -36,7 +36,7 @@ def interruptibly(call: Callable[[], Result], path: str | Path) -> Result:
 
 def _stays_local(path: str | Path) -> bool:
     """Follow the path and its links, and stop short of touching any file system that is not local."""
-    kinds = _kinds()
+    kinds = _read_mounts()
     reached = "/"
     ahead = list(Path(path).absolute().parts)
     links = 0
@@ -52,10 +52,10 @@ def _stays_local(path: str | Path) -> bool:
     return not ahead
 
 
-def _kinds() -> dict[str, str]:
+def _read_mounts() -> dict[str, str]:
     """Each file system's type, by its mount point."""
     with suppress(OSError):
-        return _parse_mounts(_MOUNTS.read_bytes())
+        return _parse_mounts(MOUNT_TABLE.read_bytes())
     return {}
 
 

@@ -27,7 +27,11 @@ class Tuning(NamedTuple):
 
 
 class Blob(NamedTuple):
-    """One file of a store, at the version that it had when it was first looked at."""
+    """One file of a store, at the version that it had when it was first looked at.
+
+    For /models/llama/unet/model.safetensors, found through the store of /models/llama, `name` is
+    "unet/model.safetensors", `basename` is "model.safetensors", and `folder` is the store of /models/llama/unet.
+    """
 
     location: str  # how messages name it; no two blobs of one checkpoint may share it
     size: int
@@ -39,7 +43,7 @@ class Blob(NamedTuple):
         return self.location
 
     def read(self, offset: int, nbytes: int) -> bytes:
-        """A small range, such as a header. It is cut short at the end of the blob."""
+        """Read a small range, such as a header. It is cut short at the end of the blob."""
         return self.store.read(self, offset, nbytes)
 
     @property
@@ -53,7 +57,7 @@ class Blob(NamedTuple):
 
 
 class Found(NamedTuple):
-    """What a path or a URL names."""
+    """The file or folder that a path or a URL names."""
 
     store: Store
     name: str  # of a file in the store, or "" for the store itself
@@ -115,7 +119,7 @@ class Store(Protocol):
         """Whether it is mostly in this machine's memory. None if there is no telling."""
 
     def open(self, blob: Blob, direct: bool) -> Reader:
-        """A reader for one lane. A direct one is asked only for whole, aligned pages."""
+        """Open a reader for one thread. A direct reader is asked only for whole, aligned pages."""
 
 
 def visible_from(folder: str, names: Iterable[str]) -> list[str]:

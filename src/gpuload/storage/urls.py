@@ -9,9 +9,8 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from gpuload.errors import printable
 from gpuload.storage.access import Access
-from gpuload.storage.remote import Prefix
-from gpuload.storage.retrying import make_retrier
-from gpuload.storage.service import Service
+from gpuload.storage.remote.prefix import Prefix, Service
+from gpuload.storage.remote.retrying import make_retrier
 from gpuload.storage.store import CannotListError, Found, Store
 
 # The top folders of the buckets, web folders and repositories that one call has reached so far, by their URLs. The
@@ -38,7 +37,7 @@ def is_url(text: str) -> bool:
 
 def is_in_a_bucket(text: str) -> bool:
     scheme, _, _ = text.partition("://")
-    return _FINDERS.get(scheme.lower()) is _in_a_bucket
+    return _FINDERS.get(scheme.lower()) is _find_in_bucket
 
 
 def require_intact(path: str) -> None:
@@ -97,14 +96,14 @@ def file_or_folder(root: Store, key: str) -> Found:
     return Found(parent, name)
 
 
-def _in_a_bucket(url: str, access: Access, roots: Roots) -> Found:
+def _find_in_bucket(url: str, access: Access, roots: Roots) -> Found:
     scheme, _, rest = url.partition("://")
     bucket, _, key = rest.partition("/")
     if not _BUCKET.fullmatch(bucket) or "?" in key:
         raise ValueError(f"such a URL has the form {scheme}://bucket/key; pass credentials in storage_options")
     root_url = f"{scheme}://{bucket}"
     if root_url not in roots:
-        from gpuload.storage.bucket import Bucket  # slow to import
+        from gpuload.storage.remote.bucket import Bucket  # slow to import
 
         retrier = make_retrier(access.storage_options)
         service = Service(root_url, Bucket(root_url, access.storage_options or {}), retrier)
@@ -112,16 +111,16 @@ def _in_a_bucket(url: str, access: Access, roots: Roots) -> Found:
     return file_or_folder(roots[root_url], key)
 
 
-def _on_the_web(url: str, access: Access, roots: Roots) -> Found:
-    """The URL's query and login are sent with each request, also for the file's siblings."""
-    from gpuload.storage.http_client import basic_login, escaped  # slow to import
-    from gpuload.storage.web import Web
+def _find_on_web(url: str, access: Access, roots: Roots) -> Found:
+    """Find a file on a web server. The URL's query and login go with each request, also for the file's siblings."""
+    from gpuload.storage.remote.http_client import basic_login, escape_url  # slow to import
+    from gpuload.storage.remote.web import WebFolder
 
     parts = _split_web_url(url)
     login, _, host = parts.netloc.rpartition("@")
     folder, _, name = parts.path.rpartition("/")
     label = f"{parts.scheme}://{host}{folder}"
-    folder_url = f"{parts.scheme}://{host}" + escaped(f"{folder}?{parts.query}" if parts.query else folder)
+    folder_url = f"{parts.scheme}://{host}" + escape_url(f"{folder}?{parts.query}" if parts.query else folder)
 
     root_key = f"{label} {parts.query} {login}"
     if root_key not in roots:
@@ -129,13 +128,13 @@ def _on_the_web(url: str, access: Access, roots: Roots) -> Found:
         namesakes = sum(key.startswith(f"{label} ") for key in roots)
         suffix = f" (query {namesakes + 1})" if namesakes else ""
         options = _with_headers(access.storage_options, {"authorization": basic_login(login)} if login else {})
-        service = Service(label, Web(label, folder_url, options), make_retrier(options), suffix=suffix)
+        service = Service(label, WebFolder(label, folder_url, options), make_retrier(options), suffix=suffix)
         roots[root_key] = Prefix(service, "")
 
     root = roots[root_key]
-    assert isinstance(root, Prefix) and isinstance(root.service.backend, Web)
+    assert isinstance(root, Prefix) and isinstance(root.service.backend, WebFolder)
     key = unquote(name)
-    root.service.backend.remember_spelling(key, escaped(name))
+    root.service.backend.remember_spelling(key, escape_url(name))
     return Found(root, key)
 
 
@@ -150,14 +149,14 @@ def _split_web_url(url: str) -> SplitResult:
 
 
 def _with_headers(storage_options: Mapping[str, Any] | None, headers: dict[str, str]) -> dict[str, Any]:
-    """A copy of the options that also sends these headers. The user's own come first."""
+    """A copy of the options that also sends these headers. The user's own headers win."""
     options = dict(storage_options or {})
     client_options = dict(options.get("client_options") or {})
     client_options["default_headers"] = headers | dict(client_options.get("default_headers") or {})
     return options | {"client_options": client_options}
 
 
-def _on_the_hub(url: str, access: Access, roots: Roots) -> Found:
+def _find_on_hub(url: str, access: Access, roots: Roots) -> Found:
     match = _HUB_URL.fullmatch(url)
     if match is None:
         raise ValueError("a URL on the Hub has the form hf://org/name[@revision][/path]")
@@ -170,16 +169,16 @@ def _on_the_hub(url: str, access: Access, roots: Roots) -> Found:
 
     root_url = f"hf://{repo}@{access.revision}"
     if root_url not in roots:
-        roots[root_url] = _repository(repo, access)
+        roots[root_url] = _open_repository(repo, access)
     return file_or_folder(roots[root_url], match["path"] or "")
 
 
-def _repository(repo: str, access: Access) -> Store:
+def _open_repository(repo: str, access: Access) -> Store:
     """One commit of a repository, or its folder in the cache if the Hub cannot be asked."""
     from gpuload.storage import hub  # slow to import
-    from gpuload.storage.web import HubCommit
+    from gpuload.storage.remote.web import HubCommit
 
-    commit = hub.commit_or_cache(repo, access)
+    commit = hub.find_commit(repo, access)
     if not isinstance(commit, hub.Commit):
         return commit
     options = _with_headers(access.storage_options, hub.headers(access))
@@ -191,10 +190,10 @@ def _repository(repo: str, access: Access) -> Store:
 
 # For each scheme, the function that finds what a URL names. It is given the URL with its scheme in lower case.
 _FINDERS: dict[str, Callable[[str, Access, Roots], Found]] = {
-    "s3": _in_a_bucket,
-    "gs": _in_a_bucket,
-    "az": _in_a_bucket,
-    "http": _on_the_web,
-    "https": _on_the_web,
-    "hf": _on_the_hub,
+    "s3": _find_in_bucket,
+    "gs": _find_in_bucket,
+    "az": _find_in_bucket,
+    "http": _find_on_web,
+    "https": _find_on_web,
+    "hf": _find_on_hub,
 }

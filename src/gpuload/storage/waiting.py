@@ -2,9 +2,10 @@
 
 import math
 import queue
+import resource
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -12,9 +13,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from gpuload.storage.collector import is_collector_paused, pause_collector
+from gpuload.storage.store import Store
 
 TICK_SECONDS = 0.1
 REQUESTS_AT_ONCE = 32  # while opening
+_MOST_SLEEPS = 3  # after which local files are taken to be on a disk, and not in the page cache
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -22,6 +25,8 @@ Result = TypeVar("Result")
 
 @dataclass
 class _Watch:
+    """The function that `watch` has given this thread's waits."""
+
     watcher: Callable[[], None]
     due: float  # when it is next called. Many short waits add up to a tick too.
 
@@ -85,18 +90,35 @@ class Waiter:
 
 def in_background(function: Callable[[], Result], waiter: Waiter | None = None) -> Result:
     """Make a call that may block for ever on another thread, which is left behind if the wait ends early."""
-    (result,) = _on_threads(lambda _: function(), [None], 1, waiter or Waiter())
+    (result,) = _map_on_threads(lambda _: function(), [None], 1, waiter or Waiter())
     return result
 
 
 def concurrently(function: Callable[[Item], Result], items: Sequence[Item], at_once: int) -> list[Result]:
-    """Each item's result, in order. The first error in that order is raised, and ends the other items' waits."""
+    """Map a function over items, on threads. The earliest item's error is raised and ends the others' waits."""
     if at_once == 1 or len(items) <= 1:
         return [function(item) for item in items]
-    return _on_threads(function, items, at_once, Waiter())
+    return _map_on_threads(function, items, at_once, Waiter())
 
 
-def _on_threads(
+def map_files(function: Callable[[Item], Result], items: Sequence[Item], stores: Iterable[Store]) -> list[Result]:
+    """Map a function over files of these stores. Threads slow cached files down, so local ones start without."""
+    results = []
+    if all(store.is_local for store in set(stores)):
+        sleeps_before = _count_sleeps()
+        for item in items:
+            results.append(function(item))
+            if _count_sleeps() - sleeps_before > _MOST_SLEEPS:
+                break
+    return results + concurrently(function, items[len(results) :], REQUESTS_AT_ONCE)
+
+
+def _count_sleeps() -> int:
+    """How often this thread has had to wait, as for a disk. A clock would also count the turns of other processes."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+
+def _map_on_threads(
     function: Callable[[Item], Result], items: Sequence[Item], at_once: int, waiter: Waiter
 ) -> list[Result]:
     """The threads are daemons and are never joined, so that one that hangs holds up neither the caller nor the exit."""

@@ -5,12 +5,15 @@ import http.client
 import shutil
 import ssl
 import subprocess
+from unittest import mock
+from urllib.parse import urlsplit
 
+import obstore.store
 import pytest
 
 import gpuload
 from files import assert_same, randn, write_safetensors
-from gpuload.storage import gate
+from gpuload.storage.remote.failures import GATE_REFUSES
 from servers import IMPATIENT, SCHEMES, serving
 
 A = {"a": randn(256, 256)}
@@ -98,13 +101,22 @@ def test_a_server_sees_nothing_of_the_gate(scheme, server):
 
 
 def test_the_gate_serves_no_other_program(server, other):
-    checkpoint = server.open("az", "m.safetensors")
+    with mock.patch.object(obstore.store, "from_url", wraps=obstore.store.from_url) as from_url:
+        checkpoint = server.open("az", "m.safetensors")
+    gate = urlsplit(from_url.call_args.kwargs["client_options"]["proxy_url"])
     server.reset()
-    connection = http.client.HTTPConnection("127.0.0.1", gate._port())
+    connection = http.client.HTTPConnection("127.0.0.1", gate.port)
     connection.request("GET", f"{server.url}/m.safetensors", headers={"proxy-authorization": PROXY_LOGIN})
     with connection.getresponse() as response:
-        assert response.status == gate.GATE_REFUSES and not server.requests
+        assert response.status == GATE_REFUSES and not server.requests
     assert_same(gpuload.load(checkpoint, "cpu"), A)
+
+
+def test_the_login_for_an_https_proxy_is_not_sent_without_tls(server, other):
+    options = {"client_options": {"proxy_url": other.endpoint.replace("http://", "https://user:dummy-password@")}}
+    with pytest.raises(OSError, match="needs an http:// proxy"):
+        server.open("http", "m.safetensors", options)
+    assert not other.requests and not server.requests
 
 
 def test_a_closed_port_behind_the_gate_fails_soon(server, clock):

@@ -1,7 +1,7 @@
 """Requests through Python's own HTTP client.
 
 Unlike obstore, it shows a response's headers and lets us choose what a redirect carries. But it takes the GIL for each
-16 KiB of TLS, which is too slow for weights.
+16 KiB of TLS, which is too slow for weights. urllib3 and httpx would write signed URLs to the log.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import functools
 import http.client
+import ipaddress
 import re
 import socket
 import ssl
@@ -21,15 +22,15 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
+from urllib.request import getproxies_environment
 
-from gpuload.storage import clients
-from gpuload.storage.failures import KEEPS_BREAKING, TIMED_OUT, TransientError, failure
+from gpuload.storage.messages import SMALL_BYTES
+from gpuload.storage.remote.failures import KEEPS_BREAKING, TIMED_OUT, TransientError, make_error
 from gpuload.storage.waiting import Waiter, in_background
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
 _MOST_IDLE_CONNECTIONS = 64
-SMALL_BODY_BYTES = 64 << 10  # a body up to this size is read even if it is unwanted, to keep the connection
 _CHUNK_BYTES = 256 << 10
 _PORTS = {"http": 80, "https": 443}
 _UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "mil": 1e-3, "mon": 2.6e6, "M": 2.6e6}  # by how their names begin
@@ -43,25 +44,25 @@ class Address(NamedTuple):
     headers: Mapping[str, Any]
 
 
-class Answer(NamedTuple):
+class HttpResponse(NamedTuple):
     """The last response to a request, whatever its status."""
 
     status: int
     headers: dict[str, str]  # in lower case
-    body: list[bytes]
+    body: bytes  # empty if it is longer than was asked for
     address: Address  # where it came from
 
 
 class HttpClient:
-    """Takes obstore's `client_options`, and keeps its connections for the next request."""
+    """An HTTP client that takes obstore's `client_options`, and keeps its connections for the next request."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = options
-        self._idle: deque[tuple[Origin, http.client.HTTPConnection]] = deque()
+        self._idle: deque[tuple[WebOrigin, http.client.HTTPConnection]] = deque()
         self._lock = threading.Lock()
         weakref.finalize(self, _close_all, self._idle)
 
-    def ask(
+    def request(
         self,
         method: str,
         address: Address,
@@ -69,41 +70,47 @@ class HttpClient:
         subject: str,
         waiter: Waiter,
         most_bytes: int = 0,
-    ) -> Answer:
-        """Follow redirects, with `headers` to any host. A HEAD stops where it would leave the first origin."""
-        for _ in range(_MOST_REDIRECTS):
-            answer = self._ask_once(method, address, headers, subject, waiter, most_bytes)
-            if answer.status not in _REDIRECTS or "location" not in answer.headers:
-                return answer
-            target = self._redirected(address, answer.headers["location"], subject)
-            if method == "HEAD" and origin_of(target.url) != origin_of(address.url):
-                return answer._replace(address=target)
-            address = target
-        raise failure(OSError, subject, f"the server redirects more than {_MOST_REDIRECTS} times; check the URL")
+    ) -> HttpResponse:
+        """Make a request, and follow its redirects. A HEAD stops where it would leave the first origin.
 
-    def _redirected(self, address: Address, location: str, subject: str) -> Address:
-        schemes = ("https", "http") if clients.is_true(self.options["allow_http"]) else ("https",)
+        `headers` go to any host. `subject` names the object in messages, and `most_bytes` bounds the body.
+        """
+        for _ in range(_MOST_REDIRECTS):
+            response = self._request_once(method, address, headers, subject, waiter, most_bytes)
+            if response.status not in _REDIRECTS or "location" not in response.headers:
+                return response
+            target = self._redirect_target(address, response.headers["location"], subject)
+            if method == "HEAD" and origin_of(target.url) != origin_of(address.url):
+                return response._replace(address=target)
+            address = target
+        raise make_error(OSError, subject, f"the server redirects more than {_MOST_REDIRECTS} times; check the URL")
+
+    def _redirect_target(self, address: Address, location: str, subject: str) -> Address:
+        schemes = ("https", "http") if is_true(self.options["allow_http"]) else ("https",)
         with suppress(ValueError):  # whose message would quote the URL
-            url = urljoin(address.url, escaped(location.encode("latin-1")))
+            url = urljoin(address.url, escape_url(location.encode("latin-1")))
             origin = origin_of(url)
             if origin.scheme in schemes and origin.host:
                 return Address(url, address.headers if origin == origin_of(address.url) else {})
-        raise failure(OSError, subject, f"the server redirects to what is no {' or '.join(schemes)} URL")
+        raise make_error(OSError, subject, f"the server redirects to what is no {' or '.join(schemes)} URL")
 
-    def _ask_once(
+    def _request_once(
         self, method: str, address: Address, headers: Mapping[str, str], subject: str, waiter: Waiter, most_bytes: int
-    ) -> Answer:
+    ) -> HttpResponse:
         waiter.raise_if_cancelled()
+        proxy = proxy_for(address.url, self.options)
+        if proxy and proxy.scheme != "http":  # this client would send its login without TLS
+            raise make_error(OSError, subject, "gpuload needs an http:// proxy for this request; set one, or NO_PROXY")
         exchange = _Exchange(self, method, address, headers, most_bytes)
         try:
-            outcome = in_background(exchange.run, waiter)
+            outcome = in_background(lambda: exchange.run(proxy), waiter)
         finally:
             exchange.drop()
-        if isinstance(outcome, Answer):
+        if isinstance(outcome, HttpResponse):
             return outcome
-        raise _transient(subject, outcome)
+        raise _translate_error(subject, outcome)
 
-    def take_idle(self, origin: Origin) -> http.client.HTTPConnection | None:
+    def take_idle(self, origin: WebOrigin) -> http.client.HTTPConnection | None:
         with self._lock:
             for entry in reversed(self._idle):
                 if entry[0] == origin:
@@ -111,16 +118,16 @@ class HttpClient:
                     return entry[1]
         return None
 
-    def keep_idle(self, origin: Origin, connection: http.client.HTTPConnection) -> None:
+    def keep_idle(self, origin: WebOrigin, connection: http.client.HTTPConnection) -> None:
         with self._lock:
             self._idle.append((origin, connection))
             if len(self._idle) > _MOST_IDLE_CONNECTIONS:
                 _, oldest = self._idle.popleft()
                 oldest.close()
 
-    def connect(self, origin: Origin, proxy: SplitResult | None) -> http.client.HTTPConnection:
+    def connect(self, origin: WebOrigin, proxy: SplitResult | None) -> http.client.HTTPConnection:
         host, port = (proxy.hostname or "", proxy.port or 80) if proxy else (origin.host, origin.port)
-        timeout = _seconds(self.options["connect_timeout"])
+        timeout = _parse_duration(self.options["connect_timeout"])
         if origin.scheme == "http":
             connection = http.client.HTTPConnection(host, port, timeout=timeout)
         else:
@@ -130,7 +137,7 @@ class HttpClient:
             if proxy:
                 connection.set_tunnel(origin.host, origin.port, proxy_login(proxy))
         connection.connect()
-        connection.sock.settimeout(_seconds(self.options["read_timeout"]))
+        connection.sock.settimeout(_parse_duration(self.options["read_timeout"]))
         return connection
 
     @functools.cached_property
@@ -140,7 +147,7 @@ class HttpClient:
         for name in "root_certificate", "proxy_ca_certificate":
             if pem := self.options.get(name):
                 context.load_verify_locations(cadata=pem if isinstance(pem, str) else pem.decode())
-        if clients.is_true(self.options.get("allow_invalid_certificates")):
+        if is_true(self.options.get("allow_invalid_certificates")):
             context.check_hostname = False
             context.verify_mode = ssl.CERT_NONE
         return context
@@ -156,7 +163,7 @@ class _Exchange:
         self.method = method
         self.address = address
         self.headers = {"user-agent": client.options.get("user_agent", "gpuload"), **address.headers, **headers}
-        self.most_bytes = max(most_bytes, SMALL_BODY_BYTES)
+        self.most_bytes = max(most_bytes, SMALL_BYTES)  # an unwanted body is read too, to keep the connection
         self.lock = threading.Lock()  # so that no socket is shut down once it is closed, or is another request's
         self.socket: socket.socket | None = None
         self.is_dropped = False
@@ -167,21 +174,21 @@ class _Exchange:
             if self.socket:
                 socket.socket.shutdown(self.socket, socket.SHUT_RDWR)  # below TLS, which is in use on the other thread
 
-    def run(self) -> Answer | Exception:
+    def run(self, proxy: SplitResult | None) -> HttpResponse | Exception:
         origin = origin_of(self.address.url)
-        proxy_url = clients.proxy_for(self.address.url, self.client.options)
-        proxy = urlsplit(proxy_url) if proxy_url else None
         try:
             if idle := self.client.take_idle(origin):
                 with suppress(ConnectionError, ssl.SSLEOFError):  # the server has closed it meanwhile
-                    return self._on(idle, origin, proxy)
+                    return self._send(idle, origin, proxy)
             if self.is_dropped:
                 raise ConnectionAbortedError
-            return self._on(self.client.connect(origin, proxy), origin, proxy)
+            return self._send(self.client.connect(origin, proxy), origin, proxy)
         except (OSError, ValueError, http.client.HTTPException) as error:
             return error.with_traceback(None)
 
-    def _on(self, connection: http.client.HTTPConnection, origin: Origin, proxy: SplitResult | None) -> Answer:
+    def _send(
+        self, connection: http.client.HTTPConnection, origin: WebOrigin, proxy: SplitResult | None
+    ) -> HttpResponse:
         parts = urlsplit(self.address.url)
         target = parts._replace(scheme="", netloc="", path=parts.path or "/", fragment="").geturl()
         headers = self.headers
@@ -201,7 +208,7 @@ class _Exchange:
             body, is_whole = self._read(response)
             is_reusable = is_whole and not response.will_close
             received = {name.lower(): value for name, value in response.getheaders()}
-            return Answer(response.status, received, body, self.address)
+            return HttpResponse(response.status, received, body, self.address)
         finally:
             with self.lock:
                 self.socket = None
@@ -212,11 +219,11 @@ class _Exchange:
             else:
                 connection.close()
 
-    def _read(self, response: http.client.HTTPResponse) -> tuple[list[bytes], bool]:
-        """The body and whether that is all of it. One that is longer than was asked for is left unread."""
+    def _read(self, response: http.client.HTTPResponse) -> tuple[bytes, bool]:
+        """Read a body, and say whether that was all of it."""
         if (response.length or 0) > self.most_bytes:
-            return [], False
-        deadline = time.monotonic() + _seconds(self.client.options["timeout"])
+            return b"", False
+        deadline = time.monotonic() + _parse_duration(self.client.options["timeout"])
         body = []
         room = self.most_bytes
         while room >= 0 and (chunk := response.read1(_CHUNK_BYTES)):
@@ -226,22 +233,24 @@ class _Exchange:
             room -= len(chunk)
         if response.length:
             raise http.client.IncompleteRead(b"")
-        return body, room >= 0
+        return b"".join(body), room >= 0
 
 
-class Origin(NamedTuple):
+class WebOrigin(NamedTuple):
+    """What two URLs must share for one's secrets to go to the other."""
+
     scheme: str
     host: str
     port: int | None
 
 
-def origin_of(url: str) -> Origin:
+def origin_of(url: str) -> WebOrigin:
     parts = urlsplit(url)
-    return Origin(parts.scheme, parts.hostname or "", parts.port or _PORTS.get(parts.scheme))
+    return WebOrigin(parts.scheme, parts.hostname or "", parts.port or _PORTS.get(parts.scheme))
 
 
-def escaped(url: str | bytes) -> str:
-    """With spaces and other letters than ASCII's escaped, and the escapes that it has left as they are."""
+def escape_url(url: str | bytes) -> str:
+    """Escape a URL's spaces and non-ASCII letters, and leave the escapes that it has as they are."""
     return quote(url, safe="%/:?#[]@!$&'()*+,;=~|^")
 
 
@@ -250,13 +259,39 @@ def basic_login(login: str) -> str:
     return "Basic " + base64.b64encode(unquote(login).encode()).decode()
 
 
+def is_true(setting: object) -> bool:
+    """Whether a setting, which may be a bool or text from the environment, is on."""
+    return str(setting).lower() in ("true", "1", "yes", "y", "on")
+
+
+def proxy_for(url: str, options: Mapping[str, Any]) -> SplitResult | None:
+    """The proxy that the client options, or else the environment, name for a URL."""
+    parts = urlsplit(url)
+    if options.get("proxy_url"):
+        proxy, excluded = options["proxy_url"], options.get("proxy_excludes", "")
+    else:
+        proxies = getproxies_environment()
+        proxy, excluded = proxies.get(parts.scheme) or proxies.get("all"), proxies.get("no", "")
+    if not proxy or any(_covers(entry.strip(), parts.hostname or "") for entry in excluded.split(",")):
+        return None
+    return urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+
+
+def _covers(entry: str, host: str) -> bool:
+    """Whether an entry of NO_PROXY names the host: as itself, by its domain, or by its network."""
+    with suppress(ValueError):
+        return ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False)
+    return entry == "*" or f".{host}".endswith(f".{entry.lstrip('.').lower()}")
+
+
 def proxy_login(proxy: SplitResult) -> dict[str, str]:
+    """The header for the login in a proxy's URL, if it has one."""
     login, _, _ = proxy.netloc.rpartition("@")
     return {"proxy-authorization": basic_login(login)} if login else {}
 
 
-def _seconds(duration: str | timedelta) -> float:
-    """Of a duration such as "2h 37min", which obstore has found valid."""
+def _parse_duration(duration: str | timedelta) -> float:
+    """The seconds in a duration such as "2h 37min", which obstore has found valid."""
     if isinstance(duration, timedelta):
         return duration.total_seconds()
     total = 0.0
@@ -265,15 +300,15 @@ def _seconds(duration: str | timedelta) -> float:
     return total
 
 
-def _transient(subject: str, error: Exception) -> TransientError:
+def _translate_error(subject: str, error: Exception) -> TransientError:
     if isinstance(error, TimeoutError):
-        return TransientError(failure(TimeoutError, subject, TIMED_OUT), is_unreachable=True)
+        return TransientError(make_error(TimeoutError, subject, TIMED_OUT), is_unreachable=True)
     if isinstance(error, http.client.IncompleteRead | ConnectionResetError):
-        return TransientError(failure(ConnectionError, subject, KEEPS_BREAKING))
+        return TransientError(make_error(ConnectionError, subject, KEEPS_BREAKING))
     reason = "the host's name is unknown" if isinstance(error, socket.gaierror) else type(error).__name__
-    return TransientError(failure(ConnectionError, subject, f"the request failed ({reason})"), is_unreachable=True)
+    return TransientError(make_error(ConnectionError, subject, f"the request failed ({reason})"), is_unreachable=True)
 
 
-def _close_all(idle: deque[tuple[Origin, http.client.HTTPConnection]]) -> None:
+def _close_all(idle: deque[tuple[WebOrigin, http.client.HTTPConnection]]) -> None:
     for _, connection in list(idle):
         connection.close()

@@ -18,14 +18,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from gpuload.storage import disk
-
-SCRATCH_PREFIX = ".gpuload-save-"
-
-
-def is_placeholder(path: str | os.PathLike[str]) -> bool:
-    """Whether this is a switch's link for a name that only its other side has. Such a name counts as absent."""
-    return os.path.islink(path) and not os.path.exists(path) and SCRATCH_PREFIX in os.readlink(path)
+from gpuload.saving import disk
 
 
 def switch(scratch: Path, outdated: set[str]) -> None:
@@ -99,7 +92,7 @@ def _switch_links(scratch: Path, names: list[str]) -> None:
 
 
 def _link_target(scratch: Path, name: str) -> str:
-    """It is relative, so that the folder may be moved or copied."""
+    """Where a name's link leads. The path is relative, so that the folder may be moved or copied."""
     up_to_the_folder = "../" * name.count("/")
     return f"{up_to_the_folder}{scratch.name}/current/{name}"
 
@@ -141,7 +134,7 @@ def _record_renames(scratch: Path, names: list[str]) -> None:
 
 
 def _finish_renames(scratch: Path) -> None:
-    """Weights leave first and arrive last, so in between the folder does not open at all, rather than as a mixture."""
+    """Carry out a recorded switch. Weights leave first and arrive last, so the folder never opens as a mixture."""
     folder = scratch.parent
     outdated = scratch / "outdated"
     ready = scratch / "ready"

@@ -8,6 +8,8 @@ from datetime import UTC, timedelta
 from pathlib import Path
 from typing import Any
 
+from gpuload.storage.remote.obstore_client import settings_error
+
 _PREFIXES = {"s3": "aws_", "gs": "google_", "az": "azure_"}
 
 _S3_CREDENTIALS = {"access_key_id", "skip_signature", "web_identity_token_file", "credential_provider"}
@@ -35,17 +37,25 @@ def settings_of(scheme: str, options: Mapping[str, Any]) -> dict[str, Any]:
     return {short_name(scheme, name): value for name, value in given.items()}
 
 
-def find(scheme: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Further options for a client. Finding them may take requests, which cannot be cancelled."""
-    if scheme == "s3" and not settings.keys() & _S3_CREDENTIALS:
-        return _from_aws_profile(settings)
-    if scheme == "gs" and not settings.keys() & _GCS_CREDENTIALS:
-        return _from_google_auth(settings)
-    return {}
+def find(root_url: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Find further options for a bucket's client. That may take requests, which cannot be cancelled."""
+    scheme, _, _ = root_url.partition("://")
+    try:
+        settings = settings_of(scheme, options)
+        if scheme == "s3" and not settings.keys() & _S3_CREDENTIALS:
+            return _from_aws_profile(settings)
+        if scheme == "gs" and not settings.keys() & _GCS_CREDENTIALS:
+            return _from_google_auth(settings)
+        return {}
+    except ImportError:
+        raise
+    except Exception as error:
+        reported = settings_error(root_url, error, [options])
+    raise reported  # out here, so that it does not carry the library's error as its context
 
 
 def _from_aws_profile(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """What ~/.aws holds. Options and the environment come first."""
+    """The options that ~/.aws holds, unless `settings` has them already."""
     if not importlib.util.find_spec("boto3"):
         return {}
     import botocore.session  # type: ignore[import-untyped, unused-ignore]
@@ -64,7 +74,7 @@ def _from_aws_profile(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_google_auth(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """For Workload Identity Federation, impersonation and whatever other kinds of file Google adds."""
+    """The options for the credential files that obstore cannot read, such as Workload Identity Federation's."""
     gclouds_own = os.path.expanduser("~/.config/gcloud/application_default_credentials.json")
     path = Path(settings.get("application_credentials", gclouds_own))
     if not path.is_file() or json.loads(path.read_bytes()).get("type") in _GCS_FILES_THAT_OBSTORE_READS:

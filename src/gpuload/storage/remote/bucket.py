@@ -9,12 +9,12 @@ from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
 
-from gpuload.storage import clients, credentials, gate, native
-from gpuload.storage.failures import RedirectedError, status_of
-from gpuload.storage.http_client import Address, HttpClient
-from gpuload.storage.messages import Listing, Request, Response
+from gpuload.storage.messages import Listing, ObjectRequest, ObjectResponse
+from gpuload.storage.remote import credentials, gate, obstore_client
+from gpuload.storage.remote.failures import RedirectedError, status_of
+from gpuload.storage.remote.http_client import Address, HttpClient, is_true
+from gpuload.storage.remote.web import WebFolder
 from gpuload.storage.waiting import Result, Waiter, in_background
-from gpuload.storage.web import Web
 
 # obstore reads these from AWS_PROXY_URL and the like, but forgets them once it is given any client option.
 _CLIENT_VARIABLES = ("proxy_url", "proxy_ca_certificate", "proxy_excludes", "allow_invalid_certificates", "user_agent")
@@ -35,52 +35,52 @@ _WRONG_REGION = (HTTPStatus.MOVED_PERMANENTLY, HTTPStatus.BAD_REQUEST)
 
 
 class Bucket:
-    """Makes its requests through obstore, which signs them."""
+    """A bucket, whose requests obstore signs and makes."""
 
     def __init__(self, root_url: str, options: Mapping[str, Any]) -> None:
         self.root_url = root_url
         self.scheme, _, self.name = root_url.partition("://")
         self.options = dict(options)
-        self._connection: _Connection | None = None
-        self.connection()  # before threads race to make it
+        self._client: _BucketClient | None = None
+        self.client()  # before threads race to make it
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another process makes its own connection."""
-        return vars(self) | {"_connection": None}
+        """Another process makes its own client."""
+        return vars(self) | {"_client": None}
 
-    def connection(self) -> _Connection:
-        clients.refuse_forked_child()
-        if self._connection is None:
-            self._connection = in_background(lambda: _Connection(self.root_url, self.options))
-        return self._connection
+    def client(self) -> _BucketClient:
+        obstore_client.refuse_forked_child()
+        if self._client is None:
+            self._client = in_background(lambda: _BucketClient(self.root_url, self.options))
+        return self._client
 
     def url(self, key: str) -> str:
-        connection = self.connection()
-        account = connection.settings.get("account_name", "")
-        return f"{connection.endpoint or self.scheme}/{account}/{self.name}/{quote(key)}"
+        client = self.client()
+        account = client.settings.get("account_name", "")
+        return f"{client.endpoint or self.scheme}/{account}/{self.name}/{quote(key)}"
 
-    def get(self, request: Request, waiter: Waiter) -> Response:
-        return self._in_its_region(lambda current: current.get(request, waiter), waiter)
+    def get(self, request: ObjectRequest, waiter: Waiter) -> ObjectResponse:
+        return self._call_in_its_region(lambda client: client.get(request, waiter), waiter)
 
     def list(self, folder: str, location: str, waiter: Waiter) -> Listing:
-        return self._in_its_region(lambda current: native.list_folder(current.client, folder, location, waiter), waiter)
+        return self._call_in_its_region(lambda client: client.list(folder, location, waiter), waiter)
 
-    def _in_its_region(self, call: Callable[[_Connection], Result], waiter: Waiter) -> Result:
+    def _call_in_its_region(self, call: Callable[[_BucketClient], Result], waiter: Waiter) -> Result:
         """S3 turns away a request that is signed for another region than the bucket's, and says which that is."""
-        connection = self.connection()
+        client = self.client()
         try:
-            return call(connection)
+            return call(client)
         except OSError as error:
             if self.scheme != "s3" or status_of(error) not in _WRONG_REGION:
                 raise
-            region = connection.ask_for_region(self.name, waiter)
-            if region in (None, connection.region):
+            region = client.ask_for_region(self.name, waiter)
+            if region in (None, client.region):
                 raise
         others = _without_region(self.options) | {"config": _without_region(self.options.get("config") or {})}
         self.options = others | {"region": region}
-        self._connection = None
+        self._client = None
         waiter.retries += 1
-        return call(self.connection())
+        return call(self.client())
 
 
 def _without_region(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,84 +88,75 @@ def _without_region(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name in names}
 
 
-class _Connection:
+class _BucketClient:
     """An obstore client that takes no secret to another origin. Without an endpoint, it trusts the cloud's own."""
 
     def __init__(self, root_url: str, options: Mapping[str, Any]) -> None:
         self.root_url = root_url
         self.scheme, _, _ = root_url.partition("://")
-        options = {**_found_credentials(root_url, self.scheme, options), **options}
+        options = {**credentials.find(root_url, options), **options}
         self.settings = credentials.settings_of(self.scheme, options)
         self.endpoint = _first_of(self.settings, credentials.ENDPOINTS)
         self.region = _first_of(self.settings, credentials.S3_REGIONS) or "us-east-1"
         from_variables = {name: self.settings[name] for name in _CLIENT_VARIABLES if name in self.settings}
-        self.client_options = from_variables | clients.client_options(root_url, options)
-        self.is_signed = not clients.is_true(self.settings.get("skip_signature"))
-        self.gateway: _Gateway | None = None
+        self.client_options = from_variables | obstore_client.client_options(root_url, options)
+        self.is_signed = not is_true(self.settings.get("skip_signature"))
+        self.presigned: _PresignedBucket | None = None
 
         options["client_options"] = self.client_options
         if self.endpoint and self._sends_a_secret():
-            self.client = gate.connect(root_url, root_url, options, [self.endpoint, *self._credential_urls()])
+            self.obstore = gate.connect(root_url, root_url, options, [self.endpoint, *self._credential_urls()])
         else:
-            self.client = clients.connect(root_url, root_url, options)
+            self.obstore = obstore_client.connect(root_url, root_url, options)
 
     def _sends_a_secret(self) -> bool:
-        """A plain S3 key is not sent. It only signs each request."""
+        """Whether requests hold a token or a header of the user's. A plain S3 key only signs them, and is not sent."""
         names = self.settings.keys()
         is_plain_key = "access_key_id" in names and not names & {"session_token", "token", "credential_provider"}
         return bool(self.client_options.get("default_headers")) or (self.is_signed and not is_plain_key)
 
     def _credential_urls(self) -> list[str]:
+        """Where obstore may have to fetch credentials, which the gate must then allow."""
         if not self.is_signed or self.settings.keys() & _GIVEN_CREDENTIALS:
             return []
         values = [str(value) for name, value in self.settings.items() if name != "proxy_url"]
         urls = [value for value in values if re.match("https?://", value)]
         return urls + [url.format(region=self.region) for url in _CREDENTIAL_URLS[self.scheme]]
 
-    def _can_presign(self) -> bool:
-        return self.scheme == "s3" and self.is_signed
+    def list(self, folder: str, location: str, waiter: Waiter) -> Listing:
+        return obstore_client.list_folder(self.obstore, folder, location, waiter)
 
-    def get(self, request: Request, waiter: Waiter) -> Response:
-        if self.gateway is None:
+    def get(self, request: ObjectRequest, waiter: Waiter) -> ObjectResponse:
+        if self.presigned is None:
             try:
-                return native.get(self.client, request.key, request, waiter)
+                return obstore_client.get(self.obstore, request.key, request, waiter)
             except RedirectedError:
-                if not self._can_presign():
+                if self.scheme != "s3" or not self.is_signed:  # then no URL can be presigned
                     raise
-            self.gateway = self.gateway or _Gateway(self)
+            self.presigned = self.presigned or _PresignedBucket(self)
             waiter.retries += 1
-        return self.gateway.get(request, waiter)
+        return self.presigned.get(request, waiter)
 
     def ask_for_region(self, bucket: str, waiter: Waiter) -> str | None:
-        """S3 tells anyone, even as it refuses the request."""
+        """Find the bucket's region, which S3 tells anyone, even as it refuses the request."""
         url = f"{self.endpoint.rstrip('/') or 'https://s3.amazonaws.com'}/{bucket}"
-        if self.endpoint and clients.is_true(self.settings.get("virtual_hosted_style_request")):
+        if self.endpoint and is_true(self.settings.get("virtual_hosted_style_request")):
             url = self.endpoint
-        answer = HttpClient(self.client_options).ask("HEAD", Address(url, {}), {}, self.root_url, waiter)
-        region = answer.headers.get("x-amz-bucket-region", "")
+        response = HttpClient(self.client_options).request("HEAD", Address(url, {}), {}, self.root_url, waiter)
+        region = response.headers.get("x-amz-bucket-region", "")
         return region if re.fullmatch(r"[a-z0-9-]+", region) else None  # it becomes part of a host's name
 
 
-class _Gateway(Web):
+class _PresignedBucket(WebFolder):
     """An S3 server that redirects to where its objects are. It is read as a web folder of presigned URLs."""
 
-    def __init__(self, connection: _Connection) -> None:
-        super().__init__(connection.root_url, connection.endpoint, {"client_options": connection.client_options})
-        self.signer = connection.client
+    def __init__(self, client: _BucketClient) -> None:
+        super().__init__(client.root_url, client.endpoint, {"client_options": client.client_options})
+        self.signer = client.obstore
 
-    def _entrance(self, request: Request, waiter: Waiter) -> Address:
-        return Address(native.presign(self.signer, request, timedelta(hours=1), waiter), self.headers)
+    def _first_address(self, request: ObjectRequest, waiter: Waiter) -> Address:
+        return Address(obstore_client.presign(self.signer, request, timedelta(hours=1), waiter), self.headers)
 
 
 def _first_of(settings: Mapping[str, Any], names: tuple[str, ...]) -> str:
     return next((str(settings[name]) for name in names if settings.get(name)), "")
-
-
-def _found_credentials(root_url: str, scheme: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    try:
-        return credentials.find(scheme, credentials.settings_of(scheme, options))
-    except ImportError:
-        raise
-    except Exception as error:
-        reported = clients.invalid_settings(root_url, error, [options])
-    raise reported  # out here, so that it does not carry the library's error as its context

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from gpuload.storage.failures import TransientError
+from gpuload.storage.remote.failures import TransientError
 from gpuload.storage.waiting import Result, Waiter
 
 _SETTINGS = ("max_retries", "retry_timeout", "init_backoff", "max_backoff", "base")
 _MOST_SECONDS = 90  # outlasts an outage of a minute
-_MOST_SECONDS_IF_TOLD = 11 * 60  # two of the Hub's windows, since other ranks may use up the next one
+_MOST_SECONDS_IF_ASKED = 11 * 60  # two of the Hub's windows, since other ranks may use up the next one
 _RETRIES_IF_NEVER_REACHED = 2  # the address is more likely wrong than down
 
 
@@ -56,10 +56,11 @@ class Retrier:
             return False
         if self.retry_timeout is not None:
             return elapsed + retry_after <= self.retry_timeout
-        return elapsed + retry_after <= (_MOST_SECONDS_IF_TOLD if retry_after else _MOST_SECONDS)
+        return elapsed + retry_after <= (_MOST_SECONDS_IF_ASKED if retry_after else _MOST_SECONDS)
 
 
 def make_retrier(storage_options: Mapping[str, Any] | None) -> Retrier:
+    """A retrier with the `retry_config` of the user's options."""
     settings = dict((storage_options or {}).get("retry_config") or {})
     settings |= settings.pop("backoff", None) or {}
     for name, value in settings.items():

@@ -12,23 +12,24 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from gpuload.storage import disk, switching
+from gpuload.saving import disk, switching
+from gpuload.storage.local import SCRATCH_PREFIX
 
 _LONGEST_SAVE_SECONDS = 24 * 3600
 
 
 @contextmanager
-def replacing(folder: Path, outdated: Callable[[], set[str]]) -> Iterator[Path]:
+def replace_files(folder: Path, outdated: Callable[[], set[str]]) -> Iterator[Path]:
     """Yield an empty folder to write in. If the body returns, its files take their places in `folder` together.
 
     `outdated` names the files of `folder` that go in the same step, and raises if the save must not happen. It is
     called before the body and again after it, each time with other saves locked out.
     """
     disk.make_folder(folder)
-    scratch = folder / f"{switching.SCRATCH_PREFIX}{uuid.uuid4().hex[:12]}{_host_suffix()}"
+    scratch = folder / f"{SCRATCH_PREFIX}{uuid.uuid4().hex[:12]}{_host_suffix()}"
     new = scratch / "new"
     with ExitStack() as cleanup:
-        with disk.folder_locked(folder):
+        with disk.lock_folder(folder):
             _clear_stopped_saves(folder)
             outdated()
             cleanup.callback(_remove_if_settled, scratch)
@@ -41,7 +42,7 @@ def replacing(folder: Path, outdated: Callable[[], set[str]]) -> Iterator[Path]:
 
         for name in disk.files_below(new):
             disk.sync(new / name)
-        with disk.folder_locked(folder):
+        with disk.lock_folder(folder):
             _clear_stopped_saves(folder)
             # This raises if somebody has cleared the scratch folder away, since `new` then lacks the first files.
             os.stat(scratch / "lock")
@@ -49,8 +50,8 @@ def replacing(folder: Path, outdated: Callable[[], set[str]]) -> Iterator[Path]:
 
 
 def _clear_stopped_saves(folder: Path) -> None:
-    """Settle what they have left, and free their space. The caller holds the folder's lock."""
-    for scratch in folder.glob(f"{switching.SCRATCH_PREFIX}*"):
+    """Settle what killed saves have left, and free their space. The caller holds the folder's lock."""
+    for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
         if scratch.is_symlink() or not scratch.is_dir():
             continue
         with suppress(PermissionError):  # another user's

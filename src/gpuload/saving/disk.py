@@ -1,4 +1,8 @@
-"""Syncing and locking, on file systems that may support neither in full."""
+"""Syncing and locking, on file systems that may support neither in full.
+
+`filelock` does not suit a checkpoint's folder. It leaves its file behind, and where there is no `flock` it either
+raises, or falls back on a marker that outlives a killed save and then blocks every other machine's.
+"""
 
 import errno
 import fcntl
@@ -7,6 +11,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
+
+from gpuload.storage.local import open_without_blocking
 
 # How file systems say that they have no links, no locks, or no way to sync a folder.
 UNSUPPORTED = {errno.EPERM, errno.EINVAL, errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV}
@@ -93,7 +99,7 @@ def is_unlocked(path: Path) -> bool:
 
 
 @contextmanager
-def folder_locked(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Keep other saves out of a folder. The lock is a file, since NFS locks no folders, and its holder removes it."""
     path = folder / _FOLDER_LOCK
     while True:
@@ -124,8 +130,3 @@ def _is_still_at(file: IO[str], path: Path) -> bool:
         return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
     except FileNotFoundError:
         return False
-
-
-def open_without_blocking(path: str, flags: int) -> int:
-    """`os.open`, but a pipe that has taken a file's place does not make it wait for ever."""
-    return os.open(path, flags | os.O_NONBLOCK, 0o666)
