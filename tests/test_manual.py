@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -19,7 +20,12 @@ from gpuload.layout.schemes import METHODS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+REFERENCE = ROOT / "docs" / "reference"
 MANUAL = "".join(page.read_text() for page in PAGES)
+
+
+def short_name(page):
+    return str(page.relative_to(ROOT))
 
 
 def fenced(page, language):
@@ -40,7 +46,7 @@ def files(converted, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if fenced(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if fenced(page, "python")], ids=short_name)
 def test_python_examples(page, files):
     exec(compile("\n".join(fenced(page, "python")), str(page), "exec"), {})
 
@@ -52,24 +58,45 @@ def test_command_examples(files):
     assert [main(command) for command in commands] == [0] * len(commands)
 
 
-def test_the_readme_lists_what_the_code_supports():
-    rows = dict(re.findall(r"^\| ([^|]+) \| ([^|]+) \|$", (ROOT / "README.md").read_text(), re.MULTILINE))
+def table_rows(page):
+    """The other cells of each row of a page's tables, by the row's first cell."""
+    rows = re.findall(r"^\| (.*) \|$", (REFERENCE / page).read_text(), re.MULTILINE)
+    return dict(row.split(" | ", 1) for row in rows)
+
+
+def test_the_gguf_page_lists_what_the_code_supports():
+    rows = table_rows("gguf.md")
     for title, names in {
         "GGUF types": DECODABLE,
         "GGUF types, packed only": BLOCKS.keys() - DECODABLE,
         "GGUF architectures, with their configuration": [name for name, family in FAMILIES.items() if family.config],
         "GGUF architectures that need `config=`": [name for name, family in FAMILIES.items() if not family.config],
         "Image towers, from an `mmproj`": TOWERS,
-        "Quantized safetensors": METHODS,
     }.items():
         assert set(re.findall(r"`([^`]+)`", rows[title])) == set(names), title
 
 
+def test_the_quantized_page_lists_every_method():
+    methods = {title.strip("`") for title, cells in table_rows("quantized.md").items() if " | " in cells}
+    assert methods - {"quant_method", "None: ComfyUI's single files"} == set(METHODS)
+
+
+def test_troubleshooting_quotes_real_messages():
+    section = (REFERENCE / "troubleshooting.md").read_text().split("## Messages")[1].split("## ")[0]
+    quoted = [
+        text for cell in re.findall(r'^\| (".*?") \|', section, re.MULTILINE) for text in cell[1:-1].split('", "')
+    ]
+    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    assert quoted and [text for text in quoted if text not in source] == []
+
+
+def test_the_api_page_is_current():
+    make_page = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["make_page"]
+    assert (REFERENCE / "api.md").read_text() == make_page(), "run `python docs/make_api.py`"
+
+
 def test_the_manual_leaves_out_no_public_name():
     names = [f"gpuload.{name}" for name in dir(gpuload)] + [f"gpuload {command}" for command in COMMANDS]
-    for kind in gpuload.Checkpoint, gpuload.WeightMap, gpuload.QuantTensor, gpuload.LazyTensor:
-        inherited = {name for base in kind.__bases__ for name in dir(base)}
-        names += [f".{name}" for name in set(vars(kind)) - inherited if not name.startswith("_")]
     assert [name for name in names if name not in MANUAL] == []
 
 
@@ -79,7 +106,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "examples" / "tour.ipynb"], ids=short_name)
 def test_links_lead_somewhere(page):
     for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text()):
         path, _, anchor = link.partition("#")
@@ -90,7 +117,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_links_to_every_page():
     readme, *pages = PAGES
-    assert [page.name for page in pages if f"({page.relative_to(ROOT)})" not in readme.read_text()] == []
+    assert [page for page in map(short_name, pages) if f"({page})" not in readme.read_text()] == []
 
 
 def public_functions():
