@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from gpuload import display, lazy
 from gpuload.errors import file_error
-from gpuload.layout import alike, gate_up, quantized, shards, small_values
+from gpuload.layout import Tensors, quantized, schemes, shards
 from gpuload.layout import experts as expert_layouts
-from gpuload.layout import names as naming
-from gpuload.layout.llama_cpp import names as llama_cpp
+from gpuload.layout.from_safetensors import lay_out_safetensors
+from gpuload.layout.llama_cpp import hf_weights
+from gpuload.layout.names import NameIndex, Pattern, rename, rename_like_llama
 from gpuload.layout.roles import parse_name
-from gpuload.layout.selection import Names, Pattern
 from gpuload.lazy import Lazy
 from gpuload.lazy_tensor import LazyTensor, make_handle
 from gpuload.readers import source as sources
@@ -25,29 +25,38 @@ from gpuload.readers.locate import PathLike
 from gpuload.readers.source import Contents, Origin
 from gpuload.storage.access import DEFAULT_ACCESS, Access
 from gpuload.storage.collector import pause_collector
+from gpuload.storage.store import PAGE
+from gpuload.storage.waiting import REQUESTS_AT_ONCE, concurrently
 
 NAMES = ("auto", "hf", "stored", "llama")
 EXPERTS = ("stacked", "fused", "separate")
 _ACCESS_OPTIONS = tuple(field.name for field in dataclasses.fields(Access))
 OPEN_OPTIONS = ("names", "experts", "variant", *_ACCESS_OPTIONS)
 
-Tensors = dict[str, Lazy]
-
 
 @dataclass(frozen=True)
 class Stats:
-    """A checkpoint's totals."""
+    """A checkpoint's totals, as `Checkpoint.stats` gives them.
+
+    Attributes:
+        tensors: The number of tensors.
+        elements: The number of values in all of them, once decoded.
+        nbytes: The bytes that they take in their files.
+        layers: The number of distinct layer numbers in their names.
+        bits_per_weight: The stored bits for each value, scales included.
+        formats: The number of tensors in each format, such as `{"Q4_K": 193, "F32": 65}`, commonest first.
+    """
 
     tensors: int
     elements: int
-    nbytes: int  # as stored
-    layers: int  # the distinct layer numbers in the names
+    nbytes: int
+    layers: int
     bits_per_weight: float
-    formats: dict[str, int]  # tensors of each
+    formats: dict[str, int]
 
 
 class Options(NamedTuple):
-    """The arguments of `open`."""
+    """The arguments of `open`, with their defaults filled in."""
 
     names: str = "auto"
     experts: str = "stacked"
@@ -55,8 +64,8 @@ class Options(NamedTuple):
     access: Access = DEFAULT_ACCESS
 
 
-class _Opening(NamedTuple):
-    """What a checkpoint shares with every checkpoint that is derived from it."""
+class _Provenance(NamedTuple):
+    """How a checkpoint was opened. The checkpoints that `select`, `rename` and `shard` make from it share this."""
 
     origin: Origin
     options: Options
@@ -65,32 +74,38 @@ class _Opening(NamedTuple):
     is_whole: bool = True  # nothing has been selected, renamed or cut since
 
 
-class _KnowsItsCheckpoint:
-    """Metadata goes with the loaded weights, and tells what they were loaded from. A copy is a plain dict."""
+# A checkpoint's metadata goes with its loaded weights, which find the checkpoint through it in order to be saved. Once
+# pickled, it is a plain dict.
 
+
+class _SafetensorsMetadata(dict[str, Any]):
     checkpoint: Checkpoint
 
-    def __reduce__(self: Any) -> Any:
+    def __reduce__(self) -> Any:
         return dict, (dict(self),)
 
 
-class _Metadata(_KnowsItsCheckpoint, dict[str, Any]):
-    pass
+class _GgufMetadata(ChainMap[str, Any]):
+    checkpoint: Checkpoint  # this one is a view, since a GGUF's long arrays are parsed on first use
 
-
-class _GgufMetadata(_KnowsItsCheckpoint, ChainMap[str, Any]):
-    """A view, since a GGUF's long arrays are parsed on first use."""
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
 
     def __repr__(self) -> str:
         return repr(self.maps[0])
 
 
 class Checkpoint(Mapping[str, LazyTensor]):
-    """A read-only mapping from names to tensors that have not been read. `gpuload.open` makes one."""
+    """A read-only mapping from names to tensors that have not been read. `gpuload.open` makes one.
 
-    def __init__(self, tensors: Tensors, opening: _Opening) -> None:
+    checkpoint = gpuload.open("model.gguf")
+    checkpoint["model.norm.weight"].shape
+    weights = gpuload.load(checkpoint.select("model.layers.0.*"))
+    """
+
+    def __init__(self, tensors: Tensors, provenance: _Provenance) -> None:
         self._tensors = tensors
-        self._opening = opening
+        self._provenance = provenance
 
     def __getitem__(self, name: str) -> LazyTensor:
         return make_handle(self._tensors[name])
@@ -107,20 +122,20 @@ class Checkpoint(Mapping[str, LazyTensor]):
     @property
     def metadata(self) -> Mapping[str, Any]:
         """A GGUF's keys and values, or safetensors' `__metadata__`."""
-        origin = self._opening.origin
+        origin = self._provenance.origin
         values: Any = origin.metadata
-        metadata = _GgufMetadata(values) if origin.kind == "gguf" else _Metadata(values)
+        metadata = _GgufMetadata(values) if origin.kind == "gguf" else _SafetensorsMetadata(values)
         metadata.checkpoint = self
         return metadata
 
     @property
     def config(self) -> Mapping[str, Any]:
         """A copy of the `config.json` beside the weights. It is empty if there is none."""
-        return copy.deepcopy(self._opening.origin.sidecars.get("config.json") or {})
+        return copy.deepcopy(self._provenance.origin.sidecars.get("config.json") or {})
 
     @property
     def stats(self) -> Stats:
-        """The totals: `tensors`, `elements`, `nbytes`, `layers`, `bits_per_weight` and `formats`."""
+        """The totals of its tensors: `tensors`, `elements`, `nbytes`, `layers`, `bits_per_weight` and `formats`."""
         elements = sum(math.prod(tensor.shape) for tensor in self._tensors.values())
         nbytes = sum(tensor.nbytes for tensor in self._tensors.values())
         layers = {parse_name(name).layer for name in self} - {None}
@@ -129,7 +144,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return Stats(len(self), elements, nbytes, len(layers), bits, dict(formats.most_common()))
 
     def select(self, *patterns: Pattern) -> Checkpoint:
-        """A checkpoint of the tensors that match any of the patterns.
+        """Make a checkpoint of the tensors that match any of the patterns.
 
             checkpoint.select("model.layers.0.*", lambda name: "norm" in name)
 
@@ -138,22 +153,22 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """
         if not patterns:
             raise ValueError("select() needs at least one pattern")
-        names = Names(self._tensors)
+        names = NameIndex(self._tensors)
         kept: set[str] = set()
         for pattern in patterns:
-            kept.update(names.matching(pattern))
+            kept.update(names.find(pattern))
         return with_tensors(self, {name: tensor for name, tensor in self._tensors.items() if name in kept})
 
     def rename(self, function: Callable[[str], str]) -> Checkpoint:
-        """A checkpoint of the same tensors under other names.
+        """Make a checkpoint of the same tensors under other names.
 
         Args:
             function: Gives each tensor's new name from its old one. Two that collide raise.
         """
-        return with_tensors(self, naming.renamed(self._tensors, function))
+        return with_tensors(self, rename(self._tensors, function))
 
     def shard(self, dims: Mapping[str, int], *, rank: int, world_size: int) -> Checkpoint:
-        """A checkpoint of one rank's slices, cut as `torch.chunk` would. Tensors that no pattern matches stay whole.
+        """Make a checkpoint of one rank's slices, cut as `torch.chunk` would. Unmatched tensors stay whole.
 
             checkpoint.shard({"*.q_proj.weight": 0, "*.o_proj.weight": 1}, rank=1, world_size=2)
 
@@ -164,12 +179,12 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """
         if not 0 <= rank < world_size:
             raise ValueError(f"rank {rank} is not in a world of size {world_size}")
-        names = Names(self._tensors)
+        names = NameIndex(self._tensors)
         tensors = dict(self._tensors)
         chosen: dict[str, int] = {}
         for pattern, dim in dims.items():
-            for name in names.matching(pattern):
-                tensors[name] = shards.share(name, self._tensors[name], dim, rank, world_size)
+            for name in names.find(pattern):
+                tensors[name] = shards.shard(name, self._tensors[name], dim, rank, world_size)
                 earlier = chosen.setdefault(name, dim)
                 dimensions = len(self._tensors[name].shape)
                 if earlier % dimensions != dim % dimensions:  # either may count from the end
@@ -187,57 +202,57 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
 
 def tensors_of(checkpoint: Checkpoint) -> Mapping[str, Lazy]:
-    """The records behind its handles."""
+    """Return the `Lazy` record behind each of the checkpoint's `LazyTensor` handles."""
     return checkpoint._tensors
 
 
 def rows_of(checkpoint: Checkpoint) -> list[display.Row]:
-    """A row of a table for each tensor."""
+    """Return a row for each tensor, for the table that shows the checkpoint."""
     tensors = checkpoint._tensors.items()
     return [display.Row(name, 1, tensor.format, tensor.shape, tensor.nbytes) for name, tensor in tensors]
 
 
 def origin_of(checkpoint: Checkpoint) -> Origin:
-    """Its first file, that file's metadata, and the sidecars beside it."""
-    return checkpoint._opening.origin
+    """Return the checkpoint's first file, that file's metadata, and the JSON files beside it."""
+    return checkpoint._provenance.origin
 
 
 def settings_of(checkpoint: Checkpoint) -> Mapping[str, Any]:
-    """config.json, flat, where it bears on the weights: not beside a GGUF, and not for stored names."""
+    """Return config.json, flattened. It is empty for a GGUF and for stored names, where it bears on no weight."""
     origin = origin_of(checkpoint)
-    if origin.kind == "gguf" or checkpoint._opening.has_stored_names:
+    if origin.kind == "gguf" or checkpoint._provenance.has_stored_names:
         return {}
     return origin.sidecars.settings()
 
 
 def has_stored_names(checkpoint: Checkpoint) -> bool:
-    """Whether its tensors are as its files have them, with no experts stacked and no quantized weight joined."""
-    return checkpoint._opening.has_stored_names
+    """Whether the tensors are as the files have them, with no experts stacked and no quantized weight joined."""
+    return checkpoint._provenance.has_stored_names
 
 
 def is_whole(checkpoint: Checkpoint) -> bool:
-    """Whether it is still the model that the configuration beside its files describes."""
-    return checkpoint._opening.is_whole and checkpoint._opening.options.names != "llama"
+    """Whether the checkpoint is still the model that the configuration beside its files describes."""
+    return checkpoint._provenance.is_whole and checkpoint._provenance.options.names != "llama"
 
 
 def gguf_tensors(checkpoint: Checkpoint) -> Tensors:
-    """A GGUF's tensors as its files have them, whatever was selected or renamed since."""
-    return checkpoint._opening.stored
+    """Return a GGUF's tensors as its files have them, whatever was selected or renamed since."""
+    return checkpoint._provenance.stored
 
 
 def with_tensors(checkpoint: Checkpoint, tensors: Tensors) -> Checkpoint:
-    """Other tensors, from the same files."""
-    return Checkpoint(tensors, checkpoint._opening._replace(is_whole=False))
+    """Make a checkpoint of other tensors from the same files."""
+    return Checkpoint(tensors, checkpoint._provenance._replace(is_whole=False))
 
 
 def with_experts(checkpoint: Checkpoint, layout: str) -> Checkpoint:
-    """The same weights with their experts in this layout, unless the names are the stored ones."""
-    if checkpoint._opening.has_stored_names or expert_layouts.layout_of(checkpoint._tensors) == layout:
+    """Make a checkpoint of the same weights with their experts in `layout`. Stored names stay as they are."""
+    if checkpoint._provenance.has_stored_names or expert_layouts.layout_of(checkpoint._tensors) == layout:
         return checkpoint
     configured = expert_layouts.configured_count(settings_of(checkpoint))
     tensors = expert_layouts.arranged(checkpoint._tensors, layout, configured)
-    options = checkpoint._opening.options._replace(experts=layout)
-    return Checkpoint(tensors, checkpoint._opening._replace(options=options))
+    options = checkpoint._provenance.options._replace(experts=layout)
+    return Checkpoint(tensors, checkpoint._provenance._replace(options=options))
 
 
 Source = PathLike | Sequence[PathLike] | Checkpoint
@@ -263,8 +278,10 @@ def open(
     Args:
         source: A file, a folder, a URL of either, a list of files, or a Hub id. A `Checkpoint` is returned as it is,
             and refuses any option that would have made it another.
-        names: "auto" (the default), "hf", "stored" or "llama".
-        experts: "stacked" (the default), "fused" or "separate".
+        names: "hf" gives Hugging Face's names and layout, and "stored" the tensors as the files have them. "auto", the
+            default, is "hf" where that form is known. "llama" also gives Falcon, GPT-NeoX and DBRX Llama's names.
+        experts: "stacked", the default, gives one tensor for each projection of a layer's experts. "fused" also joins
+            gate and up, and "separate" gives each expert's tensors apart.
         variant: Which of a folder's checkpoints, such as "Q4_K_M" or "fp16".
         revision: A branch, tag or commit of a Hub repository.
         subfolder: The checkpoint's folder within the source.
@@ -278,7 +295,7 @@ def open(
     _check_choice("experts", experts, EXPERTS)
     access = Access(revision, subfolder, token, cache_dir, local_files_only, storage_options)
     if isinstance(source, Checkpoint):
-        _require_opened_with(source._opening, names, experts, variant, access)
+        _require_opened_with(source._provenance, names, experts, variant, access)
         return source
     with pause_collector():
         contents = sources.read(source, variant, access)
@@ -286,7 +303,7 @@ def open(
 
 
 def open_source(source: Source, **options: Any) -> Checkpoint:
-    """`open`, for a function that passes on its own keywords."""
+    """Call `open` with the keywords that another public function was given. An unknown one raises TypeError."""
     for key in options:
         if key not in OPEN_OPTIONS:
             raise TypeError(f"unexpected keyword argument {key!r}; a source's options are {', '.join(OPEN_OPTIONS)}")
@@ -299,18 +316,18 @@ def _check_choice(option: str, value: str | None, allowed: Sequence[str]) -> Non
 
 
 def _require_opened_with(
-    opening: _Opening, names: str | None, experts: str | None, variant: str | None, access: Access
+    provenance: _Provenance, names: str | None, experts: str | None, variant: str | None, access: Access
 ) -> None:
-    """A Checkpoint stays as it is, so an option that would change it is an error rather than ignored."""
-    options = opening.options
+    """Raise if an option would change a Checkpoint that is already open, since ignoring it would mislead."""
+    options = provenance.options
     same_names = {options.names}
     if options.names == "auto":
-        same_names.add("stored" if opening.has_stored_names else "hf")
+        same_names.add("stored" if provenance.has_stored_names else "hf")
     elif options.names == "hf":
         same_names.add("auto")
     holds = {
         "names": names in same_names,
-        "experts": experts == options.experts or opening.has_stored_names,
+        "experts": experts == options.experts or provenance.has_stored_names,
         "variant": (variant or "").lower() == (options.variant or "").lower(),
         "revision": access.revision == (options.access.revision or "main"),
         "subfolder": (access.subfolder or "") == (options.access.subfolder or ""),
@@ -324,55 +341,36 @@ def _require_opened_with(
 
 @pause_collector()
 def lay_out(contents: Contents, options: Options) -> Checkpoint:
-    """The checkpoint that these headers make, under the names and the experts' layout that were asked for."""
+    """Make the checkpoint that some headers describe, with the names and the experts' layout that `options` ask for."""
     origin = contents.origin
     is_gguf = origin.kind == "gguf"
-    stored = _whole(contents.tensors) if is_gguf else {}
-    tensors = None
-    if options.names != "stored":
-        small_values.prefetch(contents)
-        tensors = _from_gguf(contents, options) if is_gguf else _from_safetensors(contents, options)
+    stored = {name: lazy.from_stored(tensor) for name, tensor in contents.tensors.items()} if is_gguf else {}
+    if options.names == "stored":
+        tensors = None
+    elif is_gguf:
+        _prefetch(contents, (hf_weights.SCALE_SUFFIX,))
+        tensors = hf_weights.lay_out_gguf(stored, origin.metadata, origin.blob, required=options.names != "auto")
+        if tensors is not None:
+            tensors = expert_layouts.arranged(tensors, options.experts)
+    else:
+        _prefetch(contents, schemes.READ_AT_OPEN)
+        tensors = lay_out_safetensors(contents, options.experts)
 
-    opening = _Opening(origin, options, has_stored_names=tensors is None, stored=stored)
+    provenance = _Provenance(origin, options, has_stored_names=tensors is None, stored=stored)
     if tensors is None:
-        raw = quantized.uncast({**_whole(contents.tensors), **contents.sliced})
-        return Checkpoint(gate_up.marked(raw), opening)
-    if options.names == "llama":
-        tensors = naming.in_llama_style(tensors, _model_type(origin))
-    return Checkpoint(tensors, opening)
+        tensors = shards.mark_fused_dims(quantized.mark_raw_parts(contents.tensors, contents.sliced))
+    elif options.names == "llama":
+        tensors = rename_like_llama(tensors, _model_type(origin))
+    return Checkpoint(tensors, provenance)
 
 
-def _whole(stored: Mapping[str, lazy.Stored]) -> Tensors:
-    return {name: lazy.from_stored(tensor) for name, tensor in stored.items()}
-
-
-def _from_gguf(contents: Contents, options: Options) -> Tensors | None:
-    """None if the conversion is not known, and the file's own names will do."""
-    origin = contents.origin
-    required = options.names != "auto"
-    tensors = llama_cpp.hugging_face_form(_whole(contents.tensors), origin.metadata, origin.blob, required)
-    if tensors is None:
-        return None
-    return expert_layouts.arranged(tensors, options.experts)
-
-
-def _from_safetensors(contents: Contents, options: Options) -> Tensors:
-    """Join each quantized layer's parts, and arrange the experts. Of experts that are alike, one stands for all."""
-    configured = expert_layouts.configured_count(contents.origin.sidecars.settings())
-    quantization = quantized.configured(contents.origin)
-    if quantization and contents.sliced:
-        remedy = "merge them first with torch.distributed.checkpoint's consolidation"
-        raise file_error(
-            contents.origin.blob, f"quantized weights cannot be decoded from several ranks' slices; {remedy}"
-        )
-    folded = alike.Folded(contents.tensors, {})
-    if options.experts != "separate":
-        folded = alike.folded(contents.tensors, configured, quantized.variation(quantization))
-    tensors = quantized.grouped({**_whole(folded.tensors), **contents.sliced}, quantization)
-    tensors = alike.unfolded(tensors, folded.alike)
-    if options.experts != "separate" and contents.origin.sidecars.settings().get("model_type") == "gpt_oss":
-        tensors = expert_layouts.gpt_oss_lists_joined(tensors, configured)
-    return expert_layouts.arranged(tensors, options.experts, configured)
+def _prefetch(contents: Contents, endings: tuple[str, ...]) -> None:
+    """Fetch together the small remote tensors that layout will read one by one. The store keeps each page it reads."""
+    if contents.origin.blob.store.is_local:
+        return
+    wanted = [stored for name, stored in contents.tensors.items() if name.endswith(endings)]
+    one_for_each_page = {(stored.blob.location, stored.offset // PAGE): stored for stored in wanted}
+    concurrently(lambda stored: stored.blob.read(stored.offset, 1), list(one_for_each_page.values()), REQUESTS_AT_ONCE)
 
 
 def _model_type(origin: Origin) -> str:

@@ -57,7 +57,7 @@ class Span(NamedTuple):
     indices: int = 1
 
     def entries(self, values: int) -> int:
-        """How many stored entries serve that many rows or columns, rounded up."""
+        """Return how many stored entries serve `values` rows or columns, rounded up."""
         return (values * self.indices + self.values - 1) // self.values
 
 
@@ -83,7 +83,14 @@ class Part(NamedTuple):
 
 
 class Format(NamedTuple):
-    """A way to store values. Users see only its name. A comment below names the kind that a field is for."""
+    """A way to store values. Users see only its name. For example:
+
+        Format("BF16", "dense", block_bytes=2, dtype="bfloat16")
+        Format("Q8_0", "blocks", block=32, block_bytes=34)
+        Format("FP8", "scaled", scheme=Scheme("e4m3", 8, "rows", block=(128, 128)), parts=(codes, scales))
+
+    Where a field is for one kind of format, its comment names that kind.
+    """
 
     name: str
     kind: Literal["dense", "blocks", "scaled", "mixed", "unknown"]  # an unknown one can be listed but not read
@@ -121,7 +128,7 @@ def mixed_format(formats: Iterable[Format]) -> Format:
 
 
 def unknown_format(name: str, elements: int, nbytes: int) -> Format:
-    """Nothing is known but the size of one tensor, so all of it counts as one block."""
+    """The format of a tensor whose type gpuload does not know. Only its size is known, so it counts as one block."""
     return Format(name, "unknown", block=max(elements, 1), block_bytes=nbytes)
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from gpuload import lazy
 from gpuload.errors import listing
-from gpuload.layout import Tensors, gate_up
+from gpuload.layout import Tensors, shards
 from gpuload.lazy import Lazy
 
 _Entry = tuple[str, Lazy]  # a name and its tensor
@@ -41,11 +41,11 @@ _MIXTRAL_NAMES = _Projections(gate="w1", up="w3", down="w2")
 _FUSED_SUFFIXES = {"weight": "", "bias": "_bias"}
 _FUSED_NAMES = ("experts.down_proj", "experts.down_proj_bias")  # those that begin as a stacked name does
 _COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
-_MOST_LISTED = 20  # of the missing experts, in a message
+_MOST_SHOWN = 20  # of the missing experts, in a message
 
 
 def configured_count(settings: Mapping[str, Any]) -> int:
-    """How many experts a layer has by config.json, or 0 if that does not say."""
+    """Return the number of experts in a layer by config.json, or 0 if it gives none."""
     for key in _COUNT_KEYS:
         count = settings.get(key)
         if type(count) is int:
@@ -54,7 +54,7 @@ def configured_count(settings: Mapping[str, Any]) -> int:
 
 
 def layout_of(names: Collection[str]) -> str:
-    """The layout in which these names hold their experts."""
+    """Return "separate", "fused" or "stacked": the layout in which tensors with these names hold their experts."""
     if any(NUMBERED.fullmatch(name) or _LISTED.fullmatch(name) for name in names):
         return "separate"
     if any(name.endswith("experts.gate_up_proj") for name in names):
@@ -63,17 +63,17 @@ def layout_of(names: Collection[str]) -> str:
 
 
 def arranged(tensors: Tensors, layout: str, configured: int = 0) -> Tensors:
-    """The tensors with their experts in `layout`. Stacking raises if a layer has fewer than `configured`.
+    """Put the experts in `layout`. Stacking raises if a layer has fewer than `configured` experts.
 
-    Experts that are stored fused stay so.
+    Experts that are stored fused stay fused.
     """
-    entries = _separate(tensors) if layout == "separate" else _stacked(tensors, configured)
-    result = gate_up.marked(collected(entries))
-    return collected(_fused(result)) if layout == "fused" else result
+    entries = _unstack_experts(tensors) if layout == "separate" else _stack_experts(tensors, configured)
+    result = shards.mark_fused_dims(collect_unique(entries))
+    return collect_unique(_fuse_experts(result)) if layout == "fused" else result
 
 
-def gpt_oss_lists_joined(tensors: Tensors, configured: int) -> Tensors:
-    """A gpt-oss's tensors, with Unsloth's lists as the parameters that transformers has: [E, in, out] and [E, out]."""
+def join_gpt_oss_lists(tensors: Tensors, configured: int) -> Tensors:
+    """Join Unsloth's lists of gpt-oss experts into the parameters that transformers has: [E, in, out] and [E, out]."""
     lists: dict[tuple[str, str], dict[int, Lazy]] = defaultdict(dict)
     entries = []
     for name, tensor in tensors.items():
@@ -87,11 +87,11 @@ def gpt_oss_lists_joined(tensors: Tensors, configured: int) -> Tensors:
         entries.append(
             (parameter + _FUSED_SUFFIXES[attribute], lazy.transpose(stack) if len(stack.shape) == 3 else stack)
         )
-    return collected(entries)
+    return collect_unique(entries)
 
 
-def collected(entries: Iterable[_Entry]) -> Tensors:
-    """`dict(entries)`, except that two tensors of one name raise."""
+def collect_unique(entries: Iterable[_Entry]) -> Tensors:
+    """Make a dict of names and tensors. Two tensors with one name raise."""
     tensors: Tensors = {}
     for name, tensor in entries:
         if tensors.setdefault(name, tensor) is not tensor:
@@ -99,22 +99,22 @@ def collected(entries: Iterable[_Entry]) -> Tensors:
     return tensors
 
 
-def stack_numbered(members: dict[int, Lazy], count: int, template: str, way_out: str) -> Lazy:
+def stack_numbered(members: dict[int, Lazy], count: int, template: str, remedy: str) -> Lazy:
     """Stack the experts from 0 to `count`, or raise if some are missing.
 
-    For that message, `template` is an expert's name with `{}` for its number, and `way_out` the option to suggest.
+    For the error, `template` is an expert's name with `{}` for its number, and `remedy` is the option to suggest.
     """
     if len(members) < count:
         all_missing = (number for number in range(count) if number not in members)
-        missing = list(islice(all_missing, _MOST_LISTED))  # the count may be a claim of billions
+        missing = list(islice(all_missing, _MOST_SHOWN))  # the count may be a claim of billions
         example = template.replace("{}", str(missing[0]), 1)
-        numbers = listing(missing, _MOST_LISTED)
+        numbers = listing(missing, _MOST_SHOWN)
         cause = f"{count - len(members)} of {count} experts are missing (numbers {numbers}), such as '{example}'"
-        raise lazy.tensor_error(members[min(members)], f"{cause}; load every shard, or use {way_out}")
+        raise lazy.tensor_error(members[min(members)], f"{cause}; load every shard, or use {remedy}")
     return lazy.stack([members[number] for number in range(count)])
 
 
-def _stacked(tensors: Tensors, configured: int) -> Iterator[_Entry]:
+def _stack_experts(tensors: Tensors, configured: int) -> Iterator[_Entry]:
     # By what precedes the number and what follows it, and then by the number.
     numbered: dict[tuple[str, str], dict[int, Lazy]] = defaultdict(dict)
     for name, tensor in tensors.items():
@@ -134,13 +134,13 @@ def _stacked(tensors: Tensors, configured: int) -> Iterator[_Entry]:
 
 
 def numbered_name(stacked_name: str, number: int) -> str:
-    """The name of one expert of a stack."""
+    """Return the name of one expert of a stack: "experts.w1.weight" and 3 give "experts.3.w1.weight"."""
     before, experts, rest = f".{stacked_name}".rpartition(".experts.")
     return f"{before}{experts}{number}.{rest}".removeprefix(".")
 
 
 def was_stacked(name: str, tensor: Lazy) -> bool:
-    """Whether a safetensors checkpoint stores this tensor expert by expert, whatever its layer is called."""
+    """Whether the tensor is a stack of experts that a safetensors file stores apart, whatever its layer is called."""
     stored = NUMBERED.fullmatch(tensor.pieces[0].name) if tensor.pieces else None
     if stored is None or NUMBERED.fullmatch(name):
         return False
@@ -149,12 +149,12 @@ def was_stacked(name: str, tensor: Lazy) -> bool:
 
 
 def looks_stacked(name: str, tensors: Mapping[str, Any]) -> bool:
-    """The same by names and shapes alone, which know only the usual layers. The tensors may be lazy or torch's."""
+    """Whether a lazy or torch tensor is a stack of experts, by its name and shape. Only the usual names are known."""
     return _match_stacked(tensors, name) is not None
 
 
 def _match_stacked(tensors: Mapping[str, Any], name: str) -> re.Match[str] | None:
-    """The parts of the name, if the tensor has one entry for each expert of a stacked weight."""
+    """Return the parts of the name, if the tensor has one entry for each expert of a stacked weight."""
     match = _STACKED.fullmatch(name)
     if match is None:
         return None
@@ -164,7 +164,7 @@ def _match_stacked(tensors: Mapping[str, Any], name: str) -> re.Match[str] | Non
     return match
 
 
-def _separate(tensors: Tensors) -> Iterator[_Entry]:
+def _unstack_experts(tensors: Tensors) -> Iterator[_Entry]:
     for name, tensor in tensors.items():
         is_stacked = "experts." in name and (looks_stacked(name, tensors) or was_stacked(name, tensor))
         if not is_stacked or 0 in tensor.shape or tensor.stored_as.kind == "unknown":
@@ -174,8 +174,8 @@ def _separate(tensors: Tensors) -> Iterator[_Entry]:
             yield numbered_name(name, number), expert
 
 
-def _fused(tensors: Tensors) -> Iterator[_Entry]:
-    """From the stacked layout."""
+def _fuse_experts(tensors: Tensors) -> Iterator[_Entry]:
+    """Join the gate and up projections of stacked experts, and give down its fused name."""
     for name, tensor in tensors.items():
         match = _match_stacked(tensors, name)
         if match is None or match["attribute"] not in _FUSED_SUFFIXES:
@@ -194,7 +194,7 @@ def _fused(tensors: Tensors) -> Iterator[_Entry]:
 
 
 def _other_half(tensors: Tensors, half: Lazy, name: str) -> Lazy:
-    """The tensor of that name, which must be there and have the same shape."""
+    """Return the up projection for a gate, or the gate for an up. It must be there, and have the same shape."""
     other = tensors.get(name)
     if other is None:
         cause = "is missing"

@@ -1,11 +1,59 @@
-"""Renaming: by a function, and from three other families' names to Llama's."""
+"""Select tensors by patterns, and rename them: by a function, or from three other families' names to Llama's."""
 
+import bisect
+import fnmatch
+import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from gpuload import lazy
 from gpuload.layout import Tensors
 from gpuload.lazy import Lazy
+
+Pattern = str | Callable[[str], object]
+
+_BEFORE_WILDCARDS = re.compile(r"[^*?[]*")
+
+
+class NameIndex:
+    """A checkpoint's tensor names, indexed so that many patterns do not each have to try every name."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+
+    @functools.cached_property
+    def _sorted(self) -> list[str]:
+        return sorted(self._names)
+
+    def find(self, pattern: Pattern) -> list[str]:
+        """Return the names that a whole name, a glob or a function picks. A pattern that picks none raises."""
+        if callable(pattern):
+            names = [name for name in self._names if pattern(name)]
+            if not names:
+                raise ValueError(f"the function {pattern!r} is true of no tensor's name")
+            return names
+        if not isinstance(pattern, str):
+            raise TypeError(f"a pattern is a string or a function, not {type(pattern).__name__}; unpack a list with *")
+        names = self._find_glob(pattern)
+        if not names:
+            hint = "it must match a whole name, as '*.q_proj.*' does"
+            raise ValueError(f"the pattern {pattern!r} matches no tensor; {hint}")
+        return names
+
+    def _find_glob(self, glob: str) -> list[str]:
+        prefix = _BEFORE_WILDCARDS.findall(glob)[0]
+        if prefix == glob:
+            return [glob] if glob in self._names else []
+        # Names with the same prefix are neighbours when sorted.
+        start = bisect.bisect_left(self._sorted, prefix)
+        stop = bisect.bisect_right(self._sorted, prefix, key=lambda name: name[: len(prefix)])
+        matches = re.compile(fnmatch.translate(glob)).match
+        # A name may itself hold a wildcard, such as "[".
+        return [name for name in self._sorted[start:stop] if name == glob or matches(name)]
+
+
+# Renaming
+
 
 _MLP = {r"dense_h_to_4h": "up_proj", r"dense_4h_to_h": "down_proj"}
 # For each model type, patterns for whole segments of a name, and what replaces them. They apply in this order.
@@ -46,8 +94,8 @@ _LLAMA_STYLE = {
 _MODEL_TYPE_ALIASES = {"gptneox": "gpt_neox", "RefinedWeb": "falcon", "RefinedWebModel": "falcon"}
 
 
-def renamed(tensors: Mapping[str, Lazy], function: Callable[[str], str]) -> Tensors:
-    """Each tensor under `function(name)`. Two names that collide raise."""
+def rename(tensors: Mapping[str, Lazy], function: Callable[[str], str]) -> Tensors:
+    """Give each tensor the name `function(name)`. Two names that collide raise."""
     old_names: dict[str, str] = {}
     for old in tensors:
         new = function(old)
@@ -59,8 +107,8 @@ def renamed(tensors: Mapping[str, Lazy], function: Callable[[str], str]) -> Tens
     return {new: tensors[old] for new, old in old_names.items()}
 
 
-def in_llama_style(tensors: Tensors, model_type: str) -> Tensors:
-    """Falcon's, GPT-NeoX's or DBRX's tensors under Llama's names. Those of any other model keep theirs."""
+def rename_like_llama(tensors: Tensors, model_type: str) -> Tensors:
+    """Give Falcon's, GPT-NeoX's or DBRX's tensors Llama's names. Any other model's tensors keep their names."""
     model_type = _MODEL_TYPE_ALIASES.get(model_type, model_type)
     replacements = _LLAMA_STYLE.get(model_type, {})
 
@@ -70,11 +118,11 @@ def in_llama_style(tensors: Tensors, model_type: str) -> Tensors:
             name = re.sub(whole_segments, replacement, name)
         return name
 
-    result = renamed(tensors, llama_name)
-    return _with_dbrx_experts_stacked(result) if model_type == "dbrx" else result
+    result = rename(tensors, llama_name)
+    return _stack_dbrx_experts(result) if model_type == "dbrx" else result
 
 
-def _with_dbrx_experts_stacked(tensors: Tensors) -> Tensors:
+def _stack_dbrx_experts(tensors: Tensors) -> Tensors:
     """DBRX stores each projection of all its experts as one [E * I, H], and down the same way round as up."""
     result = dict(tensors)
     for name, tensor in tensors.items():
@@ -88,7 +136,7 @@ def _with_dbrx_experts_stacked(tensors: Tensors) -> Tensors:
 
 
 def _split_by_expert(flat: Lazy, router: Lazy | None) -> Lazy:
-    """[E * I, H] as [E, I, H]. The router has a row for each expert."""
+    """Reshape [E * I, H] to [E, I, H], where E is the number of the router's rows."""
     count = router.shape[0] if router and router.shape else 0
     if not count or len(flat.shape) != 2 or 0 in flat.shape or flat.shape[0] % count:
         raise lazy.tensor_error(

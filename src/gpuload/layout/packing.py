@@ -17,7 +17,11 @@ _SCALED_FP8 = scaled_format(
 
 
 class PackedParts(NamedTuple):
-    """What a QuantTensor is made from: dense parts by name, which are loaded as any other tensors are."""
+    """What a QuantTensor is made from: dense tensors by name, which are loaded like any others.
+
+    A [4, 64] matrix of Q8_0 has one part, "blocks", of [4, 68] bytes. An AWQ weight has "qweight", "scales" and
+    "qzeros", as its file has them.
+    """
 
     format: Format
     parts: dict[str, Lazy]
@@ -26,7 +30,7 @@ class PackedParts(NamedTuple):
 
 
 def packed_parts(tensor: Lazy) -> PackedParts | None:
-    """The tensor's parts. None if it is dense, or if its conversion broke up blocks or mixed formats."""
+    """Return a quantized tensor's parts. None if it is dense, or if its conversion broke up blocks or mixed formats."""
     if not tensor.pieces:
         return None
     first = tensor.pieces[0]
@@ -52,7 +56,7 @@ def packed_parts(tensor: Lazy) -> PackedParts | None:
 
 
 def _pack_blocks(tensor: Lazy) -> PackedParts | None:
-    """[..., K] values become one part of [..., bytes of K values]."""
+    """View [..., K] values in blocks as one part of [..., bytes of K values]."""
     format = tensor.pieces[0].format
     *leading, columns = tensor.shape
     if columns % format.block or not all(_has_whole_blocks(piece) for piece in tensor.pieces):
@@ -77,7 +81,7 @@ def _has_whole_blocks(piece: Piece) -> bool:
 
 
 def _as_bytes(piece: Piece) -> Piece:
-    """A piece of whole blocks, with its last dimension counted in bytes."""
+    """View a piece of whole blocks as bytes, with its last dimension counted in them."""
     format = piece.format
     *leading, column = piece.corner
     last_dim = len(leading)
@@ -95,26 +99,26 @@ def _as_bytes(piece: Piece) -> Piece:
 
 
 def _pack_gguf_scaled(tensor: Lazy) -> PackedParts | None:
-    """Codes [..., rows, bytes], and a scale [..., 1] for each matrix."""
+    """View the weight as codes [..., rows, bytes], and a scale [..., 1] for each matrix."""
     stored_as = tensor.pieces[0].format
     if len(tensor.shape) < 2 or any(piece.format != stored_as or not piece.fixup for piece in tensor.pieces):
         return None
     if stored_as.name == "FP8":
-        return _with_a_scale_for_each_matrix(tensor, _SCALED_FP8, _without_fixups(tensor, DENSE["F8_E4M3"]))
+        return _attach_matrix_scales(tensor, _SCALED_FP8, _drop_fixups(tensor, DENSE["F8_E4M3"]))
     if stored_as.name != "NVFP4":
         return None
-    unscaled = _pack_blocks(_without_fixups(tensor, stored_as))
+    unscaled = _pack_blocks(_drop_fixups(tensor, stored_as))
     if unscaled is None:
         return None
-    return _with_a_scale_for_each_matrix(tensor, SCALED_NVFP4, unscaled.parts["blocks"])
+    return _attach_matrix_scales(tensor, SCALED_NVFP4, unscaled.parts["blocks"])
 
 
-def _without_fixups(tensor: Lazy, format: Format) -> Lazy:
+def _drop_fixups(tensor: Lazy, format: Format) -> Lazy:
     pieces = tuple(piece._replace(format=format, fixup=None) for piece in tensor.pieces)
     return Lazy(tensor.shape, format, pieces)
 
 
-def _with_a_scale_for_each_matrix(tensor: Lazy, format: Format, codes: Lazy) -> PackedParts | None:
+def _attach_matrix_scales(tensor: Lazy, format: Format, codes: Lazy) -> PackedParts | None:
     *batch, rows, columns = tensor.shape
     scales = _scale_of_each_matrix(tensor, rows)
     if scales is None and rows % 2 == 0:  # fused gate and up are two matrices, since each has its own scale
@@ -132,7 +136,7 @@ def _with_a_scale_for_each_matrix(tensor: Lazy, format: Format, codes: Lazy) -> 
 
 
 def _scale_of_each_matrix(tensor: Lazy, rows: int) -> Lazy | None:
-    """The scales, stacked, if the tensor is seen as matrices of so many rows. None if one would have two scales."""
+    """Stack one scale for each `rows` rows of the tensor. None if any such matrix would have two scales."""
     if not rows:
         return None
     row_dim = len(tensor.shape) - 2
@@ -152,7 +156,7 @@ def _scale_of_each_matrix(tensor: Lazy, rows: int) -> Lazy | None:
 
 
 def _pack_scaled(tensor: Lazy) -> PackedParts | None:
-    """A matrix, or a batch of matrices that are alike."""
+    """Collect the parts of a scaled matrix, or of a batch of scaled matrices that are alike."""
     rank = len(tensor.shape)
     if rank > 3:
         return _stack([_pack_scaled(entry) for entry in lazy.unbind(tensor)])
@@ -165,7 +169,7 @@ def _pack_scaled(tensor: Lazy) -> PackedParts | None:
 
 
 def _pack_matrices(tensor: Lazy) -> PackedParts | None:
-    """[N, K] or [E, N, K], joined from several stored matrices.
+    """Collect the parts of a weight [N, K] or [E, N, K] that is joined from several stored matrices.
 
     Fused gate and up are two sections of the rows. Each keeps its own scales and group index, so the parts get a
     dimension for the sections, and decode to [E, 2, N / 2, K].
@@ -185,7 +189,7 @@ def _pack_matrices(tensor: Lazy) -> PackedParts | None:
 
     parts = {}
     for number, part in enumerate(first.format.parts):
-        by_section = [_joined_part(pieces, number) for pieces in sections.values()]
+        by_section = [_join_part(pieces, number) for pieces in sections.values()]
         joined = by_section[0] if len(sections) == 1 else lazy.stack(by_section, 1)
         parts[part.name] = joined if batch else lazy.unbind(joined)[0]
     if len(sections) > 1:
@@ -194,7 +198,7 @@ def _pack_matrices(tensor: Lazy) -> PackedParts | None:
 
 
 def _stack(entries: list[PackedParts | None]) -> PackedParts | None:
-    """One more leading dimension. None unless all are packed, and alike."""
+    """Stack packed weights along a new first dimension. None unless all are packed and have one shape."""
     found = [entry for entry in entries if entry is not None]
     if len(found) < len(entries) or len({entry.shape for entry in found}) > 1:
         return None
@@ -217,13 +221,13 @@ def _lands_unchanged(piece: Piece, rank: int, rows: int, columns: int) -> bool:
 
 
 def _part_shapes(piece: Piece) -> list[tuple[int, ...]]:
-    """The shape of each part, for one matrix."""
+    """Return the shape that each part has for one of the piece's matrices."""
     batch_dims = len(piece.axes) - 2
     return [part.shape[batch_dims:] for part in piece.parts]
 
 
-def _joined_part(pieces: list[Piece], number: int) -> Lazy:
-    """One part of all these pieces, with exactly one leading dimension, which counts their matrices."""
+def _join_part(pieces: list[Piece], number: int) -> Lazy:
+    """Join one part of all these pieces, with exactly one leading dimension, which counts their matrices."""
     batches = []
     for piece in pieces:
         part = piece.parts[number]

@@ -1,33 +1,32 @@
 """Join the codes, scales and zero points of each quantized safetensors layer into one weight.
 
-`configured` finds the checkpoint's method in `schemes/`, and `grouped` asks that method about each tensor.
-`leftovers.py` then refuses whatever the method left that could change a weight.
+`find_quantization` picks the checkpoint's method from `schemes/`, and `join_parts` asks that method about each tensor.
+A tensor that the method leaves, and that could change a weight, is refused.
 """
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from gpuload import lazy
 from gpuload.errors import CheckpointError, file_error, listing, warn
 from gpuload.formats import DENSE
-from gpuload.layout import Tensors, leftovers
+from gpuload.layout import Tensors
 from gpuload.layout.schemes import DESCRIPTIONS, awq, comfy, method_of, parts, self_described_method, torchao
-from gpuload.layout.schemes.companions import is_activation_part, is_part, layer_of
+from gpuload.layout.schemes.companions import PART_NAMES, foreign_format, is_narrow, is_part, layer_of
 from gpuload.layout.schemes.configuration import quantization_config
-from gpuload.layout.schemes.layer import AS_STORED, Config, Layer, Method, UnsupportedError, Variation
-from gpuload.layout.schemes.stored import stored_of
+from gpuload.layout.schemes.layer import (
+    AS_STORED,
+    Config,
+    Fingerprint,
+    Method,
+    StoredLayer,
+    UnsupportedError,
+    ancestors,
+    stored_of,
+)
 from gpuload.lazy import Lazy, Stored
 from gpuload.readers.source import Origin
-
-__all__ = [
-    "activation_parts",
-    "configured",
-    "grouped",
-    "is_activation_part",
-    "is_scaled",
-    "uncast",
-    "variation",
-    "without_descriptions",
-]
 
 # In a checkpoint with no configuration, and no list in its metadata, only these show that weights are quantized.
 _SIGNS = (comfy.MARKER, torchao.CODES_ENDING, *DESCRIPTIONS)
@@ -35,6 +34,23 @@ _SIGNS = (comfy.MARKER, torchao.CODES_ENDING, *DESCRIPTIONS)
 _METHOD_ERRORS = (UnsupportedError, TypeError, AttributeError, LookupError, ArithmeticError, ValueError, RecursionError)
 _MOST_QUOTED = 200  # characters of such an error
 _UNCAST = {name: format._replace(castable=False) for name, format in DENSE.items()}
+# Under any other method, a tensor named `scales` may be an ordinary parameter.
+_METHODS_WITH_SCALES = ("awq", "gptq", "auto-round")
+_ACTIVATION_PART = re.compile(
+    r"""(^|\.)(
+        # A layer's inputs
+        input_(scale|zero_point|global_scale|scale_ub) | scale_input | (activation|act)_scale | qscale_act
+        | _\w+_act_quant_(scale|zero_point)
+        | \w+_proj_(input|activation)_scale
+        # Its outputs
+        | \w+_proj\.output_(scale|zero_point)
+        # Attention and its cache
+        | (q|k|v|kv|prob)_scale | [qkv]_zero_point | k_proj\.k_bias | v_proj\.v_bias
+        # The ranges from which ModelOpt made its scales
+        | (input|output|weight|[qkv]_bmm)_quantizer\._amax
+    )$""",
+    re.VERBOSE,
+)
 
 
 class Quantization(NamedTuple):
@@ -44,8 +60,8 @@ class Quantization(NamedTuple):
     method: Method
 
 
-def configured(origin: Origin) -> Quantization | None:
-    """None if the checkpoint has neither a configuration nor metadata that lists quantized layers."""
+def find_quantization(origin: Origin) -> Quantization | None:
+    """Return None unless the checkpoint has a quantization configuration, or metadata that lists quantized layers."""
     config = quantization_config(origin)
     try:
         if config:
@@ -57,30 +73,30 @@ def configured(origin: Origin) -> Quantization | None:
     return None
 
 
-def variation(quantization: Quantization | None) -> Variation | None:
-    """The method's `variation`, raising only CheckpointError."""
-    if quantization is None or quantization.method.variation is None:
+def fingerprint_of(quantization: Quantization | None) -> Fingerprint | None:
+    """Return the method's fingerprint function, wrapped so that it raises only CheckpointError."""
+    if quantization is None or quantization.method.fingerprint is None:
         return None
-    unchecked = quantization.method.variation
+    unchecked = quantization.method.fingerprint
 
-    def checked(stored: Stored) -> object:
+    def fingerprint(stored: Stored) -> object:
         try:
             return unchecked(stored)
         except _METHOD_ERRORS as error:
             raise _as_checkpoint_error(error, stored.blob, stored.name) from None
 
-    return checked
+    return fingerprint
 
 
-def grouped(tensors: Tensors, quantization: Quantization | None) -> Tensors:
-    """The tensors, with one weight in place of the parts of each quantized layer.
+def join_parts(tensors: Tensors, quantization: Quantization | None) -> Tensors:
+    """Put one weight in place of the parts of each quantized layer.
 
-    Whether a layer is quantized follows from its own tensors. How, follows from those and the configuration.
+    A layer's own tensors decide whether it is quantized. The configuration only helps to decide how.
     """
     if quantization is None and any(name.endswith(_SIGNS) for name in tensors):
         quantization = Quantization(None, self_described_method({}))
     if quantization is None:
-        leftovers.refuse_undescribed_parts(tensors)
+        _refuse_undescribed_parts(tensors)
         return tensors
 
     rest = dict(tensors)
@@ -88,33 +104,33 @@ def grouped(tensors: Tensors, quantization: Quantization | None) -> Tensors:
     if weights and all(weight.stored_as.kind == "dense" for weight in weights.values()):  # saved uncompressed
         rest = {name: tensor for name, tensor in rest.items() if not is_activation_part(name)}
     if quantization.config:
-        leftovers.refuse_unclaimed_parts(rest, weights, quantization.config)
+        _refuse_unclaimed_parts(rest, weights, quantization.config)
     elif weights:
         rest = {name: tensor for name, tensor in rest.items() if name.rpartition(".")[2] != comfy.MARKER}
-    leftovers.refuse_undescribed_parts(rest)
-    leftovers.refuse_unknown_siblings(rest, weights)
+    _refuse_undescribed_parts(rest)
+    _refuse_unknown_siblings(rest, weights)
     return rest | weights
 
 
 def _take_weights(tensors: Tensors, method: Method) -> Tensors:
-    """The weights that the method finds. Their parts are removed from `tensors`."""
+    """Return the weights that the method finds, and remove their parts from `tensors`."""
     weights = {}
     for name, tensor in list(tensors.items()):
         if name not in tensors:  # an earlier weight took it
             continue
         try:
-            found = method.recipe(Layer(name, tensors))
+            found = method.recipe(StoredLayer(name, tensors))
             if isinstance(found, Lazy):
                 weights[name] = found
             elif found is not None:
-                weights[found.weight_name] = parts.weight(found)
+                weights[found.weight_name] = parts.build_weight(found)
         except _METHOD_ERRORS as error:
             raise _as_checkpoint_error(error, stored_of(tensor).blob, name) from None
     return weights
 
 
 def _as_checkpoint_error(error: Exception, file: object, tensor: str | None = None) -> CheckpointError:
-    """A method's error, with the file, the tensor and the remedy added."""
+    """Add the file, the tensor and the remedy to an error that a method raised."""
     if isinstance(error, CheckpointError):
         return error
     cause = str(error)
@@ -124,13 +140,18 @@ def _as_checkpoint_error(error: Exception, file: object, tensor: str | None = No
     return file_error(file, f"{cause}; {AS_STORED}", tensor)
 
 
+def is_activation_part(name: str) -> bool:
+    """Whether the tensor serves to quantize a layer's inputs, outputs or cache, and plays no part in its weight."""
+    return _ACTIVATION_PART.search(name) is not None
+
+
 def is_scaled(tensor: Lazy) -> bool:
     """Whether any of the tensor is decoded from codes and scales."""
     return any(format.kind == "scaled" for format in tensor.stored_as.ingredients)
 
 
 def activation_parts(tensors: Mapping[str, Lazy]) -> list[str]:
-    """The scales of quantized activations and caches, for which a model has no place once its weights are decoded."""
+    """Return the names of the scales of quantized activations and caches, which a decoded model has no place for."""
     quantized_layers = {layer_of(name) for name, tensor in tensors.items() if is_scaled(tensor)}
     if not quantized_layers:
         return []
@@ -145,29 +166,101 @@ def activation_parts(tensors: Mapping[str, Lazy]) -> list[str]:
 
 
 def without_descriptions(metadata: Mapping[str, str]) -> dict[str, str]:
-    """A file's metadata, less what says how its weights are quantized."""
+    """Return a file's metadata without the keys that say how its weights are quantized."""
     described = {comfy.METADATA_KEY, "quantization_config", *torchao.metadata_keys(metadata)}
     return {key: value for key, value in metadata.items() if key not in described}
 
 
-def uncast(tensors: Tensors) -> Tensors:
-    """The stored tensors, with the parts of quantized weights marked so that `dtype=` passes them by."""
-    quantized_layers = {layer_of(name) for name in tensors if is_part(tensors, name)}
-    if not quantized_layers:
-        return tensors
-    result = dict(tensors)
-    for name, tensor in tensors.items():
-        if tensor.stored_as.kind == "dense" and _is_raw(name, tensor, quantized_layers):
+def mark_raw_parts(whole: Mapping[str, Stored], sliced: Mapping[str, Lazy]) -> Tensors:
+    """Return the tensors as they are stored, with codes and scales marked so that `dtype=` leaves them alone.
+
+    Args:
+        whole: The tensors that one file holds whole.
+        sliced: The tensors of which several ranks each saved a slice.
+    """
+    raw = _find_raw_parts({**whole, **sliced})
+    tensors = {}
+    for name, stored in whole.items():  # a giant checkpoint has 100,000, so each becomes a Lazy only once
+        if name in raw and stored.format.kind == "dense":
+            stored = Stored(stored.blob, stored.offset, stored.name, _UNCAST[stored.format.name], stored.shape)
+        tensors[name] = lazy.from_stored(stored)
+    for name, tensor in sliced.items():
+        if name in raw and tensor.stored_as.kind == "dense":
             format = _UNCAST[tensor.format]
-            pieces = tuple([piece._replace(format=format) for piece in tensor.pieces])
-            result[name] = Lazy(tensor.shape, format, pieces)
-    return result
+            tensor = Lazy(tensor.shape, format, tuple(piece._replace(format=format) for piece in tensor.pieces))
+        tensors[name] = tensor
+    return tensors
 
 
-def _is_raw(name: str, tensor: Lazy, quantized_layers: set[str]) -> bool:
-    """Whether a tensor of a quantized checkpoint is codes or scales, and not an ordinary weight."""
-    if layer_of(name) in quantized_layers and not name.endswith("bias"):
-        return True
-    if tensor.format.startswith("F8"):  # its scales may be in a file that was not opened
-        return True
-    return name.endswith(awq.DIVISOR_ENDINGS) or is_activation_part(name)
+def _find_raw_parts(tensors: Mapping[str, Lazy | Stored]) -> set[str]:
+    """Return the names of the codes and scales among stored tensors. There are none unless a layer is quantized."""
+    raw = {name for name in tensors if not name.endswith(".weight") and is_part(tensors, name)}
+    if not raw:
+        return raw
+    quantized_layers = set(map(layer_of, raw))
+    for name in tensors.keys() - raw:
+        is_fp8 = str(tensors[name].format).startswith("F8")  # its scales may be in a file that was not opened
+        is_raw = is_fp8 or (layer_of(name) in quantized_layers and not name.endswith("bias"))
+        if is_raw or name.endswith(awq.DIVISOR_ENDINGS) or is_activation_part(name):
+            raw.add(name)
+    return raw
+
+
+# The tensors that no weight took. Each is known to be harmless, or is refused by name.
+
+
+def _unsupported_error(tensor: Lazy, cause: str) -> CheckpointError:
+    return lazy.tensor_error(tensor, f"{cause}; {AS_STORED}")
+
+
+def _refuse_undescribed_parts(tensors: Tensors) -> None:
+    """Refuse parts that no configuration explains. Codes without their scales would load as plausible garbage."""
+    for name, tensor in tensors.items():
+        if name.endswith(".weight"):  # nearly all of most checkpoints, so it is worth a shortcut
+            continue
+        if not is_part(tensors, name):
+            continue
+        if cause := foreign_format(tensors, name):
+            raise _unsupported_error(tensor, cause)
+        cause = "it is part of a quantized weight that no quantization_config beside the file describes"
+        raise lazy.tensor_error(tensor, f"{cause}; restore config.json, or note that {AS_STORED}")
+
+
+def _refuse_unclaimed_parts(rest: Tensors, weights: Tensors, config: Config) -> None:
+    """Refuse the codes and scales that the configured method left in `rest` when it made `weights`."""
+    for name, tensor in rest.items():  # first, since the name of a format says the most
+        if cause := foreign_format(rest, name):
+            raise _unsupported_error(tensor, cause)
+
+    method = config["quant_method"]
+    is_unscaled_fp8 = method == "fp8" and not config.get("weight_block_size") and not weights
+    for name, tensor in rest.items():
+        attribute = name.rpartition(".")[2]
+        has_a_parts_name = attribute in PART_NAMES or (attribute == "scales" and method in _METHODS_WITH_SCALES)
+        if has_a_parts_name or (_is_codes(attribute, tensor) and not is_unscaled_fp8):
+            cause = f"the other parts of its quantized weight are missing, or are not those of the method {method}"
+            raise _unsupported_error(tensor, cause)
+
+
+def _is_codes(attribute: str, tensor: Lazy) -> bool:
+    if len(tensor.shape) < 2:
+        return False
+    return tensor.format.startswith("F8") or (attribute == "weight" and is_narrow(tensor))
+
+
+def _refuse_unknown_siblings(rest: Tensors, weights: Tensors) -> None:
+    """Refuse any other tensor of a quantized layer. It may change the result, as a low-rank correction does."""
+    if not weights:
+        return
+    # A linear layer holds all that lies below its name. A bare parameter, such as `experts.down_proj`, shares its
+    # module with others, and holds the tensors that add a suffix to its name.
+    by_layer = {name.removesuffix(".weight"): name for name in weights}
+    bare = {name for name in weights if not name.endswith(".weight")}
+    for name, tensor in rest.items():
+        if name in weights:
+            raise _unsupported_error(tensor, "it is stored both dense and quantized")
+        owners = [by_layer[layer] for layer in ancestors(name) if layer in by_layer]
+        if bare:
+            owners += [stem for stem in ancestors(name, separator="_") if stem in bare]
+        if owners and not name.endswith("bias") and not is_activation_part(name):
+            raise _unsupported_error(tensor, f"gpuload does not know how it changes the quantized weight '{owners[0]}'")

@@ -4,7 +4,13 @@ from typing import NamedTuple
 
 
 class ParsedName(NamedTuple):
-    """What `parse_name` finds. `layer` and `expert` are None where the name has no such number."""
+    """What `parse_name` finds in a tensor's name.
+
+    Attributes:
+        layer: The number of its layer, or None if it is in no layer.
+        expert: The number of its expert, or None if the name has none.
+        role: What it does, such as "embedding", "attention.q", "ffn.up" or "norm". It is "other" if that is not known.
+    """
 
     layer: int | None
     expert: int | None
@@ -83,7 +89,7 @@ def parse_name(name: str) -> ParsedName:
 
 
 def _role_after(role: str, segment: str) -> str:
-    """The role of a name so far, once one more segment is read."""
+    """Return the role of a name whose segments so far have `role`, once one more segment is read."""
     if _is_norm(segment):
         return "norm"
     known = _ROLES_WITHIN.get(role, {}).get(segment) or _ROLES.get(segment)

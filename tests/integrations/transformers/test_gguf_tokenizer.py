@@ -9,8 +9,8 @@ import pytest
 import gpuload
 import vocabularies
 from files import write_gguf
-from gpuload.integrations.transformers.gguf_tokenizer import build
-from gpuload.integrations.transformers.pre_tokenizers import PRE_TOKENIZERS
+from gpuload.integrations.transformers.gguf_tokenizer.build import build_tokenizer
+from gpuload.integrations.transformers.gguf_tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from vocabularies import BYTE, BYTES, CHAT, CONTROL, CORPUS, KINDS, NORMAL, SPACE, UNKNOWN, UNUSED, made
 
 TEXTS = [*CORPUS, "", "the  other   fox", "Hello 🦙 ÿ\nthere", "THE foxes' jumping", "<|turn|>the fox<|turn|> the dog"]
@@ -199,4 +199,4 @@ def test_a_published_vocabulary_that_has_lost_a_key(name, lost):
     metadata = dict(gpuload.open(path, names="stored").metadata)
     del metadata[f"tokenizer.ggml.{lost}"]
     texts = [*TEXTS, Path(__file__).read_text(encoding="utf-8")]
-    assert build(metadata, name)(texts).input_ids == gpuload.load_tokenizer(path)(texts).input_ids
+    assert build_tokenizer(metadata, name)(texts).input_ids == gpuload.load_tokenizer(path)(texts).input_ids

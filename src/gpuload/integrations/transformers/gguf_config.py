@@ -6,11 +6,10 @@ from typing import Any
 
 from gpuload.checkpoint import Checkpoint, gguf_tensors, origin_of
 from gpuload.errors import CheckpointError, file_error, listing
-from gpuload.layout.llama_cpp import keys
-from gpuload.layout.llama_cpp.fields import Fields, fields_of, value_of
-from gpuload.layout.llama_cpp.layers import UnknownConversionError
-from gpuload.layout.llama_cpp.model import Model
-from gpuload.layout.llama_cpp.names import family_of
+from gpuload.layout.llama_cpp.families import require_family
+from gpuload.layout.llama_cpp.family import declared_fields
+from gpuload.layout.llama_cpp.hf_config import Fields, UnappliedKeyError, fields_of, unknown_keys, value_of
+from gpuload.layout.llama_cpp.model import GgufModel, UnknownConversionError
 from gpuload.layout.llama_cpp.settings import as_written, gguf_settings
 
 # What a getter raises if a setting is missing, or of the wrong kind.
@@ -32,13 +31,8 @@ _COMPARED_FIELDS = {
 _FLOAT32_TOLERANCE = 1e-5
 
 
-def declared_fields(config_class: Any) -> set[str]:
-    """The names of the fields that one of transformers' configuration classes has."""
-    return {field.name for field in dataclasses.fields(config_class)}
-
-
 def config_fields(checkpoint: Checkpoint, config_classes: Any) -> Fields:
-    """What the model's config.json would hold, worked out from the GGUF's metadata and shapes.
+    """Work out what the model's config.json would hold, from a GGUF's metadata and shapes.
 
     Args:
         checkpoint: An open GGUF.
@@ -51,7 +45,7 @@ def config_fields(checkpoint: Checkpoint, config_classes: Any) -> Fields:
         raise
     except UnknownConversionError as error:
         raise file_error(file, f"its model cannot be built: {error}") from None
-    except keys.UnappliedKeyError as error:
+    except UnappliedKeyError as error:
         raise file_error(file, f"{error}; gpuload.load gives its weights, for a module that can") from None
     except _BAD_METADATA as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
@@ -62,18 +56,18 @@ def config_fields(checkpoint: Checkpoint, config_classes: Any) -> Fields:
 def _config_fields(checkpoint: Checkpoint, config_classes: Any) -> Fields:
     file = origin_of(checkpoint).blob
     architecture = checkpoint.metadata.get("general.architecture")
-    family = family_of(checkpoint.metadata)
+    family = require_family(checkpoint.metadata)
     if family.config is None:
         raise ValueError(f"a {architecture} GGUF does not record all of it")
 
-    model = Model(gguf_tensors(checkpoint), checkpoint.metadata)
+    model = GgufModel(gguf_tensors(checkpoint), checkpoint.metadata)
     model_type = value_of(family.config["model_type"], model)
     if model_type not in config_classes:
         raise file_error(file, f"this transformers has no model of type '{model_type}'; upgrade it")
     config_class = config_classes[model_type]
     fields = fields_of(model, family.config, declared_fields(config_class))
 
-    unknown = keys.unknown_keys(model, family)
+    unknown = unknown_keys(model, family)
     if unknown:
         names = listing(f"{architecture}.{key}" for key in unknown)
         raise ValueError(f"gpuload does not know what its {names} would change")
@@ -108,7 +102,7 @@ def require_agreement(checkpoint: Checkpoint, config: Any) -> None:
 
 
 def _contradicts(stored: Any, configured: Any) -> bool:
-    """Only single numbers are compared. A field that is None is switched off, as a setting of 0 is."""
+    """Whether two single numbers differ. A field that is None is switched off, as a setting of 0 is."""
     if configured is None:
         configured = 0
     if not isinstance(stored, int | float) or not isinstance(configured, int | float):

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gpuload.integrations.transformers.vocabulary import CONTROL
+from gpuload.integrations.transformers.gguf_tokenizer.vocabulary import CONTROL
+from gpuload.layout.llama_cpp.families import family_of
 from gpuload.layout.llama_cpp.settings import as_list
 
 # Chat models end a turn with one of these, and a GGUF's eos_token_id names only a single token. They are the ones at
@@ -16,14 +17,14 @@ _ENDS_OF_TURNS = {
 }
 # In another model's vocabulary these are ordinary text, such as a tag of HTML.
 _ENDS_IF_CONTROL = {"</s>", "<eos>", "<EOT>", "\u2581<EOT>", "[EOT]", "[EOS]", "[e~["}
-# By architecture or by pre-tokenizer. Other models go on after these.
-_OWN_ENDS = {"llama4": {"<|eom|>"}, "flint": {"<|user|>", "<|observation|>"}}
+# Other models go on after these.
+_ENDS_BY_PRE_TOKENIZER = {"llama4": {"<|eom|>"}, "flint": {"<|user|>", "<|observation|>"}}
 # A model that has both tokens of a pair closes each message within a turn by <|end|>.
 _HARMONY_PAIRS = ({"<|return|>", "<|call|>"}, {"<|calls|>", "<|flush|>"})
 
 
 def _ids(metadata: Mapping[str, Any], key: str) -> list[int]:
-    """Some converters write -1 or 2^32 - 1 for none."""
+    """Return the token ids under a key, without the -1 or 2^32 - 1 that some converters write for none."""
     values = as_list(metadata.get(f"tokenizer.ggml.{key}"))
     return [value for value in values if type(value) is int and 0 <= value < 2**31]
 
@@ -33,15 +34,14 @@ def suppressed_tokens(metadata: Mapping[str, Any]) -> list[int]:
 
 
 def stop_tokens(metadata: Mapping[str, Any]) -> list[int]:
-    """The ids at which generation ends: those that the GGUF names, and then the tokens that end a turn."""
+    """Return the ids at which generation ends: first the ids that the GGUF names, then the tokens that end a turn."""
     named = [*_ids(metadata, "eos_token_id"), *_ids(metadata, "eot_token_id"), *_ids(metadata, "eom_token_id")]
     originals = _ids(metadata, "eos_token_ids")  # Ollama copies this list from generation_config.json
     if originals:
         return named + originals
 
-    ends = set(_ENDS_OF_TURNS)
-    for key in "general.architecture", "tokenizer.ggml.pre":
-        ends |= _OWN_ENDS.get(str(metadata.get(key)), set())
+    ends = {*_ENDS_OF_TURNS, *family_of(metadata).stop_tokens}
+    ends |= _ENDS_BY_PRE_TOKENIZER.get(str(metadata.get("tokenizer.ggml.pre")), set())
     types = dict(enumerate(as_list(metadata.get("tokenizer.ggml.token_type"))))
     found = {}
     for token, text in enumerate(map(str, as_list(metadata.get("tokenizer.ggml.tokens")))):

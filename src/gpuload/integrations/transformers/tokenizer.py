@@ -23,14 +23,14 @@ _OPTIONS_FOR_WEIGHTS = ("names", "experts", "variant")  # the options of `open` 
 
 
 def load_tokenizer(source: Source, **open_options: Any) -> Any:
-    """A transformers tokenizer, with the model's special tokens and chat template.
+    """Load a transformers tokenizer, with the model's special tokens and chat template.
 
         tokenizer = gpuload.load_tokenizer("model.gguf")
 
     Args:
         source: What `gpuload.open` takes. A GGUF gives the tokenizer in its metadata. A folder or a Hub id gives the
             one in its tokenizer files, or else that of its GGUF.
-        **open_options: Those of `gpuload.open`.
+        **open_options: The options of `gpuload.open`.
     """
     import_transformers()
     for key in open_options:
@@ -53,21 +53,21 @@ def load_tokenizer(source: Source, **open_options: Any) -> Any:
 
 
 def from_gguf(origin: Origin) -> Any:
-    """The tokenizer in a GGUF's metadata."""
-    from gpuload.integrations.transformers import gguf_tokenizer  # it imports transformers
+    """Build the tokenizer in a GGUF's metadata."""
+    from gpuload.integrations.transformers.gguf_tokenizer.build import build_tokenizer  # it imports transformers
 
-    return gguf_tokenizer.build(origin.metadata, origin.blob)
+    return build_tokenizer(origin.metadata, origin.blob)
 
 
 def saved_files(tokenizer: Any) -> Files:
-    """What `save_pretrained` writes."""
+    """Return the files that the tokenizer's `save_pretrained` writes."""
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
         return read_files(Folder(Path(scratch)), TOKENIZER)
 
 
 def from_files(files: Files, where: object) -> Any:
-    """What `AutoTokenizer` makes of a folder with these files. `where` is how errors name it."""
+    """Load a tokenizer as `AutoTokenizer` would from a folder with these files. Errors name the source as `where`."""
     with tempfile.TemporaryDirectory() as scratch:
         for name, content in files.items():
             Path(scratch, name).parent.mkdir(exist_ok=True)
@@ -82,7 +82,7 @@ def _names_a_file(source: str) -> bool:
 
 
 def _own_tokenizer(source: PathLike, access: Access) -> Any:
-    """That of a folder or a Hub id, whatever its weights are. None if its files make no tokenizer."""
+    """Load the tokenizer files of a folder or a Hub id, whatever its weights are. None if they make no tokenizer."""
     try:
         folder = companions(source, _NEEDED, access)
     except FileNotFoundError:  # a repository with only GGUFs, or one that is absent, which `open` will report
@@ -95,7 +95,7 @@ def _own_tokenizer(source: PathLike, access: Access) -> Any:
 
 
 def _from_folder(folder: Store) -> Any:
-    """The tokenizer in a folder's files. Raises if they hold no vocabulary, and its class needs one."""
+    """Load the tokenizer in a folder's files. Raises if its class needs a vocabulary and the folder has none."""
     names = set(matching(folder, TOKENIZER))
     if not names:
         raise _no_vocabulary(folder)

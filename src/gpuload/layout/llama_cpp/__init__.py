@@ -1,10 +1,8 @@
 """From a GGUF as llama.cpp wrote it, back to the Hugging Face checkpoint that it came from.
 
-`families/` has one record for each architecture, and `towers` one for each kind of `mmproj` file.
-
-For the weights, `names` sorts a file's tensors into `layers`, folds in their `scales`, runs the family's steps (the
-shared ones are in `undo`), and translates the names.
-
-For the configuration, `fields` fills in transformers' fields by asking a `model`, with the help of `getters` and
-`rope`. Then `keys` accounts for the `settings` that nothing asked for.
+families/       a `Family` for each architecture; family.py has that record, and the names that most share
+towers.py       a `Tower` for each kind of `mmproj` file
+hf_weights.py   runs a family's steps on the tensors, and translates their names; undo.py has the shared steps
+hf_config.py    fills in transformers' configuration, with the functions in getters.py and rope.py
+model.py        a GGUF's tensors by layer, and its settings, as steps and getters see them
 """

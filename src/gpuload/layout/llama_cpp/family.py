@@ -1,10 +1,12 @@
 """The record of one GGUF architecture, and the names that most architectures share."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
 
+from gpuload.layout import Tensors
 from gpuload.layout.llama_cpp import undo
+from gpuload.storage.store import Blob
 
 # From llama.cpp's names to Hugging Face's. A key is a stem, which then serves its ".weight" and its ".bias", or else a
 # whole name.
@@ -28,7 +30,7 @@ def mlp(
 
 
 def numbered_mlp(module: str, variant: str = "") -> dict[str, str]:
-    """`mlp`, with the names that Meta's and Mistral's own code gave the matrices."""
+    """The three matrices of an MLP, under the names that Meta's and Mistral's own code gave them."""
     return mlp(module, variant, gate="w1", up="w3", down="w2")
 
 
@@ -87,13 +89,37 @@ SIGMOID_ROUTER = {"expert_gating_func": SIGMOID}
 NORMALIZED_ROUTER = {"expert_weights_norm": True}  # the weights of the chosen experts add up to 1
 
 
+class Wrapper(NamedTuple):
+    """A model with an image tower, for a language model that transformers cannot build by itself."""
+
+    model_type: str
+    model_class: str
+
+
+class BuiltModel(NamedTuple):
+    """A GGUF for which transformers has built an empty model."""
+
+    config: Any  # of the language model
+    tensors: Tensors  # under Hugging Face's names
+    stored: Tensors  # under llama.cpp's names
+    file: Blob  # the first, which holds the metadata
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     """How to undo what llama.cpp's converter does to one architecture. The defaults suit a model like Qwen3.
 
+    For example, llama.cpp stores Gemma 2's norms plus one, and calls its `pre_feedforward_layernorm` "ffn_norm":
+
+        Family(
+            config={"model_type": "gemma2"},
+            steps=(*undo.SEPARATE_MATRICES, undo.norms_minus_one()),
+            layer_names={"ffn_norm": "pre_feedforward_layernorm"},
+        )
+
     Attributes:
-        config: "model_type", and the fields of its transformers configuration that differ from `fields.SHARED_FIELDS`.
-            Each is a value, or a function of the `Model`. None if a GGUF does not record enough to build one.
+        config: "model_type", and the fields of transformers' configuration that `hf_config.py` does not fill rightly.
+            Each is a value, or a function of the `GgufModel`. None if a GGUF does not record enough to build one.
         steps: What to do to each layer's tensors, in order, before their names are translated.
         layer_names: The names within a layer that differ from LAYER_NAMES.
         top_names: The names of all the tensors that are in no layer.
@@ -103,6 +129,13 @@ class Family:
         fixed_settings: Settings for which transformers' model has no field, and the value that it always behaves as.
             A file with another value is refused.
         harmless_settings: Settings that the converter writes, and that mean nothing to this model.
+        trims_embedding: Whether the converter cuts the embedding to the length of the tokenizer.
+        wrapper: The model that transformers must build around this one. Its tower is then removed.
+        text_only_config: For a GGUF with no `mmproj` file. Given the language model's configuration and transformers'
+            configuration classes, returns a configuration from which transformers builds that model alone.
+        model_tensors: Returns the tensors to add or replace, where transformers' model differs from the checkpoint.
+        pre_tokenizer: For a file that names none. It is set only if every published model has the same one.
+        stop_tokens: Tokens that end a turn in this model, though not in others.
     """
 
     config: Mapping[str, Any] | None
@@ -113,3 +146,25 @@ class Family:
     prediction_stack: str | None = None
     fixed_settings: Mapping[str, Any] = field(default_factory=dict)
     harmless_settings: tuple[str, ...] = ()
+    trims_embedding: bool = False
+    wrapper: Wrapper | None = None
+    text_only_config: Callable[[Any, Any], Any] | None = None
+    model_tensors: Callable[[BuiltModel], Tensors] | None = None
+    pre_tokenizer: str = ""
+    stop_tokens: tuple[str, ...] = ()
+
+
+def declared_fields(config_class: Any) -> set[str]:
+    """The names of the fields that one of transformers' configuration classes has."""
+    return {declared.name for declared in fields(config_class)}
+
+
+def convert_config(config_class: Any, config: Any, **changes: Any) -> Any:
+    """Copy a transformers configuration, with some changes, into another class. Fields that it lacks are dropped."""
+    values = {}
+    for name in declared_fields(config_class) | {"head_dim"}:
+        if name in changes:
+            values[name] = changes[name]
+        elif hasattr(config, name):
+            values[name] = getattr(config, name)
+    return config_class(**values)

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from gpuload.layout.llama_cpp.getters import FULL, SLIDING
-from gpuload.layout.llama_cpp.model import Model
+from gpuload.layout.llama_cpp.model import GgufModel
 from gpuload.layout.llama_cpp.settings import read_floats
 
 Rope = dict[str, Any]
@@ -33,22 +33,22 @@ _LLAMA3_CONTEXT = 8192
 _BLEND_TOLERANCE = 1e-4  # the divisors are float32
 
 
-def whole_heads(model: Model, theta: float = DEFAULT_THETA, scaling: str = "linear") -> Rope:
-    """For a model that rotates all of each head. The arguments are those of `frequencies`."""
+def whole_heads(model: GgufModel, theta: float = DEFAULT_THETA, scaling: str = "linear") -> Rope:
+    """The RoPE parameters of a model that rotates all of each head. The arguments are as for `frequencies`."""
     rotated = model.get("rope.dimension_count")
     if rotated is not None and rotated != model.head_dim:
         raise ValueError(f"its rope.dimension_count rotates {rotated} of {model.head_dim} dimensions")
     return frequencies(model, theta, scaling)
 
 
-def partial_heads(model: Model) -> Rope:
-    """For a model that may rotate only the first dimensions of each head."""
+def partial_heads(model: GgufModel) -> Rope:
+    """The RoPE parameters of a model that may rotate only the first dimensions of each head."""
     rotated = model.get("rope.dimension_count", model.head_dim)
-    return frequencies(model) | {"partial_rotary_factor": share(rotated, model.head_dim)}
+    return frequencies(model) | {"partial_rotary_factor": rotary_factor(rotated, model.head_dim)}
 
 
-def unscaled_local(model: Model, theta: float = DEFAULT_THETA) -> Rope:
-    """For the layers with a sliding window, where they have a base of their own."""
+def unscaled_local(model: GgufModel, theta: float = DEFAULT_THETA) -> Rope:
+    """The RoPE parameters of the layers with a sliding window, where they have a base of their own."""
     return {"rope_type": "default", "rope_theta": model.get("rope.freq_base_swa", theta)}
 
 
@@ -56,22 +56,22 @@ def by_layer_type(*, full: Rope, sliding: Rope) -> Rope:
     return {FULL: full, SLIDING: sliding}
 
 
-def full_and_sliding(model: Model) -> Rope:
-    """For a model whose sliding layers are not scaled, and by default have the base of the full ones."""
+def full_and_sliding(model: GgufModel) -> Rope:
+    """The RoPE parameters by layer type, where sliding layers are unscaled and by default share the full ones' base."""
     full = whole_heads(model)
     return by_layer_type(full=full, sliding=unscaled_local(model, full["rope_theta"]))
 
 
-def share(part: int, whole: int) -> float:
-    """`part / whole`, rounded up if need be so that transformers' `int(whole * share)` gives `part` back."""
+def rotary_factor(part: int, whole: int) -> float:
+    """Return `part / whole`, rounded up if need be so that transformers' `int(whole * factor)` gives `part` back."""
     ratio = part / whole
     if int(whole * ratio) == part:
         return ratio
     return math.nextafter(ratio, math.inf)
 
 
-def frequencies(model: Model, theta: float = DEFAULT_THETA, scaling: str = "linear") -> Rope:
-    """The base and its scaling, whatever share of a head is rotated.
+def frequencies(model: GgufModel, theta: float = DEFAULT_THETA, scaling: str = "linear") -> Rope:
+    """The RoPE parameters for the base and its scaling, however much of a head is rotated.
 
     Args:
         model: The GGUF.
@@ -102,7 +102,7 @@ def frequencies(model: Model, theta: float = DEFAULT_THETA, scaling: str = "line
     return unscaled | {"rope_type": "linear", "factor": factor}
 
 
-def _yarn(model: Model, factor: float) -> Rope:
+def _yarn(model: GgufModel, factor: float) -> Rope:
     parameters = {"rope_type": "yarn", "factor": factor}
     for key, parameter in _YARN_PARAMETERS.items():
         value = model.get(f"rope.scaling.{key}")
@@ -119,7 +119,7 @@ def _yarn(model: Model, factor: float) -> Rope:
     return parameters
 
 
-def with_mscale(model: Model, parameters: Rope, stored_share: float) -> Rope:
+def add_mscale(model: GgufModel, parameters: Rope, stored_share: float) -> Rope:
     """Add YaRN's `mscale_all_dim`, of which `yarn_log_multiplier` is `stored_share`.
 
     `mscale` is not stored. In published models it is equal to `mscale_all_dim`.
@@ -131,7 +131,7 @@ def with_mscale(model: Model, parameters: Rope, stored_share: float) -> Rope:
     return {"mscale": mscale, "mscale_all_dim": mscale} | parameters
 
 
-def _longrope(model: Model) -> Rope:
+def _longrope(model: GgufModel) -> Rope:
     original_context = model["rope.scaling.original_context_length"]
     parameters = {
         "rope_type": "longrope",
@@ -149,7 +149,7 @@ def _longrope(model: Model) -> Rope:
 
 
 def _from_divisors(divisors: list[float], theta: float) -> Rope:
-    """The scaling that `rope_freqs` stands for. That tensor holds a divisor for each frequency."""
+    """Recover the scaling from the tensor `rope_freqs`, which holds a divisor for each frequency."""
     if set(divisors) == {1}:
         return {}
     if max(divisors) < _STOPPED:
@@ -158,7 +158,7 @@ def _from_divisors(divisors: list[float], theta: float) -> Rope:
     kept = divisors.count(1)
     if min(divisors[kept:]) < _STOPPED:
         raise ValueError("its rope_freqs are not those of proportional RoPE")
-    return {"rope_type": "proportional", "partial_rotary_factor": share(kept, len(divisors))}
+    return {"rope_type": "proportional", "partial_rotary_factor": rotary_factor(kept, len(divisors))}
 
 
 def _llama3(divisors: list[float], theta: float) -> Rope:

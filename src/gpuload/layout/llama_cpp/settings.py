@@ -33,17 +33,17 @@ def gguf_settings(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def settings_under(prefix: str, metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that start with `prefix`, without it. No other value is touched, since a vocabulary is slow to parse."""
+    """Return the keys that start with `prefix`, without it. No other is read, as a vocabulary is slow to parse."""
     return {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
 
 
 def as_list(value: Any) -> list[Any]:
-    """The values of a setting, which may be a single one or a list by layer."""
+    """Return the values of a setting, which may be a single one or a list by layer."""
     return value if type(value) is list else [value]
 
 
 def as_written(value: Any) -> Any:
-    """A setting as the configuration had it: 1e-05, and not the 9.999999747378752e-06 that float32 made of that."""
+    """Undo float32's rounding of a setting: 9.999999747378752e-06 gives 1e-05, as config.json had it."""
     if type(value) is list:
         return [as_written(item) for item in value]
     if type(value) is not float or not abs(value) < _FLOAT32_RANGE:

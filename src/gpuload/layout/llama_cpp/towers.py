@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 from gpuload import lazy
 from gpuload.layout.llama_cpp import undo
 from gpuload.layout.llama_cpp.family import Family, mlp, under
-from gpuload.layout.llama_cpp.layers import Layer, UnknownConversionError
+from gpuload.layout.llama_cpp.model import GgufLayer, UnknownConversionError
 from gpuload.layout.llama_cpp.settings import settings_under
 
 IMAGE_PREFIXES = ("v.", "mm.")  # the tower, and its projector
-AUDIO_PREFIXES = ("a.", "mm.a.")
 
 _PATCH_KERNEL = "v.patch_embd.weight"
 
@@ -23,7 +22,7 @@ class Tower(NamedTuple):
     head: str = "lm_head"  # in place of its "lm_head"
 
     def in_whole_model(self, name: str) -> str:
-        """The name that a tensor of the text-only checkpoint has in the whole one."""
+        """Translate a tensor's name from the text-only checkpoint to the one with the tower."""
         module, _, rest = name.partition(".")
         if module == "model":
             return f"{self.language_model}.{rest}"
@@ -38,7 +37,7 @@ def has_mmproj(metadata: Mapping[str, Any]) -> bool:
 
 
 def tower_of(metadata: Mapping[str, Any]) -> Tower | None:
-    """None if no `mmproj` file came with the model."""
+    """Return the record of the `mmproj` file's tower, or None if no such file came with the model."""
     if not has_mmproj(metadata):
         return None
     # A file that has an audio tower too names a projector for each.
@@ -56,7 +55,7 @@ def _attention(module: str) -> dict[str, str]:
     return under(module, attn_q="q_proj", attn_k="k_proj", attn_v="v_proj", attn_out="o_proj")
 
 
-def _unswap_mlp(layer: Layer) -> None:
+def _unswap_mlp(layer: GgufLayer) -> None:
     """Earlier converters called the first matrix of the MLP down, and the second up. The shapes tell."""
     if not {"ffn_up.weight", "ffn_down.weight", "ln1.weight"} <= layer.keys():
         return
@@ -98,7 +97,7 @@ _GEMMA3 = _siglip(
         "mm.input_projection.weight": "multi_modal_projector.mm_input_projection_weight",
         "mm.soft_emb_norm": "multi_modal_projector.mm_soft_emb_norm",
     },
-    undo.changed(undo.minus_one, "mm.soft_emb_norm.weight"),
+    undo.apply(undo.minus_one, "mm.soft_emb_norm.weight"),
 )
 _IDEFICS3 = _siglip("model.vision_model", {"mm.model.fc": "model.connector.modality_projection.proj"})
 
@@ -110,15 +109,15 @@ _MOST_DEEPSTACK_MERGERS = 16  # published models have three
 _QWEN_LAYER_NAMES = {"ln1": "norm1", "ln2": "norm2", "attn_qkv": "attn.qkv", "attn_out": "attn.proj"}
 
 
-def _stack_frames(layer: Layer) -> None:
+def _stack_frames(layer: GgufLayer) -> None:
     """llama.cpp has no convolution over time. It keeps the kernel [out, 3, 2, height, width] as one for each frame."""
     names = (_PATCH_KERNEL, f"{_PATCH_KERNEL}.1")
     if all(name in layer for name in names):
-        frames = [undo.of_rank(layer.pop(name), 4) for name in names]
+        frames = [undo.require_rank(layer.pop(name), 4) for name in names]
         layer[_PATCH_KERNEL] = lazy.stack(frames, 2)
 
 
-def _count_deepstack_from_zero(layer: Layer) -> None:
+def _count_deepstack_from_zero(layer: GgufLayer) -> None:
     """llama.cpp numbers these mergers by the layer that feeds them, and the checkpoint from 0."""
     mergers: dict[str, dict[str, lazy.Lazy]] = {}
     for name in list(layer):
@@ -144,7 +143,7 @@ def _deepstack_names() -> dict[str, str]:
 
 _QWEN25 = Family(
     config=None,
-    steps=(_stack_frames, _unswap_mlp, undo.joined("attn_qkv", "attn_q", "attn_k", "attn_v")),
+    steps=(_stack_frames, _unswap_mlp, undo.join("attn_qkv", "attn_q", "attn_k", "attn_v")),
     layer_names=_QWEN_LAYER_NAMES,
     top_names={
         "v.patch_embd": "visual.patch_embed.proj",
@@ -177,11 +176,11 @@ _CLIP_BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 
 def _patch_matrix(kernel: lazy.Lazy) -> lazy.Lazy:
     """llama.cpp made the matrix [out, height * width * 3] into a convolution's kernel, [out, 3, height, width]."""
-    channels_last = lazy.permute(undo.of_rank(kernel, 4), [0, 2, 3, 1])
+    channels_last = lazy.permute(undo.require_rank(kernel, 4), [0, 2, 3, 1])
     return lazy.flatten(lazy.flatten(channels_last, 1), 1)
 
 
-def _bounds_as_scalars(layer: Layer) -> None:
+def _bounds_as_scalars(layer: GgufLayer) -> None:
     for name, tensor in layer.items():
         if name.endswith(_CLIP_BOUNDS):
             layer[name] = lazy.reshape(tensor, [])
@@ -199,7 +198,7 @@ def _clipped_names() -> dict[str, str]:
 
 _GEMMA4 = Family(
     config=None,
-    steps=(undo.changed(_patch_matrix, _PATCH_KERNEL), _bounds_as_scalars),
+    steps=(undo.apply(_patch_matrix, _PATCH_KERNEL), _bounds_as_scalars),
     layer_names={
         "ln1": "input_layernorm",
         "ln2": "pre_feedforward_layernorm",
@@ -221,8 +220,8 @@ _GEMMA4 = Family(
 # Pixtral, in Mistral 3
 
 
-def _drop_image_break(layer: Layer) -> None:
-    """It is a copy of one row of the language model's embedding."""
+def _drop_image_break(layer: GgufLayer) -> None:
+    """Drop the image-break token, which is a copy of one row of the language model's embedding."""
     layer.pop("v.token_embd.img_break", None)
 
 

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 
 from gpuload import lazy
 from gpuload.layout.experts import stack_numbered
-from gpuload.layout.llama_cpp.layers import NUMBER, Layer
+from gpuload.layout.llama_cpp.model import NUMBER, GgufLayer
 from gpuload.lazy import Lazy
 
-Step = Callable[[Layer], None]
+Step = Callable[[GgufLayer], None]
 
 _GGML_MAX_DIMS = 4
 _ONE_EXPERT = re.compile(rf"(?P<stem>ffn_(?:gate|up|down))\.(?P<number>{NUMBER})\.weight")
@@ -22,50 +22,50 @@ _ONE_EXPERT = re.compile(rf"(?P<stem>ffn_(?:gate|up|down))\.(?P<number>{NUMBER})
 # Helpers for writing steps
 
 
-def of_rank(tensor: Lazy, *ranks: int) -> Lazy:
-    """The tensor, once it is known to have one of these numbers of dimensions and not to be empty."""
+def require_rank(tensor: Lazy, *ranks: int) -> Lazy:
+    """Return the tensor, or raise if it is empty or has none of these numbers of dimensions."""
     if len(tensor.shape) not in ranks or 0 in tensor.shape:
         raise lazy.tensor_error(tensor, f"its shape {list(tensor.shape)} does not suit its name; try names='stored'")
     return tensor
 
 
-def with_dim(tensor: Lazy, dim: int) -> Lazy:
-    """`of_rank`, for any rank that has this dimension."""
-    return of_rank(tensor, *range(dim + 1, _GGML_MAX_DIMS + 1))
+def require_dim(tensor: Lazy, dim: int) -> Lazy:
+    """Return the tensor, or raise if it is empty or has no dimension `dim`."""
+    return require_rank(tensor, *range(dim + 1, _GGML_MAX_DIMS + 1))
 
 
-def rename(layer: Layer, old_stem: str, new_stem: str) -> None:
-    """For a stem that means one thing in some layers, and another in others."""
+def rename(layer: GgufLayer, old_stem: str, new_stem: str) -> None:
+    """Give a layer's weight and bias a new stem, where the old one means different things in different layers."""
     for suffix in layer.suffixes(old_stem):
         layer.add(new_stem + suffix, layer.pop(old_stem + suffix))
 
 
-def interleaved(tensors: list[Lazy], groups: int) -> Lazy:
+def interleave(tensors: list[Lazy], groups: int) -> Lazy:
     """Cut the rows of each tensor into `groups` runs, and take one run from each tensor in turn."""
     grouped = [lazy.unflatten(tensor, 0, [groups, tensor.shape[0] // groups]) for tensor in tensors]
     return lazy.flatten(lazy.cat(grouped, 1), 0)
 
 
-# Makers of steps
+# Functions that make a step
 
 
-def joined(stem: str, *part_stems: str, dim: int = 0) -> Step:
-    """The checkpoint has one tensor where the GGUF has several."""
+def join(stem: str, *part_stems: str, dim: int = 0) -> Step:
+    """Make a step that concatenates several of the GGUF's tensors into the one that the checkpoint has."""
 
-    def step(layer: Layer) -> None:
+    def step(layer: GgufLayer) -> None:
         for suffix in layer.suffixes(part_stems[0]):
             names = [part_stem + suffix for part_stem in part_stems]
             if all(name in layer for name in names):
-                parts = [with_dim(layer.pop(name), dim) for name in names]
+                parts = [require_dim(layer.pop(name), dim) for name in names]
                 layer.add(stem + suffix, lazy.cat(parts, dim))
 
     return step
 
 
-def changed(change: Callable[[Lazy], Lazy], *names: str) -> Step:
-    """Apply a function to each of these tensors."""
+def apply(change: Callable[[Lazy], Lazy], *names: str) -> Step:
+    """Make a step that applies a function to each of these tensors."""
 
-    def step(layer: Layer) -> None:
+    def step(layer: GgufLayer) -> None:
         for name in names:
             if name in layer:
                 layer[name] = change(layer[name])
@@ -73,19 +73,19 @@ def changed(change: Callable[[Lazy], Lazy], *names: str) -> Step:
     return step
 
 
-def transposed(*names: str) -> Step:
-    """The checkpoint has these matrices, or stacks of matrices, as [in, out]."""
-    return changed(lambda tensor: lazy.transpose(of_rank(tensor, 2, 3)), *names)
+def transpose(*names: str) -> Step:
+    """Make a step for matrices, or stacks of matrices, that the checkpoint has as [in, out]."""
+    return apply(lambda tensor: lazy.transpose(require_rank(tensor, 2, 3)), *names)
 
 
 def as_matrices(*names: str) -> Step:
-    """A matrix of one row may be stored as a vector."""
-    return changed(lambda tensor: lazy.stack([tensor]) if len(tensor.shape) == 1 else tensor, *names)
+    """Make a step for matrices of one row, which may be stored as vectors."""
+    return apply(lambda tensor: lazy.stack([tensor]) if len(tensor.shape) == 1 else tensor, *names)
 
 
 def as_vectors(*names: str) -> Step:
-    """llama.cpp gives these vectors a second dimension."""
-    return changed(lambda tensor: lazy.reshape(tensor, [math.prod(tensor.shape)]), *names)
+    """Make a step for vectors to which llama.cpp gives a second dimension."""
+    return apply(lambda tensor: lazy.reshape(tensor, [math.prod(tensor.shape)]), *names)
 
 
 def minus_one(tensor: Lazy) -> Lazy:
@@ -93,9 +93,9 @@ def minus_one(tensor: Lazy) -> Lazy:
 
 
 def norms_minus_one(*, but: str | None = None) -> Step:
-    """Some models add 1 to a norm's weight as they run, and llama.cpp stores the sum. `but` names a plain norm."""
+    """Make a step for a model that adds 1 to its norms' weights, where llama.cpp stores the sum. `but` is exempt."""
 
-    def step(layer: Layer) -> None:
+    def step(layer: GgufLayer) -> None:
         for name, tensor in layer.items():
             if name.endswith("norm.weight") and name != but:
                 layer[name] = minus_one(tensor)
@@ -106,14 +106,14 @@ def norms_minus_one(*, but: str | None = None) -> Step:
 # Attention
 
 
-def head_counts(layer: Layer) -> tuple[int, int]:
+def head_counts(layer: GgufLayer) -> tuple[int, int]:
     """The layer's query heads, and its key-value heads."""
     heads = layer.count("attention.head_count")
     return heads, layer.count("attention.head_count_kv", heads)
 
 
-def queries_and_keys(layer: Layer) -> Iterator[tuple[str, int]]:
-    """The name of each weight and bias of Q and K, with the number of heads that its rows make."""
+def queries_and_keys(layer: GgufLayer) -> Iterator[tuple[str, int]]:
+    """Yield the name of each weight and bias of Q and K, with the number of heads that its rows make."""
     for suffix in layer.suffixes("attn_q"):
         heads, _ = head_counts(layer)
         yield "attn_q" + suffix, heads
@@ -122,35 +122,35 @@ def queries_and_keys(layer: Layer) -> Iterator[tuple[str, int]]:
         yield "attn_k" + suffix, kv_heads
 
 
-def unzip_qk(layer: Layer) -> None:
+def unzip_qk(layer: GgufLayer) -> None:
     """llama.cpp's RoPE rotates neighbouring rows together, and Hugging Face's pairs the two halves of a head."""
     for name, heads in queries_and_keys(layer):
-        layer[name] = lazy.unzip_rows(of_rank(layer[name], 1, 2), heads)
+        layer[name] = lazy.unzip_rows(require_rank(layer[name], 1, 2), heads)
 
 
-def split_qkv(layer: Layer, query_width: int = 1) -> None:
+def split_qkv(layer: GgufLayer, query_width: int = 1) -> None:
     """Undo --fuse-qkv. `query_width` is 2 if each query head carries its gate, and so is twice as wide as a key."""
     for suffix in layer.suffixes("attn_qkv"):
         if "ssm_a" in layer:  # Kimi's linear layers have equal thirds
             heads = kv_heads = 1
         else:
             heads, kv_heads = head_counts(layer)
-        thirds = _q_k_v(layer.pop("attn_qkv" + suffix), heads * query_width, kv_heads)
+        thirds = _split_in_three(layer.pop("attn_qkv" + suffix), heads * query_width, kv_heads)
         for stem, third in zip(("attn_q", "attn_k", "attn_v"), thirds, strict=True):
             layer.add(stem + suffix, third)
 
 
-def qkv_by_head(layer: Layer) -> None:
+def qkv_by_head(layer: GgufLayer) -> None:
     """llama.cpp has all of Q, then K, then V. The checkpoint has (queries, key, value) for each key-value head."""
     for suffix in layer.suffixes("attn_qkv"):
         heads, kv_heads = head_counts(layer)
-        thirds = _q_k_v(layer["attn_qkv" + suffix], heads, kv_heads)
-        layer["attn_qkv" + suffix] = interleaved(thirds, kv_heads)
+        thirds = _split_in_three(layer["attn_qkv" + suffix], heads, kv_heads)
+        layer["attn_qkv" + suffix] = interleave(thirds, kv_heads)
 
 
-def _q_k_v(fused: Lazy, heads: int, kv_heads: int) -> list[Lazy]:
+def _split_in_three(fused: Lazy, heads: int, kv_heads: int) -> list[Lazy]:
     """Split [(heads + 2 * kv_heads) * head_dim, ...] in three."""
-    rows = of_rank(fused, 1, 2).shape[0]
+    rows = require_rank(fused, 1, 2).shape[0]
     head_dim, remainder = divmod(rows, heads + 2 * kv_heads)
     if remainder or heads % kv_heads:
         raise lazy.tensor_error(fused, f"its {rows} rows do not make {heads} query and {kv_heads} key-value heads")
@@ -160,7 +160,7 @@ def _q_k_v(fused: Lazy, heads: int, kv_heads: int) -> list[Lazy]:
 # Experts
 
 
-def stack_experts(layer: Layer) -> None:
+def stack_experts(layer: GgufLayer) -> None:
     """Old files have a tensor for each expert. In any file, the metadata must agree on their number."""
     experts_by_stem: dict[str, dict[int, Lazy]] = defaultdict(dict)
     seen = 0
@@ -176,37 +176,37 @@ def stack_experts(layer: Layer) -> None:
 
     for name, stacked in layer.items():
         if name.endswith("_exps.weight"):
-            held = of_rank(stacked, 3).shape[0]
+            held = require_rank(stacked, 3).shape[0]
             claimed = layer.count("expert_count", held)
             if held != claimed:
                 cause = f"it holds {held} experts, but the metadata says {claimed}"
                 raise lazy.tensor_error(stacked, f"{cause}; try names='stored'")
 
 
-def split_gate_up(layer: Layer) -> None:
+def split_gate_up(layer: GgufLayer) -> None:
     """Undo --fuse-gate-up-exps, which makes [experts, 2 * width, hidden]."""
     if "ffn_gate_up_exps.weight" in layer:
-        fused = of_rank(layer.pop("ffn_gate_up_exps.weight"), 3)
+        fused = require_rank(layer.pop("ffn_gate_up_exps.weight"), 3)
         width = fused.shape[1] // 2
         gate, up = lazy.split(fused, 1, [width, width])
         layer.add("ffn_gate_exps.weight", gate)
         layer.add("ffn_up_exps.weight", up)
 
 
-join_gate_up = joined("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps", dim=1)
-transpose_experts = transposed("ffn_gate_up_exps.weight", "ffn_down_exps.weight")
+join_gate_up = join("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps", dim=1)
+transpose_experts = transpose("ffn_gate_up_exps.weight", "ffn_down_exps.weight")
 
 
 # State-space and linear-attention layers
 
-log_of_decay = changed(lambda decay: lazy.apply_fixup(decay, lazy.LOG_OF_MINUS), "ssm_a")  # it is stored as -exp(A_log)
+log_of_decay = apply(lambda decay: lazy.apply_fixup(decay, lazy.LOG_OF_MINUS), "ssm_a")  # it is stored as -exp(A_log)
 
 
-def depthwise_kernels(layer: Layer) -> None:
+def depthwise_kernels(layer: GgufLayer) -> None:
     """A convolution's kernel is [channels, 1, width], whatever dimensions of 1 llama.cpp has added or dropped."""
     for name, tensor in layer.items():
         if name.startswith(("ssm_conv1d", "shortconv.conv")) and name.endswith(".weight"):
-            *channel_sizes, width = of_rank(tensor, 2, 3, 4).shape
+            *channel_sizes, width = require_rank(tensor, 2, 3, 4).shape
             layer[name] = lazy.reshape(tensor, [math.prod(channel_sizes), 1, width])
 
 

@@ -1,10 +1,12 @@
-"""Quantization methods. Each reads its configuration and a layer's tensor names into a `Recipe`.
+"""Quantization methods, one in each file. A method reads its configuration and a layer's tensors into a `Recipe`.
 
-configuration.py   finds the configuration, and settings.py reads its values
-layer.py           `Method`, `Layer` and `Recipe`
+These files are shared by the methods:
+
+layer.py           `Method`, `StoredLayer` and `Recipe`
+configuration.py   finds the configuration, and reads its values
+patterns.py        matches the configuration's regular expressions
 parts.py           checks a recipe's tensors, and makes the weight
-rotations.py       refuses any setting that names a rotation
-companions.py      which names are parts of a weight, and which are harmless
+companions.py      knows the names that the parts of quantized weights have
 """
 
 from collections.abc import Callable, Mapping
@@ -24,8 +26,8 @@ from gpuload.layout.schemes import (
     torchao,
 )
 from gpuload.layout.schemes.companions import foreign_format, is_narrow
-from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError
-from gpuload.layout.schemes.rotations import refuse_rotations
+from gpuload.layout.schemes.configuration import refuse_rotations
+from gpuload.layout.schemes.layer import Config, Method, Recipe, StoredLayer, UnsupportedError
 from gpuload.lazy import Lazy
 
 # By `quant_method`.
@@ -47,15 +49,17 @@ METHODS: dict[str, Callable[[Config], Method]] = {
 _OWN_ROTATIONS = {"compressed-tensors": ["transform_config"], "quark": ["algo_config"]}
 # How the names of the tensors end that describe one weight in JSON.
 DESCRIPTIONS = (comfy.DESCRIPTION, *bitsandbytes.STATES.values())
+# How the names of the tensors end whose values a method reads while a checkpoint is opened.
+READ_AT_OPEN = (*DESCRIPTIONS, *compressed_tensors.READ_AT_OPEN)
 
-# These are not read. But each packs its weights, so where all are plain floats its configuration is merely stale.
+# gpuload cannot decode these. They all pack their weights, so beside plain floats the configuration is stale.
 _UNREAD_METHODS = ("aqlm", "eetq", "exl2", "exl3", "hqq", "marlin", "mlx", "quanto", "spqr", "vptq")
 _BUFFER_FORMATS = ("I64", "BOOL")  # of positions and masks, which a dense model has too
 _MOST_QUOTED = 100  # characters of a method's name
 
 
 def method_of(config: Config) -> Method:
-    """The method that a configuration names."""
+    """Make the method that a configuration names."""
     name = config["quant_method"]
     if name in METHODS:
         refuse_rotations(config, known=_OWN_ROTATIONS.get(name, ()))
@@ -64,7 +68,7 @@ def method_of(config: Config) -> Method:
     if name not in _UNREAD_METHODS:
         raise UnsupportedError(unsupported)
 
-    def refuse_codes(layer: Layer) -> None:
+    def refuse_codes(layer: StoredLayer) -> None:
         if is_narrow(layer.codes) and layer.codes.format not in _BUFFER_FORMATS:
             raise UnsupportedError(foreign_format(layer.tensors, f"{layer.prefix}scales") or unsupported)
 
@@ -72,10 +76,10 @@ def method_of(config: Config) -> Method:
 
 
 def self_described_method(metadata: Mapping[str, Any]) -> Method:
-    """For a file with no configuration. The weights of bitsandbytes, torchao and ComfyUI need none."""
+    """Make the method for a file with no configuration. The weights of bitsandbytes, torchao and ComfyUI need none."""
     of_comfy = comfy.method(metadata)
 
-    def recipe(layer: Layer) -> Recipe | Lazy | None:
+    def recipe(layer: StoredLayer) -> Recipe | Lazy | None:
         return bitsandbytes.recipe(layer) or torchao.recipe(layer) or of_comfy.recipe(layer)
 
-    return Method(recipe, of_comfy.variation)
+    return Method(recipe, of_comfy.fingerprint)

@@ -3,9 +3,9 @@
 import re
 
 from gpuload.layout.schemes import awq, compressed_tensors, fp8, gptq
-from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError, variation_by_layer
-from gpuload.layout.schemes.patterns import Patterns
-from gpuload.layout.schemes.settings import overridden, setting
+from gpuload.layout.schemes.configuration import setting
+from gpuload.layout.schemes.layer import Config, Method, Recipe, StoredLayer, UnsupportedError, fingerprint_by_layer
+from gpuload.layout.schemes.patterns import PatternTable
 
 # What each `packing_format` makes of integer weights.
 _INTEGER_PACKINGS = {
@@ -25,15 +25,13 @@ _PATTERN_MARKS = re.compile(r"[*+?^$()\[\]{}|\\]")
 def method(config: Config) -> Method:
     overrides: dict[str, Config] = config.get("extra_config") or {}
     pattern_keys = [key for key in overrides if _PATTERN_MARKS.search(key)]
-    patterns = Patterns([_from_the_start(key) for key in pattern_keys])
+    patterns = PatternTable([(_anchor(key), overrides[key]) for key in pattern_keys])
 
     def overrides_of(layer_name: str) -> Config:
-        if layer_name in overrides:
-            return overrides[layer_name]
-        number = patterns.first_match(layer_name)
-        return {} if number is None else overrides[pattern_keys[number]]
+        found = overrides[layer_name] if layer_name in overrides else patterns.find(layer_name)
+        return found or {}
 
-    def recipe(layer: Layer) -> Recipe | None:
+    def recipe(layer: StoredLayer) -> Recipe | None:
         if layer.attribute == "qweight":
             make_recipe = _integer_recipe
         elif layer.attribute == "weight_packed":
@@ -42,23 +40,23 @@ def method(config: Config) -> Method:
             make_recipe = _fp8_recipe
         else:
             return None
-        return make_recipe(overridden(config, overrides_of(layer.name)), layer)
+        return make_recipe({**config, **overrides_of(layer.name)}, layer)
 
-    variation = variation_by_layer(overrides_of, "qweight", *_FP8_SCALES) if overrides else None
-    return Method(recipe, variation)
+    fingerprint = fingerprint_by_layer(overrides_of, "qweight", *_FP8_SCALES) if overrides else None
+    return Method(recipe, fingerprint)
 
 
-def _from_the_start(pattern: str) -> str:
-    """AutoRound searches a name for a pattern, where `Patterns` matches from the start."""
+def _anchor(pattern: str) -> str:
+    """AutoRound searches a name for a pattern, where `PatternTable` matches from the start."""
     is_anchored = pattern.startswith((".*", "^")) and "|" not in pattern
     return pattern if is_anchored else f".*(?:{pattern})"
 
 
-def _wrong_data_type(data_type: str, layer: Layer) -> UnsupportedError:
+def _wrong_data_type(data_type: str, layer: StoredLayer) -> UnsupportedError:
     return UnsupportedError(f"data_type={data_type!r} is not supported in a {layer.attribute}")
 
 
-def _integer_recipe(settings: Config, layer: Layer) -> Recipe | None:
+def _integer_recipe(settings: Config, layer: StoredLayer) -> Recipe | None:
     older_key = settings.get("backend") or "auto"
     packing = _INTEGER_PACKINGS[setting(settings, "packing_format", *_INTEGER_PACKINGS, default=older_key)]
     data_type = str(settings.get("data_type") or "int")
@@ -70,7 +68,7 @@ def _integer_recipe(settings: Config, layer: Layer) -> Recipe | None:
     return gptq.recipe({**common, "checkpoint_format": packing}, layer)
 
 
-def _fp4_recipe(settings: Config, layer: Layer) -> Recipe | None:
+def _fp4_recipe(settings: Config, layer: StoredLayer) -> Recipe | None:
     setting(settings, "bits", 4)
     data_type = str(settings.get("data_type"))
     if data_type.startswith("mx_fp"):
@@ -80,7 +78,7 @@ def _fp4_recipe(settings: Config, layer: Layer) -> Recipe | None:
     raise _wrong_data_type(data_type, layer)
 
 
-def _fp8_recipe(settings: Config, layer: Layer) -> Recipe | None:
+def _fp8_recipe(settings: Config, layer: StoredLayer) -> Recipe | None:
     data_type = str(settings.get("data_type"))
     if data_type.startswith("mx_fp"):
         return fp8.recipe(fp8.MXFP8, layer)

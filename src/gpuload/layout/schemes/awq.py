@@ -3,8 +3,8 @@
 import functools
 
 from gpuload.formats import Scheme
-from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError
-from gpuload.layout.schemes.settings import group_size, setting
+from gpuload.layout.schemes.configuration import group_size, setting
+from gpuload.layout.schemes.layer import Config, Method, Recipe, StoredLayer, UnsupportedError
 
 # Where an MLP has no gate, AWQ multiplies its last layer's columns by a vector, and has the activation divide by it.
 # The vector lies beside that layer, under one of these names.
@@ -18,7 +18,7 @@ def method(config: Config) -> Method:
     return Method(functools.partial(recipe, config))
 
 
-def recipe(config: Config, layer: Layer) -> Recipe | None:
+def recipe(config: Config, layer: StoredLayer) -> Recipe | None:
     if layer.attribute != "qweight":
         return None
     _require_gemm(config)
@@ -45,8 +45,8 @@ def _require_gemm(config: Config) -> None:
     setting(config, "adapter", None)  # GPTQModel's low-rank correction, which lies in another file
 
 
-def _activation_divisor(layer: Layer) -> str | None:
-    """The name of the vector by which the layer's inputs are divided, if there is one."""
+def _activation_divisor(layer: StoredLayer) -> str | None:
+    """Return the name of the vector by which the layer's inputs are divided, if there is one."""
     mlp, _, own_name = layer.name.rpartition(".")
     if own_name not in _LAST_LAYERS_OF_MLPS:
         return None

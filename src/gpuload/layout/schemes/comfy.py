@@ -9,26 +9,34 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
-from gpuload.formats import WIDE_FLOATS, Scheme
-from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError, ancestors, variation_by_layer
-from gpuload.layout.schemes.rotations import refuse_rotations
-from gpuload.layout.schemes.settings import by_row_or_tensor, setting
-from gpuload.layout.schemes.stored import read_bytes, read_json
+from gpuload.formats import WIDE_FLOATS
+from gpuload.layout.schemes.configuration import by_row_or_tensor, refuse_rotations, setting
+from gpuload.layout.schemes.layer import (
+    BYTE_CODES,
+    Config,
+    Method,
+    Recipe,
+    StoredLayer,
+    UnsupportedError,
+    ancestors,
+    fingerprint_by_layer,
+    read_bytes,
+    read_json,
+)
 
 MARKER = "scaled_fp8"
 DESCRIPTION = "comfy_quant"
 METADATA_KEY = "_quantization_metadata"
 
-# The stored dtype for each `format` of a description, and the code for each stored dtype.
+# The stored dtype for each `format` of a description.
 _FORMATS = {"float8_e4m3fn": "F8_E4M3", "fp8": "F8_E4M3", "float8_e5m2": "F8_E5M2", "int8_tensorwise": "I8"}
-_CODES = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2", "I8": "int8"}
 # The bytes of 1.0. A bfloat16 is the upper half of a float32.
 _ONE = {"F32": struct.pack("<f", 1), "F16": struct.pack("<e", 1), "BF16": struct.pack("<f", 1)[2:]}
 _LONGEST_PREFIX = 3  # segments, which the metadata may leave out of a layer's name
 
 
 def method(metadata: Mapping[str, Any]) -> Method:
-    """`metadata` is the file's `__metadata__`."""
+    """Make the method for a file whose `__metadata__` is `metadata`."""
     listed = json.loads(metadata[METADATA_KEY])["layers"] if METADATA_KEY in metadata else {}
 
     def listed_description(layer_name: str) -> Config | None:
@@ -40,7 +48,7 @@ def method(metadata: Mapping[str, Any]) -> Method:
                 return {"format": entry} if isinstance(entry, str) else entry
         return None
 
-    def recipe(layer: Layer) -> Recipe | None:
+    def recipe(layer: StoredLayer) -> Recipe | None:
         if layer.attribute != "weight":
             return None
         if layer.has(DESCRIPTION):
@@ -51,18 +59,18 @@ def method(metadata: Mapping[str, Any]) -> Method:
             return _scaled_recipe(layer, "scale_weight")
         return None
 
-    variation = variation_by_layer(listed_description, "weight") if listed else None
-    return Method(recipe, variation)
+    fingerprint = fingerprint_by_layer(listed_description, "weight") if listed else None
+    return Method(recipe, fingerprint)
 
 
-def _is_marked(layer: Layer) -> bool:
+def _is_marked(layer: StoredLayer) -> bool:
     """Whether the file, or a module that holds the layer, has the marker."""
     if MARKER in layer.tensors:
         return True
     return any(f"{module}.{MARKER}" in layer.tensors for module in ancestors(layer.name))
 
 
-def _described_recipe(description: Config, layer: Layer) -> Recipe | None:
+def _described_recipe(description: Config, layer: StoredLayer) -> Recipe | None:
     format = setting(description, "format", *_FORMATS)
     refuse_rotations(description)
     if layer.codes.format not in (_FORMATS[format], *WIDE_FLOATS):
@@ -72,16 +80,14 @@ def _described_recipe(description: Config, layer: Layer) -> Recipe | None:
     return _scaled_recipe(layer, "weight_scale")
 
 
-def _scaled_recipe(layer: Layer, scale_attribute: str) -> Recipe | None:
+def _scaled_recipe(layer: StoredLayer, scale_attribute: str) -> Recipe | None:
     stored_as = layer.codes.format
     if stored_as in WIDE_FLOATS:  # a layer that was left dense may have a scale all the same
         scale = layer.take(scale_attribute)
         if read_bytes(scale) != _ONE.get(scale.format):
             raise UnsupportedError(f"it is {stored_as}, yet its {scale_attribute} is not 1")
         return None
-    if stored_as not in _CODES:
-        raise UnsupportedError(f"it is {stored_as}, where ComfyUI has {' or '.join(_CODES)}")
+    if stored_as not in BYTE_CODES:
+        raise UnsupportedError(f"it is {stored_as}, where ComfyUI has {' or '.join(BYTE_CODES)}")
     parts = layer.take_parts(scales=scale_attribute)
-    scheme = Scheme(code=_CODES[stored_as], bits=8, packing="rows", block=by_row_or_tensor(parts["scales"].shape))
-    format_name = "INT8" if stored_as == "I8" else "FP8"
-    return layer.recipe(format_name, scheme, layer.codes_shape(), parts)
+    return layer.byte_recipe(stored_as, by_row_or_tensor(parts["scales"].shape), parts)

@@ -1,39 +1,22 @@
-"""What a tensor's name says of its place in a quantized layer, in any library's scheme."""
+"""What a stored tensor's name says of its place in a quantized layer, in any library's format."""
 
 import re
 from collections.abc import Mapping
 
 from gpuload.formats import WIDE_FLOATS
-from gpuload.lazy import Lazy
+from gpuload.lazy import Lazy, Stored
 
 # Stacked experts are bare parameters, and each of their parts adds a suffix to the parameter's name.
 _EXPERTS_PARAMETERS = ("gate_up_proj", "down_proj")
 _EXPERTS_SUFFIXES = ("blocks", "scales", "scale", "scale_inv", "weight_scale", "weight_scale_2")
-
-
-def _experts_parts() -> dict[str, str]:
-    """For the attribute of each such part, that of its parameter."""
-    parameters = {}
-    for parameter in _EXPERTS_PARAMETERS:
-        for suffix in _EXPERTS_SUFFIXES:
-            parameters[f"{parameter}_{suffix}"] = parameter
-    return parameters
-
-
-_EXPERTS_PARTS = _experts_parts()
+_EXPERTS_PARTS = {f"{name}_{suffix}": name for name in _EXPERTS_PARAMETERS for suffix in _EXPERTS_SUFFIXES}
 _BITSANDBYTES_STATES = ("bitsandbytes__nf4", "bitsandbytes__fp4")
 # The attributes that mark a part of a quantized weight.
 PART_NAMES = {
     *("qweight", "qzeros", "g_idx"),  # GPTQ and AWQ
-    *(
-        "weight_packed",
-        "weight_shape",
-        "weight_zero_point",
-        "weight_g_idx",
-        "weight_global_scale",
-    ),  # compressed-tensors
+    *("weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx"),  # compressed-tensors
     *("weight_scale", "weight_scale_inv", "scale_weight", "qscale_weight"),  # FP8, and others
-    *("weight_scale_2", "pre_quant_scale"),  # ModelOpt
+    *("weight_global_scale", "weight_scale_2", "pre_quant_scale"),  # NVFP4, and ModelOpt
     *("absmax", "quant_map", "nested_absmax", "nested_quant_map", "SCB", *_BITSANDBYTES_STATES),  # bitsandbytes
     "W_q",  # HQQ
     *("_weight_qdata", "_weight_scale", "_weight_zero_point", "_weight_act_pre_scale"),  # torchao
@@ -44,31 +27,10 @@ _MARLIN_SCALES = ("s", "s_channel")
 # bitsandbytes hangs its parts below the weight's own name.
 _BELOW_WEIGHT = re.compile(r"(^|\.)weight\.(quant_state\.)?[^.]+$")
 
-_ACTIVATION_PART = re.compile(
-    r"""(^|\.)(
-        # A layer's inputs
-        input_(scale|zero_point|global_scale|scale_ub) | scale_input | (activation|act)_scale | qscale_act
-        | _\w+_act_quant_(scale|zero_point)
-        | \w+_proj_(input|activation)_scale
-        # Its outputs
-        | \w+_proj\.output_(scale|zero_point)
-        # Attention and its cache
-        | (q|k|v|kv|prob)_scale | [qkv]_zero_point | k_proj\.k_bias | v_proj\.v_bias
-        # The ranges from which ModelOpt made its scales
-        | (input|output|weight|[qkv]_bmm)_quantizer\._amax
-    )$""",
-    re.VERBOSE,
-)
 
-
-def is_activation_part(name: str) -> bool:
-    """Whether the tensor serves to quantize a layer's inputs, outputs or cache, and plays no part in its weight."""
-    return _ACTIVATION_PART.search(name) is not None
-
-
-def is_narrow(tensor: Lazy | None) -> bool:
+def is_narrow(tensor: Lazy | Stored | None) -> bool:
     """Whether there is a tensor, and it is stored as anything but floats of 16 bits or more."""
-    return tensor is not None and tensor.format not in WIDE_FLOATS
+    return tensor is not None and str(tensor.format) not in WIDE_FLOATS
 
 
 def layer_of(name: str) -> str:
@@ -80,17 +42,17 @@ def layer_of(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _sibling(tensors: Mapping[str, Lazy], name: str, attribute: str) -> Lazy | None:
+def _sibling(tensors: Mapping[str, Lazy | Stored], name: str, attribute: str) -> Lazy | Stored | None:
     layer = layer_of(name)
     return tensors.get(f"{layer}.{attribute}" if layer else attribute)
 
 
-def is_part(tensors: Mapping[str, Lazy], name: str) -> bool:
+def is_part(tensors: Mapping[str, Lazy | Stored], name: str) -> bool:
     """Whether the tensor and its siblings show it to be part of a quantized weight, with no configuration to say so."""
     attribute = name.rpartition(".")[2]
     if attribute in _MARLIN_CODES:
         has_scales = any(_sibling(tensors, name, scales) is not None for scales in _MARLIN_SCALES)
-        return has_scales and tensors[name].format == "I32"
+        return has_scales and str(tensors[name].format) == "I32"
     if attribute in ("scale", "scales"):  # dense models use these names too
         return is_narrow(_sibling(tensors, name, "weight"))
     if attribute not in PART_NAMES:
@@ -101,14 +63,14 @@ def is_part(tensors: Mapping[str, Lazy], name: str) -> bool:
     return weight is None or is_narrow(weight)
 
 
-def foreign_format(tensors: Mapping[str, Lazy], name: str) -> str | None:
-    """Why the tensor cannot be decoded, if it belongs to a well-known format that gpuload does not read."""
+def foreign_format(tensors: Mapping[str, Lazy | Stored], name: str) -> str | None:
+    """Return why the tensor cannot be decoded, if it belongs to a well-known format that gpuload does not read."""
     attribute = name.rpartition(".")[2]
     if attribute in _MARLIN_CODES and is_part(tensors, name):
         return "it is in Marlin's layout, which is not supported; get the GPTQ checkpoint that it was made from"
     if attribute == "SCB":
         return "it is in bitsandbytes' 8-bit format, which is not supported; get the original checkpoint"
     weight = _sibling(tensors, name, "weight") if attribute == "scales" else None
-    if weight is not None and weight.format == "U32":
+    if weight is not None and str(weight.format) == "U32":
         return "it is in MLX's quantized format, which is not supported; get the checkpoint that it was converted from"
     return None

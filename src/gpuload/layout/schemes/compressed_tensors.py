@@ -8,11 +8,12 @@ import struct
 
 from gpuload.formats import WIDE_FLOATS, Scheme
 from gpuload.layout.schemes import fp4
-from gpuload.layout.schemes.layer import Config, Layer, Method, Parts, Recipe, UnsupportedError
-from gpuload.layout.schemes.patterns import Patterns
-from gpuload.layout.schemes.settings import BY_ROW, BY_TENSOR, block_size, group_size, setting
-from gpuload.layout.schemes.stored import stored_of
+from gpuload.layout.schemes.configuration import BY_ROW, BY_TENSOR, block_size, group_size, setting
+from gpuload.layout.schemes.layer import Config, Method, Parts, Recipe, StoredLayer, UnsupportedError, stored_of
+from gpuload.layout.schemes.patterns import PatternTable
 from gpuload.lazy import Lazy, Stored
+
+READ_AT_OPEN = (".weight_shape", ".weight_g_idx")  # the tensors whose values its recipes depend on
 
 # The values of `format` for which the codes are in `weight`.
 _UNPACKED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
@@ -45,8 +46,7 @@ class _ConfigGroups:
                 continue
             for target in group["targets"]:
                 self._add(target, group)
-        self._patterns = Patterns(list(self._by_pattern))
-        self._by_pattern_number = list(self._by_pattern.values())
+        self._patterns = PatternTable(self._by_pattern.items())
 
     def _add(self, target: str, group: Config) -> None:
         """A target is a layer's name, "re:" and a pattern, or a class's name. The first group to have it wins."""
@@ -60,14 +60,14 @@ class _ConfigGroups:
             self._for_other_classes = self._for_other_classes or group
 
     def find(self, layer_name: str) -> Config | None:
-        """An exact name beats a pattern, and a pattern beats a class, which can only be guessed from the name."""
+        """Find a layer's group. A name beats a pattern, and a pattern beats a class, which is only guessed at."""
         spellings = dict.fromkeys([layer_name, *(re.sub(old, new, layer_name) for old, new in _RESPELLINGS)])
         for spelling in spellings:
             if spelling in self._by_name:
                 return self._by_name[spelling]
-        numbers = [number for number in map(self._patterns.first_match, spellings) if number is not None]
-        if numbers:
-            return self._by_pattern_number[min(numbers)]
+        group: Config | None = self._patterns.find(*spellings)
+        if group:
+            return group
         if "embed" in layer_name:
             return self._for_embeddings or self._for_other_classes
         return self._for_other_classes or self._for_embeddings
@@ -79,7 +79,7 @@ def method(config: Config) -> Method:
     setting(config.get("sparsity_config") or {}, "format", "dense", default="dense")
     groups = _ConfigGroups(config)
 
-    def recipe(layer: Layer) -> Recipe | Lazy | None:
+    def recipe(layer: StoredLayer) -> Recipe | Lazy | None:
         if layer.attribute == "weight_packed":
             formats = tuple(_PACKED_RECIPES)
         elif layer.attribute == "weight" and layer.has("weight_scale"):
@@ -97,7 +97,7 @@ def method(config: Config) -> Method:
         make_recipe = _PACKED_RECIPES.get(format, _unpacked_recipe)
         return make_recipe(group["weights"], layer)
 
-    def variation(stored: Stored) -> object:
+    def fingerprint(stored: Stored) -> object:
         layer_name, _, attribute = stored.name.rpartition(".")
         if attribute == "weight_scale":
             return groups.find(layer_name)
@@ -107,7 +107,7 @@ def method(config: Config) -> Method:
             return _read_shape(stored)
         return None
 
-    return Method(recipe, variation)
+    return Method(recipe, fingerprint)
 
 
 def _require_folded(transforms: Config) -> None:
@@ -120,23 +120,23 @@ def _require_folded(transforms: Config) -> None:
             )
 
 
-def _uncompressed_weight(layer: Layer) -> Lazy:
+def _uncompressed_weight(layer: StoredLayer) -> Lazy:
     for attribute in filter(layer.has, _UNUSED_PARTS):
         layer.take(attribute)
     return layer.take("weight")
 
 
-def mxfp4_recipe(weights: Config, layer: Layer) -> Recipe:
+def mxfp4_recipe(weights: Config, layer: StoredLayer) -> Recipe:
     return fp4.mxfp4_recipe(layer, setting(weights, "group_size", fp4.MXFP4_GROUP))
 
 
-def nvfp4_recipe(weights: Config, layer: Layer) -> Recipe:
+def nvfp4_recipe(weights: Config, layer: StoredLayer) -> Recipe:
     group = setting(weights, "group_size", fp4.NVFP4_GROUP)
     return fp4.nvfp4_recipe(layer, group, "weight_global_scale", global_divides=True)
 
 
-def _packed_integer_recipe(weights: Config, layer: Layer) -> Recipe:
-    """Bit fields of int32 words. A row may be padded, so `weight_shape` holds the true size."""
+def _packed_integer_recipe(weights: Config, layer: StoredLayer) -> Recipe:
+    """The recipe for bit fields in int32 words. A row may be padded, so `weight_shape` holds the true size."""
     setting(weights, "type", "int", default="int")
     bits = setting(weights, "num_bits", 2, 3, 4, 6, 8, default=8)
     scheme = Scheme(code="uint", bits=bits, packing="rows", block=_block(weights))
@@ -153,25 +153,25 @@ _PACKED_RECIPES = {
 }
 
 
-def _unpacked_recipe(weights: Config, layer: Layer) -> Recipe:
-    """A byte for each value, even for narrower integers."""
+def _unpacked_recipe(weights: Config, layer: StoredLayer) -> Recipe:
+    """The recipe for codes of one byte each, which is how narrower integers are stored too."""
     block = _block(weights)
     if setting(weights, "type", "int", "float", default="int") == "int":
         setting(weights, "num_bits", *range(2, 9), default=8)
         parts = _take_parts(weights, layer, has_zeros=_has_zeros(weights, layer))
-        return layer.recipe("INT8", Scheme("int8", 8, "rows", block), layer.codes_shape(), parts)
+        return layer.byte_recipe("I8", block, parts)
     setting(weights, "num_bits", 8, default=8)
     setting(weights, "symmetric", True, default=True)
     parts = _take_parts(weights, layer, has_zeros=False)
-    return layer.recipe("FP8", Scheme("e4m3", 8, "rows", block), layer.codes_shape(), parts)
+    return layer.byte_recipe("F8_E4M3", block, parts)
 
 
-def _has_zeros(weights: Config, layer: Layer) -> bool:
+def _has_zeros(weights: Config, layer: StoredLayer) -> bool:
     is_symmetric = setting(weights, "symmetric", True, False, default=True)
     return not is_symmetric or layer.has("weight_zero_point")
 
 
-def _take_parts(weights: Config, layer: Layer, has_zeros: bool) -> Parts:
+def _take_parts(weights: Config, layer: StoredLayer, has_zeros: bool) -> Parts:
     parts = layer.take_parts(scales="weight_scale")
     if has_zeros:
         parts["zeros"] = layer.take("weight_zero_point")
@@ -195,12 +195,12 @@ def _block(weights: Config) -> tuple[int, int]:
 
 
 def _is_unset(index: Stored) -> bool:
-    """A group index that was never filled in holds -1. The groups are then in order."""
+    """Whether a group index was never filled in, and so holds -1. The groups are then in order."""
     return index.blob.read(index.offset, len(_UNSET_INDEX)) == _UNSET_INDEX
 
 
 def _read_shape(tensor: Stored) -> tuple[int, int]:
-    """The values of a `weight_shape`."""
+    """Read the rows and columns that a `weight_shape` tensor holds."""
     layout = _TWO_INTEGERS.get(tensor.format.name)
     if tensor.shape != (2,) or layout is None:
         raise UnsupportedError("its weight_shape is not two integers")

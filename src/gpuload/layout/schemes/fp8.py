@@ -4,9 +4,8 @@ import functools
 
 from gpuload.formats import WIDE_FLOATS, Scheme
 from gpuload.layout.schemes import fp4
-from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError
-from gpuload.layout.schemes.settings import BY_COLUMN, block_size, by_row_or_tensor
-from gpuload.layout.schemes.stored import reshaped
+from gpuload.layout.schemes.configuration import BY_COLUMN, block_size, by_row_or_tensor
+from gpuload.layout.schemes.layer import Config, Method, Recipe, StoredLayer, UnsupportedError, reinterpret
 
 MXFP8: Config = {"weight_block_size": [1, 32]}
 _FP4_PAIRS = ("I8", "F4")  # the dtypes in which DeepSeek V4 stores its experts
@@ -24,8 +23,8 @@ def fbgemm_method(config: Config) -> Method:
     return Method(_fbgemm_recipe)
 
 
-def recipe(config: Config, layer: Layer) -> Recipe | None:
-    """For a matrix, or for stacked experts. The weight keeps the name of its codes."""
+def recipe(config: Config, layer: StoredLayer) -> Recipe | None:
+    """The recipe for an FP8 matrix, or for stacked FP8 experts. The weight keeps the name of its codes."""
     if layer.codes.format in WIDE_FLOATS:
         return None
     scales = _scales_attribute(layer)
@@ -37,7 +36,7 @@ def recipe(config: Config, layer: Layer) -> Recipe | None:
     parts = layer.take_parts(scales=scales)
 
     if layer.codes.format in _FP4_PAIRS:  # whatever the configured block
-        parts["codes"] = reshaped(layer.codes, layer.codes.shape, "U8")
+        parts["codes"] = reinterpret(layer.codes, layer.codes.shape, "U8")
         return Recipe(layer.codes_name, "MXFP4", fp4.mxfp4_scheme(), (rows, 2 * columns), parts, batched=bool(batch))
 
     if config.get("weight_block_size"):
@@ -49,8 +48,8 @@ def recipe(config: Config, layer: Layer) -> Recipe | None:
     return Recipe(layer.codes_name, "FP8", scheme, (rows, columns), parts, batched=bool(batch))
 
 
-def _scales_attribute(layer: Layer) -> str | None:
-    """Writers differ on the name. The scales always multiply, even those named `scale_inv`."""
+def _scales_attribute(layer: StoredLayer) -> str | None:
+    """Find the scales, whose name differs between writers. They always multiply, even if named `scale_inv`."""
     spellings = [f"{layer.attribute}_scale_inv", f"{layer.attribute}_scale"]
     if layer.attribute == "weight":
         spellings += ["scale", "qscale_weight"]
@@ -60,8 +59,8 @@ def _scales_attribute(layer: Layer) -> str | None:
     return None
 
 
-def _fbgemm_recipe(layer: Layer) -> Recipe | None:
-    """A matrix is as under `fp8`. Llama 4's experts are [E, in, out], with a scale for each output."""
+def _fbgemm_recipe(layer: StoredLayer) -> Recipe | None:
+    """The recipe of `fp8`, except for Llama 4's experts, which are [E, in, out] with a scale for each output."""
     scales = f"{layer.attribute}_scale"
     are_experts = len(layer.codes.shape) == 3 and layer.has(scales) and layer.codes.format not in WIDE_FLOATS
     if not are_experts:
@@ -69,6 +68,6 @@ def _fbgemm_recipe(layer: Layer) -> Recipe | None:
     experts, inputs, outputs = layer.codes.shape
     parts = layer.take_parts(scales=scales)
     if parts["scales"].shape == (experts, outputs, 1):  # as down_proj has them
-        parts["scales"] = reshaped(parts["scales"], (experts, 1, outputs))
+        parts["scales"] = reinterpret(parts["scales"], (experts, 1, outputs))
     scheme = Scheme(code="e4m3", bits=8, packing="rows", block=BY_COLUMN)
     return Recipe(layer.codes_name, "FP8", scheme, (inputs, outputs), parts, batched=True)

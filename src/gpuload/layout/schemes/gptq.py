@@ -1,9 +1,9 @@
 """auto-gptq and GPTQModel: `qweight` [K in words, N], `qzeros` [G, N in words], `scales` [G, N] and `g_idx` [K]."""
 
 from gpuload.formats import Scheme
-from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, variation_by_layer
-from gpuload.layout.schemes.patterns import Patterns
-from gpuload.layout.schemes.settings import group_size, overridden, require_off, setting
+from gpuload.layout.schemes.configuration import group_size, setting
+from gpuload.layout.schemes.layer import Config, Method, Recipe, StoredLayer, fingerprint_by_layer
+from gpuload.layout.schemes.patterns import PatternTable
 
 _WORD_BITS = 32
 
@@ -12,23 +12,21 @@ def method(config: Config) -> Method:
     is_from_gptqmodel = "gptqmodel" in str(config.get("meta"))
     # `dynamic` maps patterns to settings. "-:" marks layers that are left dense, which their tensors show anyway.
     dynamic = config.get("dynamic") or {}
-    overrides = list(dynamic.values())
-    patterns = Patterns([key.removeprefix("+:").removeprefix("-:") for key in dynamic])
+    patterns = PatternTable([(key.removeprefix("+:").removeprefix("-:"), value) for key, value in dynamic.items()])
 
     def overrides_of(layer_name: str) -> Config:
-        number = patterns.first_match(layer_name)
-        return {} if number is None else overrides[number]
+        return patterns.find(layer_name) or {}
 
-    def layer_recipe(layer: Layer) -> Recipe | None:
+    def layer_recipe(layer: StoredLayer) -> Recipe | None:
         if layer.attribute != "qweight":
             return None
-        return recipe(overridden(config, overrides_of(layer.name)), layer, is_from_gptqmodel)
+        return recipe({**config, **overrides_of(layer.name)}, layer, is_from_gptqmodel)
 
-    variation = variation_by_layer(overrides_of, "qweight") if dynamic else None
-    return Method(layer_recipe, variation)
+    fingerprint = fingerprint_by_layer(overrides_of, "qweight") if dynamic else None
+    return Method(layer_recipe, fingerprint)
 
 
-def recipe(config: Config, layer: Layer, is_from_gptqmodel: bool = False) -> Recipe:
+def recipe(config: Config, layer: StoredLayer, is_from_gptqmodel: bool = False) -> Recipe:
     is_v1 = _checkpoint_format(config) == "gptq"
     bits = setting(config, "bits", 2, 3, 4, 8)
     group = group_size(config.get("group_size", -1))
@@ -53,10 +51,10 @@ def recipe(config: Config, layer: Layer, is_from_gptqmodel: bool = False) -> Rec
 
 
 def _checkpoint_format(config: Config) -> str:
-    """Either "gptq", which is v1, or "gptq_v2". Other layouts may have the same names and shapes, and are refused."""
+    """Return "gptq", which is v1, or "gptq_v2". Other layouts may have the same names and shapes, and are refused."""
     version: str = setting(config, "checkpoint_format", "gptq", "gptq_v2", default=config.get("format") or "gptq")
     setting(config, "format", version, default=version)  # its newer name, which must agree
-    require_off(config, "is_marlin_format")
+    setting(config, "is_marlin_format", False, default=False)
     setting(config, "pack_dtype", "int32", default="int32")
     setting(config, "adapter", None)  # EoRA's low-rank correction, which lies in another file
     return version

@@ -5,23 +5,28 @@ import math
 from gpuload import lazy
 from gpuload.formats import DECODABLE, WIDE_FLOATS, Scheme
 from gpuload.layout.schemes import fp4
+from gpuload.layout.schemes.configuration import (
+    BY_COLUMN,
+    BY_ROW,
+    BY_TENSOR,
+    MAY_BE_SWIZZLED,
+    by_row_or_tensor,
+    group_size,
+    setting,
+)
 from gpuload.layout.schemes.layer import (
     Config,
-    Layer,
     Method,
     Parts,
     Recipe,
+    StoredLayer,
     UnsupportedError,
     ancestors,
-    variation_by_layer,
+    fingerprint_by_layer,
+    reinterpret,
+    stored_of,
 )
-from gpuload.layout.schemes.settings import BY_COLUMN, BY_ROW, BY_TENSOR, by_row_or_tensor, group_size, setting
-from gpuload.layout.schemes.stored import reshaped, stored_of
 from gpuload.lazy import Lazy
-
-# A key that is added to the configuration where a file's metadata shows that it was prepared for ComfyUI. That step may
-# have rearranged NVFP4's scales into tiles, and leaves no trace of whether it did.
-MAY_BE_SWIZZLED = "may_be_swizzled"
 
 _FP8_BY_BLOCK = ("fp8_pb_wo", "fp8_pb_real", "fp8_block_scales")
 # The kind of weight for each `quant_algo`. Those of one kind differ only in what they do to activations, or in how they
@@ -34,7 +39,7 @@ _KINDS = {
     **dict.fromkeys(("nvfp4", "w4a16_nvfp4", "nvfp4_awq", "w4a8_nvfp4_fp8"), "NVFP4"),
     **dict.fromkeys(("mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"), "MXFP4"),
 }
-# The same, by the dtypes of the codes and of the scales.
+# The kind of weight, by the dtypes of the codes and of the scales.
 _STORED_KINDS = {
     ("F8_E4M3", "float"): "FP8",
     ("F8_E4M3", "U8"): "MXFP8",
@@ -60,7 +65,7 @@ def method(config: Config) -> Method:
                 return listed[name] or config
         return config
 
-    def recipe(layer: Layer) -> Recipe | Lazy | None:
+    def recipe(layer: StoredLayer) -> Recipe | Lazy | None:
         if layer.codes.format in WIDE_FLOATS:
             return None
         if layer.attribute == "weight" and layer.codes.format == "U8" and len(layer.codes.shape) == 3:
@@ -75,12 +80,12 @@ def method(config: Config) -> Method:
             raise UnsupportedError("the file does not say whether its scales are swizzled; export it without options")
         return found
 
-    variation = variation_by_layer(settings_of, "weight") if listed else None
-    return Method(recipe, variation)
+    fingerprint = fingerprint_by_layer(settings_of, "weight") if listed else None
+    return Method(recipe, fingerprint)
 
 
-def _ggml_weight(settings: Config, layer: Layer) -> Lazy | None:
-    """One of GGUF's block types, stored as [rows, blocks, bytes]."""
+def _ggml_weight(settings: Config, layer: StoredLayer) -> Lazy | None:
+    """Take a weight in one of GGUF's block types, which is stored as [rows, blocks, bytes]."""
     format = DECODABLE.get(settings.get("quant_algo", ""))
     if format is None:
         return None
@@ -97,7 +102,7 @@ def _algorithm(settings: Config) -> str:
 
 
 def _kind(settings: Config, codes: Lazy, scales: Lazy) -> str:
-    """The kind of weight that the tensors hold."""
+    """Return the kind of weight that the codes and scales make, such as "NVFP4". It must agree with `quant_algo`."""
     algorithm = _algorithm(settings)
     scales_format = "float" if scales.format in WIDE_FLOATS else scales.format
     kind = _STORED_KINDS.get((codes.format, scales_format))
@@ -113,15 +118,15 @@ def _group(settings: Config, kind: str) -> int:
     return group_size(settings.get("group_size") or usual)
 
 
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
+def _squeeze(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
 # Linear layers.
 
 
-def _matrix_recipe(settings: Config, layer: Layer) -> Recipe:
-    kind = _kind(settings, layer.codes, layer.sibling("weight_scale"))
+def _matrix_recipe(settings: Config, layer: StoredLayer) -> Recipe:
+    kind = _kind(settings, layer.codes, layer.tensors[f"{layer.prefix}weight_scale"])
     group = _group(settings, kind)
     if kind == "NVFP4":
         recipe = fp4.nvfp4_recipe(layer, group, "weight_scale_2", global_divides=False)
@@ -136,7 +141,7 @@ def _matrix_recipe(settings: Config, layer: Layer) -> Recipe:
     return recipe
 
 
-def _int4_recipe(layer: Layer, group: int) -> Recipe:
+def _int4_recipe(layer: StoredLayer, group: int) -> Recipe:
     row_pairs, columns = layer.codes_shape()
     parts = layer.take_parts(scales="weight_scale")
     if layer.has("weight_scale_2"):  # W4A8 takes the decoded weight to FP8 by this, and back again
@@ -145,8 +150,8 @@ def _int4_recipe(layer: Layer, group: int) -> Recipe:
     return layer.recipe("INT4", scheme, (2 * row_pairs, columns), parts)
 
 
-def _byte_recipe(layer: Layer, kind: str, group: int, algorithm: str) -> Recipe:
-    """FP8, MXFP8 and INT8, which have a byte for each value."""
+def _byte_recipe(layer: StoredLayer, kind: str, group: int, algorithm: str) -> Recipe:
+    """The recipe for FP8, MXFP8 and INT8, which have a byte for each value."""
     rows, columns = layer.codes_shape()
     parts = layer.take_parts(scales="weight_scale")
     scales = parts["scales"]
@@ -155,19 +160,17 @@ def _byte_recipe(layer: Layer, kind: str, group: int, algorithm: str) -> Recipe:
     elif algorithm in _FP8_BY_BLOCK or len(scales.shape) == 4:
         block = (group, group)
         grid = (math.ceil(rows / group), math.ceil(columns / group))
-        if _squeezed(scales.shape) == _squeezed(grid):  # it is written as [down, 1, across, 1], or squeezed
-            parts["scales"] = reshaped(scales, grid)
+        if _squeeze(scales.shape) == _squeeze(grid):  # it is written as [down, 1, across, 1], or squeezed
+            parts["scales"] = reinterpret(scales, grid)
     else:
         block = by_row_or_tensor(scales.shape)
-    if kind == "INT8":
-        return layer.recipe("INT8", Scheme("int8", 8, "rows", block), (rows, columns), parts)
-    return layer.recipe("FP8", Scheme("e4m3", 8, "rows", block), (rows, columns), parts)
+    return layer.byte_recipe(layer.codes.format, block, parts)
 
 
 # Stacked experts. Llama 4 and gpt-oss hold them as one parameter [E, in, out], and ModelOpt writes them that way round.
 
 
-def _experts_recipe(settings: Config, layer: Layer) -> Recipe:
+def _experts_recipe(settings: Config, layer: StoredLayer) -> Recipe:
     if len(layer.codes.shape) != 3 or not 0 < layer.codes.shape[0] <= _MOST_EXPERTS:
         raise UnsupportedError(f"its shape {list(layer.codes.shape)} is not that of stacked experts")
     parts = layer.take_parts(scales=f"{layer.attribute}_weight_scale")
@@ -179,15 +182,15 @@ def _experts_recipe(settings: Config, layer: Layer) -> Recipe:
     raise UnsupportedError(f"stacked experts are supported in FP8 and NVFP4, and not in {kind}")
 
 
-def _fp8_experts_recipe(layer: Layer, parts: Parts) -> Recipe:
+def _fp8_experts_recipe(layer: StoredLayer, parts: Parts) -> Recipe:
     experts, rows, columns = layer.codes.shape
     scales = parts["scales"]
-    if _squeezed(scales.shape) in ([], [experts]):
+    if _squeeze(scales.shape) in ([], [experts]):
         block = BY_TENSOR
-        parts["scales"] = _one_for_each_expert(scales, experts)
+        parts["scales"] = _repeat_for_experts(scales, experts)
     elif scales.shape == (experts, columns) and rows != columns:
         block = BY_COLUMN
-        parts["scales"] = reshaped(scales, (experts, 1, columns))
+        parts["scales"] = reinterpret(scales, (experts, 1, columns))
     elif scales.shape == (experts, rows) and rows != columns:
         block = BY_ROW
     else:
@@ -196,16 +199,16 @@ def _fp8_experts_recipe(layer: Layer, parts: Parts) -> Recipe:
     return Recipe(layer.codes_name, "FP8", scheme, (rows, columns), parts, batched=True)
 
 
-def _nvfp4_experts_recipe(layer: Layer, parts: Parts, group: int) -> Recipe:
-    """Codes [E, in / 2, out] and scales [E, in / group, out], so pairs and groups run down the columns."""
+def _nvfp4_experts_recipe(layer: StoredLayer, parts: Parts, group: int) -> Recipe:
+    """The recipe for codes [E, in / 2, out] and scales [E, in / group, out], whose groups run down the columns."""
     experts, row_pairs, columns = layer.codes.shape
-    parts["global_scale"] = _one_for_each_expert(layer.take(f"{layer.attribute}_weight_scale_2"), experts)
+    parts["global_scale"] = _repeat_for_experts(layer.take(f"{layer.attribute}_weight_scale_2"), experts)
     scheme = Scheme(code="e2m1_rows", bits=4, packing="rows", block=(group, 1))
     return Recipe(layer.codes_name, "NVFP4", scheme, (2 * row_pairs, columns), parts, batched=True)
 
 
-def _one_for_each_expert(scales: Lazy, experts: int) -> Lazy:
-    """A scale that all the experts share becomes [E, 1]. Any other stays as it is, and its shape is checked later."""
-    if _squeezed(scales.shape):
+def _repeat_for_experts(scales: Lazy, experts: int) -> Lazy:
+    """Repeat a scale that all the experts share, as [E, 1]. Other scales stay as they are, and are checked later."""
+    if _squeeze(scales.shape):
         return scales
-    return lazy.stack([reshaped(scales, (1,))] * experts)
+    return lazy.stack([reinterpret(scales, (1,))] * experts)

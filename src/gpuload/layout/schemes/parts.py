@@ -44,8 +44,8 @@ class _Spans(NamedTuple):
     columns: Span | None = None
 
 
-class _Checked(NamedTuple):
-    """What is the same for all the weights whose recipes differ only in their names."""
+class _WeightLayout(NamedTuple):
+    """The format, shape and axes that all weights share whose recipes differ only in their names."""
 
     format: Format
     shape: tuple[int, ...]
@@ -53,24 +53,24 @@ class _Checked(NamedTuple):
 
 
 _MOST_CACHED = 4096
-_cache: dict[object, _Checked] = {}  # most layers are like many others, and are checked once for all
+_cache: dict[object, _WeightLayout] = {}  # most layers are like many others, and are checked once for all
 
 
-def weight(recipe: Recipe) -> Lazy:
-    """The weight of a recipe, once its parts are seen to have the right dtypes and shapes."""
+def build_weight(recipe: Recipe) -> Lazy:
+    """Make the weight that a recipe describes. Raises if a part has the wrong dtype or shape."""
     headers = [(role, _attribute_of(part), part.format, part.shape) for role, part in recipe.parts.items()]
     key = (recipe.format_name, recipe.scheme, recipe.shape, recipe.batched, *headers)
-    checked = _cache.get(key)
-    if checked is None:
-        checked = _check(recipe)
+    layout = _cache.get(key)
+    if layout is None:
+        layout = _check_recipe(recipe)
         if len(_cache) >= _MOST_CACHED:
             _cache.clear()
-        _cache[key] = checked
+        _cache[key] = layout
 
     codes = recipe.parts["codes"].pieces[0]
-    corner = (0,) * len(checked.shape)
-    piece = Piece(codes.stored, checked.format, checked.axes, corner, parts=tuple(recipe.parts.values()))
-    tensor = Lazy(checked.shape, checked.format, (piece,))
+    corner = (0,) * len(layout.shape)
+    piece = Piece(codes.stored, layout.format, layout.axes, corner, parts=tuple(recipe.parts.values()))
+    tensor = Lazy(layout.shape, layout.format, (piece,))
     return lazy.transpose(tensor) if recipe.transposed else tensor
 
 
@@ -78,19 +78,19 @@ def _attribute_of(tensor: Lazy) -> str:
     return tensor.pieces[0].name.rpartition(".")[2]
 
 
-def _check(recipe: Recipe) -> _Checked:
+def _check_recipe(recipe: Recipe) -> _WeightLayout:
     codes = recipe.parts["codes"]
     if 0 in codes.shape or min(recipe.shape) < 1:
         raise UnsupportedError("a quantized weight cannot be empty")
     batch = codes.shape[:1] if recipe.batched else ()
-    parts = [_checked_part(role, tensor, batch, recipe) for role, tensor in recipe.parts.items()]
+    parts = [_declare_part(role, tensor, batch, recipe) for role, tensor in recipe.parts.items()]
     shape = (*batch, *recipe.shape)
     axes = tuple(Axis(size=size, pitch=0, dim=dim) for dim, size in enumerate(shape))
-    return _Checked(scaled_format(recipe.format_name, recipe.scheme, parts), shape, axes)
+    return _WeightLayout(scaled_format(recipe.format_name, recipe.scheme, parts), shape, axes)
 
 
-def _checked_part(role: str, tensor: Lazy, batch: tuple[int, ...], recipe: Recipe) -> Part:
-    """The part's declaration, once the tensor is seen to fit it. `batch` is () or the number of experts."""
+def _declare_part(role: str, tensor: Lazy, batch: tuple[int, ...], recipe: Recipe) -> Part:
+    """Check one stored tensor against the recipe, and return its `Part`. `batch` is () or the number of experts."""
     allowed = _allowed_formats(role, recipe.scheme)
     if tensor.format not in allowed:
         cause = f"it is {tensor.format}, where {recipe.format_name} has {' or '.join(allowed)}"
@@ -124,7 +124,7 @@ def _allowed_formats(role: str, scheme: Scheme) -> tuple[str, ...]:
 
 
 def _require_shape(part: Part, tensor: Lazy, shape: tuple[int, ...], recipe: Recipe) -> None:
-    """`shape` is the tensor's, for one matrix."""
+    """Raise unless `shape`, which the tensor has for one matrix, is the shape that the recipe implies."""
     expected = _expected_shape(part, recipe)
     # Writers leave out trailing dimensions of size 1. That does no harm, unless a cut would have to index one.
     padded = list(shape) + [1] * (len(expected) - len(shape))
@@ -151,7 +151,7 @@ def _expected_shape(part: Part, recipe: Recipe) -> list[int]:
 
 
 def _spans(role: str, recipe: Recipe, format: str, rank: int) -> _Spans:
-    """`format` and `rank` are those of the stored tensor, for one matrix."""
+    """Work out how a part follows the weight. `format` and `rank` are the stored tensor's, for one matrix."""
     scheme = recipe.scheme
     if role == "global_scale" or role in _TABLE_SIZES:
         return _Spans()
@@ -165,19 +165,19 @@ def _spans(role: str, recipe: Recipe, format: str, rank: int) -> _Spans:
     return _scale_spans(scheme, in_words=role == "zeros" and format == "I32")
 
 
-def _in_words(dim: int, bits: int) -> Span:
-    """Bit fields packed into int32 words along `dim`. Those of 3 or 6 bits line up again only after three words."""
+def _word_span(dim: int, bits: int) -> Span:
+    """The span of bit fields in int32 words along `dim`. Fields of 3 or 6 bits line up only every three words."""
     shared = math.gcd(32, bits)
     return Span(dim, values=32 // shared, indices=bits // shared)
 
 
 def _code_spans(scheme: Scheme, rank: int) -> _Spans:
     if scheme.packing == "awq":  # [K, N in words]
-        return _Spans(rows=_in_words(1, scheme.bits), columns=Span(0))
+        return _Spans(rows=_word_span(1, scheme.bits), columns=Span(0))
     if scheme.packing == "gptq":  # [K in words, N]
-        return _Spans(rows=Span(1), columns=_in_words(0, scheme.bits))
+        return _Spans(rows=Span(1), columns=_word_span(0, scheme.bits))
     if scheme.code == "uint":  # [N, K in words]
-        return _Spans(rows=Span(0), columns=_in_words(1, scheme.bits))
+        return _Spans(rows=Span(0), columns=_word_span(1, scheme.bits))
     if scheme.pairs_rows:  # [N / 2, K]
         return _Spans(rows=Span(0, values=2), columns=Span(1))
     if scheme.code == "e2m1" and rank == 3:  # [N, K / 32, 16]
@@ -188,19 +188,19 @@ def _code_spans(scheme: Scheme, rank: int) -> _Spans:
 
 
 def _scale_spans(scheme: Scheme, in_words: bool) -> _Spans:
-    """For scales and zero points, which have an entry for each block. Zero points may be packed along the rows."""
+    """The spans of scales and zero points, which have an entry for each block. Zero points may be packed in words."""
     row_dim = 0 if scheme.packing == "rows" else 1
     column_dim = 1 - row_dim
     block_rows, block_columns = scheme.block
     rows = Span(row_dim, values=block_rows) if block_rows else None
     columns = Span(column_dim, values=block_columns) if block_columns else None
     if in_words:
-        rows = _in_words(row_dim, scheme.bits)
+        rows = _word_span(row_dim, scheme.bits)
     return _Spans(rows, columns)
 
 
 def _flat_spans(role: str, scheme: Scheme, columns: int) -> _Spans:
-    """Blocks run on from one row into the next. So rows can be cut where a block ends too, and columns not at all."""
+    """The spans for blocks that run on into the next row. Rows can be cut only where a block ends, and columns not."""
     if role == "codes":
         return _Spans(rows=Span(0), columns=Span(1, values=columns, indices=columns // 2))
     _, values_per_entry = scheme.block

@@ -1,17 +1,17 @@
 """A configuration's regular expressions, matched against layer names.
 
 A giant checkpoint may have a pattern for each of its layers, so trying them in turn would take minutes. But patterns
-have a *plain prefix*, of letters, `.` and `.*`. Those prefixes share a trie, which leads a name to the few patterns
-that it could match. Only those go to a regular expression engine, and with a timeout, since one can backtrack for ever.
+have a *plain prefix*, of letters, `.`, `.*` and a last `$`. The prefixes share a trie, which leads a name to the few
+patterns that it could match. Only those are compiled, and they run with a timeout, since one can backtrack for ever.
 """
 
 from __future__ import annotations
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpuload.layout.schemes.layer import UnsupportedError
 
@@ -23,14 +23,15 @@ _MANY_NODES = 64  # a walk through fewer is too quick to be worth timing
 _MOST_QUOTED = 200  # characters of a pattern, in a message
 _TOO_SLOW = "the configured patterns take too long to match; simplify them"
 
-# A step of the trie is one character, or one of these two.
+# A step of the trie is one character, or one of these three.
 _ANY = "any character"
 _ANY_RUN = "any run of characters"
-_WILDCARDS = {".": _ANY, ".*": _ANY_RUN}
+_END = "the end of the name"
+_SPECIAL_STEPS = {".": _ANY, ".*": _ANY_RUN, "$": _END}
 
-# Patterns that take a pattern apart.
+# PatternTable that take a pattern apart.
 _NOT_REPEATED = r"(?![*+?{])"
-_PLAIN_STEP = re.compile(rf"(\.\*|\.|\\?[-_/]|\\\.|[A-Za-z0-9]){_NOT_REPEATED}")  # a wildcard, or one literal character
+_PLAIN_STEP = re.compile(rf"(\.\*|\.|\\?[-_/]|\\\.|[A-Za-z0-9]|\$\Z){_NOT_REPEATED}")
 _PLAIN_PREFIX = re.compile(rf"(?:\^{_NOT_REPEATED})?(?:{_PLAIN_STEP.pattern})*")
 _ESCAPE_OR_SET = re.compile(r"\\.|\[\^?\]?(?:\\.|[^]\\])*\]?", re.DOTALL)  # in these, "(" and "|" mean themselves
 _INLINE_FLAG = re.compile(r"\(\?[^:=!<P]")
@@ -47,69 +48,52 @@ class _Node:
     patterns: list[int] = field(default_factory=list)  # by number
 
 
-class _Candidates(NamedTuple):
-    """The numbers of the patterns whose plain prefix matches a name."""
+class PatternTable:
+    """A mapping from regular expressions to values. A name gets the value of the first pattern that `re.match` takes.
 
-    at_the_start: list[int]  # in order
-    of_the_whole: set[int]  # those whose prefix matches all of it
+    PatternTable([(r".*down_proj", 8), (r".*mlp", 4)]).find("layers.0.mlp.up_proj")  # 4
+    """
 
-
-class Patterns:
-    """Finds the first of some patterns that `re.match` would match."""
-
-    def __init__(self, patterns: Sequence[str]) -> None:
-        self._patterns = patterns
-        self._endings: list[str] = []  # what follows each one's plain prefix
+    def __init__(self, entries: Iterable[tuple[str, Any]]) -> None:
+        self._entries = list(entries)
+        self._plain: set[int] = set()  # the patterns that are all prefix, so that the trie alone decides
         self._compiled: dict[int, Any] = {}
         self._seconds_left = SECONDS
         self._root = _Node()
         deadline = time.thread_time() + SECONDS
-        for number, pattern in enumerate(patterns):
+        for number, (pattern, _) in enumerate(self._entries):
             if len(pattern) > MOST_CHARACTERS or time.thread_time() > deadline:
                 raise UnsupportedError("the configured patterns are too long or too many; simplify them")
             prefix = _plain_prefix(pattern)
-            self._endings.append(pattern.removeprefix(prefix))
-            self._node_for(prefix).patterns.append(number)
+            if prefix == pattern:
+                self._plain.add(number)
+            node = self._root
+            for text in _PLAIN_STEP.findall(prefix):
+                step = _SPECIAL_STEPS.get(text, text[-1])  # a literal character loses its backslash
+                if step not in node.steps:
+                    node.steps[step] = _Node(repeats=step == _ANY_RUN)
+                node = node.steps[step]
+            node.patterns.append(number)
 
-    def _node_for(self, prefix: str) -> _Node:
-        """The node at the end of a plain prefix. The way to it is added to the trie."""
-        node = self._root
-        for text in _PLAIN_STEP.findall(prefix):
-            character = text[-1]  # without its backslash
-            step = _WILDCARDS.get(text, character)
-            if step not in node.steps:
-                node.steps[step] = _Node(repeats=step == _ANY_RUN)
-            node = node.steps[step]
-        return node
-
-    def first_match(self, name: str) -> int | None:
-        """The number of the first pattern that matches the start of the name."""
-        if not self._patterns:
-            return None
-        deadline = time.thread_time() + self._seconds_left + _SECONDS_FOR_A_NAME
-        number = self._first_match(name, deadline)
+    def find(self, *names: str, default: Any = None) -> Any:
+        """Return the value of the first pattern that matches the start of any of the names, or else `default`."""
+        if not self._entries:
+            return default
+        deadline = time.thread_time() + self._seconds_left + _SECONDS_FOR_A_NAME * len(names)
+        candidates = sorted((number, name) for name in names for number in self._find_candidates(name, deadline))
+        value = default
+        for number, name in candidates:
+            if number in self._plain or self._matches(number, name, deadline):
+                _, value = self._entries[number]
+                break
         self._seconds_left = deadline - time.thread_time()
         if self._seconds_left < 0:
             raise UnsupportedError(_TOO_SLOW)
-        return number
+        return value
 
-    def _first_match(self, name: str, deadline: float) -> int | None:
-        candidates = self._candidates(name, deadline)
-        for number in candidates.at_the_start:
-            ending = self._endings[number]
-            if ending == "":
-                is_match = True
-            elif ending == "$":
-                is_match = number in candidates.of_the_whole
-            else:
-                is_match = self._matches_in_full(number, name, deadline)
-            if is_match:
-                return number
-        return None
-
-    def _candidates(self, name: str, deadline: float) -> _Candidates:
-        """Walk the trie. A wildcard and a letter may both lead on, so the walk is at several nodes at once."""
-        current: set[_Node] = set()
+    def _find_candidates(self, name: str, deadline: float) -> list[int]:
+        """Return the numbers of the patterns whose plain prefix matches the start of the name."""
+        current: set[_Node] = set()  # a wildcard and a letter may both lead on, so the walk is at several nodes at once
         _enter(self._root, current)
         visited = set(current)
         for character in name:
@@ -125,12 +109,14 @@ class Patterns:
             if len(current) > _MANY_NODES and time.thread_time() > deadline:
                 raise UnsupportedError(_TOO_SLOW)
             visited |= current
-        return _Candidates(sorted(_patterns_at(visited)), _patterns_at(current))
+        for node in current:
+            _enter(node.steps.get(_END), visited)
+        return [number for node in visited for number in node.patterns]
 
-    def _matches_in_full(self, number: int, name: str, deadline: float) -> bool:
+    def _matches(self, number: int, name: str, deadline: float) -> bool:
         import regex  # as `re`, but it can time out; slow to import
 
-        pattern = self._patterns[number]
+        pattern, _ = self._entries[number]
         try:
             if number not in self._compiled:
                 if _unrolled_length(pattern) > MOST_CHARACTERS or time.thread_time() > deadline:
@@ -153,16 +139,8 @@ def _enter(node: _Node | None, nodes: set[_Node]) -> None:
         node = node.steps.get(_ANY_RUN)
 
 
-def _patterns_at(nodes: set[_Node]) -> set[int]:
-    numbers = set()
-    for node in nodes:
-        if node.patterns:
-            numbers.update(node.patterns)
-    return numbers
-
-
 def _plain_prefix(pattern: str) -> str:
-    """The plain steps with which every match of the pattern has to begin."""
+    """Return the plain steps with which every match of the pattern has to begin."""
     structure = _ESCAPE_OR_SET.sub("", pattern)
     if _INLINE_FLAG.search(structure):  # it may change what the prefix means
         return ""
@@ -179,7 +157,7 @@ def _plain_prefix(pattern: str) -> str:
 
 
 def _unrolled_length(pattern: str) -> int:
-    """About how long the pattern is once its repeats are written out, or else some length over the limit."""
+    """Estimate the pattern's length with its repeats written out. The count stops once it is over the limit."""
     if _COMMENT_OR_VERBOSE_FLAG.search(pattern):  # a comment could hide a repeat
         return MOST_CHARACTERS + 1
     open_groups = [0]  # the length of each so far, outermost first

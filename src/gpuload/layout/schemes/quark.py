@@ -4,11 +4,11 @@ from fnmatch import translate
 
 from gpuload.formats import WIDE_FLOATS, Scheme
 from gpuload.layout.schemes import fp4
-from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError, variation_by_layer
-from gpuload.layout.schemes.patterns import Patterns
-from gpuload.layout.schemes.settings import BY_ROW, BY_TENSOR, block_size, group_size, setting
+from gpuload.layout.schemes.configuration import BY_ROW, BY_TENSOR, block_size, group_size, setting
+from gpuload.layout.schemes.layer import Config, Method, Recipe, StoredLayer, UnsupportedError, fingerprint_by_layer
+from gpuload.layout.schemes.patterns import PatternTable
 
-_BYTE_CODES = {"fp8_e4m3": ("FP8", "e4m3"), "fp8_e5m2": ("FP8", "e5m2"), "int8": ("INT8", "int8")}
+_BYTE_DTYPES = {"fp8_e4m3": "F8_E4M3", "fp8_e5m2": "F8_E5M2", "int8": "I8"}  # from Quark's names to safetensors'
 _CODES_PER_WORD = 8
 # The settings of its rotation that turn activations at run time. The others are folded into the weights.
 _ONLINE_ROTATIONS = ("r3", "r4", "online_r1_rotation", "online_config")
@@ -20,16 +20,15 @@ def method(config: Config) -> Method:
     for algorithm in config.get("algo_config") or ():
         _require_folded(algorithm)
     by_glob: dict[str, Config] = config.get("layer_quant_config") or {}
-    patterns = Patterns([translate(glob) for glob in by_glob])
-    by_number = list(by_glob.values())
+    patterns = PatternTable([(translate(glob), settings) for glob, settings in by_glob.items()])
     by_class: dict[str, Config] = config.get("layer_type_quant_config") or {}
     usual = by_class.get("Linear") or config["global_quant_config"]
 
     def settings_of(layer_name: str) -> Config:
-        number = patterns.first_match(layer_name)
-        return usual if number is None else by_number[number]
+        settings: Config = patterns.find(layer_name, default=usual)
+        return settings
 
-    def recipe(layer: Layer) -> Recipe | None:
+    def recipe(layer: StoredLayer) -> Recipe | None:
         if layer.attribute != "weight" or layer.codes.format in WIDE_FLOATS or not layer.has("weight_scale"):
             return None
         settings = settings_of(layer.name)
@@ -37,7 +36,7 @@ def method(config: Config) -> Method:
             raise UnsupportedError("quantized biases, and weights that are quantized in two stages, are not supported")
         return _recipe(settings["weight"], export, layer)
 
-    return Method(recipe, variation_by_layer(settings_of, "weight") if by_glob else None)
+    return Method(recipe, fingerprint_by_layer(settings_of, "weight") if by_glob else None)
 
 
 def _require_folded(algorithm: Config) -> None:
@@ -46,9 +45,9 @@ def _require_folded(algorithm: Config) -> None:
         raise UnsupportedError(f"rotations of activations at run time (algo_config's {name}) are not supported")
 
 
-def _recipe(weight: Config, export: Config, layer: Layer) -> Recipe:
-    dtype = setting(weight, "dtype", *_BYTE_CODES, "uint4", "fp4")
-    if dtype in _BYTE_CODES:
+def _recipe(weight: Config, export: Config, layer: StoredLayer) -> Recipe:
+    dtype = setting(weight, "dtype", *_BYTE_DTYPES, "uint4", "fp4")
+    if dtype in _BYTE_DTYPES:
         return _byte_recipe(weight, layer, dtype)
     setting(weight, "qscheme", "per_group")
     group = _group(weight)
@@ -67,8 +66,7 @@ def _group(weight: Config) -> int:
     return group_size(weight.get("group_size"))
 
 
-def _byte_recipe(weight: Config, layer: Layer, dtype: str) -> Recipe:
-    format_name, code = _BYTE_CODES[dtype]
+def _byte_recipe(weight: Config, layer: StoredLayer, dtype: str) -> Recipe:
     parts = layer.take_parts(scales="weight_scale")
     if dtype == "int8":
         parts["zeros"] = layer.take("weight_zero_point")  # symmetric weights have zeros too
@@ -84,5 +82,4 @@ def _byte_recipe(weight: Config, layer: Layer, dtype: str) -> Recipe:
         block = block_size(weight, "block_size")
     else:
         block = (_group(weight), 1) if is_transposed else (1, _group(weight))
-    recipe = layer.recipe(format_name, Scheme(code, 8, "rows", block), layer.codes_shape(), parts)
-    return recipe._replace(transposed=is_transposed)
+    return layer.byte_recipe(_BYTE_DTYPES[dtype], block, parts)._replace(transposed=is_transposed)

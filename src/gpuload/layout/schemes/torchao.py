@@ -8,13 +8,12 @@ import re
 from collections.abc import Mapping
 
 from gpuload.formats import WIDE_FLOATS, Scheme
-from gpuload.layout.schemes.layer import Config, Layer, Method, Recipe, UnsupportedError
-from gpuload.layout.schemes.settings import by_row_or_tensor
+from gpuload.layout.schemes.configuration import by_row_or_tensor
+from gpuload.layout.schemes.layer import BYTE_CODES, Config, Method, Recipe, StoredLayer, UnsupportedError
 
 CODES_ENDING = "_qdata"
 
 _CODES = re.compile(rf"_(?P<parameter>\w+){CODES_ENDING}")
-_KINDS = {"F8_E4M3": ("FP8", "e4m3"), "F8_E5M2": ("FP8", "e5m2"), "I8": ("INT8", "int8")}  # by the codes' dtype
 _LISTING_KEY = "tensor_names"
 
 
@@ -22,7 +21,7 @@ def method(config: Config) -> Method:
     return Method(recipe)
 
 
-def recipe(layer: Layer) -> Recipe | None:
+def recipe(layer: StoredLayer) -> Recipe | None:
     named = _CODES.fullmatch(layer.attribute)
     if named is None:
         return None
@@ -35,11 +34,11 @@ def recipe(layer: Layer) -> Recipe | None:
 
     # Its 4-bit layouts have float zero points, and its MX formats have narrow scales, which may be swizzled.
     has_float_zeros = "zeros" in parts and parts["zeros"].format in WIDE_FLOATS
-    is_plain = layer.codes.format in _KINDS and parts["scales"].format in WIDE_FLOATS and not has_float_zeros
+    is_plain = layer.codes.format in BYTE_CODES and parts["scales"].format in WIDE_FLOATS and not has_float_zeros
     if not is_plain or len(layer.codes.shape) not in (2, 3):
         raise UnsupportedError("of torchao's layouts, only those with a byte for each value and float scales are read")
     *batch, rows, columns = layer.codes.shape
-    format_name, code = _KINDS[layer.codes.format]
+    format_name, code = BYTE_CODES[layer.codes.format]
     scheme = Scheme(code, bits=8, packing="rows", block=_block((rows, columns), parts["scales"].shape[len(batch) :]))
     return Recipe(layer.prefix + named["parameter"], format_name, scheme, (rows, columns), parts, batched=bool(batch))
 
@@ -55,7 +54,7 @@ def _block(shape: tuple[int, int], scales_shape: tuple[int, ...]) -> tuple[int, 
 
 
 def metadata_keys(metadata: Mapping[str, str]) -> set[str]:
-    """The keys under which a file lists its tensors and gives the class of each."""
+    """Return the keys of `__metadata__` under which torchao lists a file's tensors and gives the class of each."""
     try:
         return {_LISTING_KEY, *json.loads(metadata[_LISTING_KEY])}
     except (KeyError, ValueError, TypeError):

@@ -1,14 +1,27 @@
 """Llama, and the other decoders with plain attention and no experts. Mixtral is here too, since its GGUF is a llama."""
 
+import struct
 from typing import Any
 
 from gpuload import lazy
+from gpuload.errors import file_error
+from gpuload.formats import DENSE
+from gpuload.layout import Tensors
 from gpuload.layout.llama_cpp import getters, rope, undo
-from gpuload.layout.llama_cpp.family import FOUR_NORMS, MIXTRAL_EXPERTS, SOFTMAX_ROUTER, TOP_NAMES, Family, under
+from gpuload.layout.llama_cpp.family import (
+    FOUR_NORMS,
+    MIXTRAL_EXPERTS,
+    SOFTMAX_ROUTER,
+    TOP_NAMES,
+    BuiltModel,
+    Family,
+    Wrapper,
+    under,
+)
 from gpuload.layout.llama_cpp.getters import SLIDING, setting, sliding_layers
-from gpuload.layout.llama_cpp.layers import Layer
-from gpuload.layout.llama_cpp.model import Model
+from gpuload.layout.llama_cpp.model import GgufLayer, GgufModel
 from gpuload.layout.llama_cpp.settings import as_written, read_floats
+from gpuload.lazy import Lazy
 
 # Llama and Mistral
 
@@ -17,7 +30,7 @@ _MISTRAL_V01 = {"block_count": 32, "feed_forward_length": 14336, "context_length
 _MISTRAL_V01_WINDOW = 4096
 
 
-def _llama_window(model: Model) -> Any:
+def _llama_window(model: GgufModel) -> Any:
     stored = getters.sliding_window(model)
     if stored:
         return stored
@@ -27,24 +40,24 @@ def _llama_window(model: Model) -> Any:
     return None
 
 
-def _llama_type(model: Model) -> str:
+def _llama_type(model: GgufModel) -> str:
     if getters.expert_count(model):
         return "mixtral"
     return "mistral" if _llama_window(model) else "llama"
 
 
-def _attention_temperature(model: Model) -> Any:
+def _attention_temperature(model: GgufModel) -> Any:
     """Ministral scales its queries by their position. None for the other Mistrals."""
     ollamas = model.get("rope.scaling_beta")
     return model.get("attention.temperature_scale", ollamas)
 
 
-def _mistral3_type(model: Model) -> str:
+def _mistral3_type(model: GgufModel) -> str:
     return "mistral" if _attention_temperature(model) is None else "ministral3"
 
 
-def _mistral3_rope(model: Model) -> rope.Rope:
-    parameters = rope.with_mscale(model, rope.whole_heads(model), stored_share=1.0)
+def _mistral3_rope(model: GgufModel) -> rope.Rope:
+    parameters = rope.add_mscale(model, rope.whole_heads(model), stored_share=1.0)
     temperature = _attention_temperature(model)
     if temperature is not None:
         parameters["llama_4_scaling_beta"] = temperature
@@ -53,7 +66,32 @@ def _mistral3_rope(model: Model) -> rope.Rope:
 
 
 # Apertus's activation has these learned parameters. llama.cpp keeps them as settings, under "xielu.".
-XIELU_PARAMETERS = ("alpha_n", "alpha_p", "beta", "eps")
+_XIELU_PARAMETERS = ("alpha_n", "alpha_p", "beta", "eps")
+_ARRAY_OF_F32 = struct.pack("<II", 9, 6)  # GGUF's ids of those two types
+
+
+def _xielu_parameters(built: BuiltModel) -> Tensors:
+    """Return the parameters of each layer's activation, as tensors that lie in the GGUF's header."""
+    tensors = {}
+    for parameter in _XIELU_PARAMETERS:
+        by_layer = _find_in_header(built, f"xielu.{parameter}", built.config.num_hidden_layers)
+        shape = [1] if parameter.startswith("alpha") else []
+        for layer, value in enumerate(lazy.unbind(by_layer)):
+            tensors[f"model.layers.{layer}.mlp.act_fn.{parameter}"] = lazy.reshape(value, shape)
+    return tensors
+
+
+def _find_in_header(built: BuiltModel, key: str, length: int) -> Lazy:
+    """Find an array of F32 in the metadata. It lies there just as a tensor would, so it can be loaded as one."""
+    file = built.file
+    stored = [tensor.pieces[0].stored[0] for tensor in built.stored.values()]
+    header = file.read(0, min((tensor.offset for tensor in stored if tensor.blob == file), default=file.size))
+    before_values = struct.pack("<Q", len(key)) + key.encode() + _ARRAY_OF_F32 + struct.pack("<Q", length)
+    if before_values not in header:
+        raise file_error(file, f"its {key} is not an F32 for each of {length} layers; convert the model again")
+    offset = header.index(before_values) + len(before_values)
+    return lazy.from_stored(lazy.Stored(file, offset, key, DENSE["F32"], (length,)))
+
 
 # EXAONE
 
@@ -62,7 +100,7 @@ _EXAONE_32B_WINDOW = 4096
 _EXAONE_PERIOD = 4
 
 
-def _exaone_window(model: Model) -> Any:
+def _exaone_window(model: GgufModel) -> Any:
     """Only the 32B model has a window, and llama.cpp knows that model by its depth."""
     default = _EXAONE_32B_WINDOW if len(model.layers) == _EXAONE_32B_LAYERS else None
     return model.get("attention.sliding_window", default) or None
@@ -71,12 +109,12 @@ def _exaone_window(model: Model) -> Any:
 # GLM
 
 
-def _zip_rotated_rows(layer: Layer) -> None:
+def _zip_rotated_rows(layer: GgufLayer) -> None:
     """GLM rotates neighbouring rows together. If it takes images, llama.cpp puts a head's even ones before its odd."""
     if "rope.dimension_sections" not in layer.settings:
         return
     for name, heads in undo.queries_and_keys(layer):
-        head_dim = undo.of_rank(layer[name], 1, 2).shape[0] // heads
+        head_dim = undo.require_rank(layer[name], 1, 2).shape[0] // heads
         rotated_dim = layer.count("rope.dimension_count")
         by_head = lazy.unflatten(layer[name], 0, [heads, head_dim])
         rotated, unrotated = lazy.split(by_head, 1, [rotated_dim, head_dim - rotated_dim])
@@ -87,7 +125,7 @@ def _zip_rotated_rows(layer: Layer) -> None:
 # Granite and Hunyuan, which have mixtures of experts too
 
 
-def _granite_attention_scale(model: Model) -> Any:
+def _granite_attention_scale(model: GgufModel) -> Any:
     return model.get("attention.scale") or model.head_dim**-0.5
 
 
@@ -100,18 +138,18 @@ HUNYUAN_NAMES = under("self_attn", attn_q_norm="query_layernorm", attn_k_norm="k
 _muse_layer_types = sliding_layers(4)
 
 
-def _muse_theta_by_layer(model: Model) -> list[float]:
-    """Its full layers do not rotate, which a base of 0 says."""
+def _muse_theta_by_layer(model: GgufModel) -> list[float]:
+    """Muse Glimmer's full layers do not rotate, which a base of 0 says."""
     theta = rope.whole_heads(model)["rope_theta"]
     return [theta if layer_type == SLIDING else 0 for layer_type in _muse_layer_types(model)]
 
 
-def _muse_qk_scale(model: Model) -> Any:
-    """Its Q and K norms have no weights. The converter makes some up, to carry this factor."""
+def _muse_qk_scale(model: GgufModel) -> Any:
+    """Muse Glimmer's Q and K norms have no weights. The converter makes some up, to carry this factor."""
     return as_written(read_floats(model.layers[0]["attn_q_norm.weight"])[0])
 
 
-def _drop_qk_norms(layer: Layer) -> None:
+def _drop_qk_norms(layer: GgufLayer) -> None:
     layer.pop("attn_q_norm.weight", None)
     layer.pop("attn_k_norm.weight", None)
 
@@ -119,11 +157,11 @@ def _drop_qk_norms(layer: Layer) -> None:
 # OLMo 3 is OLMo 2 with a sliding window, and its GGUF is an olmo2.
 
 
-def _olmo2_type(model: Model) -> str:
+def _olmo2_type(model: GgufModel) -> str:
     return "olmo3" if getters.sliding_window(model) else "olmo2"
 
 
-def _olmo2_rope(model: Model) -> rope.Rope:
+def _olmo2_rope(model: GgufModel) -> rope.Rope:
     return rope.full_and_sliding(model) if getters.sliding_window(model) else rope.whole_heads(model)
 
 
@@ -134,14 +172,21 @@ FAMILIES = {
         layer_names=MIXTRAL_EXPERTS,
         fixed_settings=SOFTMAX_ROUTER,
     ),
-    "mistral3": Family(config={"model_type": _mistral3_type, "rope_parameters": _mistral3_rope}, steps=undo.LLAMA),
+    "mistral3": Family(
+        config={"model_type": _mistral3_type, "rope_parameters": _mistral3_rope},
+        steps=undo.LLAMA,
+        pre_tokenizer="tekken",
+    ),
     "apertus": Family(
         config={"model_type": "apertus"},
         layer_names={"attn_norm": "attention_layernorm", "ffn_norm": "feedforward_layernorm"},
-        harmless_settings=tuple(f"xielu.{name}" for name in XIELU_PARAMETERS),  # they are loaded as weights
+        harmless_settings=tuple(f"xielu.{name}" for name in _XIELU_PARAMETERS),  # they are loaded as weights
+        model_tensors=_xielu_parameters,
     ),
     "arcee": Family(config={"model_type": "arcee"}, steps=undo.LLAMA),
-    "command-r": Family(config={"model_type": "cohere", "logit_scale": setting("logit_scale", 1.0)}),
+    "command-r": Family(
+        config={"model_type": "cohere", "logit_scale": setting("logit_scale", 1.0)}, pre_tokenizer="command-r"
+    ),
     "cohere2": Family(config={"model_type": "cohere2", "layer_types": sliding_layers(4)}),
     "ernie4_5": Family(config={"model_type": "ernie4_5"}),
     "exaone4": Family(
@@ -176,6 +221,7 @@ FAMILIES = {
         },
         steps=(*undo.LLAMA, _drop_qk_norms, undo.norms_minus_one(but="output_norm.weight")),
         layer_names=FOUR_NORMS,
+        wrapper=Wrapper("muse_glimmer", "MuseGlimmerForConditionalGeneration"),
     ),
     "nemotron": Family(
         config={"model_type": "nemotron", "rope_parameters": rope.partial_heads},
@@ -185,6 +231,7 @@ FAMILIES = {
         config={"model_type": "olmo"},
         steps=undo.LLAMA,
         fixed_settings={"attention.layer_norm_epsilon": 1e-5},
+        pre_tokenizer="gpt-2",
     ),
     "olmo2": Family(
         config={"model_type": _olmo2_type, "layer_types": sliding_layers(4), "rope_parameters": _olmo2_rope},
@@ -193,6 +240,7 @@ FAMILIES = {
         config={"model_type": "phi", "rope_parameters": rope.partial_heads},
         layer_names={"attn_output": "self_attn.dense", **under("mlp", ffn_up="fc1", ffn_down="fc2")},
         top_names=TOP_NAMES | {"output_norm": "model.final_layernorm"},
+        pre_tokenizer="gpt-2",
     ),
     "seed_oss": Family(config={"model_type": "seed_oss"}),
     "smollm3": Family(config={"model_type": "smollm3"}, steps=undo.LLAMA),
@@ -207,5 +255,6 @@ FAMILIES = {
     "starcoder2": Family(
         config=None,  # its sliding window is not recorded
         layer_names=under("mlp", ffn_up="c_fc", ffn_down="c_proj"),
+        pre_tokenizer="starcoder",
     ),
 }

@@ -3,10 +3,9 @@
 from typing import Any
 
 from gpuload.layout.llama_cpp import getters, rope, undo
-from gpuload.layout.llama_cpp.family import HEADLESS_TOP_NAMES, Family, under
+from gpuload.layout.llama_cpp.family import HEADLESS_TOP_NAMES, Family, convert_config, under
 from gpuload.layout.llama_cpp.getters import UNSET, required, setting
-from gpuload.layout.llama_cpp.layers import Layer
-from gpuload.layout.llama_cpp.model import Model
+from gpuload.layout.llama_cpp.model import GgufLayer, GgufModel
 
 # BERT and its kin
 
@@ -21,18 +20,27 @@ def _encoder(model_type: str, model_class: str) -> dict[str, Any]:
     return {"model_type": model_type, "architectures": [model_class], "is_causal": UNSET}
 
 
-def _token_type_count(model: Model) -> int:
+def _token_type_count(model: GgufModel) -> int:
     shape = model.shape("token_types.weight")
     return shape[0] if len(shape) > 1 else 1
 
 
-def _activation(model: Model) -> Any:
+def _activation(model: GgufModel) -> Any:
     """llama.cpp may name the gated unit, where transformers names the function in it."""
     name = model.get("hidden_activation", "gelu")
     return _GATED_UNITS.get(name, name)
 
 
-def _modern_bert_rope(model: Model) -> rope.Rope:
+def _roberta_as_bert(config: Any, config_classes: Any) -> Any:
+    """The converter cuts off the position rows that RoBERTa skips, and what is left computes as BERT."""
+    if config.model_type not in ("roberta", "xlm-roberta", "camembert"):
+        return config
+    positions = config.max_position_embeddings - (config.pad_token_id + 1)
+    changes = {"architectures": ["BertModel"], "max_position_embeddings": positions}
+    return convert_config(config_classes["bert"], config, **changes)
+
+
+def _modern_bert_rope(model: GgufModel) -> rope.Rope:
     return rope.by_layer_type(full=rope.whole_heads(model), sliding=rope.unscaled_local(model))
 
 
@@ -45,7 +53,7 @@ _T5_MLP = {
 }
 
 
-def _tell_t5_mlps_apart(layer: Layer) -> None:
+def _tell_t5_mlps_apart(layer: GgufLayer) -> None:
     """Give a stem of its own to the input matrix of an MLP with no gate, and to each tensor of a decoder's MLP."""
     if "ffn_gate.weight" not in layer:
         undo.rename(layer, "ffn_up", "ffn_in")
@@ -66,12 +74,12 @@ def _t5_layer_names() -> dict[str, str]:
     return names
 
 
-def _t5_type(model: Model) -> str:
+def _t5_type(model: GgufModel) -> str:
     """T5 has a position bias in its first layer, and UMT5 in every one."""
     return "umt5" if len(model.layers_with("attn_rel_b.weight")) > 1 else "t5"
 
 
-def _t5_decoder_layers(model: Model) -> int:
+def _t5_decoder_layers(model: GgufModel) -> int:
     claimed = model.get("decoder_block_count", len(model.layers))
     return len(model.stack("dec.blk", claimed))
 
@@ -100,7 +108,6 @@ def _t5(class_suffix: str, **fields: Any) -> Family:
 
 
 FAMILIES = {
-    # RoBERTa too. The converter cuts off the position rows that it skips, and what is left computes as BERT.
     "bert": Family(
         config={
             **_encoder("bert", "BertModel"),
@@ -121,6 +128,7 @@ FAMILIES = {
         },
         stacks={"blk": "encoder.layer"},
         fixed_settings=_BIDIRECTIONAL,
+        text_only_config=_roberta_as_bert,
     ),
     "nomic-bert": Family(
         config={**_encoder("nomic_bert", "NomicBertModel"), "type_vocab_size": _token_type_count},

@@ -15,17 +15,17 @@ from gpuload.layout.llama_cpp.family import (
     SOFTMAX,
     SOFTMAX_ROUTER,
     Family,
+    Wrapper,
     fused_experts,
     mlp,
 )
 from gpuload.layout.llama_cpp.getters import FULL, ROUTER, UNSET, expert_width, required, setting, sliding_layers
-from gpuload.layout.llama_cpp.layers import Layer
-from gpuload.layout.llama_cpp.model import Model
+from gpuload.layout.llama_cpp.model import GgufLayer, GgufModel
 
 # gpt-oss
 
 
-def _gpt_oss_rope(model: Model) -> rope.Rope:
+def _gpt_oss_rope(model: GgufModel) -> rope.Rope:
     """Ollama's files do not say that the scaling is YaRN, and older ones do not say that it is not truncated."""
     likely_scaling = "yarn" if model.get("rope.scaling.factor") else "none"
     parameters = rope.whole_heads(model, scaling=likely_scaling)
@@ -36,12 +36,12 @@ def _gpt_oss_rope(model: Model) -> rope.Rope:
     return parameters
 
 
-def _interleave_gate_up(layer: Layer) -> None:
+def _interleave_gate_up(layer: GgufLayer) -> None:
     """The checkpoint alternates gate and up: two of [experts, width, ...] become [experts, 2 * width, ...]."""
     for suffix in layer.suffixes("ffn_gate_exps"):
         if "ffn_up_exps" + suffix in layer:
-            gate = undo.of_rank(layer.pop("ffn_gate_exps" + suffix), 2, 3)
-            up = undo.of_rank(layer.pop("ffn_up_exps" + suffix), 2, 3)
+            gate = undo.require_rank(layer.pop("ffn_gate_exps" + suffix), 2, 3)
+            up = undo.require_rank(layer.pop("ffn_up_exps" + suffix), 2, 3)
             layer.add("ffn_gate_up_exps" + suffix, lazy.flatten(lazy.stack([gate, up], 2), 1))
 
 
@@ -60,6 +60,7 @@ _GPT_OSS = Family(
         "ffn_gate_up_exps.bias": "mlp.experts.gate_up_proj_bias",
         "ffn_down_exps.bias": "mlp.experts.down_proj_bias",
     },
+    pre_tokenizer="gpt-4o",
 )
 _OLLAMAS_GPT_OSS = replace(
     _GPT_OSS,
@@ -75,17 +76,17 @@ _LLAMA4_PERIOD = 4  # the last layer of each does not rotate
 _llama4_chunk = getters.optional("attention.sliding_window", 8192)
 
 
-def _llama4_has_qk_norm(model: Model) -> Any:
-    """Only Ollama records it."""
+def _llama4_has_qk_norm(model: GgufModel) -> Any:
+    """Only Ollama records whether Llama 4 has Q and K norms. Otherwise the number of experts tells."""
     return model.get("use_qk_norm", model.get("expert_count") != _MAVERICK_EXPERTS)
 
 
-def _llama4_layer_types(model: Model) -> Any:
-    """With chunks, transformers works these out from the layers that rotate."""
+def _llama4_layer_types(model: GgufModel) -> Any:
+    """If attention is chunked, transformers works out the layers' types from the layers that rotate."""
     return UNSET if _llama4_chunk(model) else [FULL] * len(model.layers)
 
 
-def _llama4_rotating_layers(model: Model) -> list[int]:
+def _llama4_rotating_layers(model: GgufModel) -> list[int]:
     if not _llama4_chunk(model):  # then only the file can say
         return getters.rotating_layers(model)
     usual = [(number + 1) % _LLAMA4_PERIOD != 0 for number in range(len(model.layers))]
@@ -110,16 +111,16 @@ GRANITE_EXPERTS = {
 }
 
 
-def _cohere_selection(model: Model) -> str:
+def _cohere_selection(model: GgufModel) -> str:
     gating = model.get("expert_gating_func", SIGMOID)
     if gating not in (SOFTMAX, SIGMOID):
         raise ValueError(f"transformers' model cannot apply its expert_gating_func = {gating}")
     return "softmax" if gating == SOFTMAX else "sigmoid"
 
 
-def _laguna_rope(model: Model) -> rope.Rope:
+def _laguna_rope(model: GgufModel) -> rope.Rope:
     rotated = model.get("rope.dimension_count_swa", model.head_dim)
-    sliding = rope.unscaled_local(model) | {"partial_rotary_factor": rope.share(rotated, model.head_dim)}
+    sliding = rope.unscaled_local(model) | {"partial_rotary_factor": rope.rotary_factor(rotated, model.head_dim)}
     return rope.by_layer_type(full=rope.partial_heads(model), sliding=sliding)
 
 
@@ -151,6 +152,8 @@ FAMILIES = {
             **mlp("feed_forward.shared_expert", "_shexp"),
             "ffn_gate_inp": "feed_forward.router",
         },
+        pre_tokenizer="gpt-4o",
+        stop_tokens=("<|eom|>",),
     ),
     "minimax-m2": Family(
         config={"model_type": "minimax_m2", **_MINIMAX_FIELDS},
@@ -178,6 +181,7 @@ FAMILIES = {
         },
         fixed_settings=SIGMOID_ROUTER | NORMALIZED_ROUTER,
         harmless_settings=("attention.indexer.types",),  # the tensors say the same
+        wrapper=Wrapper("minimax_m3_vl", "MiniMaxM3SparseForConditionalGeneration"),
     ),
     "granitemoe": Family(
         config={"model_type": "granitemoe", **GRANITE_FIELDS},

@@ -4,24 +4,24 @@ from gpuload import lazy
 from gpuload.layout.llama_cpp import getters, rope, undo
 from gpuload.layout.llama_cpp.family import Family, under
 from gpuload.layout.llama_cpp.getters import UNSET
-from gpuload.layout.llama_cpp.layers import Layer
+from gpuload.layout.llama_cpp.model import GgufLayer
 
 _MEGATRON_MLP = under("mlp", ffn_up="dense_h_to_4h", ffn_down="dense_4h_to_h")
 _FALCON_NAMES = _MEGATRON_MLP | under("self_attention", attn_qkv="query_key_value", attn_output="dense")
 _FALCON_TOP_NAMES = under("transformer", token_embd="word_embeddings", output_norm="ln_f") | {"output": "lm_head"}
 
 
-def _number_falcon_norms(layer: Layer) -> None:
+def _number_falcon_norms(layer: GgufLayer) -> None:
     """Where attention and the MLP each have a norm, `attn_norm` is the MLP's."""
     if "attn_norm_2.weight" in layer:
         undo.rename(layer, "attn_norm", "attn_norm_1")
 
 
-def _flatten_experts(layer: Layer) -> None:
+def _flatten_experts(layer: GgufLayer) -> None:
     """DBRX keeps all of a layer's experts in one matrix, [experts * width, hidden]."""
     for name, tensor in layer.items():
         if name.endswith("_exps.weight"):
-            layer[name] = lazy.flatten(undo.of_rank(tensor, 3), 0)
+            layer[name] = lazy.flatten(undo.require_rank(tensor, 3), 0)
 
 
 FAMILIES = {
@@ -31,10 +31,11 @@ FAMILIES = {
         layer_names=_FALCON_NAMES,
         top_names=_FALCON_TOP_NAMES | {"token_embd_norm": "transformer.word_embeddings_layernorm"},
         stacks={"blk": "transformer.h"},
+        pre_tokenizer="bloom",
     ),
     "dbrx": Family(
         config=None,
-        steps=(undo.transposed("ffn_down_exps.weight"), _flatten_experts),
+        steps=(undo.transpose("ffn_down_exps.weight"), _flatten_experts),
         layer_names={
             **under("norm_attn_norm", attn_norm="norm_1", attn_output_norm="norm_2"),
             **under("norm_attn_norm.attn", attn_qkv="Wqkv", attn_output="out_proj"),
@@ -45,6 +46,7 @@ FAMILIES = {
         },
         top_names=under("transformer", token_embd="wte", output_norm="norm_f") | {"output": "lm_head"},
         stacks={"blk": "transformer.blocks"},
+        pre_tokenizer="dbrx",
     ),
     "falcon": Family(
         config=None,
@@ -52,10 +54,11 @@ FAMILIES = {
         layer_names=_FALCON_NAMES | {"attn_norm_1": "ln_mlp", "attn_norm_2": "ln_attn"},
         top_names=_FALCON_TOP_NAMES,
         stacks={"blk": "transformer.h"},
+        pre_tokenizer="falcon",
     ),
     "gpt2": Family(
         config={"model_type": "gpt2", "n_positions": getters.rows("position_embd.weight"), "head_dim": UNSET},
-        steps=(undo.transposed("attn_qkv.weight", "attn_output.weight", "ffn_up.weight", "ffn_down.weight"),),
+        steps=(undo.transpose("attn_qkv.weight", "attn_output.weight", "ffn_up.weight", "ffn_down.weight"),),
         layer_names={
             "attn_norm": "ln_1",
             "ffn_norm": "ln_2",
@@ -67,6 +70,7 @@ FAMILIES = {
             "output": "lm_head",
         },
         stacks={"blk": "transformer.h"},
+        pre_tokenizer="gpt-2",
     ),
     "gptneox": Family(
         config=None,
@@ -74,6 +78,7 @@ FAMILIES = {
         layer_names=_MEGATRON_MLP | under("attention", attn_qkv="query_key_value", attn_output="dense"),
         top_names=under("gpt_neox", token_embd="embed_in", output_norm="final_layer_norm") | {"output": "embed_out"},
         stacks={"blk": "gpt_neox.layers"},
+        pre_tokenizer="gpt-2",
     ),
     "phi3": Family(
         config={

@@ -1,16 +1,26 @@
 """Gemma's families."""
 
+import functools
 import statistics
 from typing import Any
 
 from gpuload import lazy
+from gpuload.layout import Tensors
 from gpuload.layout.llama_cpp import getters, rope, undo
-from gpuload.layout.llama_cpp.family import FOUR_NORMS, HEADLESS_TOP_NAMES, TOP_NAMES, Family, fused_experts, under
+from gpuload.layout.llama_cpp.family import (
+    FOUR_NORMS,
+    HEADLESS_TOP_NAMES,
+    TOP_NAMES,
+    BuiltModel,
+    Family,
+    fused_experts,
+    under,
+)
 from gpuload.layout.llama_cpp.getters import FULL, ROUTER, SLIDING, UNSET, Getter, required, setting, sliding_layers
-from gpuload.layout.llama_cpp.layers import Layer
-from gpuload.layout.llama_cpp.model import Model
+from gpuload.layout.llama_cpp.model import GgufLayer, GgufModel
 
 _FULL_LAYERS_THETA = 1e6  # from Gemma 3 on, if the file gives no base
+_gemma = functools.partial(Family, trims_embedding=True)
 
 # Gemma to Gemma 3
 
@@ -20,9 +30,9 @@ _LONG_CONTEXT_SCALING = {"rope_type": "linear", "factor": 8.0}
 
 
 def _query_scalar(*, layers_of_27b: int) -> Getter:
-    """Attention is scaled by this to the power of -0.5. Only the 27B models do not use their head size."""
+    """Make a getter of `query_pre_attn_scalar`, which is the head size in all but the 27B models."""
 
-    def get(model: Model) -> Any:
+    def get(model: GgufModel) -> Any:
         scale = model.get("attention.scale")
         if scale:
             return round(scale**-2)
@@ -33,7 +43,7 @@ def _query_scalar(*, layers_of_27b: int) -> Getter:
     return get
 
 
-def _gemma3_rope(model: Model) -> rope.Rope:
+def _gemma3_rope(model: GgufModel) -> rope.Rope:
     """Ollama has keys of its own for the two bases, and leaves out the scaling of the models with a long context."""
     full = rope.whole_heads(model, model.get("rope.global.freq_base", _FULL_LAYERS_THETA))
     ollamas_sliding_theta = model.get("rope.local.freq_base")
@@ -78,11 +88,11 @@ _MOST_ALTUP_PROJECTIONS = 8  # published models have three
 _SPARSITY_DECIMALS = 6  # what survives float32
 
 
-def _unstack_altup(layer: Layer) -> None:
+def _unstack_altup(layer: GgufLayer) -> None:
     """llama.cpp stacks each list of AltUp's projections into one tensor."""
     for stem in _ALTUP_LISTS:
         if f"{stem}.weight" in layer:
-            stacked = undo.of_rank(layer.pop(f"{stem}.weight"), 3)
+            stacked = undo.require_rank(layer.pop(f"{stem}.weight"), 3)
             for number, matrix in enumerate(lazy.unbind(stacked)):
                 layer.add(f"{stem}.{number}.weight", matrix)
 
@@ -95,16 +105,26 @@ def _altup_names() -> dict[str, str]:
     return names
 
 
-def _altup_inputs(model: Model) -> int:
+def _altup_inputs(model: GgufModel) -> int:
     """Every input but the first has a projection."""
     return model.shape("altup_proj.weight")[0] + 1
 
 
-def _activation_sparsities(model: Model) -> list[float]:
+def _activation_sparsities(model: GgufModel) -> list[float]:
     """llama.cpp stores each layer's as a quantile of the normal distribution."""
     normal = statistics.NormalDist()
     quantiles = model.by_layer("activation_sparsity_scale")
     return [round(normal.cdf(quantile), _SPARSITY_DECIMALS) for quantile in quantiles]
+
+
+def _trim_layer_inputs(built: BuiltModel) -> Tensors:
+    """Cut off the rows of zeros with which the converter pads the per-layer embedding."""
+    rows = built.config.vocab_size_per_layer_input
+    trimmed = {}
+    for name, tensor in built.tensors.items():
+        if name.endswith("embed_tokens_per_layer.weight") and tensor.shape and tensor.shape[0] > rows:
+            trimmed[name] = lazy.narrow(tensor, 0, 0, rows)
+    return trimmed
 
 
 # Gemma 4
@@ -115,7 +135,7 @@ _gemma4_layer_types = sliding_layers(6)
 def _kv_heads_of(layer_type: str) -> Getter:
     """The sliding layers share one number of key-value heads, and the full layers another."""
 
-    def get(model: Model) -> Any:
+    def get(model: GgufModel) -> Any:
         layer_types = _gemma4_layer_types(model)
         counts = model.by_layer("attention.head_count_kv")
         distinct = {count for count, its_type in zip(counts, layer_types, strict=True) if its_type == layer_type}
@@ -126,12 +146,12 @@ def _kv_heads_of(layer_type: str) -> Getter:
     return get
 
 
-def _keys_are_values(model: Model) -> bool:
-    """If so, the full layers have no matrix for values."""
+def _keys_are_values(model: GgufModel) -> bool:
+    """Whether the full layers use their keys as values, and so have no matrix for values."""
     return model.layers_with("attn_k.weight") != model.layers_with("attn_v.weight")
 
 
-def _gemma4_rope(model: Model) -> rope.Rope:
+def _gemma4_rope(model: GgufModel) -> rope.Rope:
     sliding_head_dim = model["attention.key_length_swa"]
     if model.get("rope.dimension_count_swa", sliding_head_dim) != sliding_head_dim:
         raise ValueError("its rope.dimension_count_swa rotates only part of a head")
@@ -139,8 +159,8 @@ def _gemma4_rope(model: Model) -> rope.Rope:
 
 
 FAMILIES = {
-    "gemma": Family(config={"model_type": "gemma"}, steps=_NORMS_MINUS_ONE),
-    "gemma2": Family(
+    "gemma": _gemma(config={"model_type": "gemma"}, steps=_NORMS_MINUS_ONE),
+    "gemma2": _gemma(
         config={
             "model_type": "gemma2",
             "query_pre_attn_scalar": _query_scalar(layers_of_27b=46),
@@ -153,15 +173,15 @@ FAMILIES = {
         layer_names=FOUR_NORMS,
         fixed_settings={"attention.sliding_window_pattern": 2},
     ),
-    "gemma3": Family(config=_GEMMA3_FIELDS, steps=_NORMS_MINUS_ONE, layer_names=FOUR_NORMS),
-    "gemma-embedding": Family(
+    "gemma3": _gemma(config=_GEMMA3_FIELDS, steps=_NORMS_MINUS_ONE, layer_names=FOUR_NORMS),
+    "gemma-embedding": _gemma(
         config={**_GEMMA3_FIELDS, "architectures": ["Gemma3TextModel"], "use_bidirectional_attention": True},
         steps=_NORMS_MINUS_ONE,
         layer_names=FOUR_NORMS,
         top_names=HEADLESS_TOP_NAMES,
         stacks={"blk": "layers"},
     ),
-    "gemma3n": Family(
+    "gemma3n": _gemma(
         config={
             "model_type": "gemma3n_text",
             "intermediate_size": getters.per_layer("feed_forward_length"),
@@ -186,8 +206,9 @@ FAMILIES = {
             **under("laurel", laurel_l="linear_left", laurel_r="linear_right", laurel_post_norm="post_laurel_norm"),
         },
         top_names=TOP_NAMES | _LAYER_INPUT_TOP_NAMES | _altup_names(),
+        model_tensors=_trim_layer_inputs,
     ),
-    "gemma4": Family(
+    "gemma4": _gemma(
         config={
             "model_type": "gemma4_text",
             "layer_types": _gemma4_layer_types,

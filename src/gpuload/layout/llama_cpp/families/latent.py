@@ -14,48 +14,48 @@ from gpuload.layout.llama_cpp.family import (
     SIGMOID_ROUTER,
     SOFTMAX,
     Family,
+    Wrapper,
     fused_experts,
     mlp,
     numbered_mlp,
     under,
 )
 from gpuload.layout.llama_cpp.getters import FULL, UNSET, required, setting
-from gpuload.layout.llama_cpp.layers import Layer
-from gpuload.layout.llama_cpp.model import Model
+from gpuload.layout.llama_cpp.model import GgufLayer, GgufModel
 
 # Latent attention
 
 
-def _join_kv_b(layer: Layer) -> None:
+def _join_kv_b(layer: GgufLayer) -> None:
     """Make [heads * (key + value), rank] from `attn_k_b`, [heads, rank, key], and `attn_v_b`, [heads, value, rank]."""
     if "attn_k_b.weight" not in layer or "attn_v_b.weight" not in layer:
         return
-    keys = undo.of_rank(layer.pop("attn_k_b.weight"), 3)
+    keys = undo.require_rank(layer.pop("attn_k_b.weight"), 3)
     values = layer.pop("attn_v_b.weight")
     if "attn_kv_b.weight" not in layer:  # some converters write both forms
         by_head = lazy.cat([lazy.transpose(keys), values], 1)
         layer["attn_kv_b.weight"] = lazy.flatten(by_head, 0)
 
 
-def _key_head_dim(model: Model) -> Any:
-    """The rotated and the unrotated part together."""
+def _key_head_dim(model: GgufModel) -> Any:
+    """The size of a key head, with its rotated and its unrotated part together."""
     stated = model.get("attention.key_length_mla") or model.get("attention.key_length")
     return stated or model.shape("attn_q_b.weight", "attn_q.weight")[0] // model.heads
 
 
-def _value_head_dim(model: Model) -> Any:
+def _value_head_dim(model: GgufModel) -> Any:
     stated = model.get("attention.value_length_mla") or model.get("attention.value_length")
     return stated or model.shape("attn_output.weight")[-1] // model.heads
 
 
-def _kv_heads(model: Model) -> int:
-    """Every query head has its own, whatever the file says of the absorbed form."""
+def _kv_heads(model: GgufModel) -> int:
+    """Every query head has a key-value head of its own, whatever the file says of the absorbed form."""
     model.used.add("attention.head_count_kv")
     return model.heads
 
 
-def _latent_rope(model: Model) -> rope.Rope:
-    return rope.with_mscale(model, rope.frequencies(model), stored_share=0.1)
+def _latent_rope(model: GgufModel) -> rope.Rope:
+    return rope.add_mscale(model, rope.frequencies(model), stored_share=0.1)
 
 
 _LATENT_FIELDS = {
@@ -71,7 +71,7 @@ _LATENT_STEPS = (*undo.SEPARATE_MATRICES, _join_kv_b)
 # DeepSeek V2 and V3
 
 
-def _deepseek_type(model: Model) -> str:
+def _deepseek_type(model: GgufModel) -> str:
     """V3 routes by sigmoids, and has a bias for them. GLM-4.7-Flash computes as it does."""
     is_v3 = model.has("exp_probs_b.bias")
     expected_gating = SIGMOID if is_v3 else SOFTMAX
@@ -81,7 +81,7 @@ def _deepseek_type(model: Model) -> str:
     return "deepseek_v3" if is_v3 else "deepseek_v2"
 
 
-def _deepseek_topk_method(model: Model) -> str:
+def _deepseek_topk_method(model: GgufModel) -> str:
     return "group_limited_greedy" if model.get("expert_group_count", 1) > 1 else "greedy"
 
 
@@ -96,13 +96,13 @@ _INDEXER_NAMES = {
 }
 
 
-def _indexer_types(model: Model) -> list[str]:
+def _indexer_types(model: GgufModel) -> list[str]:
     """Until GLM-5.2, which llama.cpp knows by its longer context, every layer had an indexer of its own."""
     default = True if model["context_length"] < _GLM_5_2_CONTEXT else None
     return ["full" if has_own else "shared" for has_own in model.by_layer("attention.indexer.types", default)]
 
 
-def _with_sparse_attention(model_type: str, **fields: Any) -> Family:
+def _sparse_attention_family(model_type: str, **fields: Any) -> Family:
     return Family(
         config={"model_type": model_type, **_LATENT_FIELDS, "layer_types": UNSET, **fields},
         steps=_LATENT_STEPS,
@@ -122,12 +122,19 @@ _KIMI_LINEAR_ATTENTION = {
 }
 
 
-def _mistral4_rope(model: Model) -> rope.Rope:
+def _mistral4_rope(model: GgufModel) -> rope.Rope:
     return {
         **_latent_rope(model),
         "llama_4_scaling_beta": model.get("attention.temperature_scale", 0.1),
-        "partial_rotary_factor": rope.share(model["rope.dimension_count"], _key_head_dim(model)),
+        "partial_rotary_factor": rope.rotary_factor(model["rope.dimension_count"], _key_head_dim(model)),
     }
+
+
+def _name_mistral4_class(config: Any, config_classes: Any) -> Any:
+    """Name Mistral 4's class, which transformers' auto classes do not know. Its GGUF may be a deepseek2 too."""
+    if config.model_type == "mistral4":
+        config.architectures = ["Mistral4ForCausalLM"]
+    return config
 
 
 def _hyper_connection(stored_prefix: str, prefix: str) -> dict[str, str]:
@@ -151,13 +158,15 @@ FAMILIES = {
         config={"model_type": _deepseek_type, **_LATENT_FIELDS, "topk_method": _deepseek_topk_method},
         steps=_LATENT_STEPS,
         prediction_stack="model.layers",
+        text_only_config=_name_mistral4_class,
     ),
-    "deepseek32": _with_sparse_attention("deepseek_v32"),
-    "glm-dsa": _with_sparse_attention("glm_moe_dsa", indexer_types=_indexer_types),
+    "deepseek32": _sparse_attention_family("deepseek_v32"),
+    "glm-dsa": _sparse_attention_family("glm_moe_dsa", indexer_types=_indexer_types),
     "mistral4": Family(
         config={"model_type": "mistral4", **_LATENT_FIELDS, "rope_parameters": _mistral4_rope},
         steps=(*undo.FUSED_EXPERTS, _join_kv_b),
         layer_names=fused_experts("mlp.experts"),
+        text_only_config=_name_mistral4_class,
     ),
     "minicpm3": Family(config={"model_type": "minicpm3", **_LATENT_FIELDS}, steps=_LATENT_STEPS),
     "kimi-linear": Family(
@@ -189,6 +198,7 @@ FAMILIES = {
             "indexer_compressor_gate.weight": "self_attn.indexer.index_kpool_compress_gate",
         },
         prediction_stack="model.layers",
+        wrapper=Wrapper("glm5_next", "Glm5NextForConditionalGeneration"),
     ),
     "deepseek4": Family(
         config=None,

@@ -16,8 +16,7 @@ from gpuload.layout.llama_cpp.family import (
     under,
 )
 from gpuload.layout.llama_cpp.getters import ROUTER, UNSET, Getter, columns, has, required, setting
-from gpuload.layout.llama_cpp.layers import Layer
-from gpuload.layout.llama_cpp.model import Model
+from gpuload.layout.llama_cpp.model import GgufLayer, GgufModel
 
 # Mamba
 
@@ -44,7 +43,7 @@ def _offset(tensor: str) -> Getter:
 
 
 def _period(tensor: str) -> Getter:
-    def get(model: Model) -> int:
+    def get(model: GgufModel) -> int:
         numbers = model.layers_with(tensor)
         return numbers[1] - numbers[0] if len(numbers) > 1 else len(model.layers)
 
@@ -54,7 +53,7 @@ def _period(tensor: str) -> Getter:
 # Nemotron-H
 
 
-def _nemotron_letter(layer: Layer) -> str:
+def _nemotron_letter(layer: GgufLayer) -> str:
     """Each layer is just one thing: Mamba, attention, experts or an MLP."""
     if "ssm_a" in layer:
         return "M"
@@ -94,13 +93,13 @@ _NEMOTRON_H = Family(
 # Granite
 
 
-def _granite_positions(model: Model) -> str:
-    """llama.cpp borrows this key to say whether the model rotates at all."""
+def _granite_positions(model: GgufModel) -> str:
+    """llama.cpp borrows `rope.scaling.finetuned` to say whether Granite rotates at all."""
     return "rope" if model.get("rope.scaling.finetuned", True) else "nope"
 
 
-def _own_mlp_as_shared(layer: Layer) -> None:
-    """With no experts, the MLP that they would share is stored as the layer's own."""
+def _own_mlp_as_shared(layer: GgufLayer) -> None:
+    """A Granite with no experts still calls its MLP shared, where llama.cpp stores it as the layer's own."""
     for stem in "ffn_gate", "ffn_up", "ffn_down":
         undo.rename(layer, stem, f"{stem}_shexp")
 
@@ -122,7 +121,7 @@ _LFM2_NAMES = under("self_attn", attn_q_norm="q_layernorm", attn_k_norm="k_layer
 _LFM3_NAMES = {"post_attention_norm": "post_operator_norm", "post_ffw_norm": "post_ffn_norm"}
 
 
-def _lfm_layer_types(model: Model) -> list[str]:
+def _lfm_layer_types(model: GgufModel) -> list[str]:
     layer_types: list[str] = getters.sliding_layers()(model)
     for number in model.layers_with("shortconv.conv.weight"):
         layer_types[number] = "conv"
@@ -201,7 +200,7 @@ FAMILIES = {
             *undo.FUSED_EXPERTS,
             undo.unzip_qk,
             _own_mlp_as_shared,
-            undo.joined("ffn_gate_up_shexp", "ffn_gate_shexp", "ffn_up_shexp"),
+            undo.join("ffn_gate_up_shexp", "ffn_gate_shexp", "ffn_up_shexp"),
             *undo.MAMBA2,
         ),
         layer_names={

@@ -7,19 +7,19 @@ from typing import Any
 from tokenizers import AddedToken, processors
 from transformers import PreTrainedTokenizerFast
 
-from gpuload.integrations.transformers.pre_tokenizers import PRE_TOKENIZERS
-from gpuload.integrations.transformers.tokenizer_kinds import KINDS
-from gpuload.integrations.transformers.vocabulary import CONTROL, UNKNOWN, USER_DEFINED, Vocabulary
+from gpuload.integrations.transformers.gguf_tokenizer.algorithms import KINDS
+from gpuload.integrations.transformers.gguf_tokenizer.pre_tokenizers import PRE_TOKENIZERS
+from gpuload.integrations.transformers.gguf_tokenizer.vocabulary import CONTROL, UNKNOWN, USER_DEFINED, Vocabulary
 
 _ADDED_TYPES = (UNKNOWN, CONTROL, USER_DEFINED)  # these are found in a text before it is cut into words
 _PHI3_KEEPS_SPACES_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 
 
-def build(metadata: Mapping[str, Any], file: object) -> Any:
-    """The tokenizer that the metadata describes. `file` is how errors name the GGUF."""
+def build_tokenizer(metadata: Mapping[str, Any], file: object) -> Any:
+    """Build the tokenizer that a GGUF's metadata describes. Errors name the GGUF as `file`."""
     vocabulary = Vocabulary(metadata, file)
     if vocabulary.kind not in KINDS:
-        raise vocabulary.refusal(f"its kind of tokenizer, '{vocabulary.kind}', is not one that gpuload knows")
+        raise vocabulary.error(f"its kind of tokenizer, '{vocabulary.kind}', is not one that gpuload knows")
     backend = KINDS[vocabulary.kind](vocabulary)
     backend.add_tokens(_added_tokens(vocabulary))
     backend.post_processor = _post_processor(vocabulary)
@@ -46,20 +46,20 @@ def _added_tokens(vocabulary: Vocabulary) -> list[AddedToken]:
 
 
 def _post_processor(vocabulary: Vocabulary) -> Any:
-    """What puts special tokens around one text, and around a pair."""
+    """Make the post-processor, which puts special tokens around one text and around a pair."""
     first, second = _templates(vocabulary)
     roles = sorted({piece for piece in (*first, *second) if piece.isalpha()})
     special_tokens = []
     for role in roles:
         if role not in vocabulary.special_ids:
-            raise vocabulary.refusal(f"every text is to get its {role} token, but it does not say which that is")
+            raise vocabulary.error(f"every text is to get its {role} token, but it does not say which that is")
         token_id = vocabulary.special_ids[role]
         special_tokens.append({"id": role, "ids": [token_id], "tokens": [vocabulary.tokens[token_id]]})
     return processors.TemplateProcessing(single=first, pair=[*first, *second], special_tokens=special_tokens)
 
 
 def _templates(vocabulary: Vocabulary) -> tuple[list[str], list[str]]:
-    """For a first text, "$A", and for a second that follows it, "$B". ":1" is a token type, and the rest are roles."""
+    """Return the templates of a first text, "$A", and of a second, "$B". ":1" is a token type, and words are roles."""
     if vocabulary.kind == "bert":
         return ["cls", "$A", "sep"], ["$B:1", "sep:1"]
     adds_bos = _adds_bos(vocabulary)
@@ -75,13 +75,13 @@ def _adds_bos(vocabulary: Vocabulary) -> bool:
     if vocabulary.kind == "gemma4":  # it always needs one, and its first files said otherwise
         return True
     by_default = vocabulary.kind == "llama"
-    if vocabulary.kind == "gpt2" and vocabulary.rule in PRE_TOKENIZERS:
-        by_default = PRE_TOKENIZERS[vocabulary.rule].adds_bos
+    if vocabulary.kind == "gpt2" and vocabulary.pre_tokenizer in PRE_TOKENIZERS:
+        by_default = PRE_TOKENIZERS[vocabulary.pre_tokenizer].adds_bos
     return bool(vocabulary.setting("add_bos_token", by_default))
 
 
 def _settings(vocabulary: Vocabulary) -> dict[str, Any]:
-    """What transformers keeps in tokenizer_config.json."""
+    """Return the settings that transformers keeps in tokenizer_config.json."""
     settings: dict[str, Any] = {"clean_up_tokenization_spaces": False}
     for role, token_id in vocabulary.special_ids.items():
         # Many files give a comma as the token that they never use. Naming it would cut it out of every text.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class PreTokenizer(NamedTuple):
-    """Each pattern in turn cuts every piece so far, at both ends of each match."""
+    """A rule for cutting text into words. Each pattern in turn cuts every piece so far, at both ends of each match."""
 
     patterns: tuple[str, ...]
     whole_words: bool = False  # a word that is in the vocabulary is taken as it is, without merging

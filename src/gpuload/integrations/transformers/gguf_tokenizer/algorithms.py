@@ -10,8 +10,8 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from gpuload.integrations.transformers.pre_tokenizers import OF_CHARACTERS, PRE_TOKENIZERS, PreTokenizer
-from gpuload.integrations.transformers.vocabulary import BYTE, NORMAL, Vocabulary
+from gpuload.integrations.transformers.gguf_tokenizer.pre_tokenizers import OF_CHARACTERS, PRE_TOKENIZERS, PreTokenizer
+from gpuload.integrations.transformers.gguf_tokenizer.vocabulary import BYTE, NORMAL, Vocabulary
 
 Merges = list[tuple[str, str]]  # the pairs of tokens that BPE joins, with the first to be joined first
 
@@ -22,8 +22,8 @@ _TRIE_HEADER_BYTES = 4
 
 
 def _byte_level_bpe(vocabulary: Vocabulary) -> Tokenizer:
-    """GPT-2's: cut the text into words, and merge each word's bytes."""
-    if vocabulary.rule in OF_CHARACTERS:
+    """Build GPT-2's algorithm, which cuts the text into words and merges each word's bytes."""
+    if vocabulary.pre_tokenizer in OF_CHARACTERS:
         return _gemma4(vocabulary)
     rule = _pre_tokenizer(vocabulary)
     ids = vocabulary.ids_by_token()
@@ -37,11 +37,11 @@ def _byte_level_bpe(vocabulary: Vocabulary) -> Tokenizer:
 
 
 def _pre_tokenizer(vocabulary: Vocabulary) -> PreTokenizer:
-    name = vocabulary.rule
+    name = vocabulary.pre_tokenizer
     if not name:
-        raise vocabulary.refusal("it names no pre-tokenizer, so the way in which its model cuts words is not known")
+        raise vocabulary.error("it names no pre-tokenizer, so the way in which its model cuts words is not known")
     if name not in PRE_TOKENIZERS:
-        raise vocabulary.refusal(f"its pre-tokenizer, '{name}', is not one that gpuload knows")
+        raise vocabulary.error(f"its pre-tokenizer, '{name}', is not one that gpuload knows")
     return PRE_TOKENIZERS[name]
 
 
@@ -58,7 +58,7 @@ def _sentencepiece_bpe(vocabulary: Vocabulary) -> Tokenizer:
 
 
 def _character_bpe(vocabulary: Vocabulary, ids: dict[str, int], merges: Merges, leading_space: bool) -> Tokenizer:
-    """BPE over the characters of the whole text. One that is not in the vocabulary becomes its bytes."""
+    """Build BPE over the characters of the whole text. A character that is not in the vocabulary becomes its bytes."""
     unknown = vocabulary.special_token("unk")
     backend = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     steps = _declared_normalizers(vocabulary)
@@ -73,10 +73,10 @@ def _character_bpe(vocabulary: Vocabulary, ids: dict[str, int], merges: Merges, 
 
 
 def _unigram(vocabulary: Vocabulary) -> Tokenizer:
-    """T5's: the tokens whose scores have the highest sum."""
+    """Build T5's algorithm, which picks the tokens whose scores have the highest sum."""
     scores = vocabulary.by_token("scores", float, int)
     if not scores or "unk" not in vocabulary.special_ids:
-        raise vocabulary.refusal("its Unigram vocabulary lacks scores, or an unknown token")
+        raise vocabulary.error("its Unigram vocabulary lacks scores, or an unknown token")
     pieces = list(zip(vocabulary.tokens, map(float, scores), strict=True))
     has_bytes = BYTE in vocabulary.types
     backend = Tokenizer(models.Unigram(pieces, vocabulary.special_ids["unk"], byte_fallback=has_bytes))
@@ -99,9 +99,9 @@ def _unigram(vocabulary: Vocabulary) -> Tokenizer:
 
 
 def _wordpiece(vocabulary: Vocabulary) -> Tokenizer:
-    """BERT's. It respells `vocabulary.tokens` as BERT spells them."""
+    """Build BERT's algorithm. This also respells `vocabulary.tokens` as BERT spells them."""
     if "unk" not in vocabulary.special_ids:
-        raise vocabulary.refusal("its WordPiece vocabulary lacks an unknown token")
+        raise vocabulary.error("its WordPiece vocabulary lacks an unknown token")
     # Older files do not say, and llama.cpp lowers them all.
     lowercase = vocabulary.setting("normalizer.lowercase", not _is_cased(vocabulary))
     strip_accents = vocabulary.setting("normalizer.strip_accents", lowercase)
@@ -144,7 +144,7 @@ def _listed_merges(vocabulary: Vocabulary, ids: Mapping[str, int]) -> Merges:
     """The file lists each merge as two tokens with a space between them."""
     listed = vocabulary.array("merges", str)
     if not listed:
-        raise vocabulary.refusal("its BPE vocabulary has no merges")
+        raise vocabulary.error("its BPE vocabulary has no merges")
     merges = []
     for merge in listed:
         gap = merge.find(" ", 1)  # the left token may itself be a space
@@ -168,7 +168,7 @@ def _merges_from_scores(vocabulary: Vocabulary, ids: Mapping[str, int]) -> Merge
     for token_id in normal_ids:
         token = vocabulary.tokens[token_id]
         if len(token) > _LONGEST_PIECE:
-            raise vocabulary.refusal(f"token {token_id} is over the limit of {_LONGEST_PIECE} characters")
+            raise vocabulary.error(f"token {token_id} is over the limit of {_LONGEST_PIECE} characters")
         for cut in range(1, len(token)):
             left = token[:cut]
             if left in ids and token[cut:] in ids:
@@ -180,26 +180,26 @@ def _merges_from_scores(vocabulary: Vocabulary, ids: Mapping[str, int]) -> Merge
 
 
 def _declared_normalizers(vocabulary: Vocabulary) -> list[Any]:
-    """Those that the file's `tokenizer.ggml.normalizer.*` keys turn on."""
+    """Return the normalizers that the file's `tokenizer.ggml.normalizer.*` keys turn on."""
     steps = {"nfc": normalizers.NFC, "strip_accents": normalizers.StripAccents, "lowercase": normalizers.Lowercase}
-    is_qwens = vocabulary.architecture.startswith("qwen") and vocabulary.rule in ("qwen2", "deepseek-r1-qwen")
+    is_qwens = vocabulary.architecture.startswith("qwen") and vocabulary.pre_tokenizer in ("qwen2", "deepseek-r1-qwen")
     defaults = {"nfc": is_qwens}  # that tokenizer composes characters, and older files do not say so
     return [step() for key, step in steps.items() if vocabulary.setting(f"normalizer.{key}", defaults.get(key, False))]
 
 
 def _character_map(vocabulary: Vocabulary) -> list[Any]:
-    """SentencePiece's compiled table of replacements, if there is one: a trie's length, the trie, and its texts."""
+    """Return the normalizer for SentencePiece's compiled table, if any. It is a trie's length, the trie, and texts."""
     table = bytes(byte & 0xFF for byte in vocabulary.array("precompiled_charsmap", int))  # they may be signed
     if not table:
         return []
     trie_bytes = int.from_bytes(table[:_TRIE_HEADER_BYTES], "little")
     damaged = "tokenizer.ggml.precompiled_charsmap is damaged"
     if not 0 < trie_bytes < len(table) - _TRIE_HEADER_BYTES:
-        raise vocabulary.refusal(f"{damaged} (its length is wrong)")
+        raise vocabulary.error(f"{damaged} (its length is wrong)")
     try:
         return [normalizers.Precompiled(table)]
     except Exception as error:  # tokenizers raises nothing more specific
-        raise vocabulary.refusal(f"{damaged} ({error})") from None
+        raise vocabulary.error(f"{damaged} ({error})") from None
 
 
 def _sentencepiece_decoder(leading_space: bool) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpuload.errors import CheckpointError, file_error
+from gpuload.layout.llama_cpp.families import family_of
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # `tokenizer.ggml.token_type`
 
@@ -27,19 +28,8 @@ _DEFAULT_IDS = {
     "bert": {"pad": 0, "unk": 100, "cls": 101, "sep": 102, "mask": 103},
     "t5": {"pad": 0, "eos": 1, "unk": 2},
 }
-# Old files name no rule for cutting words, and Ollama's converter writes "default" for one that it does not know. Each
-# of these architectures was published with one rule.
-_RULES_BY_ARCHITECTURE = {
-    **dict.fromkeys(("gptoss", "gpt-oss", "llama4"), "gpt-4o"),
-    **dict.fromkeys(("qwen2moe", "qwen25vl", "qwen3", "qwen3moe", "qwen3next", "qwen3vl", "qwen3vlmoe"), "qwen2"),
-    **dict.fromkeys(("qwen35", "qwen35moe"), "qwen35"),
-    **dict.fromkeys(("gpt2", "phi2", "gptneox", "olmo"), "gpt-2"),
-    **{name: name for name in ("bloom", "command-r", "dbrx", "falcon")},
-    "mistral3": "tekken",
-    "starcoder2": "starcoder",
-}
-# Other architectures have several, and a vocabulary may show which by the id of a token.
-_RULES_BY_TOKEN = {("<|begin_of_text|>", 128000): "llama-bpe", ("<|im_start|>", 151644): "qwen2"}
+# Where neither the file nor its family names the pre-tokenizer, the id of one token may show it.
+_PRE_TOKENIZERS_BY_TOKEN = {("<|begin_of_text|>", 128000): "llama-bpe", ("<|im_start|>", 151644): "qwen2"}
 _NO_ID = -1
 _MOST_SHOWN = 80  # characters of a token, in a message
 _MARKUP = re.compile(r"<.+>|\[.+\]")
@@ -52,7 +42,7 @@ class Vocabulary:
 
     Attributes:
         kind: `tokenizer.ggml.model`, such as "gpt2".
-        rule: `tokenizer.ggml.pre`, which names the way in which text is cut into words. Empty if that is not known.
+        pre_tokenizer: `tokenizer.ggml.pre`, which names the rule that cuts text into words. Empty if it is unknown.
         tokens: The text of each token, by id.
         types: The type of each token, such as NORMAL, by id.
         special_ids: The ids of the special tokens, by role, such as "eos".
@@ -66,45 +56,45 @@ class Vocabulary:
         self.kind: str = self.setting("model", "none")
         listed = self.array("tokens", str)
         if self.kind in ("none", "no_vocab") or not listed:
-            raise self.refusal("it holds no tokenizer")
+            raise self.error("it holds no tokenizer")
         # An empty token needs some text, or the ids after it could not be kept.
         self.tokens: list[str] = [token or f"[EMPTY_{token_id}]" for token_id, token in enumerate(listed)]
         self.require_distinct()
-        self.rule = self._find_rule()
-        if self.kind == "llama" and self.rule == "gemma4" and self.array("merges", str):
+        self.pre_tokenizer = self._find_pre_tokenizer()
+        if self.kind == "llama" and self.pre_tokenizer == "gemma4" and self.array("merges", str):
             self.kind = "gemma4"  # Ollama's, whose scores are only the ids
         self.types: list[int] = self.by_token("token_type", int) or [NORMAL] * len(self.tokens)
         self.special_ids = self._find_special_ids()
-        self._mend_types()
+        self._repair_types()
 
-    def refusal(self, cause: str) -> CheckpointError:
+    def error(self, cause: str) -> CheckpointError:
         return file_error(self.file, f"{cause}; take the tokenizer from the original model's folder or Hub id")
 
     def setting(self, key: str, default: Any) -> Any:
         """The value of `tokenizer.ggml.KEY`, which must be of the default's type."""
         value = self.metadata.get(f"tokenizer.ggml.{key}", default)
         if type(value) is not type(default):
-            raise self.refusal(f"tokenizer.ggml.{key} is not of type {type(default).__name__}")
+            raise self.error(f"tokenizer.ggml.{key} is not of type {type(default).__name__}")
         return value
 
     def array(self, key: str, *item_types: type) -> list[Any]:
-        """A setting whose items must be of one of these types. It is empty if the key is absent."""
+        """Return a list whose items must be of one of these types. It is empty if the key is absent."""
         values: list[Any] = self.setting(key, [])
         if values and type(values[0]) not in item_types:  # a GGUF's array has one type
-            raise self.refusal(f"tokenizer.ggml.{key} is not an array of {item_types[0].__name__}")
+            raise self.error(f"tokenizer.ggml.{key} is not an array of {item_types[0].__name__}")
         return values
 
     def by_token(self, key: str, *item_types: type) -> list[Any]:
-        """An array with an entry for each token, or an empty one."""
+        """Return a list with an entry for each token. It is empty if the key is absent."""
         values = self.array(key, *item_types)
         if 0 < len(values) < len(self.tokens):
-            raise self.refusal(f"tokenizer.ggml.{key} has {len(values)} entries for {len(self.tokens)} tokens")
+            raise self.error(f"tokenizer.ggml.{key} has {len(values)} entries for {len(self.tokens)} tokens")
         return values[: len(self.tokens)]
 
     def require_distinct(self) -> None:
         if len(set(self.tokens)) < len(self.tokens):
             [(repeated, _count)] = Counter(self.tokens).most_common(1)
-            raise self.refusal(f"its vocabulary has the token '{repeated[:_MOST_SHOWN]}' more than once")
+            raise self.error(f"its vocabulary has the token '{repeated[:_MOST_SHOWN]}' more than once")
 
     def ids_by_token(self) -> dict[str, int]:
         return {token: token_id for token_id, token in enumerate(self.tokens)}
@@ -113,7 +103,7 @@ class Vocabulary:
         return self.tokens[self.special_ids[role]] if role in self.special_ids else None
 
     def chat_templates(self) -> dict[str, str]:
-        """By name. Most files have only "default"."""
+        """Return the chat templates by name. Most files have only "default"."""
         templates = {}
         for key in self.metadata:
             named = _NAMED_TEMPLATE.fullmatch(key)
@@ -122,16 +112,16 @@ class Vocabulary:
         if "tokenizer.chat_template" in self.metadata:
             templates["default"] = self.metadata["tokenizer.chat_template"]
         if not all(isinstance(template, str) for template in templates.values()):
-            raise self.refusal("its chat template is not text")
+            raise self.error("its chat template is not text")
         return templates
 
-    def _find_rule(self) -> str:
+    def _find_pre_tokenizer(self) -> str:
         named: str = self.setting("pre", "")
-        if named not in ("", "default"):
+        if named in ("", "default"):  # old files name none, and Ollama writes "default" for one that it does not know
+            named = family_of(self.metadata).pre_tokenizer
+        if named:
             return named
-        if self.architecture in _RULES_BY_ARCHITECTURE:
-            return _RULES_BY_ARCHITECTURE[self.architecture]
-        for (token, token_id), rule in _RULES_BY_TOKEN.items():
+        for (token, token_id), rule in _PRE_TOKENIZERS_BY_TOKEN.items():
             if self.tokens[token_id : token_id + 1] == [token]:
                 return rule
         return ""
@@ -149,7 +139,7 @@ class Vocabulary:
                 special_ids[role] = valid[0]
         return special_ids
 
-    def _mend_types(self) -> None:
+    def _repair_types(self) -> None:
         """Older converters left some markers as ordinary tokens, which no text would ever be encoded to."""
         has_role = set(self.special_ids.values())
         for token_id, token in enumerate(self.tokens):
