@@ -10,7 +10,7 @@ from torch import nn
 
 from gpuload.checkpoint import Source
 from gpuload.integrations.peft import has_adapter, open_adapter
-from gpuload.integrations.transformers.conventions import conventions_of, forget_broken_ties, update_quantizers
+from gpuload.integrations.transformers.conventions import conventions_of, record_load, update_quantizers
 from gpuload.modules import hooks
 from gpuload.modules.fill import FillOptions, fill, ordinary_tensors
 from gpuload.modules.match import Match, match_source
@@ -84,8 +84,7 @@ def load_into(
         else:
             match.check()
         report = fill(match, options, call)
-        forget_broken_ties(module, match.slots)
-        update_quantizers(module)
+        record_load(module, match.slots)
         loaded_keys = {key for slot in match.assignments for key in slot.keys}
         hooks.run_hooks(module, loaded_keys, match.unexpected)
     result = LoadResult(match.missing, match.unexpected)

@@ -16,6 +16,12 @@ def is_dtensor(tensor: torch.Tensor) -> bool:
     return package is not None and isinstance(tensor, package.DTensor)
 
 
+def local_tensor(tensor: Any) -> torch.Tensor:
+    """What this rank holds of any tensor, detached."""
+    local: torch.Tensor = tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
+    return local
+
+
 def local_part(stored: Lazy, distributed: Any) -> Lazy:
     """The part of a stored tensor that this rank holds of a DTensor."""
     placements = distributed.placements
@@ -26,7 +32,7 @@ def local_part(stored: Lazy, distributed: Any) -> Lazy:
     sharded_dims = {placement.dim for placement in placements if not placement.is_replicate()}
     for sharded_dim in sharded_dims:
         dim = sharded_dim % len(part.shape)
-        runs = _runs(_local_indices(distributed, sharded_dim)) or [range(0)]  # a rank may hold nothing
+        runs = consecutive_runs(_local_indices(distributed, sharded_dim)) or [range(0)]  # a rank may hold nothing
         part = lazy.cat([lazy.narrow(part, dim, run.start, run.stop) for run in runs], dim)
 
     local_shape = distributed.to_local().shape
@@ -55,7 +61,7 @@ def _local_indices(distributed: Any, dim: int) -> list[int]:
     return sharded.to_local().flatten().tolist()
 
 
-def _runs(indices: Sequence[int]) -> list[range]:
+def consecutive_runs(indices: Sequence[int]) -> list[range]:
     """The indices as runs of consecutive ones: [0, 1, 4] is [range(0, 2), range(4, 5)]."""
     runs: list[range] = []
     for index in indices:

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 from gpuload import lazy
 from gpuload.lazy import Lazy, Piece, least_cut
+from gpuload.modules.dtensors import consecutive_runs
 from gpuload.quant.geometry import contiguous_strides, reach
 from gpuload.quant.tensor import QuantTensor
 from gpuload.quant.writes import Trainable, is_idle_copy, written_arguments
@@ -93,15 +94,9 @@ class _DiskWeight(NamedTuple):
         """Read the runs of these numbers, which must ascend, into one tensor."""
         whole = self.target
         entries = whole.tensor.shape[0]
-        spans: list[list[int]] = []
-        for run in runs:
-            start = run * self.unit
-            if not spans or spans[-1][1] != start:
-                spans.append([start, start])
-            spans[-1][1] = min(start + self.unit, entries)
-
+        spans = [(run.start * self.unit, min(run.stop * self.unit, entries)) for run in consecutive_runs(runs)]
         part = whole.tensor
-        if spans != [[0, entries]]:
+        if spans != [(0, entries)]:
             part = lazy.cat([lazy.narrow(whole.tensor, 0, start, stop) for start, stop in spans], 0)
         wanted = make_target(whole.name, part, whole.device, whole.dtype, dequantize=not whole.packed)
         return load_targets([wanted], Call())[whole.name]

@@ -14,7 +14,6 @@ from gpuload.modules import auto_map, destinations, dtensors, file_tensor, offlo
 from gpuload.modules.match import Match
 from gpuload.modules.placement import Place, Places
 from gpuload.modules.slots import Slot, install
-from gpuload.modules.state_dicts import StateDict
 from gpuload.modules.unpack import is_frozen
 from gpuload.quant.encode import empty_packed
 from gpuload.quant.tensor import QuantTensor, wrap
@@ -77,35 +76,44 @@ def fill(match: Match, options: FillOptions, call: Call) -> Report | None:
     wanted = _make_targets(match, options)
     by_path = _resolve_map(match, options, wanted)
     places = _choose_places(match, options.device, by_path)
-    targets = {slot: _place_target(match, slot, new, places[slot], options) for slot, new in wanted.items()}
+    targets = {slot: _place_target(match, slot, target, places[slot], options) for slot, target in wanted.items()}
     _warn_of_unpacking(match, targets, options)
 
-    # An offloaded weight is made here, and any other by the load.
-    on_disk = {slot: targets.pop(slot) for slot in wanted if places[slot].offload == "disk"}
-    offload.require_in_files(list(on_disk.values()), match.source.state_dict)
-    offloaded: dict[Slot, torch.Tensor] = {slot: file_tensor.make_file_tensor(new) for slot, new in on_disk.items()}
-    for_host = [slot for slot, new in targets.items() if places[slot].offload == "cpu" and new.into is None]
-    offload.require_host_room([targets[slot] for slot in for_host])
-    for slot in for_host:
-        packed = None if options.decodes(slot) else _packing_of(targets[slot], match.source.state_dict)
-        targets[slot], offloaded[slot] = offload.allocate_on_host(targets[slot], packed)
+    offloaded = _make_offloaded(match, targets, places, options)
 
     try:
         loaded = _load(match, targets, options, call)
     except BaseException as error:
-        if all(new.into is None or slot in offloaded for slot, new in targets.items()):
+        if all(target.into is None or slot in offloaded for slot, target in targets.items()):
             _deny_writes(error)
         raise
     for slot in targets.keys() - offloaded.keys():
         _require_still_held(slot, targets[slot])
 
-    created = {slot: loaded.pop(new.name) for slot, new in targets.items() if new.into is None}
+    created = {slot: loaded.pop(target.name) for slot, target in targets.items() if target.into is None}
     _install_all(match, created | offloaded, places)
     if by_path is not None and not any(slot.tensor.is_meta for slot in match.slots):
         placement.dispatch(match.module, by_path)
     if by_path is not None or "offloaded_weights" in vars(match.module):
         offload.record_offloads(match.module, match.slots)
     return loaded.report
+
+
+def _make_offloaded(
+    match: Match, targets: dict[Slot, Target], places: Mapping[Slot, Place], options: FillOptions
+) -> dict[Slot, torch.Tensor]:
+    """Make the new weights that live on disk or in host memory, and leave in `targets` what is then to be loaded."""
+    on_disk = {slot: targets.pop(slot) for slot in list(targets) if places[slot].offload == "disk"}
+    on_host = {
+        slot: target for slot, target in targets.items() if places[slot].offload == "cpu" and target.into is None
+    }
+    offload.require_in_files(on_disk.values(), match.source.state_dict)
+    offload.require_host_room(list(on_host.values()))
+
+    weights: dict[Slot, torch.Tensor] = {slot: file_tensor.make_file_tensor(target) for slot, target in on_disk.items()}
+    for slot, target in on_host.items():
+        targets[slot], weights[slot] = offload.allocate_on_host(target, _packing_of(match, slot, target, options))
+    return weights
 
 
 def _deny_writes(error: BaseException) -> None:
@@ -132,7 +140,7 @@ def _install_all(match: Match, created: Mapping[Slot, torch.Tensor], places: Map
 def _load(match: Match, targets: Mapping[Slot, Target], options: FillOptions, call: Call) -> WeightMap:
     source = match.source
     all_targets = list(targets.values())
-    kept_packed = {new.name for slot, new in targets.items() if not options.decodes(slot)}
+    kept_packed = {target.name for slot, target in targets.items() if not options.decodes(slot)}
     read = functools.partial(source.read, kept_packed=kept_packed)
     destinations.require_consistent(all_targets, read, source.where)
     if source.state_dict is None:
@@ -143,20 +151,19 @@ def _load(match: Match, targets: Mapping[Slot, Target], options: FillOptions, ca
 def _warn_of_unpacking(match: Match, targets: Mapping[Slot, Target], options: FillOptions) -> None:
     if options.dequantize:
         return
-    packed = {slot: new for slot, new in targets.items() if isinstance(slot.tensor, QuantTensor)}
-    unpacked = [new.name for new in packed.values() if _packing_of(new, match.source.state_dict) is None]
+    packed = {slot: target for slot, target in targets.items() if isinstance(slot.tensor, QuantTensor)}
+    unpacked = [target.name for slot, target in packed.items() if _packing_of(match, slot, target, options) is None]
     if unpacked:
         remedy = "quantize= packs dense weights, and dequantize=True accepts this"
         warn(f"{listing(unpacked)} were packed, but load dense from {match.source.where}; {remedy}")
 
 
 def _require_still_held(slot: Slot, filled: Target) -> None:
-    """If the module was cast or moved meanwhile, the load has filled memory that is no longer the module's."""
+    """Raise if the module was cast or moved meanwhile, so that the load filled memory that is no longer its own."""
     if filled.into is None:
         return
-    held: Any = slot.tensor.detach()
-    now = destinations.parts_of(held.to_local() if dtensors.is_dtensor(held) else held)
-    if now[0].data_ptr() != destinations.parts_of(filled.into)[0].data_ptr():
+    held = destinations.parts_of(dtensors.local_tensor(slot.tensor))
+    if held[0].data_ptr() != destinations.parts_of(filled.into)[0].data_ptr():
         raise moved_error(filled.name)
 
 
@@ -182,15 +189,14 @@ def _make_targets(match: Match, options: FillOptions) -> dict[Slot, Target]:
     float32_paths = match.conventions.float32_paths(torch.float16) if is_by_name else set()
     wanted = {}
     for slot, (key, _, stored) in match.assignments.items():
-        held: Any = slot.tensor
-        is_distributed = dtensors.is_dtensor(held)
+        is_distributed = dtensors.is_dtensor(slot.tensor)
         if is_distributed:
-            stored = dtensors.local_part(stored, held.detach())
-        new = make_target(key, stored, _CPU, dtypes[slot], options.decodes(slot))
+            stored = dtensors.local_part(stored, slot.tensor.detach())
+        target = make_target(key, stored, _CPU, dtypes[slot], options.decodes(slot))
         if options.quantize is not None and not is_distributed:
             is_left_dense = is_by_name and _is_sensitive(slot, float32_paths)
-            new = new._replace(encoding=None if is_left_dense else encoding_for(key, stored, options.quantize))
-        wanted[slot] = new
+            target = target._replace(encoding=None if is_left_dense else encoding_for(key, stored, options.quantize))
+        wanted[slot] = target
     return wanted
 
 
@@ -229,37 +235,38 @@ def _choose_places(match: Match, asked: Device | None, by_path: Places | None) -
     return {slot: place_of(slot) for slot in match.slots}
 
 
-def _place_target(match: Match, slot: Slot, new: Target, place: Place, options: FillOptions) -> Target:
+def _place_target(match: Match, slot: Slot, target: Target, place: Place, options: FillOptions) -> Target:
     """What to load for a slot: into the tensor that it holds if that can take it, and otherwise into a new one."""
-    new = new._replace(device=place.device)
-    held: Any = slot.tensor.detach()
-    if dtensors.is_dtensor(slot.tensor):
-        held = held.to_local()
-    if held.device != new.device or held.dtype != new.dtype or offload.offload_of(held) != place.offload:
-        return new
-    decodes = options.decodes(slot)
-    packed = None if decodes else _packing_of(new, match.source.state_dict)
+    target = target._replace(device=place.device)
+    held = dtensors.local_tensor(slot.tensor)
+    if held.device != target.device or held.dtype != target.dtype or offload.offload_of(held) != place.offload:
+        return target
+    packed = _packing_of(match, slot, target, options)
     if packed is not None:
-        return new._replace(into=held) if destinations.has_same_packing(held, packed) else new
+        return target._replace(into=held) if destinations.has_same_packing(held, packed) else target
     if destinations.is_plain(held):
-        return make_target(new.name, new.tensor, new.device, new.dtype, decodes, into=held)
-    return new
+        return make_target(target.name, target.tensor, target.device, target.dtype, options.decodes(slot), into=held)
+    return target
 
 
-def _packing_of(new: Target, state_dict: StateDict | None) -> torch.Tensor | None:
+def _packing_of(match: Match, slot: Slot, target: Target, options: FillOptions) -> torch.Tensor | None:
     """A tensor that is packed as the target would be, to compare layouts with. None if it would be dense."""
-    if state_dict is not None:
-        entry = state_dicts.whole_entry(state_dict, new.tensor)
+    if options.decodes(slot):
+        return None
+    if match.source.state_dict is not None:
+        entry = state_dicts.whole_entry(match.source.state_dict, target.tensor)
         if isinstance(entry, QuantTensor):
-            return entry.to(new.dtype)
-    if new.encoding:
-        return empty_packed(new.encoding, new.tensor.shape, new.dtype, _META)
-    if not new.packed:
+            return entry.to(target.dtype)
+    if target.encoding:
+        return empty_packed(target.encoding, target.tensor.shape, target.dtype, _META)
+    if not target.packed:
         return None
     parts = {}
-    for name, part in new.packed.parts.items():
+    for name, part in target.packed.parts.items():
         parts[name] = torch.empty(part.shape, dtype=DTYPES[part.format], device="meta")
-    return wrap(new.packed.format, parts, new.packed.shape, new.tensor.shape, new.dtype, new.packed.transposed)
+    return wrap(
+        target.packed.format, parts, target.packed.shape, target.tensor.shape, target.dtype, target.packed.transposed
+    )
 
 
 def _move(slot: Slot, device: torch.device) -> None:

@@ -46,7 +46,7 @@ def allocate_on_host(wanted: Target, packed_like: torch.Tensor | None) -> tuple[
     return wanted._replace(device=_CPU, into=on_cpu), on_gpu
 
 
-def require_in_files(targets: list[Target], state_dict: StateDict | None) -> None:
+def require_in_files(targets: Iterable[Target], state_dict: StateDict | None) -> None:
     """Raise unless the targets can stay on disk."""
     for wanted in targets:
         if state_dict is not None:

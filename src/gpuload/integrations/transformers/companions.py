@@ -1,11 +1,9 @@
 """The files that belong with a model, besides its weights and its config.json."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from gpuload.readers.locate import matching
-from gpuload.saving.sidecars import as_json
 from gpuload.storage.store import Store
 
 Files = dict[str, bytes]  # contents, by path within a folder
@@ -33,12 +31,6 @@ ALL = (*TOKENIZER, *PROCESSORS, *SENTENCE_TRANSFORMERS, *CODE, *GENERATION)
 # A loader would apply these to any model that it found beside them, so they must leave a folder with their model.
 APPLIED = (*VOCABULARIES, *_TOKENIZER_SETTINGS, *TEMPLATES, *PROCESSORS, *SENTENCE_TRANSFORMERS, *GENERATION)
 
-# A GGUF's `pooling_type`, as sentence-transformers' setting.
-_POOLING_MODES = {1: "pooling_mode_mean_tokens", 2: "pooling_mode_cls_token", 3: "pooling_mode_lasttoken"}
-# sentence-transformers' modules, with their folders. No GGUF says whether its model ended by normalizing. Most do, and
-# llama.cpp does so for all.
-_EMBEDDER_MODULES = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
-
 
 def read_files(folder: Store, globs: Sequence[str]) -> Files:
     """The content of each file that matches. A dangling link is an unfinished download, and raises."""
@@ -48,21 +40,3 @@ def read_files(folder: Store, globs: Sequence[str]) -> Files:
             blob = folder.blob(name)
             files[name] = blob.read(0, blob.size)
     return files
-
-
-def pooling_files(metadata: Mapping[str, Any]) -> Files:
-    """What sentence-transformers needs to embed as llama.cpp does. Nothing, for a GGUF that is no embedder."""
-    architecture = metadata.get("general.architecture")
-    pooling_type = metadata.get(f"{architecture}.pooling_type")
-    if type(pooling_type) is not int or pooling_type not in _POOLING_MODES:
-        return {}
-    pooling = {mode: number == pooling_type for number, mode in _POOLING_MODES.items()}
-    width = metadata.get(f"{architecture}.embedding_length")
-
-    modules = []
-    for index, (kind, path) in enumerate(_EMBEDDER_MODULES.items()):
-        modules.append({"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"})
-    return {
-        "modules.json": as_json(modules),
-        "1_Pooling/config.json": as_json({"word_embedding_dimension": width, **pooling}),
-    }

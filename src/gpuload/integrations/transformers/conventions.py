@@ -70,8 +70,12 @@ def _float32_patterns(model: nn.Module, dtype: torch.dtype) -> Iterator[str]:
             yield rf"(^|\.){re.escape(name)}(\.|$)"
 
 
-def forget_broken_ties(module: nn.Module, slots: Iterable[Slot]) -> None:
-    """A copy that is stored with other values is not tied, and must not be left out when the model is saved."""
+def record_load(module: nn.Module, slots: Iterable[Slot]) -> None:
+    """Tell a module that has been filled which of its weights are read-only, and which of its ties are broken.
+
+    A copy that was stored with other values is no longer tied, and must not be left out when the model is saved.
+    """
+    update_quantizers(module)
     ties = vars(module).get("all_tied_weights_keys", {})
     by_key = slots_by_key(slots)
     for copy, original in list(ties.items()):

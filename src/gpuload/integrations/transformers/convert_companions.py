@@ -21,6 +21,12 @@ _SAMPLE = "It's a camelCase  test,\n\n  of 12345.67 (naïve) 中文 and नम�
 _WORD_MARKS = "#\u2581"
 _FROM_THE_ORIGINAL = "pass --config with the original model's folder or Hub id"
 
+# A GGUF's `pooling_type`, as sentence-transformers' setting.
+_POOLING_MODES = {1: "pooling_mode_mean_tokens", 2: "pooling_mode_cls_token", 3: "pooling_mode_lasttoken"}
+# sentence-transformers' modules, with their folders. No GGUF says whether its model ended by normalizing. Most do, and
+# llama.cpp does so for all.
+_EMBEDDER_MODULES = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+
 
 def companion_files(checkpoint: Checkpoint, config: str | None, fields: Mapping[str, Any]) -> Files:
     """Each group of files comes whole from one place: the original model, or beside the source, or the GGUF.
@@ -50,13 +56,26 @@ def companion_files(checkpoint: Checkpoint, config: str | None, fields: Mapping[
 
 
 def _pooling_files(checkpoint: Checkpoint) -> Files:
-    """A GGUF's files for sentence-transformers, which embed otherwise if layers after the pooling are lost."""
-    files = companions.pooling_files(checkpoint.metadata)
+    """What sentence-transformers needs to embed as llama.cpp does. Nothing, for a GGUF that is no embedder."""
+    metadata = checkpoint.metadata
+    architecture = metadata.get("general.architecture")
+    pooling_type = metadata.get(f"{architecture}.pooling_type")
+    if type(pooling_type) is not int or pooling_type not in _POOLING_MODES:
+        return {}
     after_pooling = [name for name in gguf_tensors(checkpoint) if name.startswith("dense_")]
-    if files and after_pooling:
+    if after_pooling:
         cause = f"its embeddings pass through {listing(after_pooling)}, which the folder would lack"
         raise file_error(origin_of(checkpoint).blob, f"{cause}; {_FROM_THE_ORIGINAL}")
-    return files
+    pooling = {mode: number == pooling_type for number, mode in _POOLING_MODES.items()}
+    width = metadata.get(f"{architecture}.embedding_length")
+
+    modules = []
+    for index, (kind, path) in enumerate(_EMBEDDER_MODULES.items()):
+        modules.append({"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"})
+    return {
+        "modules.json": as_json(modules),
+        "1_Pooling/config.json": as_json({"word_embedding_dimension": width, **pooling}),
+    }
 
 
 def _original_folder(config: str | None) -> Store | None:

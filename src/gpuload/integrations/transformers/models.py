@@ -12,7 +12,7 @@ from gpuload import checkpoint as checkpoints
 from gpuload.checkpoint import Checkpoint, Source, origin_of, tensors_of
 from gpuload.errors import file_error
 from gpuload.integrations.transformers import building, classes, configuration
-from gpuload.integrations.transformers.conventions import forget_broken_ties, update_quantizers
+from gpuload.integrations.transformers.conventions import record_load
 from gpuload.integrations.transformers.matching import match_empty_model
 from gpuload.integrations.transformers.options import (
     MODEL_DTYPES,
@@ -102,8 +102,7 @@ def from_pretrained(
             model.generation_config = _generation_config(checkpoint, model.config, config, chosen)
         building.initialise(model, match.slots, stored=match.assignments)
         fill(match, fill_options, call)
-        forget_broken_ties(model, match.slots)
-        update_quantizers(model)
+        record_load(model, match.slots)
     model.eval()
     if chosen.use_kernels:
         model.set_use_kernels(True)
