@@ -15,9 +15,10 @@ from gpuload.layout.llama_cpp.settings import gguf_settings
 from gpuload.layout.packing import packed_parts
 from gpuload.layout.roles import ParsedName, parse_name
 from gpuload.lazy import Lazy
-from gpuload.readers import choose, filenames, source
+from gpuload.readers import choose, filenames
 from gpuload.readers.locate import Location
 from gpuload.readers.sidecars import Sidecars
+from gpuload.readers.source import Origin, read
 
 Report = dict[str, Any]  # one component, as `gpuload inspect --json` prints it
 Identity = dict[str, str | int]  # what a model says of itself, by fact
@@ -76,7 +77,7 @@ def _components(folder: Location) -> list[str]:
     variant_picks_a_gguf = folder.variant and any(file.lower().endswith(".gguf") for file in files)
     if variant_picks_a_gguf or not subfolders:
         return [_WHOLE_SOURCE]
-    has_own_weights = any("/" not in candidate.label for candidate in filenames.candidates(files))
+    has_own_weights = any("/" not in candidate.label for candidate in filenames.find_candidates(files))
     if has_own_weights or "config.json" in files:
         return [_WHOLE_SOURCE, *sorted(subfolders)]
     return sorted(subfolders)
@@ -109,7 +110,7 @@ def _inspect_component(component: str, location: Location, names: str, unfolded:
     errors: list[str] = []
     report: Report = {"name": component, "path": str(location), "errors": errors}
     try:
-        contents = source.read(location)
+        contents = read(location)
     except _FILE_ERRORS as error:
         errors.append(str(error))
         return report
@@ -171,7 +172,7 @@ def _bytes_in_bfloat16(tensor: Lazy) -> int:
     return math.prod(tensor.shape) * DENSE["BF16"].block_bytes
 
 
-def _identify(origin: source.Origin) -> Identity:
+def _identify(origin: Origin) -> Identity:
     """What a model says of itself: the facts that are set, and are plain text or whole numbers."""
     facts = _facts_of_gguf(origin.metadata) if origin.kind == "gguf" else _facts_of_config(origin.sidecars.settings())
     return {fact: value for fact, value in facts.items() if value and type(value) in (str, int)}

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpuload.errors import CheckpointError, file_error, listing
-from gpuload.readers.filenames import JOIN_PARTS, Candidate, candidates, is_cat_part
+from gpuload.readers.filenames import JOIN_PARTS, Candidate, find_candidates, is_cat_part
 from gpuload.readers.sidecars import Sidecars
 from gpuload.storage.store import Blob, Store
 
@@ -83,7 +83,7 @@ def _named_by_config(where: object, names: list[str], with_config: Callable[[], 
     name = config.get("transformers_weights")
     if name is None:
         return None
-    found = candidates([name]) if name in names else []
+    found = find_candidates([name]) if name in names else []
     if not found:
         cause = f"the transformers_weights of its config.json, '{name}', are no safetensors file or index in it"
         raise file_error(where, f"{cause}; correct that, or name the file to load")
@@ -102,13 +102,15 @@ def components(names: Iterable[str]) -> list[str]:
 
 def require_variant(blob: Blob, variant: str | None) -> None:
     """Raise unless a file's name is that of the variant. A named file must not pass for another than its own."""
-    if variant is None or _with_variant(candidates([blob.basename]), variant):
+    if variant is None or _with_variant(find_candidates([blob.basename]), variant):
         return
     raise file_error(blob, f"its name is not that of a variant '{variant}'; name its folder, or leave out variant=")
 
 
 def _models(names: Iterable[str]) -> list[Candidate]:
-    return [found for found in candidates(names) if found.kind != "gguf" or not _NOT_A_MODEL.search(found.names[0])]
+    return [
+        found for found in find_candidates(names) if found.kind != "gguf" or not _NOT_A_MODEL.search(found.names[0])
+    ]
 
 
 def _of_kind(kind: str, models: list[Candidate]) -> list[Candidate]:
@@ -207,7 +209,7 @@ def _explain_absence(where: object, names: list[str]) -> None:
         raise file_error(where, f"it holds {listing(cat_parts)}: {JOIN_PARTS}")
     if components(names):
         raise file_error(where, f"it has no weights of its own; load one of its components: {_list_components(names)}")
-    skipped = candidates(name for name in names if "/" not in name)
+    skipped = find_candidates(name for name in names if "/" not in name)
     if skipped:
         raise file_error(where, f"it holds no model, only {_list_models(skipped)}; to load such a file, name it")
     pickles = [name for name in names if name.lower().endswith(_PICKLE_ENDINGS)]

@@ -54,7 +54,7 @@ def without_rank(name: str) -> str:
     return _RANK_PREFIX.sub("", name)
 
 
-def candidates(names: Iterable[str]) -> list[Candidate]:
+def find_candidates(names: Iterable[str]) -> list[Candidate]:
     """Group the names that look like weights. Hidden files are left out."""
     groups = defaultdict(list)
     for name in sorted(names):

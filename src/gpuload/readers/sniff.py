@@ -18,7 +18,7 @@ _IMPOSTORS = {
 
 
 def kind(head: bytes) -> str | None:
-    """The format that begins so: "gguf", "safetensors", or None for any other."""
+    """The format of a file that begins with these bytes: "gguf", "safetensors", or None for any other."""
     if head.startswith(b"GGUF"):
         return "gguf"
     # safetensors has no magic. It begins with a u64 length, which is below 2^32, and a JSON object follows that.

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from gpuload.errors import listing, printable
-from gpuload.readers.filenames import Candidate, candidates, label_of
+from gpuload.readers.filenames import Candidate, find_candidates, label_of
 from gpuload.readers.locate import PathLike
 from gpuload.readers.source import Origin
 from gpuload.storage.local import Folder
@@ -65,7 +65,7 @@ def is_from(origin: Origin | None, folder: Path) -> bool:
 
 def _checkpoints_in(folder: Path) -> list[Candidate]:
     names = os.listdir(folder) if folder.is_dir() else []
-    return [found for found in candidates(names) if found.kind != "gguf"]
+    return [found for found in find_candidates(names) if found.kind != "gguf"]
 
 
 def label_for(path: Path, origin: Origin | None) -> str:
@@ -88,7 +88,7 @@ def label_for(path: Path, origin: Origin | None) -> str:
 def _source_label(origin: Origin) -> str:
     """The source's label. It is "" for a GGUF, a file with no extension, and the slices that several ranks saved."""
     name = origin.blob.basename
-    return label_of(name) if any(found.kind in ("index", "safetensors") for found in candidates([name])) else ""
+    return label_of(name) if any(found.kind in ("index", "safetensors") for found in find_candidates([name])) else ""
 
 
 def has_a_loaders_label(path: Path) -> bool:

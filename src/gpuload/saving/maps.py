@@ -13,7 +13,7 @@ from gpuload.checkpoint import Checkpoint, has_stored_names, is_whole, origin_of
 from gpuload.errors import printable
 from gpuload.layout import experts, quantized
 from gpuload.layout.schemes.companions import PART_NAMES
-from gpuload.readers.filenames import candidates
+from gpuload.readers.filenames import find_candidates
 from gpuload.readers.locate import PathLike
 from gpuload.readers.sidecars import QUANTIZATION_SIDECARS, Sidecars
 from gpuload.runtime.devices import DTYPES
@@ -93,7 +93,7 @@ def _is_the_folders_model(path: Path, source: Checkpoint | None, is_raw: bool) -
         return False
     if path.name != origin_of(source).blob.basename:
         return False
-    is_a_shard = any(found.total > 1 for found in candidates([path.name]))
+    is_a_shard = any(found.total > 1 for found in find_candidates([path.name]))
     if is_a_shard and not is_raw and any(map(quantized.is_scaled, tensors_of(source).values())):
         cause = "it is one shard of a quantized checkpoint, and the others would not fit decoded weights"
         raise ValueError(printable(f"{path}: {cause}; load and save the whole folder, or load with names='stored'"))

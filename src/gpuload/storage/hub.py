@@ -22,7 +22,7 @@ from gpuload.storage.access import Access
 from gpuload.storage.local import Folder
 from gpuload.storage.remote.failures import TransientError, error_for_status, make_error
 from gpuload.storage.remote.retrying import make_retrier
-from gpuload.storage.waiting import Result, Waiter, concurrently, in_background
+from gpuload.storage.waiting import Result, Waiter, call_in_background, concurrently
 
 _DOWNLOADS_AT_ONCE = 8
 
@@ -52,7 +52,7 @@ def find_commit(repo: str, access: Access) -> Commit | Folder:
 
 def _call_with_retries(call: Callable[[], Result], access: Access) -> Result:
     """Call huggingface_hub. Its calls cannot be cancelled, so an early end leaves them behind on their thread."""
-    return make_retrier(access.storage_options).run(lambda _: in_background(call), Waiter())
+    return make_retrier(access.storage_options).run(lambda _: call_in_background(call), Waiter())
 
 
 def _find_commit(repo: str, access: Access) -> Commit | Folder:

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Concatenate, NamedTuple, ParamSpec
 
 from gpuload.errors import file_error
-from gpuload.storage.mounts import LOCAL_FILE_SYSTEMS, SHARED_FILE_SYSTEMS, boot_id, file_system_of, interruptibly
+from gpuload.storage.mounts import LOCAL_FILE_SYSTEMS, SHARED_FILE_SYSTEMS, boot_id, call_interruptibly, file_system_of
 from gpuload.storage.store import PAGE, Blob, Found, Tuning
-from gpuload.storage.waiting import Result, in_background
+from gpuload.storage.waiting import Result, call_in_background
 
 Rest = ParamSpec("Rest")
 
@@ -100,7 +100,7 @@ def _interruptible(method: Callable[Concatenate[Folder, Rest], Result]) -> Calla
     def call(folder: Folder, /, *arguments: Rest.args, **keywords: Rest.kwargs) -> Result:
         if folder.is_local:
             return method(folder, *arguments, **keywords)
-        return in_background(lambda: method(folder, *arguments, **keywords))
+        return call_in_background(lambda: method(folder, *arguments, **keywords))
 
     return call
 
@@ -125,7 +125,7 @@ class Folder:
         return Folder(self.path / folder)
 
     def names(self) -> list[str]:
-        return in_background(self._names)  # any entry may be a link into a mount that hangs
+        return call_in_background(self._names)  # any entry may be a link into a mount that hangs
 
     def _names(self) -> list[str]:
         names = []
@@ -139,7 +139,7 @@ class Folder:
 
     def lists(self, name: str) -> bool:
         path = self.path / name
-        return interruptibly(lambda: os.path.lexists(path) and not _is_placeholder(path), path)
+        return call_interruptibly(lambda: os.path.lexists(path) and not _is_placeholder(path), path)
 
     def blob(self, name: str) -> Blob:
         try:
@@ -274,11 +274,11 @@ class FileReader:
 def find(path: str | os.PathLike[str]) -> Found:
     """The file or folder that a path names, as a user typed it."""
     absolute = Path(os.path.expanduser(path)).absolute()
-    return interruptibly(lambda: _find(absolute), absolute)
+    return call_interruptibly(lambda: _find(absolute), absolute)
 
 
 def exists(path: str) -> bool:
-    return interruptibly(lambda: os.path.exists(path), path)
+    return call_interruptibly(lambda: os.path.exists(path), path)
 
 
 def _find(absolute: Path) -> Found:

@@ -9,7 +9,7 @@ from gpuload.storage.store import Blob, Store, Tuning
 
 
 class Memory(NamedTuple):
-    """A `Store` with one blob, which has whatever name it is asked for by."""
+    """A `Store` with one blob, which answers to any name."""
 
     data: bytes
     tuning: Tuning

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from gpuload.storage.waiting import Result, in_background
+from gpuload.storage.waiting import Result, call_in_background
 
 LOCAL_FILE_SYSTEMS = {"btrfs", "erofs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
 # With FUSE, which is named "fuse.PROGRAM", the path may also lead to a private disk, but then the times differ.
@@ -24,14 +24,14 @@ def boot_id() -> str:
 
 def file_system_of(path: Path) -> str:
     """The type of the file system that a path lies on, such as "ext4", or "" where the system does not say."""
-    real_path = Path(interruptibly(lambda: os.path.realpath(path), path))
+    real_path = Path(call_interruptibly(lambda: os.path.realpath(path), path))
     kinds = _read_mounts()
     return next((kinds[str(above)] for above in (real_path, *real_path.parents) if str(above) in kinds), "")
 
 
-def interruptibly(call: Callable[[], Result], path: str | Path) -> Result:
-    """A system call on a mount that hangs ignores Ctrl-C. So unless the path is local, another thread makes it."""
-    return call() if _stays_local(path) else in_background(call)
+def call_interruptibly(call: Callable[[], Result], path: str | Path) -> Result:
+    """Make a call on another thread unless the path is local, since a mount that hangs ignores Ctrl-C."""
+    return call() if _stays_local(path) else call_in_background(call)
 
 
 def _stays_local(path: str | Path) -> bool:

@@ -88,7 +88,7 @@ class Waiter:
         self.wait(lambda: False, seconds)
 
 
-def in_background(function: Callable[[], Result], waiter: Waiter | None = None) -> Result:
+def call_in_background(function: Callable[[], Result], waiter: Waiter | None = None) -> Result:
     """Make a call that may block for ever on another thread, which is left behind if the wait ends early."""
     (result,) = _map_on_threads(lambda _: function(), [None], 1, waiter or Waiter())
     return result

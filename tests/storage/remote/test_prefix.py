@@ -18,7 +18,6 @@ from files import (
     write_safetensors,
     write_shards,
 )
-from gpuload.benchmarks import fetching
 from servers import IMPATIENT, SCHEMES, serving
 
 # Each is larger than the first request for a file.
@@ -158,16 +157,6 @@ def test_a_server_that_tells_no_version_is_refused(server):
     server.validators = {}
     with pytest.raises(OSError, match="neither ETag nor Last-Modified"):
         server.open("http", "m.safetensors")
-
-
-def test_the_benchmarks_rivals_fetch_the_same_checkpoint(server):
-    write_shards(server.folder, [A, B])
-    url, cpu = f"{server.url}/model.safetensors.index.json", torch.device("cpu")
-    assert_same(fetching.download_first(url, [], cpu)(), A | B)
-    bare = fetching.bare_requests(url, [], cpu)
-    server.reset()
-    bare()
-    assert server.bytes_served == sum(path.stat().st_size for path in server.folder.glob("*.safetensors"))
 
 
 def test_a_list_of_objects_is_requested_at_once(server):

@@ -127,6 +127,13 @@ def test_a_closed_port_behind_the_gate_fails_soon(server, clock):
     assert clock.now < 1
 
 
+def test_a_connection_that_the_server_closed_while_idle_costs_no_retry(server, monkeypatch):
+    write_safetensors(server.folder / "m.safetensors", A)
+    monkeypatch.setattr(server.RequestHandlerClass, "handle", server.RequestHandlerClass.handle_one_request)
+    checkpoint = server.open("http", "m.safetensors", {"retry_config": {"max_retries": 0}})
+    assert list(checkpoint) == ["a"] and len(server.requests) > 1
+
+
 def test_a_redirect_within_a_host_keeps_the_headers(server):
     write_safetensors(server.folder / "new.safetensors", A)
     server.fault = lambda request: (307, {"Location": "new.safetensors"}) if request.name[0] == "m" else None

@@ -14,7 +14,7 @@ from gpuload.storage.remote import credentials, gate, obstore_client
 from gpuload.storage.remote.failures import RedirectedError, status_of
 from gpuload.storage.remote.http_client import Address, HttpClient, is_true
 from gpuload.storage.remote.web import WebFolder
-from gpuload.storage.waiting import Result, Waiter, in_background
+from gpuload.storage.waiting import Result, Waiter, call_in_background
 
 # obstore reads these from AWS_PROXY_URL and the like, but forgets them once it is given any client option.
 _CLIENT_VARIABLES = ("proxy_url", "proxy_ca_certificate", "proxy_excludes", "allow_invalid_certificates", "user_agent")
@@ -51,7 +51,7 @@ class Bucket:
     def client(self) -> _BucketClient:
         obstore_client.refuse_forked_child()
         if self._client is None:
-            self._client = in_background(lambda: _BucketClient(self.root_url, self.options))
+            self._client = call_in_background(lambda: _BucketClient(self.root_url, self.options))
         return self._client
 
     def url(self, key: str) -> str:

@@ -16,21 +16,22 @@ import ssl
 import threading
 import time
 import weakref
-from collections import deque
-from collections.abc import Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
+from http.client import HTTPConnection
 from typing import Any, NamedTuple
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 from urllib.request import getproxies_environment
 
 from gpuload.storage.messages import SMALL_BYTES
 from gpuload.storage.remote.failures import KEEPS_BREAKING, TIMED_OUT, TransientError, make_error
-from gpuload.storage.waiting import Waiter, in_background
+from gpuload.storage.waiting import Result, Waiter, call_in_background
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
-_MOST_IDLE_CONNECTIONS = 64
+_MOST_IDLE_CONNECTIONS = 64  # to each origin
 _CHUNK_BYTES = 256 << 10
 _PORTS = {"http": 80, "https": 443}
 _UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "mil": 1e-3, "mon": 2.6e6, "M": 2.6e6}  # by how their names begin
@@ -58,9 +59,8 @@ class HttpClient:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = options
-        self._idle: deque[tuple[WebOrigin, http.client.HTTPConnection]] = deque()
+        self._idle = defaultdict[WebOrigin, deque[HTTPConnection]](lambda: deque(maxlen=_MOST_IDLE_CONNECTIONS))
         self._lock = threading.Lock()
-        weakref.finalize(self, _close_all, self._idle)
 
     def request(
         self,
@@ -101,35 +101,66 @@ class HttpClient:
         proxy = proxy_for(address.url, self.options)
         if proxy and proxy.scheme != "http":  # this client would send its login without TLS
             raise make_error(OSError, subject, "gpuload needs an http:// proxy for this request; set one, or NO_PROXY")
-        exchange = _Exchange(self, method, address, headers, most_bytes)
+        origin = origin_of(address.url)
+        url = urlsplit(address.url)._replace(fragment="")
+        headers = {"user-agent": self.options.get("user_agent", "gpuload"), **address.headers, **headers}
+        if proxy and origin.scheme == "http":
+            headers |= proxy_login(proxy)
+        else:
+            url = url._replace(scheme="", netloc="", path=url.path or "/")
+
+        def exchange(connection: HTTPConnection) -> tuple[HttpResponse, bool]:
+            connection.request(method, url.geturl(), headers=headers)
+            with connection.getresponse() as raw:
+                body, is_whole = self._read_body(raw, most_bytes)
+            received = {name.lower(): value for name, value in raw.getheaders()}
+            return HttpResponse(raw.status, received, body, address), is_whole and not raw.will_close
+
+        def send(connection: HTTPConnection) -> HttpResponse:
+            sock = connection.sock
+            try:
+                response, is_reusable = _call_or_translate(lambda: exchange(connection), subject, waiter)
+            except BaseException:
+                with suppress(OSError):  # this wakes the other thread, and goes below the TLS that it may be using
+                    socket.socket.shutdown(sock, socket.SHUT_RDWR)
+                raise
+            if is_reusable:
+                self._idle[origin].append(connection)
+            return response
+
+        with self._lock:
+            idle = self._idle[origin].pop() if self._idle[origin] else None
         try:
-            outcome = in_background(lambda: exchange.run(proxy), waiter)
-        finally:
-            exchange.drop()
-        if isinstance(outcome, HttpResponse):
-            return outcome
-        raise _translate_error(subject, outcome)
+            if idle:
+                return send(idle)
+        except TransientError as transient:
+            was_closed_while_idle = isinstance(transient.__cause__, ConnectionError | ssl.SSLEOFError)
+            if not was_closed_while_idle:
+                raise
+        return send(_call_or_translate(lambda: self.connect(origin, proxy), subject, waiter))
 
-    def take_idle(self, origin: WebOrigin) -> http.client.HTTPConnection | None:
-        with self._lock:
-            for entry in reversed(self._idle):
-                if entry[0] == origin:
-                    self._idle.remove(entry)
-                    return entry[1]
-        return None
+    def _read_body(self, response: http.client.HTTPResponse, most_bytes: int) -> tuple[bytes, bool]:
+        """Read a body, and say whether that was all of it."""
+        room = max(most_bytes, SMALL_BYTES)  # a small body is read even if it is unwanted, to keep the connection
+        if (response.length or 0) > room:
+            return b"", False
+        deadline = time.monotonic() + _parse_duration(self.options["timeout"])
+        chunks = []
+        while room >= 0 and (chunk := response.read1(_CHUNK_BYTES)):
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            chunks.append(chunk)
+            room -= len(chunk)
+        if response.length:
+            raise http.client.IncompleteRead(b"")
+        return b"".join(chunks), room >= 0
 
-    def keep_idle(self, origin: WebOrigin, connection: http.client.HTTPConnection) -> None:
-        with self._lock:
-            self._idle.append((origin, connection))
-            if len(self._idle) > _MOST_IDLE_CONNECTIONS:
-                _, oldest = self._idle.popleft()
-                oldest.close()
-
-    def connect(self, origin: WebOrigin, proxy: SplitResult | None) -> http.client.HTTPConnection:
+    def connect(self, origin: WebOrigin, proxy: SplitResult | None) -> HTTPConnection:
+        """Open a connection. It closes once no thread holds it, so never under a thread that was left behind."""
         host, port = (proxy.hostname or "", proxy.port or 80) if proxy else (origin.host, origin.port)
         timeout = _parse_duration(self.options["connect_timeout"])
         if origin.scheme == "http":
-            connection = http.client.HTTPConnection(host, port, timeout=timeout)
+            connection = HTTPConnection(host, port, timeout=timeout)
         else:
             with self._lock:
                 context = self._tls
@@ -137,6 +168,7 @@ class HttpClient:
             if proxy:
                 connection.set_tunnel(origin.host, origin.port, proxy_login(proxy))
         connection.connect()
+        weakref.finalize(connection, connection.sock.close)
         connection.sock.settimeout(_parse_duration(self.options["read_timeout"]))
         return connection
 
@@ -153,87 +185,16 @@ class HttpClient:
         return context
 
 
-class _Exchange:
-    """One request and its response, on a thread of their own. The thread that waits for them can hang up."""
+def _call_or_translate(call: Callable[[], Result], subject: str, waiter: Waiter) -> Result:
+    """Make a blocking call. Only its own errors count as transient, and not a TimeoutError that ends the wait."""
 
-    def __init__(
-        self, client: HttpClient, method: str, address: Address, headers: Mapping[str, str], most_bytes: int
-    ) -> None:
-        self.client = client
-        self.method = method
-        self.address = address
-        self.headers = {"user-agent": client.options.get("user_agent", "gpuload"), **address.headers, **headers}
-        self.most_bytes = max(most_bytes, SMALL_BYTES)  # an unwanted body is read too, to keep the connection
-        self.lock = threading.Lock()  # so that no socket is shut down once it is closed, or is another request's
-        self.socket: socket.socket | None = None
-        self.is_dropped = False
-
-    def drop(self) -> None:
-        with self.lock, suppress(OSError):
-            self.is_dropped = True
-            if self.socket:
-                socket.socket.shutdown(self.socket, socket.SHUT_RDWR)  # below TLS, which is in use on the other thread
-
-    def run(self, proxy: SplitResult | None) -> HttpResponse | Exception:
-        origin = origin_of(self.address.url)
+    def translate_errors() -> Result:
         try:
-            if idle := self.client.take_idle(origin):
-                with suppress(ConnectionError, ssl.SSLEOFError):  # the server has closed it meanwhile
-                    return self._send(idle, origin, proxy)
-            if self.is_dropped:
-                raise ConnectionAbortedError
-            return self._send(self.client.connect(origin, proxy), origin, proxy)
+            return call()
         except (OSError, ValueError, http.client.HTTPException) as error:
-            return error.with_traceback(None)
+            raise _translate_error(subject, error) from error
 
-    def _send(
-        self, connection: http.client.HTTPConnection, origin: WebOrigin, proxy: SplitResult | None
-    ) -> HttpResponse:
-        parts = urlsplit(self.address.url)
-        target = parts._replace(scheme="", netloc="", path=parts.path or "/", fragment="").geturl()
-        headers = self.headers
-        if proxy and origin.scheme == "http":
-            target = parts._replace(fragment="").geturl()
-            headers = headers | proxy_login(proxy)
-
-        response = None
-        is_reusable = False
-        try:
-            with self.lock:
-                if self.is_dropped:
-                    raise ConnectionAbortedError
-                self.socket = connection.sock
-            connection.request(self.method, target, headers=headers)
-            response = connection.getresponse()
-            body, is_whole = self._read(response)
-            is_reusable = is_whole and not response.will_close
-            received = {name.lower(): value for name, value in response.getheaders()}
-            return HttpResponse(response.status, received, body, self.address)
-        finally:
-            with self.lock:
-                self.socket = None
-            if response:
-                response.close()
-            if is_reusable and not self.is_dropped:
-                self.client.keep_idle(origin, connection)
-            else:
-                connection.close()
-
-    def _read(self, response: http.client.HTTPResponse) -> tuple[bytes, bool]:
-        """Read a body, and say whether that was all of it."""
-        if (response.length or 0) > self.most_bytes:
-            return b"", False
-        deadline = time.monotonic() + _parse_duration(self.client.options["timeout"])
-        body = []
-        room = self.most_bytes
-        while room >= 0 and (chunk := response.read1(_CHUNK_BYTES)):
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            body.append(chunk)
-            room -= len(chunk)
-        if response.length:
-            raise http.client.IncompleteRead(b"")
-        return b"".join(body), room >= 0
+    return call_in_background(translate_errors, waiter)
 
 
 class WebOrigin(NamedTuple):
@@ -307,8 +268,3 @@ def _translate_error(subject: str, error: Exception) -> TransientError:
         return TransientError(make_error(ConnectionError, subject, KEEPS_BREAKING))
     reason = "the host's name is unknown" if isinstance(error, socket.gaierror) else type(error).__name__
     return TransientError(make_error(ConnectionError, subject, f"the request failed ({reason})"), is_unreachable=True)
-
-
-def _close_all(idle: deque[tuple[WebOrigin, http.client.HTTPConnection]]) -> None:
-    for _, connection in list(idle):
-        connection.close()
