@@ -1,4 +1,4 @@
-"""Only tests/storage/test_remote.py imports this, for a test that tests/benchmarks/test_load.py now has too."""
+"""Only tests/storage/remote/test_prefix.py imports this, for a test that test_load.py has too."""
 
 from collections.abc import Callable
 from functools import partial
