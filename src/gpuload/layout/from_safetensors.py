@@ -9,10 +9,9 @@ from collections import defaultdict
 
 from gpuload import lazy
 from gpuload.errors import file_error
-from gpuload.layout import Tensors, quantized
+from gpuload.layout import Tensors
 from gpuload.layout.experts import NUMBERED, arranged, collect_unique, configured_count, join_gpt_oss_lists
-from gpuload.layout.schemes import DESCRIPTIONS
-from gpuload.layout.schemes.layer import Fingerprint
+from gpuload.layout.quantized import Quantization, find_quantization, join_parts, share_a_recipe
 from gpuload.lazy import Stored
 from gpuload.readers.source import Contents
 
@@ -26,7 +25,7 @@ def lay_out_safetensors(contents: Contents, experts_layout: str) -> Tensors:
     """Join each quantized layer's parts into one weight, and put the experts in the given layout."""
     settings = contents.origin.sidecars.settings()
     expert_count = configured_count(settings)
-    quantization = quantized.find_quantization(contents.origin)
+    quantization = find_quantization(contents.origin)
     if quantization and contents.sliced:
         cause = "quantized weights cannot be decoded from several ranks' slices"
         remedy = "merge them first with torch.distributed.checkpoint's consolidation"
@@ -35,9 +34,9 @@ def lay_out_safetensors(contents: Contents, experts_layout: str) -> Tensors:
     kept = dict(contents.tensors)
     stacks = {}
     if experts_layout != "separate":
-        stacks = _fold_experts(kept, expert_count, quantized.fingerprint_of(quantization))
+        stacks = _fold_experts(kept, expert_count, quantization)
     tensors = {name: lazy.from_stored(stored) for name, stored in kept.items()}
-    tensors = quantized.join_parts({**tensors, **contents.sliced}, quantization)
+    tensors = join_parts({**tensors, **contents.sliced}, quantization)
     if stacks:
         tensors = _unfold_experts(tensors, stacks)
     if experts_layout != "separate" and settings.get("model_type") == "gpt_oss":
@@ -45,7 +44,7 @@ def lay_out_safetensors(contents: Contents, experts_layout: str) -> Tensors:
     return arranged(tensors, experts_layout, expert_count)
 
 
-def _fold_experts(tensors: dict[str, Stored], configured: int, fingerprint: Fingerprint | None) -> _Stacks:
+def _fold_experts(tensors: dict[str, Stored], configured: int, quantization: Quantization | None) -> _Stacks:
     """Remove from `tensors` all but the first expert of each layer whose experts are alike.
 
     `configured` is the number of experts in config.json. A layer with fewer, or whose experts differ, stays as it is.
@@ -61,7 +60,7 @@ def _fold_experts(tensors: dict[str, Stored], configured: int, fingerprint: Fing
 
     stacks = {}
     for layer_tensors in layers.values():
-        for experts in _order_if_alike(list(layer_tensors.values()), configured, fingerprint):
+        for experts in _order_if_alike(list(layer_tensors.values()), configured, quantization):
             stacks[experts[0].name] = experts
             for stored in experts[1:]:
                 del tensors[stored.name]
@@ -69,7 +68,7 @@ def _fold_experts(tensors: dict[str, Stored], configured: int, fingerprint: Fing
 
 
 def _order_if_alike(
-    layer_tensors: list[_ByNumber], configured: int, fingerprint: Fingerprint | None
+    layer_tensors: list[_ByNumber], configured: int, quantization: Quantization | None
 ) -> list[tuple[Stored, ...]]:
     """Return each of a layer's tensors for all its experts in order, or nothing unless all are complete and alike."""
     count = len(layer_tensors[0])
@@ -81,24 +80,15 @@ def _order_if_alike(
         if by_number.keys() != set(numbers):
             return []
         experts = tuple([by_number[number] for number in numbers])
-        if not _are_alike(experts, fingerprint):
+        first = experts[0]
+        if not NUMBERED.fullmatch(first.name):  # such as `shared_experts.0`
+            return []
+        if any(stored.shape != first.shape or stored.format is not first.format for stored in experts):
+            return []
+        if not share_a_recipe(experts, quantization):
             return []
         ordered.append(experts)
     return ordered
-
-
-def _are_alike(experts: tuple[Stored, ...], fingerprint: Fingerprint | None) -> bool:
-    first = experts[0]
-    if not NUMBERED.fullmatch(first.name):  # such as `shared_experts.0`
-        return False
-    if first.name.endswith(DESCRIPTIONS):  # their JSON may differ in ways that no header shows
-        return False
-    if any(stored.shape != first.shape or stored.format is not first.format for stored in experts):
-        return False
-    if fingerprint is None:
-        return True
-    usual = fingerprint(first)
-    return all(fingerprint(stored) == usual for stored in experts[1:])
 
 
 def _unfold_experts(tensors: Tensors, stacks: _Stacks) -> Tensors:

@@ -5,27 +5,18 @@ A tensor that the method leaves, and that could change a weight, is refused.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuload import lazy
 from gpuload.errors import CheckpointError, file_error, listing, warn
-from gpuload.formats import DENSE
+from gpuload.formats import DENSE, WIDE_FLOATS
 from gpuload.layout import Tensors
 from gpuload.layout.schemes import DESCRIPTIONS, awq, comfy, method_of, parts, self_described_method, torchao
-from gpuload.layout.schemes.companions import PART_NAMES, foreign_format, is_narrow, is_part, layer_of
+from gpuload.layout.schemes.companions import PART_NAMES, Formats, foreign_format, formats_of, is_part, layer_of
 from gpuload.layout.schemes.configuration import quantization_config
-from gpuload.layout.schemes.layer import (
-    AS_STORED,
-    Config,
-    Fingerprint,
-    Method,
-    StoredLayer,
-    UnsupportedError,
-    ancestors,
-    stored_of,
-)
-from gpuload.lazy import Lazy, Stored
+from gpuload.layout.schemes.layer import AS_STORED, Config, Method, StoredLayer, UnsupportedError, ancestors, stored_of
+from gpuload.lazy import Lazy, Piece, Stored
 from gpuload.readers.source import Origin
 
 # In a checkpoint with no configuration, and no list in its metadata, only these show that weights are quantized.
@@ -73,19 +64,18 @@ def find_quantization(origin: Origin) -> Quantization | None:
     return None
 
 
-def fingerprint_of(quantization: Quantization | None) -> Fingerprint | None:
-    """Return the method's fingerprint function, wrapped so that it raises only CheckpointError."""
-    if quantization is None or quantization.method.fingerprint is None:
-        return None
-    unchecked = quantization.method.fingerprint
-
-    def fingerprint(stored: Stored) -> object:
-        try:
-            return unchecked(stored)
-        except _METHOD_ERRORS as error:
-            raise _as_checkpoint_error(error, stored.blob, stored.name) from None
-
-    return fingerprint
+def share_a_recipe(experts: Sequence[Stored], quantization: Quantization | None) -> bool:
+    """Whether the same tensor of several experts, all of one format and shape, is decoded in the same way for all."""
+    if experts[0].name.endswith(DESCRIPTIONS):  # their JSON may differ in ways that no header shows
+        return False
+    fingerprint = quantization.method.fingerprint if quantization else None
+    if fingerprint is None:
+        return True
+    try:
+        first = fingerprint(experts[0])
+        return all(fingerprint(stored) == first for stored in experts[1:])
+    except _METHOD_ERRORS:  # the method meets the same error again, and names the expert
+        return False
 
 
 def join_parts(tensors: Tensors, quantization: Quantization | None) -> Tensors:
@@ -178,12 +168,18 @@ def mark_raw_parts(whole: Mapping[str, Stored], sliced: Mapping[str, Lazy]) -> T
         whole: The tensors that one file holds whole.
         sliced: The tensors of which several ranks each saved a slice.
     """
-    raw = _find_raw_parts({**whole, **sliced})
+    formats = {name: stored.format.name for name, stored in whole.items()}
+    raw = _find_raw_parts({**formats, **formats_of(sliced)})
     tensors = {}
-    for name, stored in whole.items():  # a giant checkpoint has 100,000, so each becomes a Lazy only once
-        if name in raw and stored.format.kind == "dense":
-            stored = Stored(stored.blob, stored.offset, stored.name, _UNCAST[stored.format.name], stored.shape)
-        tensors[name] = lazy.from_stored(stored)
+    templates: dict[object, Piece] = {}  # a giant checkpoint has 100,000 parts, in only a few shapes
+    for name, stored in whole.items():
+        if name not in raw or stored.format.kind != "dense":
+            tensors[name] = lazy.from_stored(stored)
+            continue
+        format = _UNCAST[stored.format.name]
+        key = (format.name, stored.shape)
+        template = templates.get(key) or templates.setdefault(key, lazy.from_stored(stored).pieces[0])
+        tensors[name] = Lazy(stored.shape, format, (Piece((stored,), format, template.axes, template.corner),))
     for name, tensor in sliced.items():
         if name in raw and tensor.stored_as.kind == "dense":
             format = _UNCAST[tensor.format]
@@ -192,16 +188,18 @@ def mark_raw_parts(whole: Mapping[str, Stored], sliced: Mapping[str, Lazy]) -> T
     return tensors
 
 
-def _find_raw_parts(tensors: Mapping[str, Lazy | Stored]) -> set[str]:
+def _find_raw_parts(formats: Formats) -> set[str]:
     """Return the names of the codes and scales among stored tensors. There are none unless a layer is quantized."""
-    raw = {name for name in tensors if not name.endswith(".weight") and is_part(tensors, name)}
+    raw = {name for name in formats if not name.endswith(".weight") and is_part(formats, name)}
     if not raw:
         return raw
     quantized_layers = set(map(layer_of, raw))
-    for name in tensors.keys() - raw:
-        is_fp8 = str(tensors[name].format).startswith("F8")  # its scales may be in a file that was not opened
-        is_raw = is_fp8 or (layer_of(name) in quantized_layers and not name.endswith("bias"))
-        if is_raw or name.endswith(awq.DIVISOR_ENDINGS) or is_activation_part(name):
+    for name, format in formats.items():
+        if name in raw or format.startswith("F8"):  # FP8's scales may be in a file that was not opened
+            raw.add(name)
+            continue
+        is_in_quantized_layer = layer_of(name) in quantized_layers and not name.endswith("bias")
+        if is_in_quantized_layer or name.endswith(awq.DIVISOR_ENDINGS) or is_activation_part(name):
             raw.add(name)
     return raw
 
@@ -215,12 +213,11 @@ def _unsupported_error(tensor: Lazy, cause: str) -> CheckpointError:
 
 def _refuse_undescribed_parts(tensors: Tensors) -> None:
     """Refuse parts that no configuration explains. Codes without their scales would load as plausible garbage."""
+    formats = formats_of(tensors)
     for name, tensor in tensors.items():
-        if name.endswith(".weight"):  # nearly all of most checkpoints, so it is worth a shortcut
+        if name.endswith(".weight") or not is_part(formats, name):  # the first test is only a shortcut
             continue
-        if not is_part(tensors, name):
-            continue
-        if cause := foreign_format(tensors, name):
+        if cause := foreign_format(formats, name):
             raise _unsupported_error(tensor, cause)
         cause = "it is part of a quantized weight that no quantization_config beside the file describes"
         raise lazy.tensor_error(tensor, f"{cause}; restore config.json, or note that {AS_STORED}")
@@ -228,8 +225,9 @@ def _refuse_undescribed_parts(tensors: Tensors) -> None:
 
 def _refuse_unclaimed_parts(rest: Tensors, weights: Tensors, config: Config) -> None:
     """Refuse the codes and scales that the configured method left in `rest` when it made `weights`."""
+    formats = formats_of(rest)
     for name, tensor in rest.items():  # first, since the name of a format says the most
-        if cause := foreign_format(rest, name):
+        if cause := foreign_format(formats, name):
             raise _unsupported_error(tensor, cause)
 
     method = config["quant_method"]
@@ -245,7 +243,7 @@ def _refuse_unclaimed_parts(rest: Tensors, weights: Tensors, config: Config) -> 
 def _is_codes(attribute: str, tensor: Lazy) -> bool:
     if len(tensor.shape) < 2:
         return False
-    return tensor.format.startswith("F8") or (attribute == "weight" and is_narrow(tensor))
+    return tensor.format.startswith("F8") or (attribute == "weight" and tensor.format not in WIDE_FLOATS)
 
 
 def _refuse_unknown_siblings(rest: Tensors, weights: Tensors) -> None:

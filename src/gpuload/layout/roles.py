@@ -49,16 +49,7 @@ _ROLES_WITHIN = {
 _LAYER_LISTS = {"layers", "layer", "blk", "blocks", "block", "h", "transformer_blocks"}
 _EXPERT_LISTS = {"experts", "ffn_gate", "ffn_up", "ffn_down"}
 _MOST_DIGITS = 9
-
-
-def _roles_by_segment() -> dict[str, str]:
-    roles: dict[str, str] = {}
-    for role, segments in _SEGMENTS.items():
-        roles |= dict.fromkeys(segments.split(), role)
-    return roles
-
-
-_ROLES = _roles_by_segment()
+_ROLES = {segment: role for role, segments in _SEGMENTS.items() for segment in segments.split()}
 
 
 def parse_name(name: str) -> ParsedName:

@@ -63,14 +63,13 @@ def _match_embedding(config: Any, stored: Tensors, family: Family) -> None:
 
 def adapted(model: Any, checkpoint: Checkpoint) -> Checkpoint:
     """Give the checkpoint the tensors that this empty model takes, and remove modules that a GGUF never holds."""
-    if origin_of(checkpoint).kind != "gguf":
+    origin = origin_of(checkpoint)
+    if origin.kind != "gguf":
         return checkpoint
     tensors = dict(tensors_of(checkpoint))
     family = family_of(checkpoint.metadata)
     if family.model_tensors:
-        built = BuiltModel(
-            model.config.get_text_config(), tensors, gguf_tensors(checkpoint), origin_of(checkpoint).blob
-        )
+        built = BuiltModel(model.config.get_text_config(), tensors, gguf_tensors(checkpoint), origin.blob)
         tensors |= family.model_tensors(built)
     if family.wrapper and model.config.model_type == family.wrapper.model_type:
         for child in dict(model.model.named_children()).keys() - {"language_model"}:

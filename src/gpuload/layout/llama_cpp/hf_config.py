@@ -106,9 +106,7 @@ _BY_SPELLINGS: dict[str, Getter] = {
     "conv_bias": has("shortconv.conv.bias"),
 }
 
-_SHARED_FIELDS: dict[str, Getter] = {}
-for _spellings, _getter in _BY_SPELLINGS.items():
-    _SHARED_FIELDS |= dict.fromkeys(_spellings.split(), _getter)
+_SHARED_FIELDS = {name: getter for spellings, getter in _BY_SPELLINGS.items() for name in spellings.split()}
 
 
 def value_of(entry: Any, model: GgufModel) -> Any:

@@ -12,7 +12,7 @@ from gpuload.layout.llama_cpp import towers
 from gpuload.layout.llama_cpp.families import require_family
 from gpuload.layout.llama_cpp.family import LAYER_NAMES, Family, Names
 from gpuload.layout.llama_cpp.model import GgufLayer, UnknownConversionError, add_once, layers_of
-from gpuload.layout.llama_cpp.settings import gguf_settings, read_floats
+from gpuload.layout.llama_cpp.settings import gguf_settings, read_floats, settings_under
 from gpuload.lazy import Lazy
 
 SCALE_SUFFIX = ".scale"  # of the tensors whose values are read while a GGUF is opened
@@ -90,7 +90,7 @@ def _convert_files(tensors: Tensors, metadata: Mapping[str, Any]) -> _Converted:
     _convert_layers(family, language_tensors, gguf_settings(metadata), into=converted)
     if tower is not None:
         converted.tensors = {tower.in_whole_model(name): tensor for name, tensor in converted.tensors.items()}
-        _convert_layers(tower.family, image_tensors, towers.tower_settings(metadata), into=converted)
+        _convert_layers(tower.family, image_tensors, settings_under("clip.vision.", metadata), into=converted)
     return converted
 
 

@@ -7,7 +7,6 @@ from gpuload import lazy
 from gpuload.layout.llama_cpp import undo
 from gpuload.layout.llama_cpp.family import Family, mlp, under
 from gpuload.layout.llama_cpp.model import GgufLayer, UnknownConversionError
-from gpuload.layout.llama_cpp.settings import settings_under
 
 IMAGE_PREFIXES = ("v.", "mm.")  # the tower, and its projector
 
@@ -45,10 +44,6 @@ def tower_of(metadata: Mapping[str, Any]) -> Tower | None:
     if projector not in TOWERS:
         raise UnknownConversionError(f"gpuload has no table for the projector '{projector}'; leave out the mmproj file")
     return TOWERS[projector]
-
-
-def tower_settings(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    return settings_under("clip.vision.", metadata)
 
 
 def _attention(module: str) -> dict[str, str]:

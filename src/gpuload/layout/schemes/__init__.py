@@ -10,8 +10,10 @@ companions.py      knows the names that the parts of quantized weights have
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+from gpuload.formats import WIDE_FLOATS
 from gpuload.layout.schemes import (
     auto_round,
     awq,
@@ -25,25 +27,25 @@ from gpuload.layout.schemes import (
     quark,
     torchao,
 )
-from gpuload.layout.schemes.companions import foreign_format, is_narrow
+from gpuload.layout.schemes.companions import foreign_format, formats_of
 from gpuload.layout.schemes.configuration import refuse_rotations
 from gpuload.layout.schemes.layer import Config, Method, Recipe, StoredLayer, UnsupportedError
 from gpuload.lazy import Lazy
 
-# By `quant_method`.
+# For each `quant_method`, the function that makes the method from its configuration.
 METHODS: dict[str, Callable[[Config], Method]] = {
-    "awq": awq.method,
+    "awq": lambda config: Method(partial(awq.recipe, config)),
     "gptq": gptq.method,
     "auto-round": auto_round.method,
     "compressed-tensors": compressed_tensors.method,
-    "fp8": fp8.method,
-    "fbgemm_fp8": fp8.fbgemm_method,
-    "mxfp8": fp8.mxfp8_method,
-    "mxfp4": mxfp4.method,
+    "fp8": lambda config: Method(partial(fp8.recipe, config)),
+    "fbgemm_fp8": lambda _: Method(fp8.fbgemm_recipe),
+    "mxfp8": lambda config: Method(partial(fp8.mxfp8_recipe, config)),
+    "mxfp4": lambda _: Method(mxfp4.recipe),
     "modelopt": modelopt.method,
-    "bitsandbytes": bitsandbytes.method,
+    "bitsandbytes": lambda _: Method(bitsandbytes.recipe),
     "quark": quark.method,
-    "torchao": torchao.method,
+    "torchao": lambda _: Method(torchao.recipe),
 }
 # These methods tell for themselves whether the rotations under this key are folded into the weights.
 _OWN_ROTATIONS = {"compressed-tensors": ["transform_config"], "quark": ["algo_config"]}
@@ -54,7 +56,7 @@ READ_AT_OPEN = (*DESCRIPTIONS, *compressed_tensors.READ_AT_OPEN)
 
 # gpuload cannot decode these. They all pack their weights, so beside plain floats the configuration is stale.
 _UNREAD_METHODS = ("aqlm", "eetq", "exl2", "exl3", "hqq", "marlin", "mlx", "quanto", "spqr", "vptq")
-_BUFFER_FORMATS = ("I64", "BOOL")  # of positions and masks, which a dense model has too
+_DENSE_MODELS_FORMATS = (*WIDE_FLOATS, "I64", "BOOL")  # the last two are for positions and masks
 _MOST_QUOTED = 100  # characters of a method's name
 
 
@@ -69,8 +71,8 @@ def method_of(config: Config) -> Method:
         raise UnsupportedError(unsupported)
 
     def refuse_codes(layer: StoredLayer) -> None:
-        if is_narrow(layer.codes) and layer.codes.format not in _BUFFER_FORMATS:
-            raise UnsupportedError(foreign_format(layer.tensors, f"{layer.prefix}scales") or unsupported)
+        if layer.codes.format not in _DENSE_MODELS_FORMATS:
+            raise UnsupportedError(foreign_format(formats_of(layer.tensors), f"{layer.prefix}scales") or unsupported)
 
     return Method(refuse_codes)
 

@@ -1,10 +1,8 @@
 """AutoAWQ's GEMM layout: `qweight` [K, N / 8], `qzeros` [G, N / 8] and `scales` [G, N]."""
 
-import functools
-
 from gpuload.formats import Scheme
 from gpuload.layout.schemes.configuration import group_size, setting
-from gpuload.layout.schemes.layer import Config, Method, Recipe, StoredLayer, UnsupportedError
+from gpuload.layout.schemes.layer import Config, Recipe, StoredLayer, UnsupportedError
 
 # Where an MLP has no gate, AWQ multiplies its last layer's columns by a vector, and has the activation divide by it.
 # The vector lies beside that layer, under one of these names.
@@ -12,10 +10,6 @@ DIVISOR_ENDINGS = (".act.scales", ".gelu_impl.scales")
 _LAST_LAYERS_OF_MLPS = ("dense_4h_to_h", "c_proj", "fc_out", "down_proj", "fc2")
 _CODES_PER_WORD = 8
 _DEFAULT_GROUP = 128
-
-
-def method(config: Config) -> Method:
-    return Method(functools.partial(recipe, config))
 
 
 def recipe(config: Config, layer: StoredLayer) -> Recipe | None:

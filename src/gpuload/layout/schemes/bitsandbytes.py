@@ -11,7 +11,6 @@ from gpuload.formats import DENSE, Scheme
 from gpuload.layout.schemes.configuration import setting
 from gpuload.layout.schemes.layer import (
     Config,
-    Method,
     Parts,
     Recipe,
     StoredLayer,
@@ -27,10 +26,6 @@ from gpuload.storage.store import Blob
 # For each format, the name of that tensor of JSON.
 STATES = {"NF4": "quant_state.bitsandbytes__nf4", "FP4": "quant_state.bitsandbytes__fp4"}
 _BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
-
-
-def method(config: Config) -> Method:
-    return Method(recipe)
 
 
 def recipe(layer: StoredLayer) -> Recipe | None:

@@ -4,7 +4,9 @@ import re
 from collections.abc import Mapping
 
 from gpuload.formats import WIDE_FLOATS
-from gpuload.lazy import Lazy, Stored
+from gpuload.lazy import Lazy
+
+Formats = Mapping[str, str]  # for each tensor's name, the name of its format
 
 # Stacked experts are bare parameters, and each of their parts adds a suffix to the parameter's name.
 _EXPERTS_PARAMETERS = ("gate_up_proj", "down_proj")
@@ -28,11 +30,6 @@ _MARLIN_SCALES = ("s", "s_channel")
 _BELOW_WEIGHT = re.compile(r"(^|\.)weight\.(quant_state\.)?[^.]+$")
 
 
-def is_narrow(tensor: Lazy | Stored | None) -> bool:
-    """Whether there is a tensor, and it is stored as anything but floats of 16 bits or more."""
-    return tensor is not None and str(tensor.format) not in WIDE_FLOATS
-
-
 def layer_of(name: str) -> str:
     """The name of the layer that a tensor belongs to."""
     if "weight." in name:  # much faster than the search
@@ -42,35 +39,38 @@ def layer_of(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _sibling(tensors: Mapping[str, Lazy | Stored], name: str, attribute: str) -> Lazy | Stored | None:
+def formats_of(tensors: Mapping[str, Lazy]) -> Formats:
+    return {name: tensor.format for name, tensor in tensors.items()}
+
+
+def _sibling_format(formats: Formats, name: str, attribute: str) -> str | None:
+    """Return the format of another tensor of the same layer, or None if the layer has no such tensor."""
     layer = layer_of(name)
-    return tensors.get(f"{layer}.{attribute}" if layer else attribute)
+    return formats.get(f"{layer}.{attribute}" if layer else attribute)
 
 
-def is_part(tensors: Mapping[str, Lazy | Stored], name: str) -> bool:
+def is_part(formats: Formats, name: str) -> bool:
     """Whether the tensor and its siblings show it to be part of a quantized weight, with no configuration to say so."""
     attribute = name.rpartition(".")[2]
     if attribute in _MARLIN_CODES:
-        has_scales = any(_sibling(tensors, name, scales) is not None for scales in _MARLIN_SCALES)
-        return has_scales and str(tensors[name].format) == "I32"
+        has_scales = any(_sibling_format(formats, name, scales) is not None for scales in _MARLIN_SCALES)
+        return has_scales and formats[name] == "I32"
     if attribute in ("scale", "scales"):  # dense models use these names too
-        return is_narrow(_sibling(tensors, name, "weight"))
+        return _sibling_format(formats, name, "weight") not in (None, *WIDE_FLOATS)
     if attribute not in PART_NAMES:
         return False
     if attribute in _BITSANDBYTES_STATES:  # their codes may pose as floats
         return True
-    weight = _sibling(tensors, name, _EXPERTS_PARTS.get(attribute, "weight"))
-    return weight is None or is_narrow(weight)
+    return _sibling_format(formats, name, _EXPERTS_PARTS.get(attribute, "weight")) not in WIDE_FLOATS
 
 
-def foreign_format(tensors: Mapping[str, Lazy | Stored], name: str) -> str | None:
+def foreign_format(formats: Formats, name: str) -> str | None:
     """Return why the tensor cannot be decoded, if it belongs to a well-known format that gpuload does not read."""
     attribute = name.rpartition(".")[2]
-    if attribute in _MARLIN_CODES and is_part(tensors, name):
+    if attribute in _MARLIN_CODES and is_part(formats, name):
         return "it is in Marlin's layout, which is not supported; get the GPTQ checkpoint that it was made from"
     if attribute == "SCB":
         return "it is in bitsandbytes' 8-bit format, which is not supported; get the original checkpoint"
-    weight = _sibling(tensors, name, "weight") if attribute == "scales" else None
-    if weight is not None and str(weight.format) == "U32":
+    if attribute == "scales" and _sibling_format(formats, name, "weight") == "U32":
         return "it is in MLX's quantized format, which is not supported; get the checkpoint that it was converted from"
     return None

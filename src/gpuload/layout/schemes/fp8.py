@@ -1,26 +1,16 @@
 """FP8 codes, with a scale for each block, row or tensor: the methods `fp8`, `mxfp8` and `fbgemm_fp8`."""
 
-import functools
-
 from gpuload.formats import WIDE_FLOATS, Scheme
 from gpuload.layout.schemes import fp4
 from gpuload.layout.schemes.configuration import BY_COLUMN, block_size, by_row_or_tensor
-from gpuload.layout.schemes.layer import Config, Method, Recipe, StoredLayer, UnsupportedError, reinterpret
+from gpuload.layout.schemes.layer import Config, Recipe, StoredLayer, UnsupportedError, reinterpret
 
 MXFP8: Config = {"weight_block_size": [1, 32]}
 _FP4_PAIRS = ("I8", "F4")  # the dtypes in which DeepSeek V4 stores its experts
 
 
-def method(config: Config) -> Method:
-    return Method(functools.partial(recipe, config))
-
-
-def mxfp8_method(config: Config) -> Method:
-    return method(config if config.get("weight_block_size") else MXFP8)
-
-
-def fbgemm_method(config: Config) -> Method:
-    return Method(_fbgemm_recipe)
+def mxfp8_recipe(config: Config, layer: StoredLayer) -> Recipe | None:
+    return recipe(config if config.get("weight_block_size") else MXFP8, layer)
 
 
 def recipe(config: Config, layer: StoredLayer) -> Recipe | None:
@@ -59,7 +49,7 @@ def _scales_attribute(layer: StoredLayer) -> str | None:
     return None
 
 
-def _fbgemm_recipe(layer: StoredLayer) -> Recipe | None:
+def fbgemm_recipe(layer: StoredLayer) -> Recipe | None:
     """The recipe of `fp8`, except for Llama 4's experts, which are [E, in, out] with a scale for each output."""
     scales = f"{layer.attribute}_scale"
     are_experts = len(layer.codes.shape) == 3 and layer.has(scales) and layer.codes.format not in WIDE_FLOATS

@@ -1,14 +1,10 @@
 """gpt-oss's experts: `<weight>_blocks` [E, N, K / 32, 16], and `<weight>_scales` [E, N, K / 32]."""
 
 from gpuload.layout.schemes import fp4
-from gpuload.layout.schemes.layer import Config, Method, Recipe, StoredLayer, UnsupportedError
+from gpuload.layout.schemes.layer import Recipe, StoredLayer, UnsupportedError
 
 
-def method(config: Config) -> Method:
-    return Method(_recipe)
-
-
-def _recipe(layer: StoredLayer) -> Recipe | None:
+def recipe(layer: StoredLayer) -> Recipe | None:
     if not layer.attribute.endswith("_blocks"):
         return None
     weight = layer.attribute.removesuffix("_blocks")

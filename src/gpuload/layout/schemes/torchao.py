@@ -9,16 +9,12 @@ from collections.abc import Mapping
 
 from gpuload.formats import WIDE_FLOATS, Scheme
 from gpuload.layout.schemes.configuration import by_row_or_tensor
-from gpuload.layout.schemes.layer import BYTE_CODES, Config, Method, Recipe, StoredLayer, UnsupportedError
+from gpuload.layout.schemes.layer import BYTE_CODES, Recipe, StoredLayer, UnsupportedError
 
 CODES_ENDING = "_qdata"
 
 _CODES = re.compile(rf"_(?P<parameter>\w+){CODES_ENDING}")
 _LISTING_KEY = "tensor_names"
-
-
-def method(config: Config) -> Method:
-    return Method(recipe)
 
 
 def recipe(layer: StoredLayer) -> Recipe | None:

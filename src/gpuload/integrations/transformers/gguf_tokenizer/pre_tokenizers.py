@@ -144,9 +144,7 @@ _BY_NAMES = {
     "zonos3": PreTokenizer((_either(_THREE_DIGITS, r" ?[^\s\p{L}\p{N}]{2,}[\r\n/]*", r" +(?!\S)"),)),
 }
 
-PRE_TOKENIZERS: dict[str, PreTokenizer] = {}
-for _names, _rule in _BY_NAMES.items():
-    PRE_TOKENIZERS.update(dict.fromkeys(_names.split(), _rule))
+PRE_TOKENIZERS = {name: rule for names, rule in _BY_NAMES.items() for name in names.split()}
 
 # These merge characters as Gemma 4 does, rather than bytes, and cut nothing.
 OF_CHARACTERS = ("gemma4", "granite-embed-multi-311m", "sarvam-moe", "domyn-small")
