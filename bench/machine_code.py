@@ -1,4 +1,4 @@
-"""The manual's table of the kernels' sm_90 machine code, in bfloat16. It needs no GPU, and times nothing.
+"""A table of the kernels' sm_90 machine code, in bfloat16. It needs no GPU, and times nothing.
 
 python bench/machine_code.py [TYPE ...]
 """
@@ -13,8 +13,10 @@ import sass_bound
 from gpuload.benchmarks.cases import TYPES, make_case, type_name
 from gpuload.formats import DECODABLE
 from gpuload.quant.decode import by_role
+from gpuload.quant.packed import stored_parts
 from gpuload_kernels import blocks, scaled
-from gpuload_kernels.matmul import choice, plans
+from gpuload_kernels.matmul import plans
+from gpuload_kernels.matmul.tensor_cores import Tile
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/tools"))
 import ptx_run
@@ -22,16 +24,16 @@ import ptx_run
 SHAPE = (64, 4096)
 TOKENS = 8
 DTYPE = torch.bfloat16
-HEADINGS = ["Type", "Decoding: instructions", "Registers", "Product: instructions", "Registers"]
+HEADINGS = ["Type", "Decoding: instructions", "Registers", "Matmul: instructions", "Registers"]
 
 
-def cells(kernel, weights_for_each_thread):
+def format_cells(kernel, weights_for_each_thread):
     counts = sass_bound.count(kernel, weights_for_each_thread)
     spills = f", and {counts.spills} spills" if counts.spills else ""
     return [f"{sum(counts.opcodes.values()):.1f}", f"{counts.registers}{spills}"]
 
 
-def decoding(case):
+def count_decoding(case):
     out = torch.empty_like(case.reference, dtype=DTYPE)
     with ptx_run.emulated(execute=False) as launches:
         if case.name in DECODABLE:
@@ -40,19 +42,19 @@ def decoding(case):
             scaled.dequantize_scaled(case.format.scheme, out, **by_role(case.format, case.parts, out.shape))
     (launch,) = launches
     threads = launch.grid[0] * launch.kernel.metadata.num_warps * ptx_run.WARP
-    return cells(launch.kernel, out.numel() / threads)
+    return format_cells(launch.kernel, out.numel() / threads)
 
 
-def product(case):
+def count_matmul(case):
     format = case.format
-    parts = {part.role: case.parts[part.name] for part in format.parts} or {"codes": case.parts["blocks"]}
+    parts = {part.role: case.parts[part.name] for part in stored_parts(format)}
     with ptx_run.emulated(execute=False) as launches:
         plans.multiply(format.scheme or format.name, SHAPE, parts, torch.empty(TOKENS, SHAPE[1], dtype=DTYPE))
     if not launches:
         return ["not fused", ""]
     (launch,) = launches
-    (tile,) = [value for value in launch.kernel.src.constants.values() if isinstance(value, choice.Tile)]
-    return cells(launch.kernel, tile.rows * 8)  # a thread has 64 weights of every eighth row
+    (tile,) = [value for value in launch.kernel.src.constants.values() if isinstance(value, Tile)]
+    return format_cells(launch.kernel, tile.rows * 8)  # a thread has 64 weights of every eighth row
 
 
 def main(names):
@@ -60,7 +62,7 @@ def main(names):
     print(f"| {' | '.join(HEADINGS)} |\n|---|--:|--:|--:|--:|")
     for name in names:
         case = make_case(name, SHAPE, torch.device("cpu"))
-        print(f"| {' | '.join([name, *decoding(case), *product(case)])} |", flush=True)
+        print(f"| {' | '.join([name, *count_decoding(case), *count_matmul(case)])} |", flush=True)
 
 
 if __name__ == "__main__":

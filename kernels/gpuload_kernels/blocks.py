@@ -1,26 +1,20 @@
-"""GGUF blocks to floats: the kernels that frame each type's decoder, and their launchers."""
+"""GGUF blocks to floats: the kernels that call each type's decoder, and their launchers."""
 
-from concurrent.futures import ThreadPoolExecutor
-
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from gpuload_kernels import linear, lookup, tables
-from gpuload_kernels.launching import launching
-from gpuload_kernels.rounding import rounded
+from gpuload_kernels import tables
+from gpuload_kernels.block_types import TYPES, device_codebook
+from gpuload_kernels.launching import launch_guard
+from gpuload_kernels.rounding import round_to
 from gpuload_kernels.tables import CODEBOOK, SOURCE, find_job, find_tile, store_rounded
-
-TYPES = linear.TYPES | lookup.TYPES
 
 # A program decodes a tile. Each of its rows is the widest store that a thread can make.
 ROW_BYTES = tl.constexpr(16)
 # Four rows a thread. Chosen from the machine code, not from timings: bench/dequant_sweep.py ranks the alternatives.
 ROWS = 512
 WARPS = 4
-
-_codebooks: dict[tuple[str, torch.device], torch.Tensor] = {}
 
 
 @triton.jit
@@ -69,7 +63,7 @@ def dequantize_kernel(
     blocks += blocks_before * BLOCK_BYTES
 
     values, places, is_wanted = _decode_tile(blocks, last_block, codebook, lane, DECODER, BLOCK, BLOCK_BYTES, ROWS)
-    tl.store(out + blocks_before * BLOCK + places, rounded(values, out.dtype.element_ty), mask=is_wanted)
+    tl.store(out + blocks_before * BLOCK + places, round_to(values, out.dtype.element_ty), mask=is_wanted)
 
 
 @triton.jit(do_not_specialize=["table", "jobs"])
@@ -146,7 +140,7 @@ def launch(format: str, blocks: torch.Tensor, out: torch.Tensor, rows: int = ROW
     count = blocks.numel() // kind.nbytes
     tile_bytes = rows * ROW_BYTES.value
     tiles = (out.nbytes + tile_bytes - 1) // tile_bytes
-    with launching((format, out.dtype), out):
+    with launch_guard((format, out.dtype), out):
         codebook = device_codebook(format, out.device)
         dequantize_kernel[(tiles,)](
             blocks,
@@ -160,27 +154,6 @@ def launch(format: str, blocks: torch.Tensor, out: torch.Tensor, rows: int = ROW
             num_warps=warps,
             enable_fp_fusion=True,
         )
-
-
-def device_codebook(format: str, device: torch.device) -> torch.Tensor | None:
-    """A type's codebook, if it has one, uploaded on first use. It is never freed, since kernels hold its address."""
-    entries = TYPES[format].codebook
-    if entries is None:
-        return None
-    if (format, device) in _codebooks:
-        return _codebooks[format, device]
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        remedy = f"decode or wrap any {format} tensor on {device} before the capture"
-        raise RuntimeError(f"{format}'s codebook cannot be uploaded while a CUDA graph is being captured; {remedy}")
-
-    def upload() -> torch.Tensor:
-        on_host = torch.from_numpy(np.array(entries(), np.int8).ravel())
-        return on_host.to(device)  # the copy blocks, so it is complete before another stream sees it
-
-    # A MemPool takes its own thread's allocations, and its owner may discard it, as a server does to sleep.
-    with ThreadPoolExecutor(1) as other_thread:
-        uploaded = other_thread.submit(upload).result()
-    return _codebooks.setdefault((format, device), uploaded)  # if two threads race, both use the first
 
 
 def _is_allocated(tensor: torch.Tensor) -> bool:

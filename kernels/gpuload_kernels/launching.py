@@ -11,25 +11,25 @@ import torch
 from gpuload_kernels.rounding import INTERPRETED
 
 _locks: dict[object, threading.Lock] = {}
-_compiled: set[object] = set()
+compiled_variants: set[object] = set()
 
 # A forked child has none of the threads that held these, so they would never be released.
 os.register_at_fork(after_in_child=_locks.clear)
 
 
 @contextmanager
-def launching(variant: object, tensor: torch.Tensor) -> Iterator[None]:
+def launch_guard(variant: object, tensor: torch.Tensor) -> Iterator[None]:
     """Surround a launch: select the tensor's device, which Triton does not, and let one thread compile for all.
 
     `variant` is any hashable value that tells this kernel's compiled variants apart.
     """
     # The interpreter is not thread-safe at all, so there every launch takes the same lock.
     key = None if INTERPRETED else (variant, tensor.device)
-    lock = nullcontext() if key in _compiled else _locks.setdefault(key, threading.Lock())
+    lock = nullcontext() if key in compiled_variants else _locks.setdefault(key, threading.Lock())
     with lock, torch.cuda.device_of(tensor):
         yield
     if key is not None:
-        _compiled.add(key)
+        compiled_variants.add(key)
 
 
 class DirectLaunch:

@@ -1,63 +1,81 @@
 """A tile of a weight that is stored as codes, scales and zero points: W[n, k] = (code - zero) * scale, in float32.
 
-Three functions cover every scheme. `rows_tile` is for codes that lie as the output does, `columns_tile` for codes that
-lie across it, and `flat_tile` for codes whose blocks ignore the rows. Each decodes the tile at (`n0`, `k0`) of matrix
-`batch`, and returns the values, their rows and columns, and a mask of those that are inside the matrix.
+Three functions cover every scheme, and `decode_tile` picks one. `_rows_tile` is for codes that lie as the output does,
+`_columns_tile` for codes that lie across it, and `_flat_tile` for codes whose blocks ignore the rows.
 
     N, K               The rows and columns of a matrix. `n` and `k` are positions along them.
     G                  The scales in a row, and `g` is a position along those.
-    BLOCK_N, BLOCK_K   The rows and columns that share a scale. 0 means all of them.
+    SCHEME             A `SchemeConstants`.
     RUN                The adjacent values that one thread decodes together.
-
-A part that the scheme lacks is None, so its branch is not compiled.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from gpuload_kernels.widening import widened
+from gpuload_kernels.rounding import e2m1, e4m3, e5m2, e8m0, widen
+from gpuload_kernels.schemes import SchemeLike
 
 _CODEBOOK_SIZE = tl.constexpr(16)
 _SCALE_CODEBOOK_SIZE = tl.constexpr(256)
 
 
-# Small floats. Moved into the fields of a float32, normal and subnormal codes alike come out too small by the
-# difference of the two exponent biases, so one multiplication finishes them.
+class ScaledParts(NamedTuple):
+    """The addresses of a weight's parts, by role. A part that it lacks is None, so that its branch is not compiled."""
+
+    codes: Any
+    scales: Any
+    zeros: Any
+    groups: Any
+    global_scale: Any
+    column_scales: Any
+    codebook: Any
+    scale_codebook: Any
+    scale_scales: Any
+    scale_offset: Any
+
+
+def warps_for(scheme: SchemeLike, has_groups: bool) -> int:
+    """The warps of a program. With a group index, `_rows_tile` has an address for every value, which needs more."""
+    return 8 if scheme.packing == "rows" and has_groups else 4
 
 
 @triton.jit
-def e4m3(byte: tl.tensor) -> tl.tensor:
-    """sm_80 has no instruction for this."""
-    SIGN: tl.constexpr = 1 << 31
-    MAGNITUDE: tl.constexpr = 0x7F << 20  # with its three bits of mantissa at the top of float32's 23
-    sign_extended = byte.to(tl.int8, bitcast=True).to(tl.int32)
-    bits = (sign_extended << 20).to(tl.uint32, bitcast=True) & (SIGN | MAGNITUDE)
-    value = bits.to(tl.float32, bitcast=True) * 2.0 ** (127 - 7)
-    return tl.where(tl.abs(value) == 480.0, float("nan"), value)  # the code after the largest value, 448
+def corner(tile: tl.tensor, N: tl.tensor, K: tl.tensor, SCHEME: tl.constexpr) -> tl.tuple:
+    """A tile's matrix, first row and first column. The grid is flat, since its other axes end at 65,535."""
+    tiles_across = (K - 1) // SCHEME.tile_k + 1
+    tiles_down = (N - 1) // SCHEME.tile_n + 1
+    band = tile // tiles_across  # a row of tiles, counted through all the matrices
+    batch = (band // tiles_down).to(tl.int64)
+    n0 = (band % tiles_down) * SCHEME.tile_n
+    k0 = (tile % tiles_across) * SCHEME.tile_k
+    return batch, n0, k0
 
 
 @triton.jit
-def e5m2(byte: tl.tensor) -> tl.tensor:
-    """It is the upper half of a float16."""
-    return (byte.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
+def decode_tile(
+    parts: tl.tuple, batch: tl.tensor, n0: tl.tensor, k0: tl.tensor,
+    N: tl.tensor, K: tl.tensor, G: tl.tensor, pitch: tl.tensor, scale_rows: tl.tensor, zero_rows: tl.tensor,
+    SCHEME: tl.constexpr, dtype: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The tile at (`n0`, `k0`) of matrix `batch`: its values, their rows and columns, and which are in the matrix.
 
-
-@triton.jit
-def _e2m1(nibble: tl.tensor) -> tl.tensor:
-    sign = (nibble & 0b1000) << 28
-    magnitude = (nibble & 0b0111) << 22  # with its one bit of mantissa at the top of float32's 23
-    return (sign | magnitude).to(tl.float32, bitcast=True) * 2.0 ** (127 - 1)
-
-
-@triton.jit
-def _e8m0(byte: tl.tensor) -> tl.tensor:
-    """It is the exponent field of a float32, except at its two ends."""
-    SMALLEST: tl.constexpr = 1 << 22  # byte 0 means 2^-127, which is subnormal
-    bits = tl.maximum(byte.to(tl.int32) << 23, SMALLEST)
-    return tl.where(byte == 0xFF, float("nan"), bits.to(tl.float32, bitcast=True))
-
-
-# What the three kinds of tile share.
+    The rows count from `n0`. The columns count from 0 if the packing is "rows", and otherwise from `k0`. `dtype` is
+    what the values will be stored as.
+    """
+    RUN: tl.constexpr = 128 // dtype.primitive_bitwidth  # the widest store has 128 bits
+    if SCHEME.code == "table":
+        values, n, k, inside = _flat_tile(parts, batch, n0, k0, N, K, SCHEME, RUN)
+    elif SCHEME.packing == "rows":
+        values, n, k, inside = _rows_tile(parts, batch, n0, k0, N, K, G, pitch, scale_rows, zero_rows, SCHEME, RUN)
+    else:
+        values, n, k, inside = _columns_tile(parts, batch, n0, k0, N, K, G, SCHEME)
+    if parts.column_scales is not None:
+        column = k if SCHEME.packing == "rows" else k0 + k
+        factor = widen(tl.load(parts.column_scales + batch * K + column, column < K, other=1.0))
+        values = tl.div_rn(values, factor) if SCHEME.columns_divide else values * factor
+    return values, n, k, inside
 
 
 @triton.jit
@@ -66,9 +84,9 @@ def widen_scale(stored: tl.tensor, global_scale: tl.tensor, batch: tl.tensor, DI
     if stored.dtype == tl.int8:
         scale = e4m3(stored)
     elif stored.dtype == tl.uint8:
-        scale = _e8m0(stored)
+        scale = e8m0(stored)
     else:
-        scale = widened(stored)
+        scale = widen(stored)
     if global_scale is not None:
         factor = tl.load(global_scale + batch)
         scale = tl.div_rn(scale, factor) if DIVIDES else scale * factor
@@ -81,26 +99,17 @@ def block_of(index: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     return (index.to(tl.uint32) // BLOCK).to(tl.int32) if BLOCK else index * 0
 
 
-@triton.jit
-def scaled_by_column(
-    values: tl.tensor, column_scales: tl.tensor, batch: tl.tensor, k: tl.tensor, K: tl.tensor, DIVIDE: tl.constexpr
-) -> tl.tensor:
-    """The last step for any tile, if the weight has a scale for each column. `k` counts from 0."""
-    if column_scales is not None:
-        factor = widened(tl.load(column_scales + batch * K + k, k < K, other=1.0))
-        values = tl.div_rn(values, factor) if DIVIDE else values * factor
-    return values
-
-
 # Codes that lie as the output does: FP8, FP4, and compressed-tensors' and ModelOpt's integers.
 
 
 @triton.jit
 def _values_in_rows(
     codes: tl.tensor, first_row: tl.tensor, n: tl.tensor, run: tl.tensor, n_inside: tl.tensor, pitch: tl.tensor,
-    CODE: tl.constexpr, BITS: tl.constexpr, RUN: tl.constexpr,
+    SCHEME: tl.constexpr, RUN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The codes of run number `run` in row `first_row + n`, as float32."""
+    CODE: tl.constexpr = SCHEME.code
+    BITS: tl.constexpr = SCHEME.bits
     if CODE == "int4" or CODE == "e2m1_rows":  # two rows share each byte, and `first_row` is even
         byte = run * RUN + tl.arange(0, RUN)[None, :]
         codes += (first_row // 2) * pitch
@@ -110,7 +119,7 @@ def _values_in_rows(
             at_the_top = pair << (28 - nibble_start)  # so that shifting back extends its sign
             value = (at_the_top >> 28).to(tl.float32)
         else:
-            value = _e2m1(pair >> nibble_start)
+            value = e2m1(pair >> nibble_start)
     elif BITS != 4 and BITS != 8:  # a field may end in the next byte
         field_start = (run * RUN + tl.arange(0, RUN)[None, :]).to(tl.int64) * BITS
         byte = field_start >> 3
@@ -131,7 +140,7 @@ def _values_in_rows(
         elif CODE == "e5m2":
             value = e5m2(code)
         elif CODE == "e2m1":
-            value = _e2m1(code)
+            value = e2m1(code)
         elif CODE == "int8":
             value = code.to(tl.int8, bitcast=True).to(tl.float32)
         else:
@@ -141,7 +150,7 @@ def _values_in_rows(
 
 
 @triton.jit
-def packed_zero(
+def load_packed_zero(
     zeros: tl.tensor, scale_row: tl.tensor, g: tl.tensor, G: tl.tensor, mask: tl.tensor, BITS: tl.constexpr
 ) -> tl.tensor:
     """A signed zero point, from int32 words [rows in words, G]. It is stored with an offset, as the codes are."""
@@ -161,45 +170,40 @@ def packed_zero(
 
 
 @triton.jit
-def rows_tile(
-    codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, groups: tl.tensor, global_scale: tl.tensor,
-    batch: tl.tensor, n0: tl.tensor, k0: tl.tensor,
-    N: tl.tensor, K: tl.tensor, pitch: tl.tensor, scale_rows: tl.tensor, G: tl.tensor, zero_rows: tl.tensor,
-    CODE: tl.constexpr, BITS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DIVIDES: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_K: tl.constexpr, OUT_DTYPE: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Codes are bytes, `pitch` to a row. Scales are [scale_rows, G], and packed zero points [zero_rows, G].
-
-    The rows that it returns count from `n0`, and the columns from 0.
-    """
-    RUN: tl.constexpr = 128 // OUT_DTYPE.primitive_bitwidth  # the widest store has 128 bits
-    RUNS_ACROSS: tl.constexpr = TILE_K // RUN
-    index = tl.arange(0, TILE_N * RUNS_ACROSS)[:, None]
+def _rows_tile(
+    parts: tl.tuple, batch: tl.tensor, n0: tl.tensor, k0: tl.tensor,
+    N: tl.tensor, K: tl.tensor, G: tl.tensor, pitch: tl.tensor, scale_rows: tl.tensor, zero_rows: tl.tensor,
+    SCHEME: tl.constexpr, RUN: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Codes are bytes, `pitch` to a row. Scales are [scale_rows, G], and packed zero points [zero_rows, G]."""
+    RUNS_ACROSS: tl.constexpr = SCHEME.tile_k // RUN
+    index = tl.arange(0, SCHEME.tile_n * RUNS_ACROSS)[:, None]
     n = index // RUNS_ACROSS
     run = k0 // RUN + index % RUNS_ACROSS
     k = run * RUN + tl.arange(0, RUN)[None, :]
     n_inside = n < (N - n0)
     inside = n_inside & (k < K)
-    value = _values_in_rows(codes, batch * N + n0, n, run, n_inside, pitch, CODE, BITS, RUN)
+    value = _values_in_rows(parts.codes, batch * N + n0, n, run, n_inside, pitch, SCHEME, RUN)
 
-    if groups is not None:
-        g = tl.load(groups + batch * K + k, inside)
+    if parts.groups is not None:
+        g = tl.load(parts.groups + batch * K + k, inside)
         g_inside = inside
-    elif BLOCK_K % RUN:
-        g = block_of(k, BLOCK_K)
+    elif SCHEME.block_k % RUN:
+        g = block_of(k, SCHEME.block_k)
         g_inside = inside
     else:  # one scale serves the whole run
-        g = block_of(run, BLOCK_K // RUN)
+        g = block_of(run, SCHEME.block_k // RUN)
         g_inside = n_inside & (run * RUN < K)
-    scale_row = block_of(n0 + n, BLOCK_N)
+    scale_row = block_of(n0 + n, SCHEME.block_n)
     scale_index = batch * scale_rows * G + g + scale_row.to(tl.int64) * G
-    if zeros is not None:
-        if zeros.dtype.element_ty == tl.int8:  # they lie as the scales do
-            zero = tl.load(zeros + scale_index, g_inside)
+    if parts.zeros is not None:
+        if parts.zeros.dtype.element_ty == tl.int8:  # they lie as the scales do
+            zero = tl.load(parts.zeros + scale_index, g_inside)
         else:
-            zero = packed_zero(zeros + batch * zero_rows * G, scale_row, g, G, g_inside, BITS)
+            zero = load_packed_zero(parts.zeros + batch * zero_rows * G, scale_row, g, G, g_inside, SCHEME.bits)
         value -= zero.to(tl.float32)
-    value *= widen_scale(tl.load(scales + scale_index, g_inside), global_scale, batch, DIVIDES)
+    stored = tl.load(parts.scales + scale_index, g_inside)
+    value *= widen_scale(stored, parts.global_scale, batch, SCHEME.global_divides)
     return value, n, k, inside
 
 
@@ -208,35 +212,29 @@ def rows_tile(
 
 @triton.jit
 def _flat_scale(
-    scales: tl.tensor, scale_codebook: tl.tensor, scale_scales: tl.tensor, scale_offset: tl.tensor,
-    batch: tl.tensor, blocks: tl.tensor, block: tl.tensor, mask: tl.tensor, NESTED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    parts: tl.tuple, batch: tl.tensor, blocks: tl.tensor, block: tl.tensor, mask: tl.tensor, NESTED: tl.constexpr
+) -> tl.tensor:
     """The scale of `block`, in a matrix that has `blocks` of them. NESTED of those share a scale of their own."""
-    stored = tl.load(scales + batch * blocks + block, mask, other=0)
+    stored = tl.load(parts.scales + batch * blocks + block, mask, other=0)
     if NESTED:
-        entry = tl.load(scale_codebook + batch * _SCALE_CODEBOOK_SIZE + stored.to(tl.int32))
+        entry = tl.load(parts.scale_codebook + batch * _SCALE_CODEBOOK_SIZE + stored.to(tl.int32))
         outer_blocks = (blocks + NESTED - 1) // NESTED
-        outer_scale = tl.load(scale_scales + batch * outer_blocks + block // NESTED, mask)
-        scale = entry * outer_scale + tl.load(scale_offset + batch)
+        outer_scale = tl.load(parts.scale_scales + batch * outer_blocks + block // NESTED, mask)
+        scale = entry * outer_scale + tl.load(parts.scale_offset + batch)
     else:
         scale = stored
     return scale
 
 
 @triton.jit
-def flat_tile(
-    codes: tl.tensor, scales: tl.tensor, codebook: tl.tensor,
-    scale_codebook: tl.tensor, scale_scales: tl.tensor, scale_offset: tl.tensor,
-    batch: tl.tensor, n0: tl.tensor, k0: tl.tensor, N: tl.tensor, K: tl.tensor,
-    BLOCK: tl.constexpr, NESTED: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, OUT_DTYPE: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Nibbles index a codebook, with the high one first. K is even, and BLOCK is at least RUN.
-
-    The rows that it returns count from `n0`, and the columns from 0.
-    """
-    RUN: tl.constexpr = 128 // OUT_DTYPE.primitive_bitwidth  # the widest store has 128 bits
-    RUNS_ACROSS: tl.constexpr = TILE_K // RUN
-    index = tl.arange(0, TILE_N * RUNS_ACROSS)[:, None]
+def _flat_tile(
+    parts: tl.tuple, batch: tl.tensor, n0: tl.tensor, k0: tl.tensor, N: tl.tensor, K: tl.tensor,
+    SCHEME: tl.constexpr, RUN: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Nibbles index a codebook, with the high one first. K is even, and a block has at least RUN values."""
+    BLOCK: tl.constexpr = SCHEME.block_k
+    RUNS_ACROSS: tl.constexpr = SCHEME.tile_k // RUN
+    index = tl.arange(0, SCHEME.tile_n * RUNS_ACROSS)[:, None]
     n = index // RUNS_ACROSS
     run_start = k0 + (index % RUNS_ACROSS) * RUN
     in_run = tl.arange(0, RUN)[None, :]
@@ -245,9 +243,9 @@ def flat_tile(
 
     pitch = K // 2
     byte = run_start // 2 + tl.arange(0, RUN // 2)[None, :]
-    codes += (batch * N + n0) * pitch
+    codes = parts.codes + (batch * N + n0) * pitch
     pair = tl.load(codes + byte + n.to(tl.int64) * pitch, n_inside & (byte < pitch), other=0).to(tl.int32)
-    value = tl.load(codebook + batch * _CODEBOOK_SIZE + tl.interleave(pair >> 4, pair & 0xF))
+    value = tl.load(parts.codebook + batch * _CODEBOOK_SIZE + tl.interleave(pair >> 4, pair & 0xF))
 
     # A run begins in one block, and may end in the next.
     flat_start = ((n0 + n).to(tl.int64) * K + run_start).to(tl.uint64)
@@ -255,8 +253,8 @@ def flat_tile(
     left_in_block = BLOCK - (flat_start % BLOCK).to(tl.int32)
     blocks = (tl.cast(N, tl.int64) * K + BLOCK - 1) // BLOCK
     crosses = run_inside & (left_in_block < RUN) & (block + 1 < blocks)
-    first = _flat_scale(scales, scale_codebook, scale_scales, scale_offset, batch, blocks, block, run_inside, NESTED)
-    second = _flat_scale(scales, scale_codebook, scale_scales, scale_offset, batch, blocks, block + 1, crosses, NESTED)
+    first = _flat_scale(parts, batch, blocks, block, run_inside, SCHEME.nested_block)
+    second = _flat_scale(parts, batch, blocks, block + 1, crosses, SCHEME.nested_block)
     scale = tl.where(in_run < left_in_block, first, second)
     k = run_start + in_run
     return value * scale, n, k, n_inside & (k < K)
@@ -295,19 +293,18 @@ def _load_runs(
 
 
 @triton.jit
-def columns_tile(
-    codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, groups: tl.tensor, global_scale: tl.tensor,
-    batch: tl.tensor, n0: tl.tensor, k0: tl.tensor, N: tl.tensor, K: tl.tensor, G: tl.tensor,
-    AWQ: tl.constexpr, BITS: tl.constexpr, BLOCK_K: tl.constexpr, MINUS_ONE: tl.constexpr, DIVIDES: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_K: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
+def _columns_tile(
+    parts: tl.tuple, batch: tl.tensor, n0: tl.tensor, k0: tl.tensor, N: tl.tensor, K: tl.tensor, G: tl.tensor,
+    SCHEME: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """Codes are int32 words: AWQ's [K, N in words], or GPTQ's [K in words, N]. Scales are [G, N].
 
     The tile is loaded that way round, as [TILE_K, TILE_N], and the compiler transposes it to store. The scales and
     zero points for each `k` are then adjacent, so loads stay wide in whatever order the groups come.
-
-    The rows that it returns count from `n0`, and the columns from `k0`.
     """
+    BITS: tl.constexpr = SCHEME.bits
+    TILE_N: tl.constexpr = SCHEME.tile_n
+    TILE_K: tl.constexpr = SCHEME.tile_k
     RUN: tl.constexpr = 4 if BITS == 8 else 8  # whole bytes, and at most a word
     FIELD_MASK: tl.constexpr = (1 << BITS) - 1
     n = tl.arange(0, TILE_N)[None, :]
@@ -318,42 +315,43 @@ def columns_tile(
     n_words = _words_for(N, BITS)
 
     in_run = tl.arange(0, RUN)
-    if AWQ:
+    if SCHEME.packing == "awq":
         nibble = (in_run // 2) + (in_run % 2) * 4  # a word's nibbles hold rows 0, 2, 4, 6, 1, 3, 5, 7
         field_start = nibble * 4
-        codes += (batch * K + k0) * n_words
+        codes = parts.codes + (batch * K + k0) * n_words
         runs = _load_runs(codes + k.to(tl.int64) * n_words, 1, n_words, n_run, k_inside, BITS, RUN, 0)
         fields = runs[:, :, None] >> field_start[None, None, :]
     else:
         field_start = in_run * BITS
         k_run = k0 // RUN + tl.arange(0, TILE_K // RUN)[:, None]
         k_words = _words_for(K, BITS)
-        codes += batch * k_words * N + n0
+        codes = parts.codes + (batch * k_words * N + n0)
         runs = _load_runs(codes + n, N, k_words, k_run, n_inside, BITS, RUN, 0)
         fields = runs[:, None, :] >> field_start[None, :, None]
     code = tl.reshape(fields & FIELD_MASK, TILE_K, TILE_N)
 
     # Columns past the edge get a group that exists, which spares the next loads a mask.
-    if groups is not None:
-        g = tl.load(groups + (batch * K + k0) + k, k_inside, other=0)
-    elif BLOCK_K % TILE_K:
-        g = block_of(tl.minimum(k0 + k, K - 1), BLOCK_K)
+    if parts.groups is not None:
+        g = tl.load(parts.groups + (batch * K + k0) + k, k_inside, other=0)
+    elif SCHEME.block_k % TILE_K:
+        g = block_of(tl.minimum(k0 + k, K - 1), SCHEME.block_k)
     else:  # one group serves the whole tile
-        g = block_of(k0 + tl.zeros((1, 1), tl.int32), BLOCK_K)
+        g = block_of(k0 + tl.zeros((1, 1), tl.int32), SCHEME.block_k)
 
-    if zeros is not None:
+    if parts.zeros is not None:
         # GPTQ v1 took 1 from every field by one subtraction on the whole word, so borrows cross fields. Not at 3 bits.
         ONE_IN_EACH_FIELD: tl.constexpr = 0xFFFFFFFF // FIELD_MASK
-        ADD: tl.constexpr = ONE_IN_EACH_FIELD if (MINUS_ONE and BITS != 3) else 0
-        zeros += batch * G * n_words
+        ADD: tl.constexpr = ONE_IN_EACH_FIELD if (SCHEME.zeros_minus_one and BITS != 3) else 0
+        zeros = parts.zeros + batch * G * n_words
         zero_runs = _load_runs(zeros + g.to(tl.int64) * n_words, 1, n_words, n_run, True, BITS, RUN, ADD)
         zero_fields = zero_runs[:, :, None] >> field_start[None, None, :]
-        if MINUS_ONE and BITS == 3:
+        if SCHEME.zeros_minus_one and BITS == 3:
             zero_fields += 1
         zero = tl.reshape(zero_fields & FIELD_MASK, g.shape[0], TILE_N)
     else:
         zero = 1 << (BITS - 1)
 
-    scales += batch * G * N + n0
-    scale = widen_scale(tl.load(scales + n + g.to(tl.int64) * N, n_inside), global_scale, batch, DIVIDES)
+    scales = parts.scales + (batch * G * N + n0)
+    stored = tl.load(scales + n + g.to(tl.int64) * N, n_inside)
+    scale = widen_scale(stored, parts.global_scale, batch, SCHEME.global_divides)
     return (code - zero).to(tl.float32) * scale, n, k, n_inside & k_inside

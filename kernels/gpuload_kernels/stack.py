@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from gpuload_kernels.rounding import widen
 from gpuload_kernels.tables import FLOATS, SOURCE, Launcher, RunsKernel, find_job, find_tile, store_rounded
-from gpuload_kernels.widening import widened
 
 _TYPES = FLOATS | {torch.uint8: tl.uint8}
 _TILE = 8192  # values for each program
@@ -28,7 +28,7 @@ def _move(
         if source.dtype == target.dtype:
             tl.store(target + index * step, values, is_wanted)
         else:
-            store_rounded(job, target + index * step, widened(values), is_wanted)
+            store_rounded(job, target + index * step, widen(values), is_wanted)
         start += WIDTH
 
 

@@ -11,8 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
-from gpuload_kernels.launching import DirectLaunch, launching
-from gpuload_kernels.rounding import INTERPRETED, rounded
+from gpuload_kernels.launching import DirectLaunch, launch_guard
+from gpuload_kernels.rounding import INTERPRETED, round_to
 
 ROW_WORDS = tl.constexpr(16)
 
@@ -88,7 +88,7 @@ def find_tile(
 @triton.jit
 def store_rounded(job: tl.tensor, pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     """Store float32 values, and flag the job's row if a finite one overflows float16."""
-    tl.store(pointers, rounded(values, pointers.dtype.element_ty), mask)
+    tl.store(pointers, round_to(values, pointers.dtype.element_ty), mask)
     if pointers.dtype.element_ty == tl.float16:
         sizes = tl.abs(values)
         is_finite = sizes < float("inf")
@@ -116,12 +116,15 @@ class Launcher:
         if self.direct is not None:
             self.direct.launch(tiles, stream, table, jobs, *self.constants)
             return
-        with launching(self, torch.empty(0, device="cpu")):
+        with launch_guard(self, torch.empty(0, device="cpu")):
             self.kernel[(tiles,)](table, jobs, *self.constants, **self.options)
 
 
 class RunLoops(NamedTuple):
-    """The three nested loops that place a job's runs, with strides in bytes. The outermost needs no size."""
+    """The three nested loops that place a job's runs, with strides in bytes. The outermost needs no size.
+
+    For example, rows that land in the left half of a float16 matrix of 512 columns have `outer_stride=1024`.
+    """
 
     step: int = 1  # from one value of a run to the next in the target, in elements
     inner_size: int = 1

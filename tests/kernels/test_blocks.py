@@ -50,7 +50,7 @@ def decode(backend):
 def test_the_kernels_cover_the_decodable_types():
     sizes = {name: (kind.values, kind.nbytes) for name, kind in kernels.TYPES.items()}
     assert sizes == {name: (format.block, format.block_bytes) for name, format in DECODABLE.items()}
-    # A thread's 8 values lie in one block, and the product's shortest step is whole blocks.
+    # A thread's 8 values lie in one block, and the matmul's shortest step is whole blocks.
     assert all(kind.values % 8 == 0 and 256 % kind.values == 0 for kind in kernels.TYPES.values())
 
 
@@ -91,8 +91,8 @@ def test_out_may_have_any_shape(decode, device):
 
 
 def test_many_threads(decode, device, monkeypatch):
-    monkeypatch.setattr(kernels, "_codebooks", {})
-    monkeypatch.setattr("gpuload_kernels.launching._compiled", set())
+    monkeypatch.setattr("gpuload_kernels.block_types.uploaded_codebooks", {})
+    monkeypatch.setattr("gpuload_kernels.launching.compiled_variants", set())
 
     def work(seed):
         name = ("IQ2_XS", "Q4_K")[seed % 2]
@@ -243,14 +243,8 @@ class TestCompiled:
             for name, blocks in real.items():
                 check(gpuload_kernels.dequantize, name, blocks, torch.bfloat16)
 
-    def test_far_end(self, ptx_run, sparse, monkeypatch):
-        class LastProgramOnly(ptx_run._Machine):
-            def __init__(self, kernel, grid, *rest):
-                super().__init__(kernel, (1,), *rest)
-                self.registers["%ctaid.x"] += np.uint64(grid[0] - 1)
-
-        monkeypatch.setattr(ptx_run, "_Machine", LastProgramOnly)
-        with ptx_run.emulated():
+    def test_far_end(self, ptx_run, sparse):
+        with ptx_run.emulated(last_program_only=True):
             check_far_end(sparse)
 
     @every_type

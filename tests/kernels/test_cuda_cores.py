@@ -53,7 +53,7 @@ def test_every_type(name, triton_device):
 
 @pytest.mark.slow
 @every_type
-def test_every_type_with_spare_tokens_rows_and_columns(name, triton_device):
+def test_every_type_with_padded_tokens_rows_and_columns(name, triton_device):
     check(name, 3, 7, 2048 - DECODABLE[name].block, device=triton_device)
 
 
@@ -76,7 +76,7 @@ def test_operands_at_any_address_and_stride(triton_device):
         assert_near(multiply("Q4_1", x, shifted, bias), weight @ x.cpu().double() + bias.cpu())
 
 
-def test_spare_columns_do_not_turn_infinity_into_nan(triton_device):
+def test_padded_columns_do_not_turn_infinity_into_nan(triton_device):
     blocks = torch.tensor([[0x00, 0x7C] + [1] * 32], dtype=torch.uint8, device=triton_device)
     assert multiply("Q8_0", torch.ones(32, device=triton_device), blocks).tolist() == [float("inf")]
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from gpuload_kernels.launching import launching
+from gpuload_kernels.launching import launch_guard
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -15,7 +15,7 @@ def test_a_child_may_launch_what_another_thread_was_launching():
     tensor = torch.empty(0)
 
     def hold():
-        with launching("held", tensor):
+        with launch_guard("held", tensor):
             inside.set()
             forked.wait()
 
@@ -24,7 +24,7 @@ def test_a_child_may_launch_what_another_thread_was_launching():
     inside.wait()
     if not (child := os.fork()):
         signal.alarm(10)
-        with launching("held", tensor):
+        with launch_guard("held", tensor):
             os._exit(0)
     forked.set()
     thread.join()

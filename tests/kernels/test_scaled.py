@@ -3,7 +3,6 @@
 import itertools
 import math
 
-import numpy as np
 import pytest
 import torch
 
@@ -36,8 +35,8 @@ def test_smallest_weight(name, backend, device):
     ids=str,
 )
 def test_blocks_that_cross_rows(shape, block, nested_block, dtype, backend, device, monkeypatch):
-    monkeypatch.setattr(twin, "_CPU_CHUNK", 1024)
-    monkeypatch.setattr(twin, "_DEVICE_CHUNK", 1024)
+    monkeypatch.setattr(twin, "CPU_CHUNK", 1024)
+    monkeypatch.setattr(twin, "DEVICE_CHUNK", 1024)
     check(DECODERS[backend], make_flat(shape, block, nested_block), dtype, device, shift=1)
 
 
@@ -46,7 +45,8 @@ def test_empty_weight(shape, backend, device):
     B, N, K = shape
     codes = torch.empty(B, N, K // 8, dtype=torch.int32, device=device)
     scheme = Scheme("uint", 4, "rows", (1, 32))
-    DECODERS[backend](scheme, torch.empty(shape, device=device), codes, torch.empty(B, N, K // 32, device=device))
+    scales = torch.empty(B, N, K // 32, device=device)
+    DECODERS[backend](scheme, torch.empty(shape, device=device), codes=codes, scales=scales)
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4-times", "nvfp4-over"])
@@ -141,21 +141,14 @@ def test_a_model_needs_one_variant(name, compile_only):
 @pytest.mark.compiled
 @pytest.mark.parametrize("name", BENCHMARKED)
 @pytest.mark.parametrize("shape", [(1, 2**16 + 128, 2**15), (130, 4096, 4096)])
-def test_offsets_past_2_to_the_31(name, shape, ptx_run, monkeypatch):
+def test_offsets_past_2_to_the_31(name, shape, ptx_run):
     """Only the last program runs, so only a corner of each tensor is ever touched."""
-
-    class LastProgram(ptx_run._Machine):
-        def __init__(self, kernel, grid, *rest):
-            super().__init__(kernel, (1,), *rest)
-            self.registers["%ctaid.x"] += np.uint64(grid[0] - 1)
-
-    monkeypatch.setattr(ptx_run, "_Machine", LastProgram)
     scheme, out, parts = blank(SPECS[name], shape)
     _, corner, weight = make(SPECS[name]._replace(groups=False), (1, 128, 128))
     for role, part in corner.items():
         parts[role][-1:, -part.shape[1] :, -part.shape[2] :] = part
     if "groups" in parts:
         parts["groups"][-1] = shape[2] // 128 - 1
-    with ptx_run.emulated():
+    with ptx_run.emulated(last_program_only=True):
         dequantize_scaled(scheme, out, **parts)
     torch.testing.assert_close(out[-1, -16:, -128:], weight[0, -16:].bfloat16(), rtol=0, atol=0, equal_nan=True)

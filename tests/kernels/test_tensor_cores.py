@@ -14,7 +14,7 @@ from gpuload.benchmarks.synthetic_blocks import random_blocks, reference_values
 from gpuload.formats import DECODABLE
 from gpuload_kernels.blocks import dequantize
 from gpuload_kernels.matmul import choice, gguf_spans, plans
-from gpuload_kernels.matmul.problem import Problem
+from gpuload_kernels.matmul.spec import MatmulSpec
 from gpuload_kernels.matmul.tensor_cores import Tile
 from scaled_weights import BF16, F16, SPECS, Spec
 
@@ -33,7 +33,7 @@ def common_and_slow(names):
     return [name if name in COMMON else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
-class Weight(NamedTuple):
+class PackedWeight(NamedTuple):
     format: object
     parts: dict
     values: torch.Tensor
@@ -54,7 +54,7 @@ def make(name, *shape):
     if name in DECODABLE:
         blocks = random_blocks(name, math.prod(shape) // DECODABLE[name].block)
         values = torch.from_numpy(reference_values(name, blocks)).view(shape)
-        return Weight(name, {"codes": torch.from_numpy(blocks).clone()}, values)
+        return PackedWeight(name, {"codes": torch.from_numpy(blocks).clone()}, values)
 
     spec = SCHEMES[name]._replace(groups=False) if name == "gptq4-in-order" else SCHEMES[name]
     with mock.patch.object(scaled_weights, "random_scales", ordinary_scales):
@@ -63,7 +63,7 @@ def make(name, *shape):
         parts["groups"] = (torch.arange(shape[-1], dtype=torch.int32) // 128).repeat(len(values), 1, 1)
     if spec.code in ("e4m3", "e5m2"):
         parts["codes"].view(torch.uint8)[~values.isfinite()] = 0
-    return Weight(scheme, parts, values.nan_to_num(0, 0, 0).view(shape))
+    return PackedWeight(scheme, parts, values.nan_to_num(0, 0, 0).view(shape))
 
 
 def tokens(*shape, dtype=BF16, device="cpu"):
@@ -71,20 +71,20 @@ def tokens(*shape, dtype=BF16, device="cpu"):
 
 
 def assert_near(got, x, values, bias=0):
-    """No further from float64 than 1.5 times the dense product is. `values` has each token's matrix, or one for all."""
+    """No further from float64 than 1.5 times the dense matmul is. `values` has each token's matrix, or one for all."""
 
-    def product(weight):
+    def matmul(weight):
         return (weight.double() @ x.cpu().double()[..., None])[..., 0] + bias
 
-    exact = product(values)
-    dense = product(values.to(x.dtype)).to(x.dtype)
+    exact = matmul(values)
+    dense = matmul(values.to(x.dtype)).to(x.dtype)
     row_sizes = values.norm(dim=-1).clamp(min=1e-30)  # so that the largest row does not hide the others
     assert got.dtype == x.dtype
     assert ((got - exact) / row_sizes).norm() <= 1.5 * ((dense - exact) / row_sizes).norm()
 
 
 def check(name, dtype=BF16, device="cpu", tile=SMALL, count=7):
-    """Two iterations, with spare rows, columns and tokens, and a warp that has nothing to do."""
+    """Two iterations, with padded rows, columns and tokens, and a warp that has nothing to do."""
     block = DECODABLE[name].block if name in DECODABLE else 64
     rows, columns = 40, 256 * tile.warps + max(block, 64)
     weight = make(name, rows, columns)
@@ -150,46 +150,46 @@ def test_an_expert_more_than_two_gibibytes_in(triton_device, sparse):
     assert_near(got[:, :16], x, last.values)
 
 
-H100 = choice.Gpu(has_tensor_cores=True, multiprocessors=132)
+H100 = choice.GpuTraits(has_tensor_cores=True, multiprocessors=132)
 
 
-def problem_of(name, tokens, **fields):
+def spec_of(name, tokens, **fields):
     if name in DECODABLE:
         format, roles = name, {"codes"}
     else:
         format, roles, _ = scaled_weights.make(SPECS[name], (1, 8, 64))
-    return Problem(format, frozenset(roles), BF16, tokens, 1, 4096, 4096, has_ends=False)._replace(**fields)
+    return MatmulSpec(format, frozenset(roles), BF16, tokens, 1, 4096, 4096, has_ends=False)._replace(**fields)
 
 
-def chosen(name, tokens, gpu=H100, **fields):
-    result = choice.choose(problem_of(name, tokens, **fields), gpu)
+def choice_for(name, tokens, gpu=H100, **fields):
+    result = choice.choose(spec_of(name, tokens, **fields), gpu)
     return "tensor cores" if isinstance(result, Tile) else result
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered")
 def test_the_table():
     for name in "Q4_K", "IQ2_XS", "awq", "fp8-block":
-        assert [chosen(name, count) for count in (3, 64, 65)] == ["tensor cores", "tensor cores", None]
-    assert [chosen("Q4_K", 1), chosen("IQ2_XS", 1)] == ["tensor cores", "cuda cores"]
+        assert [choice_for(name, count) for count in (3, 64, 65)] == ["tensor cores", "tensor cores", None]
+    assert [choice_for("Q4_K", 1), choice_for("IQ2_XS", 1)] == ["tensor cores", "cuda cores"]
     for without in {"dtype": torch.float32}, {"gpu": H100._replace(has_tensor_cores=False)}:
-        assert [chosen("Q4_K", count, **without) for count in (1, 8, 9)] == ["cuda cores", "cuda cores", None]
-        assert chosen("awq", 1, **without) is None
-        assert chosen("NVFP4", 1, roles={"codes", "global_scale"}, **without) is None
-    assert chosen("NVFP4", 1, roles={"codes", "global_scale"}) == "tensor cores"
-    assert [chosen("IQ2_XS", count, matrices=128, has_ends=True) for count in (8, 128)] == [
+        assert [choice_for("Q4_K", count, **without) for count in (1, 8, 9)] == ["cuda cores", "cuda cores", None]
+        assert choice_for("awq", 1, **without) is None
+        assert choice_for("NVFP4", 1, roles={"codes", "global_scale"}, **without) is None
+    assert choice_for("NVFP4", 1, roles={"codes", "global_scale"}) == "tensor cores"
+    assert [choice_for("IQ2_XS", count, matrices=128, has_ends=True) for count in (8, 128)] == [
         "cuda cores",
         "tensor cores",
     ]
     for name in SPECS.keys() - SCHEMES.keys():
-        assert chosen(name, 1) is None, name
-    assert chosen("int4", 1, columns=288) is None
+        assert choice_for(name, 1) is None, name
+    assert choice_for("int4", 1, columns=288) is None
 
 
 @pytest.mark.parametrize(
     ("rows", "columns", "warps"), [(4096, 256, 1), (4096, 768, 4), (4096, 4096, 8), (14336, 4096, 4)]
 )
 def test_warps_follow_the_shape(rows, columns, warps):
-    assert choice.choose(problem_of("Q4_K", 8, rows=rows, columns=columns), H100).warps == warps
+    assert choice.choose(spec_of("Q4_K", 8, rows=rows, columns=columns), H100).warps == warps
 
 
 @pytest.mark.parametrize(("major", "hip", "expected"), [(7, None, False), (8, None, True), (9, "7.0", False)])
@@ -238,7 +238,7 @@ class TestCompiled:
         assert "cp.async" in launches[0].kernel.asm["ptx"]
 
     @pytest.mark.parametrize("name", common_and_slow(["Q4_K", "Q5_K", "Q6_K", "awq-g32", "nvfp4-times", "int8"]))
-    def test_float16_with_spare_columns(self, name, ptx_run):
+    def test_float16_with_padded_columns(self, name, ptx_run):
         with ptx_run.emulated():
             check(name, F16)
 

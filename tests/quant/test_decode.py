@@ -16,7 +16,7 @@ from quant.weights import pair
 
 
 def test_nvfp4_times_a_scale_for_each_matrix(device, backend, monkeypatch):
-    monkeypatch.setattr(decoding, "_SCRATCH_VALUES", 3 * 128)
+    monkeypatch.setattr(decoding, "SCRATCH_VALUES", 3 * 128)
     blocks, scales = random_blocks("NVFP4", 2 * 4 * 2).reshape(2, 4, -1), torch.tensor([[0.3], [77.7]])
     expected = (reference("NVFP4", blocks, torch.float32) * scales[..., None]).bfloat16()
     parts = {"blocks": torch.from_numpy(blocks).to(device), "scale": scales.to(device)}
@@ -43,7 +43,7 @@ MODES = {
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("format", ["Q4_0", "Q5_1", "Q3_K", "Q4_K", "IQ2_XS"])
 def test_no_mode_changes_a_decode(format, mode, device, backend, default_float64, monkeypatch):
-    monkeypatch.setattr("gpuload_kernels.blocks._codebooks", {})
+    monkeypatch.setattr("gpuload_kernels.block_types.uploaded_codebooks", {})
     stored = Blocks.random(format, 2, 256)
     blocks = torch.from_numpy(stored.data).to(device)
     with MODES[mode](device):
@@ -74,6 +74,15 @@ def block_and_scaled_weights(device):
     return [pair(device, 8, 32, format="Q8_0")[0], wrap(fp8.format, parts, (8, 32), (8, 32), torch.float32)]
 
 
+def test_dequantize_under_torch_compile(device):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda weight: weight.dequantize(torch.float16), backend="aot_eager", fullgraph=True)
+    for weight in block_and_scaled_weights(device):
+        weight = weight.bfloat16().T  # its own dtype must not round the values first
+        assert_same(compiled(weight), weight.dequantize(torch.float32).half())
+        assert weight.to("meta").dequantize().stride() == compiled(weight).stride() == (8, 1)
+
+
 def test_autograd_learns_that_out_was_overwritten(device, backend):
     for weight in block_and_scaled_weights(device):
         out = torch.ones(8, 32, device=device)
@@ -99,7 +108,7 @@ def test_freed_storage_is_refused(device, backend):
 
 @pytest.mark.cuda
 def test_a_codebook_stays_out_of_the_callers_pool(monkeypatch):
-    monkeypatch.setattr("gpuload_kernels.blocks._codebooks", {})
+    monkeypatch.setattr("gpuload_kernels.block_types.uploaded_codebooks", {})
     pool = torch.cuda.MemPool()
     with torch.cuda.use_mem_pool(pool):
         packed, dense = pair("cuda", 1, 256, format="IQ2_XS")
@@ -111,8 +120,8 @@ def test_a_codebook_stays_out_of_the_callers_pool(monkeypatch):
 
 @pytest.mark.cuda
 def test_no_codebook_is_made_during_a_capture(monkeypatch):
-    monkeypatch.setattr("gpuload_kernels.blocks._codebooks", codebooks := {})
-    monkeypatch.setattr("gpuload.quant.backends._first_use", {})
+    monkeypatch.setattr("gpuload_kernels.block_types.uploaded_codebooks", codebooks := {})
+    monkeypatch.setattr("gpuload.quant.backends.triton_errors", {})
     with monkeypatch.context() as capture:
         capture.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         packed, dense = pair("cuda", 1, 256, format="IQ2_XS")

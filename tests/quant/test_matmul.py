@@ -1,4 +1,4 @@
-"""Which products are fused, and that each gives what float64 does."""
+"""Which matmuls are fused, and that each gives what float64 does."""
 
 import contextlib
 import sys
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Synchronization debug mode is a 
 
 @pytest.fixture
 def fusing(triton_device, monkeypatch):
-    """A device that fuses products. The CPU stands in for CUDA if the kernels are interpreted."""
+    """A device that fuses matmuls. The CPU stands in for CUDA if the kernels are interpreted."""
     if triton_device.type == "cpu":
 
         def can_fuse(weight):
@@ -32,7 +32,7 @@ def fusing(triton_device, monkeypatch):
         monkeypatch.setattr(matmul, "can_fuse", can_fuse)
         monkeypatch.setattr(views, "can_fuse", can_fuse)
         monkeypatch.setattr(backends, "choose_backend", lambda backend, device: "triton")
-        monkeypatch.setattr(backends, "_first_use", {triton_device: backends._WORKED})  # so that a failure raises
+        monkeypatch.setattr(backends, "triton_errors", {triton_device: None})  # so that a failure raises
     return triton_device
 
 
@@ -106,7 +106,7 @@ DECODED = {
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("name", FUSED | DECODED)
-def test_products(name, mode, decodes, fusing):
+def test_matmuls(name, mode, decodes, fusing):
     packed, dense = experts(fusing)
     call = (FUSED | DECODED)[name]
     with mode():
@@ -120,7 +120,7 @@ def test_products(name, mode, decodes, fusing):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.cuda
 def test_grouped_experts_need_nothing_from_the_host(transposed, decodes, monkeypatch):
-    monkeypatch.setattr("gpuload_kernels.blocks._codebooks", {})
+    monkeypatch.setattr("gpuload_kernels.block_types.uploaded_codebooks", {})
     packed, dense = experts("cuda", transposed, "IQ4_NL")
     if not transposed:
         packed, dense = packed.mT, dense.mT
@@ -134,7 +134,7 @@ def test_grouped_experts_need_nothing_from_the_host(transposed, decodes, monkeyp
         offs.tolist()
 
 
-def test_a_grouped_product_decodes_only_the_experts_with_tokens(device, decodes):
+def test_a_grouped_matmul_decodes_only_the_experts_with_tokens(device, decodes):
     packed, dense = (weights.bfloat16() for weights in pair(device, 5, 8, 256))
     tokens, ends = randn(4, 256, dtype=torch.bfloat16).to(device), torch.tensor([0, 3, 3, 4, 4]).to(device, torch.int32)
     tokens, ends = tokens.repeat(100, 1), ends * 100  # too many to fuse
@@ -276,7 +276,7 @@ def test_torch_compile_fuses_a_few_tokens(decodes, fusing):
 @pytest.mark.skipif("softcuda" in sys.modules, reason="the software driver has no graphs")
 @pytest.mark.cuda
 def test_the_first_use_may_be_in_a_cuda_graph(monkeypatch):
-    monkeypatch.setattr("gpuload_kernels.blocks._codebooks", {})
+    monkeypatch.setattr("gpuload_kernels.block_types.uploaded_codebooks", {})
     packed, dense = experts("cuda", format="MXFP4")
     x = torch.zeros(4, 64, device="cuda")
     offs = ends(x)
@@ -290,7 +290,7 @@ def test_the_first_use_may_be_in_a_cuda_graph(monkeypatch):
 @pytest.mark.cuda
 def test_without_triton_it_decodes_first(monkeypatch, decodes):
     packed, dense = experts("cuda")
-    monkeypatch.setattr(backends, "_first_use", {packed.device: "no compiler"})
+    monkeypatch.setattr(backends, "triton_errors", {packed.device: "no compiler"})
     x = randn(2, 64).cuda()
     assert_same(F.linear(x, packed[0]), F.linear(x, dense[0]))
     assert decodes == [12 * 64]

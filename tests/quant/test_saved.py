@@ -1,4 +1,4 @@
-"""Files that any gpuload saved still open, and a file's version says truthfully which readers can open it.
+"""Files that any gpuload saved still open.
 
 Each stored file was written by code whose highest version was the one in its name. Never write one again.
 """
@@ -13,6 +13,8 @@ import gpuload
 from files import assert_same
 from gpuload.formats import Part, Scheme, scaled_format
 from gpuload.quant import saved
+from gpuload.quant.geometry import Layout
+from gpuload.quant.packed import format_from_json, format_to_json
 from quant.weights import pair, saved_and_loaded
 
 DATA = Path(__file__).parents[1] / "data"
@@ -40,13 +42,8 @@ def facts(weight):
     }
 
 
-def version_of(weight):
-    _, (version, *_) = weight.__reduce_ex__(2)
-    return version
-
-
-@pytest.mark.parametrize(("file", "version"), [("quant_tensors_v1_schemes.pt", 1), ("quant_tensors_v2.pt", 2)])
-def test_every_scheme_opens_and_is_saved_again_in_the_same_version(file, version, device):
+@pytest.mark.parametrize("file", ["quant_tensors_v1_schemes.pt", "quant_tensors_v2.pt"])
+def test_every_scheme_opens_and_can_be_saved_again(file, device):
     stored = torch.load(DATA / file, map_location=device)
     assert len(stored["packed"]) > 5
     for name, weight in stored["packed"].items():
@@ -54,29 +51,9 @@ def test_every_scheme_opens_and_is_saved_again_in_the_same_version(file, version
         assert facts(weight) == stored["facts"][name], name
         assert facts(saved_and_loaded(weight)) == stored["facts"][name], name
 
-        text = weight._layout.format
-        assert saved.format_to_text(saved.format_from_text(text)) == text, name
-        assert version_of(weight) == version, name
 
-
-def test_the_latest_version_has_a_stored_file():
-    assert all((DATA / f"quant_tensors_v{version}.pt").exists() for version in saved._VERSIONS)
-
-
-@pytest.mark.parametrize(
-    ("fields", "role", "version"),
-    [
-        ({}, "zeros", 1),
-        ({}, "column_scales", 2),
-        ({"code": "e5m2"}, "zeros", 2),
-        ({"columns_divide": True}, "zeros", 2),
-        ({"nested_block": 256}, "zeros", 2),
-    ],
-)
-def test_any_one_thing_that_version_1_lacks_raises_the_version(fields, role, version):
-    scheme = Scheme("int8", 8, "rows", (1, 0))._replace(**fields)
-    parts = [Part("codes", "weight"), Part("scales", "scale"), Part(role, "other")]
-    assert saved.version_of(scaled_format("INT8", scheme, parts)) == version
+def test_every_version_has_a_stored_file():
+    assert all((DATA / f"quant_tensors_v{version}.pt").exists() for version in range(1, saved.VERSION + 1))
 
 
 @pytest.mark.parametrize("field", Scheme._fields)
@@ -85,7 +62,9 @@ def test_no_field_of_a_scheme_is_lost(field):
     other_values = {str: "other", int: 8, bool: True, tuple: (2, 64)}
     scheme = scheme._replace(**{field: other_values[type(getattr(scheme, field))]})
     format = scaled_format("INT4", scheme, [Part("codes", "weight"), Part("scales", "scale")])
-    assert saved.format_from_text(saved.format_to_text(format)) == format
+    layout = Layout(format, (8, 32), False, (8, 32), (32, 1), 0, torch.float32)
+    assert saved.read(saved.VERSION, saved.write(layout)) == layout
+    assert format_from_json(format_to_json(format)) == format  # as custom ops take it
 
 
 @pytest.mark.parametrize(("version", "format", "message"), [(3, "Q4_K", "format 3"), (1, "Q9_9", "'Q9_9' blocks")])

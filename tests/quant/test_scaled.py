@@ -1,4 +1,4 @@
-"""What only the torch decoder does: cut a weight into boxes. `tests/kernels/test_scaled.py` holds it to the kernels."""
+"""What only the torch decoder does: cut a weight into regions. tests/kernels/test_scaled.py checks its values."""
 
 import pytest
 
@@ -10,7 +10,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy, on o
 
 @pytest.mark.parametrize("name", SPECS)
 @pytest.mark.parametrize("shape", [(2, 168, 300), (2, 136, 384), (11, 8, 32)])
-def test_across_boxes(name, shape, device, monkeypatch):
-    monkeypatch.setattr(twin, "_CPU_CHUNK", 32 * 128)
-    monkeypatch.setattr(twin, "_DEVICE_CHUNK", 32 * 128)
+def test_across_regions(name, shape, device, monkeypatch):
+    monkeypatch.setattr(twin, "CPU_CHUNK", 32 * 128)
+    monkeypatch.setattr(twin, "DEVICE_CHUNK", 32 * 128)
     check(twin.decode_scaled, make(SPECS[name], shape), F32, device)

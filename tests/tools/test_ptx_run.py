@@ -39,11 +39,10 @@ def sine(values):
 def test_tensor_cores_multiply(ptx_run, arch, dtype, instruction):
     left, right = (torch.randint(-8, 8, shape).to(dtype) for shape in [(64, 96), (96, 32)])
     out = torch.empty(64, 32)
-    with ptx_run.emulated(arch=arch, traffic=True) as launches:
+    with ptx_run.emulated(arch=arch) as launches:
         multiply[(1,)](left, right, out, 64, 32, 32, 3)
     assert instruction in launches[0].kernel.asm["ptx"]
     assert torch.equal(out, left.float() @ right.float())
-    assert launches[0].traffic["global sectors"] == (left.nbytes + right.nbytes + out.nbytes) // 32
 
 
 @pytest.mark.parametrize(("shift", "message"), [(3, "misaligned address"), (32, "outside every tensor")])

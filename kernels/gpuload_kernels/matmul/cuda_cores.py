@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from gpuload_kernels.blocks import ROW_BYTES, TYPES, lanes_of
-from gpuload_kernels.matmul.problem import Call, Problem
-from gpuload_kernels.rounding import rounded
-from gpuload_kernels.widening import widened
+from gpuload_kernels.block_types import TYPES
+from gpuload_kernels.blocks import ROW_BYTES, lanes_of
+from gpuload_kernels.matmul.spec import LaunchSpec, MatmulSpec
+from gpuload_kernels.rounding import round_to, widen
 
 # A program's rows share each load of the tokens. Chosen from the machine code, not from timings.
 ROWS = 4
@@ -56,8 +56,8 @@ def cuda_core_matmul(
     With them, each batch is one token, and has the matrix of that token's expert.
 
     A program takes ROWS rows for one batch, and walks along them COLUMNS at a time, of which each thread takes 16
-    bytes of x. TOKENS is `tokens` rounded up. Spare rows, tokens and columns repeat the last one, so that no load needs
-    a mask.
+    bytes of x. TOKENS is `tokens` rounded up. Rows, tokens and columns past the end repeat the last one, so that no
+    load needs a mask.
     """
     programs_in_batch = (rows + ROWS - 1) // ROWS
     batch = tl.program_id(0) // programs_in_batch
@@ -99,7 +99,7 @@ def cuda_core_matmul(
         new_sums: tl.tuple = ()
         for token in tl.static_range(TOKENS):
             token_start = x + tl.minimum(token, tokens - 1) * row_blocks * BLOCK
-            inputs = widened(tl.load(token_start + (block * BLOCK + at + lane)))
+            inputs = widen(tl.load(token_start + (block * BLOCK + at + lane)))
             for row in tl.static_range(ROWS):
                 share = tl.sum(weights[row] * inputs, axis=1, keep_dims=True)
                 share = tl.where(is_inside, share, 0.0)
@@ -111,34 +111,34 @@ def cuda_core_matmul(
         for row in tl.static_range(ROWS):
             total = tl.where(has_matrix, tl.sum(sums[token * ROWS + row]), 0.0)
             if bias is not None:
-                total += widened(tl.load(bias + tl.minimum(first_row + row, rows - 1)))
+                total += widen(tl.load(bias + tl.minimum(first_row + row, rows - 1)))
             is_wanted = (token < tokens) & (first_row + row < rows)
-            tl.store(out + token * rows + row, rounded(total, out.dtype.element_ty), mask=is_wanted)
+            tl.store(out + token * rows + row, round_to(total, out.dtype.element_ty), mask=is_wanted)
 
 
 def _column_step(columns: int) -> int:
     """The longest step whose last iteration adds at most an eighth to the work, or else the shortest."""
     for step in _COLUMN_STEPS:
-        spare = -columns % step
-        if spare <= columns // 8:
+        padding = -columns % step
+        if padding <= columns // 8:
             return step
     return min(_COLUMN_STEPS)
 
 
-def prepare(problem: Problem) -> Call:
+def prepare(spec: MatmulSpec) -> LaunchSpec:
     """The launch of this kernel for a GGUF type. Each token of a matrix takes registers, so there should be few."""
-    assert isinstance(problem.format, str)
-    kind = TYPES[problem.format]
-    batches = problem.tokens if problem.has_ends else problem.matrices
-    tokens = problem.tokens // batches
-    columns = _column_step(problem.columns)
-    threads = columns * problem.dtype.itemsize // ROW_BYTES.value
-    return Call(
+    assert isinstance(spec.format, str)
+    kind = TYPES[spec.format]
+    batches = spec.tokens if spec.has_ends else spec.matrices
+    tokens = spec.tokens // batches
+    columns = _column_step(spec.columns)
+    threads = columns * spec.dtype.itemsize // ROW_BYTES.value
+    return LaunchSpec(
         kernel=cuda_core_matmul,
-        programs=batches * triton.cdiv(problem.rows, ROWS),
+        programs=batches * triton.cdiv(spec.rows, ROWS),
         warps=threads // _WARP_THREADS,
         roles=("codes", "codebook"),
         alignment=kind.alignment,
-        sizes=(tokens, problem.matrices, problem.rows, problem.columns // kind.values),
+        sizes=(tokens, spec.matrices, spec.rows, spec.columns // kind.values),
         constants=(kind.decoder, kind.values, kind.nbytes, triton.next_power_of_2(tokens), ROWS, columns),
     )

@@ -1,4 +1,4 @@
-"""The spans of GGUF types. `tensor_cores` says what a span is, and `linear` lists each type's fields.
+"""The spans of GGUF types. `tensor_cores` says what a span is, and `affine_decoders` lists each type's fields.
 
 `any_type` serves them all. The tuned spans load 16 bytes at a time, and decode two weights in each instruction. They
 need rows of whole spans, and blocks that start and end on multiples of 16 bytes, or `load_words` would reach outside.
@@ -7,9 +7,9 @@ need rows of whole spans, and blocks that start and end on multiples of 16 bytes
 import triton
 import triton.language as tl
 
+from gpuload_kernels.bit_fields import TOP_BIT_OF_EACH_BYTE, centre_bytes, f16, f16_from_bits, pick_bytes
 from gpuload_kernels.matmul.registers import LOW_NIBBLES, affine_map, decode_bytes, join, load_words
-from gpuload_kernels.rounding import rounded
-from gpuload_kernels.words import TOP_BIT_OF_EACH_BYTE, centred, f16, f16_from_bits, pick_bytes
+from gpuload_kernels.rounding import round_to
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def any_type(
         column = in_turn(quarter, run)
         index = step * (256 // FORMAT.values) + run * 32 // FORMAT.values
         block = _block(weight, n, index, FORMAT.values, FORMAT.nbytes)
-        runs += (rounded(DECODER(block, column % FORMAT.values, lane, weight.codebook), dtype),)
+        runs += (round_to(DECODER(block, column % FORMAT.values, lane, weight.codebook), dtype),)
     return join(runs)
 
 
@@ -90,7 +90,7 @@ def q8_0(
             # In the second byte of 2^15, a code is worth itself. Both products are exact, so one FMA does it all.
             unsigned = qs[block][i] ^ TOP_BIT_OF_EACH_BYTE
             based = pick_bytes(0x47000000, unsigned, 0x3040 + lane * 16).to(tl.float32, bitcast=True)
-            pieces += (rounded(tl.fma(based, d[block], d[block] * -(32768.0 + 128)), dtype),)
+            pieces += (round_to(tl.fma(based, d[block], d[block] * -(32768.0 + 128)), dtype),)
     return join(pieces)
 
 
@@ -101,8 +101,8 @@ def _k_quant_map(head: tl.tuple, group: tl.tensor, BITS: tl.constexpr, dtype: tl
     is_early = group < 4
     scales = tl.where(is_early, head[1] & 0x3F3F3F3F, (head[3] & LOW_NIBBLES) | ((head[1] >> 2) & 0x30303030))
     mins = tl.where(is_early, head[2] & 0x3F3F3F3F, ((head[3] >> 4) & LOW_NIBBLES) | ((head[2] >> 2) & 0x30303030))
-    scale = f16_from_bits(head[0]) * centred(scales, group & 3, ZERO=0)
-    minimum = f16_from_bits(head[0] >> 16) * centred(mins, group & 3, ZERO=0)
+    scale = f16_from_bits(head[0]) * centre_bytes(scales, group & 3, ZERO=0)
+    minimum = f16_from_bits(head[0] >> 16) * centre_bytes(mins, group & 3, ZERO=0)
     # Codes count from the one whose value is nearest to zero. From any other, the scale's term and the offset could
     # cancel, and leave their rounding errors in a small weight.
     zero = tl.minimum(tl.maximum(_roughly_divide(minimum, scale), 0.0), (1 << BITS) - 1.0)
@@ -117,36 +117,23 @@ def _roughly_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def q4_k(
+def q4_k_or_q5_k(
     weight: tl.tuple, n: tl.tensor, step: tl.tensor, quarter: tl.tensor,
     dtype: tl.constexpr, FORMAT: tl.constexpr, DECODER: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    block = _block(weight, n, step, VALUES=256, BYTES=144)
+    """Q4_K, or Q5_K, which has 32 more bytes before its `qs`: the codes' fifth bits."""
+    QH_BYTES: tl.constexpr = FORMAT.nbytes - 144
+    block = _block(weight, n, step, VALUES=256, BYTES=FORMAT.nbytes)
     head = load_words(block, COUNT=4, ALIGN=16)
-    qs = load_words(block + 16 + quarter * 32, COUNT=8, ALIGN=16)
-    pieces: tl.tuple = ()
-    for plane in tl.static_range(2):
-        map = _k_quant_map(head, quarter * 2 + plane, 4, dtype)
-        for i in tl.static_range(8):
-            pieces += (decode_bytes((qs[i] >> (4 * plane)) & LOW_NIBBLES, map, dtype),)
-    return join(pieces)
-
-
-@triton.jit
-def q5_k(
-    weight: tl.tuple, n: tl.tensor, step: tl.tensor, quarter: tl.tensor,
-    dtype: tl.constexpr, FORMAT: tl.constexpr, DECODER: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    block = _block(weight, n, step, VALUES=256, BYTES=176)
-    head = load_words(block, COUNT=4, ALIGN=16)
-    qh = load_words(block + 16, COUNT=8, ALIGN=16)
-    qs = load_words(block + 48 + quarter * 32, COUNT=8, ALIGN=16)
+    if QH_BYTES:
+        qh = load_words(block + 16, COUNT=8, ALIGN=16)
+    qs = load_words(block + (16 + QH_BYTES) + quarter * 32, COUNT=8, ALIGN=16)
     pieces: tl.tuple = ()
     for plane in tl.static_range(2):
         group = quarter * 2 + plane
-        map = _k_quant_map(head, group, 5, dtype)
+        map = _k_quant_map(head, group, 5 if QH_BYTES else 4, dtype)
         for i in tl.static_range(8):
-            fifth_bits = ((qh[i] >> group) << 4) & 0x10101010
+            fifth_bits = ((qh[i] >> group) << 4) & 0x10101010 if QH_BYTES else 0
             pieces += (decode_bytes(((qs[i] >> (4 * plane)) & LOW_NIBBLES) | fifth_bits, map, dtype),)
     return join(pieces)
 
@@ -184,7 +171,7 @@ def q6_k(
 TUNED = {
     "Q4_0": (q4_0, in_order),
     "Q8_0": (q8_0, in_order),
-    "Q4_K": (q4_k, in_order),
-    "Q5_K": (q5_k, in_order),
+    "Q4_K": (q4_k_or_q5_k, in_order),
+    "Q5_K": (q4_k_or_q5_k, in_order),
     "Q6_K": (q6_k, q6_k_order),
 }

@@ -8,19 +8,19 @@ from typing import Literal
 
 import torch
 
-from gpuload_kernels.blocks import TYPES, device_codebook
-from gpuload_kernels.launching import DirectLaunch, launching
+from gpuload_kernels.block_types import TYPES, device_codebook
+from gpuload_kernels.launching import DirectLaunch, launch_guard
 from gpuload_kernels.matmul import cuda_cores, tensor_cores
 from gpuload_kernels.matmul.choice import Choice, choose, describe_gpu
-from gpuload_kernels.matmul.problem import Call, Problem
+from gpuload_kernels.matmul.spec import LaunchSpec, MatmulSpec
 from gpuload_kernels.rounding import INTERPRETED
-from gpuload_kernels.scaled import SCALE_VIEWS, Scheme
+from gpuload_kernels.schemes import SCALE_VIEWS, SchemeLike
 
 _WIDEST_LOAD = 16  # bytes
 
 
 def multiply(
-    format: str | Scheme,
+    format: str | SchemeLike,
     shape: tuple[int, ...],
     parts: Mapping[str, torch.Tensor],
     x: torch.Tensor,
@@ -34,8 +34,8 @@ def multiply(
     The caller has checked that shapes, dtypes and devices agree, and that nothing is empty.
 
     Args:
-        format: A GGUF type's name, or a scaled format's `Scheme`.
-        shape: That of the weight's values: [N, K], or [matrices, N, K].
+        format: A GGUF type's name, or a scaled format's scheme.
+        shape: The shape of the weight's values: [N, K], or [matrices, N, K].
         parts: The weight's parts by role, in their stored dtype and orientation. GGUF blocks are "codes".
         x: [..., K] for one matrix, [matrices, tokens, K] for a stack, or [tokens, K] with `ends`. It is float32,
             float16 or bfloat16.
@@ -70,8 +70,10 @@ def multiply(
 
 
 @dataclass(slots=True)
-class _Plan:
-    call: Call
+class _MatmulPlan:
+    """All that a matmul of known shapes needs at launch, except its tensors."""
+
+    call: LaunchSpec
     out_shape: tuple[int, ...]
     other_parts: dict[str, torch.Tensor | None]  # for each of the call's roles, in order: a codebook, or None
     arguments: tuple[object, ...]  # the call's sizes and constants
@@ -88,7 +90,7 @@ class _Plan:
         call = self.call
         if self.direct is None:
             views = [_as_kernels_take(role, part) for role, part in parts.items()]
-            with launching((call.constants, x.dtype), x):
+            with launch_guard((call.constants, x.dtype), x):
                 compiled = call.kernel[(call.programs,)](
                     x, bias, ends, out, *views, *self.arguments, num_warps=call.warps
                 )
@@ -114,7 +116,7 @@ def _as_kernels_take(role: str, part: torch.Tensor | None) -> torch.Tensor | Non
     return part
 
 
-def _code_bytes(format: str | Scheme, values: int) -> int:
+def _code_bytes(format: str | SchemeLike, values: int) -> int:
     if isinstance(format, str):
         return values // TYPES[format].values * TYPES[format].nbytes
     return values * format.bits // 8
@@ -122,7 +124,7 @@ def _code_bytes(format: str | Scheme, values: int) -> int:
 
 @functools.lru_cache(4096)
 def _plan(
-    format: str | Scheme,
+    format: str | SchemeLike,
     shape: tuple[int, ...],
     pieces: int,
     code_bytes: int,
@@ -134,14 +136,14 @@ def _plan(
     has_bias: bool,  # the compiled kernel depends on it
     has_ends: bool,
     choice: Choice | Literal["auto"],
-) -> _Plan | None:
+) -> _MatmulPlan | None:
     """The plan for the operands that `multiply` describes. Each part has its role, dtype and number of elements."""
     *stack_shape, rows, columns = shape
     matrices = math.prod(stack_shape)
     if code_bytes != _code_bytes(format, math.prod(shape)):  # padded rows or damage, which only decoding knows about
         return None
     counts = {role: count for role, _, count in part_sizes}
-    problem = Problem(
+    spec = MatmulSpec(
         format=format,
         roles=frozenset(["codes", *counts]),
         dtype=dtype,
@@ -155,12 +157,12 @@ def _plan(
         is_aligned=starts_aligned and code_bytes % _WIDEST_LOAD == 0,
     )
     if choice == "auto":
-        choice = choose(problem, describe_gpu(device))
+        choice = choose(spec, describe_gpu(device))
     if choice is None:
         return None
 
-    call = cuda_cores.prepare(problem) if choice == "cuda cores" else tensor_cores.prepare(problem, choice)
+    call = cuda_cores.prepare(spec) if choice == "cuda cores" else tensor_cores.prepare(spec, choice)
     other_parts: dict[str, torch.Tensor | None] = dict.fromkeys(call.roles)
     if isinstance(format, str):
         other_parts["codebook"] = device_codebook(format, device)
-    return _Plan(call, (*x_shape[:-1], rows), other_parts, call.sizes + call.constants)
+    return _MatmulPlan(call, (*x_shape[:-1], rows), other_parts, call.sizes + call.constants)

@@ -9,8 +9,8 @@ Triton has no arithmetic on pairs, so that is inline PTX for sm_80 and later, be
 import triton
 import triton.language as tl
 
-from gpuload_kernels.rounding import INTERPRETED, rounded
-from gpuload_kernels.words import f16_from_bits, pick_bytes
+from gpuload_kernels.bit_fields import f16_from_bits, pick_bytes
+from gpuload_kernels.rounding import INTERPRETED, round_to
 
 LOW_NIBBLES = tl.constexpr(0x0F0F0F0F)
 
@@ -76,10 +76,10 @@ def _low_half(pair: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def twice(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def pair_of(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """A float32, rounded, as both halves of a pair."""
     if INTERPRETED:
-        result = rounded(value, dtype).to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
+        result = round_to(value, dtype).to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
     else:
         ASM: tl.constexpr = "cvt.rn.f16x2.f32 $0, $1, $1;" if dtype == tl.float16 else "cvt.rn.bf16x2.f32 $0, $1, $1;"
         result = tl.inline_asm_elementwise(ASM, "=r,r", [value], tl.int32, is_pure=True, pack=1)
@@ -92,7 +92,7 @@ def fma_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, dtype: tl.constexpr) -> 
     if INTERPRETED:
         low = _low_half(a, dtype) * _low_half(b, dtype) + _low_half(c, dtype)
         high = _low_half(a >> 16, dtype) * _low_half(b >> 16, dtype) + _low_half(c >> 16, dtype)
-        result = (twice(low, dtype) & 0xFFFF) | (twice(high, dtype) << 16)
+        result = (pair_of(low, dtype) & 0xFFFF) | (pair_of(high, dtype) << 16)
     else:
         ASM: tl.constexpr = "fma.rn.f16x2 $0, $1, $2, $3;" if dtype == tl.float16 else "fma.rn.bf16x2 $0, $1, $2, $3;"
         result = tl.inline_asm_elementwise(ASM, "=r,r,r,r", [a, b, c], tl.int32, is_pure=True, pack=1)
@@ -123,9 +123,9 @@ def affine_map(
     BASE: tl.constexpr = 1024.0 if dtype == tl.float16 else 128.0
     MOVED: tl.constexpr = 1 << (BITS - 1) if dtype == tl.float16 else 1
     nothing = tl.zeros(scale.shape, tl.float32)
-    shrink = twice(nothing + 1.0 / MOVED, dtype)
-    centre = twice((nothing - BASE - zero) * (1.0 / MOVED), dtype)
-    return shrink, centre, twice(scale * MOVED, dtype), twice(nothing + offset, dtype)
+    shrink = pair_of(nothing + 1.0 / MOVED, dtype)
+    centre = pair_of((nothing - BASE - zero) * (1.0 / MOVED), dtype)
+    return shrink, centre, pair_of(scale * MOVED, dtype), pair_of(nothing + offset, dtype)
 
 
 @triton.jit

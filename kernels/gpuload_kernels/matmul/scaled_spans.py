@@ -1,34 +1,16 @@
 """The spans of scaled formats. `tensor_cores` says what a span is, and `scaled_tiles` what the short names mean.
 
-Rows must be whole spans, and a scale must serve a multiple of 16 columns. The frame applies any global scale.
+Rows must be whole spans, and a scale must serve a multiple of 16 columns. The kernel applies any global scale.
 """
-
-import math
-from dataclasses import dataclass
-from typing import Any
 
 import triton
 import triton.language as tl
 
-from gpuload_kernels.matmul.problem import Problem
-from gpuload_kernels.matmul.registers import affine_map, decode_nibbles, fma_pairs, join, load_words, twice, unpair
-from gpuload_kernels.rounding import INTERPRETED, rounded
-from gpuload_kernels.scaled import Scheme
-from gpuload_kernels.scaled_tiles import block_of, e4m3, e5m2, packed_zero, widen_scale
-from gpuload_kernels.words import TOP_BIT_OF_EACH_BYTE, centred, own_byte, pick_bytes
-
-
-@dataclass(frozen=True)
-class ScaledFormat:
-    """The fields of a `Scheme` that spans read, as constants."""
-
-    code: str
-    bits: int
-    packing: str
-    block_n: int
-    block_k: int
-    zeros_minus_one: bool
-    shared: int  # how many adjacent columns of a span have one scale
+from gpuload_kernels.bit_fields import TOP_BIT_OF_EACH_BYTE, centre_bytes, own_byte, pick_bytes
+from gpuload_kernels.matmul.registers import affine_map, decode_nibbles, fma_pairs, join, load_words, pair_of, unpair
+from gpuload_kernels.matmul.spec import MatmulSpec
+from gpuload_kernels.rounding import INTERPRETED, e4m3, e5m2, round_to
+from gpuload_kernels.scaled_tiles import block_of, load_packed_zero, widen_scale
 
 
 @triton.jit
@@ -39,7 +21,7 @@ def _awq_nibble(n: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _zero_and_scale(weight: tl.tuple, n: tl.tensor, k: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
-    """Those of the weight at row `n` and column `k`, in float32. The zero point is for an unsigned code."""
+    """The zero point and the scale at row `n` and column `k`, in float32. The zero point is for an unsigned code."""
     BITS: tl.constexpr = FORMAT.bits
     MIDDLE: tl.constexpr = 1 << (BITS - 1)
     g = block_of(k, FORMAT.block_k)
@@ -57,7 +39,7 @@ def _zero_and_scale(weight: tl.tuple, n: tl.tensor, k: tl.tensor, FORMAT: tl.con
             zero = tl.load(weight.zeros + first + g).to(tl.int32) + MIDDLE
         else:
             zeros = weight.zeros + weight.matrix * tl.cdiv(scale_rows, 32 // BITS) * weight.G
-            zero = packed_zero(zeros, scale_row, g, weight.G, True, BITS) + MIDDLE
+            zero = load_packed_zero(zeros, scale_row, g, weight.G, True, BITS) + MIDDLE
     else:
         scale = tl.load(weight.scales + weight.matrix * weight.G * weight.N + (g * weight.N + n))
         if weight.zeros is None:
@@ -76,7 +58,7 @@ def _zero_and_scale(weight: tl.tuple, n: tl.tensor, k: tl.tensor, FORMAT: tl.con
 @triton.jit
 def _decode_e2m1(word: tl.tensor, scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Eight FP4 codes. Their three low bits pick the bytes of 0, 0.5, 1, 1.5, 2, 3, 4 and 6 from registers."""
-    scales = twice(scale, dtype)
+    scales = pair_of(scale, dtype)
     pairs: tl.tuple = ()
     for half in tl.static_range(2):
         magnitudes = (word >> (16 * half)) & 0x7777
@@ -109,17 +91,29 @@ def _decode_word(
         result = join(pairs)
     else:
         if FORMAT.code == "uint":
-            values = centred(word, lane, zero)
+            values = centre_bytes(word, lane, zero)
         elif FORMAT.code == "int8":
-            values = centred(word ^ TOP_BIT_OF_EACH_BYTE, lane, zero)
+            values = centre_bytes(word ^ TOP_BIT_OF_EACH_BYTE, lane, zero)
         elif FORMAT.code == "e5m2":
             values = e5m2(own_byte(word, lane))
         elif not INTERPRETED and tl.target_info.cuda_capability_geq(8, 9):
             values = own_byte(word, lane).to(tl.int8).to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
         else:
             values = e4m3(own_byte(word, lane).to(tl.int8))
-        result = rounded(values * scale, dtype)
+        result = round_to(values * scale, dtype)
     return result
+
+
+@triton.jit
+def _word_address(weight: tl.tuple, n: tl.tensor, index: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """The address of word number `index` of row `n`'s codes. GPTQ's words of one row lie N apart."""
+    codes = weight.codes.to(tl.pointer_type(tl.int32))
+    k_words = weight.K // (32 // FORMAT.bits)
+    if FORMAT.packing == "rows":
+        address = codes + (weight.matrix * weight.N + n) * k_words + index
+    else:
+        address = codes + (weight.matrix * k_words + index) * weight.N + n
+    return address
 
 
 @triton.jit
@@ -127,22 +121,19 @@ def along_rows(
     weight: tl.tuple, n: tl.tensor, step: tl.tensor, quarter: tl.tensor,
     dtype: tl.constexpr, FORMAT: tl.constexpr, DECODER: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """For codes whose words each hold adjacent columns of one row: every packing but AWQ's."""
+    """The span for codes whose words each hold adjacent columns of one row: every packing but AWQ's."""
     PER_WORD: tl.constexpr = 32 // FORMAT.bits
     k = tl.minimum(step * 256 + quarter * 64, weight.K - 64)
-    codes = weight.codes.to(tl.pointer_type(tl.int32))
-    k_words = weight.K // PER_WORD
+    start = _word_address(weight, n, block_of(k, PER_WORD), FORMAT)
     if FORMAT.packing == "rows":
-        start = codes + (weight.matrix * weight.N + n) * k_words + block_of(k, PER_WORD)
         words = load_words(start, 64 // PER_WORD, ALIGN=16)
     else:
-        start = codes + (weight.matrix * k_words + block_of(k, PER_WORD)) * weight.N + n
         words = ()
         for i in tl.static_range(64 // PER_WORD):
             words += (tl.load(start + i * weight.N),)
 
     pieces: tl.tuple = ()
-    SHARED: tl.constexpr = FORMAT.shared
+    SHARED: tl.constexpr = FORMAT.span_block
     for first in tl.static_range(0, 64, SHARED):
         zero, scale = _zero_and_scale(weight, n, k + first, FORMAT)
         for column in tl.static_range(first, first + SHARED, PER_WORD):
@@ -155,7 +146,7 @@ def awq(
     weight: tl.tuple, n: tl.tensor, step: tl.tensor, quarter: tl.tensor,
     dtype: tl.constexpr, FORMAT: tl.constexpr, DECODER: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A word holds one column of eight rows. The frame gives a thread adjacent rows, which share loads and picks."""
+    """A word holds one column of eight rows. The kernel gives a thread adjacent rows, which share loads and picks."""
     k = tl.minimum(step * 256 + quarter * 64, weight.K - 64)
     n_words = weight.N >> 3
     start = weight.codes.to(tl.pointer_type(tl.int32)) + (weight.matrix * weight.K + k) * n_words + (n >> 3)
@@ -163,7 +154,7 @@ def awq(
     four_rows = 0x6420 + ((n >> 2) & 1) * 0x1111
     own_nibble = (n & 1) * 8 + (n & 2) * 2
     pairs: tl.tuple = ()
-    SHARED: tl.constexpr = FORMAT.shared
+    SHARED: tl.constexpr = FORMAT.span_block
     for first in tl.static_range(0, 64, SHARED):
         zero, scale = _zero_and_scale(weight, n, k + first, FORMAT)
         map = affine_map(zero, scale, 0, 4, dtype)
@@ -179,21 +170,15 @@ def act_order(
     weight: tl.tuple, n: tl.tensor, step: tl.tensor, quarter: tl.tensor,
     dtype: tl.constexpr, FORMAT: tl.constexpr, DECODER: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """For integer codes whose columns each have a group of their own. That takes registers, so it is a single run."""
+    """The span for integer codes whose columns each have their own group. That takes registers, so it is one run."""
     PER_WORD: tl.constexpr = 32 // FORMAT.bits
     first = tl.minimum(step * 32 + quarter * 8, weight.K - 8)
-    codes = weight.codes.to(tl.pointer_type(tl.int32))
-    k_words = weight.K // PER_WORD
     values: tl.tuple = ()
     for i in tl.static_range(8):
-        index = block_of(first, PER_WORD) + i // PER_WORD
-        if FORMAT.packing == "rows":
-            word = tl.load(codes + (weight.matrix * weight.N + n) * k_words + index)
-        else:
-            word = tl.load(codes + (weight.matrix * k_words + index) * weight.N + n)
+        word = tl.load(_word_address(weight, n, block_of(first, PER_WORD) + i // PER_WORD, FORMAT))
         code = (word >> ((i % PER_WORD) * FORMAT.bits)) & ((1 << FORMAT.bits) - 1)
         zero, scale = _zero_and_scale(weight, n, first + i, FORMAT)
-        values += (rounded((code.to(tl.float32) - zero) * scale, dtype),)
+        values += (round_to((code.to(tl.float32) - zero) * scale, dtype),)
     return join(values)
 
 
@@ -201,36 +186,28 @@ def act_order(
 def has_runs_of_groups(weight: tl.tuple, FORMAT: tl.constexpr) -> tl.tensor:
     """Whether adjacent columns share their group, as the other spans assume. Most GPTQ files store such an index."""
     groups = weight.groups + weight.matrix * weight.K
-    runs = weight.K // FORMAT.shared
-    RUNS: tl.constexpr = 4096 // FORMAT.shared
-    differences = tl.full([RUNS, FORMAT.shared], 0, tl.int32)
+    runs = weight.K // FORMAT.span_block
+    RUNS: tl.constexpr = 4096 // FORMAT.span_block
+    differences = tl.full([RUNS, FORMAT.span_block], 0, tl.int32)
     first_run = tl.full([], 0, tl.int32)
     while first_run < runs:
-        start = groups + tl.minimum(first_run + tl.arange(0, RUNS)[:, None], runs - 1) * FORMAT.shared
-        differences |= tl.load(start + tl.arange(0, FORMAT.shared)[None, :]) ^ tl.load(start)
+        start = groups + tl.minimum(first_run + tl.arange(0, RUNS)[:, None], runs - 1) * FORMAT.span_block
+        differences |= tl.load(start + tl.arange(0, FORMAT.span_block)[None, :]) ^ tl.load(start)
         first_run += RUNS
     return tl.sum((differences != 0).to(tl.int32)) == 0
 
 
-def has_span(problem: Problem) -> bool:
+def has_span(spec: MatmulSpec) -> bool:
     """Whether a span here can decode this scaled weight."""
-    scheme = problem.format
+    scheme = spec.format
     assert not isinstance(scheme, str)
     _, block_k = scheme.block
     if scheme.code not in ("uint", "int8", "e4m3", "e5m2", "e2m1") or scheme.bits not in (4, 8):
         return False
-    if problem.columns % 64 or block_k % 16 or "column_scales" in problem.roles:
+    if spec.columns % 64 or block_k % 16 or "column_scales" in spec.roles:
         return False
-    if "zeros" in problem.roles and scheme.code not in ("uint", "int8"):
+    if "zeros" in spec.roles and scheme.code not in ("uint", "int8"):
         return False
-    if "groups" in problem.roles and (scheme.code != "uint" or scheme.packing == "awq"):
+    if "groups" in spec.roles and (scheme.code != "uint" or scheme.packing == "awq"):
         return False
-    return scheme.packing != "awq" or problem.rows % (8 * problem.pieces) == 0
-
-
-def span_of(scheme: Scheme) -> tuple[Any, ScaledFormat]:
-    """The span of a scheme that has one, and its constants."""
-    block_n, block_k = scheme.block
-    shared = math.gcd(block_k, 64)
-    format = ScaledFormat(scheme.code, scheme.bits, scheme.packing, block_n, block_k, scheme.zeros_minus_one, shared)
-    return (awq if scheme.packing == "awq" else along_rows), format
+    return scheme.packing != "awq" or spec.rows % (8 * spec.pieces) == 0

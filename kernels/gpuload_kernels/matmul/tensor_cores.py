@@ -11,7 +11,7 @@ These are the weights that one quarter holds of row `n`, among the 256 columns o
 A sum does not care for the order of its terms, so a span takes whichever columns are cheapest to decode together, and
 x is loaded to match. `order(quarter, run)` is the column, within the step, where each run of 8 weights starts.
 
-Constants come in dataclasses, since Triton 3.6 cannot pass a constant named tuple from one function to another.
+FORMAT is a `BlockConstants` or a `SchemeConstants`, and DECODER is a GGUF type's decoder or None.
 """
 
 import math
@@ -21,19 +21,22 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from gpuload_kernels.blocks import TYPES
+from gpuload_kernels.block_types import TYPES
 from gpuload_kernels.matmul import gguf_spans, scaled_spans
 from gpuload_kernels.matmul.gguf_spans import in_turn
-from gpuload_kernels.matmul.problem import Call, Problem
 from gpuload_kernels.matmul.registers import join
 from gpuload_kernels.matmul.scaled_spans import act_order, has_runs_of_groups
-from gpuload_kernels.rounding import INTERPRETED, rounded
-from gpuload_kernels.widening import widened
+from gpuload_kernels.matmul.spec import LaunchSpec, MatmulSpec
+from gpuload_kernels.rounding import INTERPRETED, round_to, widen
+from gpuload_kernels.schemes import SchemeConstants, constants_of
 
 
 @dataclass(frozen=True)
 class Tile:
-    """The work of one program. Each of its warps takes all of its rows and tokens, and a share of the columns."""
+    """The work of one program. Each of its warps takes all of its rows and tokens, and a share of the columns.
+
+    For example, with `Tile(tokens=8, rows=16, warps=4)`, 5 tokens through a layer of 1024 outputs take 64 programs.
+    """
 
     tokens: int
     rows: int
@@ -43,14 +46,15 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class BlockFormat:
-    """The size of a GGUF type's blocks, as constants."""
+class BlockConstants:
+    """The size of a GGUF type's blocks, as one `tl.constexpr`."""
 
     values: int
     nbytes: int
+    global_divides: bool = False  # as in `SchemeConstants`; the scale of an NVFP4 matrix multiplies
 
 
-class Weight(NamedTuple):
+class SpanSource(NamedTuple):
     """What a span reads: the parts of a stack of matrices, which of those it is to take, and their sizes."""
 
     codes: Any
@@ -179,8 +183,8 @@ def _sum_columns(
         weights = _as_operand(SPAN(weight, n, step + warp, quarter, dtype, FORMAT, DECODER), TILE.warps)
         inputs = _load_x(x, tokens, step, K, ORDER, RUNS, TILE)
         if INTERPRETED:  # its `dot` mishandles bfloat16
-            weights = widened(weights)
-            inputs = widened(inputs)
+            weights = widen(weights)
+            inputs = widen(inputs)
         sums = tl.dot(weights, inputs, sums)
     return tl.sum(sums, 0)
 
@@ -195,7 +199,7 @@ def tensor_core_matmul(
     global_scale: tl.tensor,
     tokens: tl.int32, tiles: tl.int32, matrices: tl.int32, N: tl.int32, G: tl.int32,
     K: tl.constexpr, PIECES: tl.constexpr,
-    SPAN: tl.constexpr, ORDER: tl.constexpr, FORMAT: tl.constexpr, DECODER: tl.constexpr, DIVIDES: tl.constexpr,
+    SPAN: tl.constexpr, ORDER: tl.constexpr, FORMAT: tl.constexpr, DECODER: tl.constexpr,
     TILE: tl.constexpr, ADJACENT: tl.constexpr, EXPERTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[token, row] = x[token, :] . matrix[row, :] + bias[row], where each matrix has a run of the tokens.
@@ -216,7 +220,7 @@ def tensor_core_matmul(
             return
 
     stored = tl.minimum(matrix, matrices - 1).to(tl.int64) * PIECES + piece
-    weight = Weight(codes, codebook, scales, zeros, groups, stored, N, tl.full([], K, tl.int32), G)
+    weight = SpanSource(codes, codebook, scales, zeros, groups, stored, N, tl.full([], K, tl.int32), G)
     x += first_token.to(tl.int64) * K
     out += (first_token.to(tl.int64) * PIECES + piece) * N
     count = end - first_token
@@ -227,67 +231,55 @@ def tensor_core_matmul(
 
     if global_scale is not None:
         factor = tl.load(global_scale + stored)
-        total *= tl.div_rn(1.0, factor) if DIVIDES else factor
+        total *= tl.div_rn(1.0, factor) if FORMAT.global_divides else factor
     total = tl.where(matrix < matrices, total, 0.0)
     # Repeated rows hold the same sums, so it does no harm that they are stored again.
     row = _row_at(first_row, tl.arange(0, TILE.rows)[:, None], N, ADJACENT)
     token = tl.arange(0, TILE.tokens)[None, :]
     if bias is not None:
-        total += widened(tl.load(bias + piece * N + row))
-    tl.store(out + token.to(tl.int64) * (PIECES * N) + row, rounded(total, out.dtype.element_ty), token < count)
+        total += widen(tl.load(bias + piece * N + row))
+    tl.store(out + token.to(tl.int64) * (PIECES * N) + row, round_to(total, out.dtype.element_ty), token < count)
 
 
-class _Decoding(NamedTuple):
-    """The kernel's constants that say how to decode a format."""
-
-    span: Any
-    order: Any
-    format: BlockFormat | scaled_spans.ScaledFormat
-    decoder: Any = None
-    divides: bool = False
-
-
-def is_tuned(problem: Problem) -> bool:
+def is_tuned(spec: MatmulSpec) -> bool:
     """Whether this GGUF weight has a tuned span."""
-    return problem.format in gguf_spans.TUNED and problem.columns % 64 == 0 and problem.is_aligned
+    return spec.format in gguf_spans.TUNED and spec.columns % 64 == 0 and spec.is_aligned
 
 
-def _decoding(problem: Problem) -> _Decoding:
-    if not isinstance(problem.format, str):
-        span, format = scaled_spans.span_of(problem.format)
-        return _Decoding(span, gguf_spans.in_order, format, divides=problem.format.global_divides)
-    kind = TYPES[problem.format]
-    span, order = gguf_spans.TUNED[problem.format] if is_tuned(problem) else (gguf_spans.any_type, in_turn)
-    return _Decoding(span, order, BlockFormat(kind.values, kind.nbytes), kind.decoder)
-
-
-def count_tiles(problem: Problem, tile: Tile) -> int:
+def count_tiles(spec: MatmulSpec, tile: Tile) -> int:
     """How many tiles the tokens make, at most."""
-    if problem.has_ends:  # each expert may end in a part of a tile, and so may the tokens after the last
-        return min(problem.tokens, problem.tokens // tile.tokens + problem.matrices + 1)
-    return problem.matrices * math.ceil(problem.tokens / problem.matrices / tile.tokens)
+    if spec.has_ends:  # each expert may end in a part of a tile, and so may the tokens after the last
+        return min(spec.tokens, spec.tokens // tile.tokens + spec.matrices + 1)
+    return spec.matrices * math.ceil(spec.tokens / spec.matrices / tile.tokens)
 
 
-def prepare(problem: Problem, tile: Tile) -> Call:
+def prepare(spec: MatmulSpec, tile: Tile) -> LaunchSpec:
     """The launch of this kernel, for a GGUF type or for a scheme that `scaled_spans.has_span`."""
-    rows = problem.rows // problem.pieces
-    decoding = _decoding(problem)
-    if isinstance(problem.format, str):
-        alignment = TYPES[problem.format].alignment
+    rows = spec.rows // spec.pieces
+    format: BlockConstants | SchemeConstants
+    if isinstance(spec.format, str):
+        kind = TYPES[spec.format]
+        span, order = gguf_spans.TUNED[spec.format] if is_tuned(spec) else (gguf_spans.any_type, in_turn)
+        format = BlockConstants(kind.values, kind.nbytes)
+        decoder = kind.decoder
+        alignment = kind.alignment
         scales_in_row = 0
     else:
+        format = constants_of(spec.format)
+        span = scaled_spans.awq if format.packing == "awq" else scaled_spans.along_rows
+        order = gguf_spans.in_order
+        decoder = None
         alignment = 16
-        block_rows, _ = problem.format.block
-        scales_in_row = problem.scales // triton.cdiv(rows, block_rows or rows)
-    adjacent_rows = min(tile.rows // 8, 8) if decoding.span is scaled_spans.awq else 1
-    experts = triton.next_power_of_2(problem.matrices + 1) if problem.has_ends else 0
-    tiles = count_tiles(problem, tile)
-    return Call(
+        scales_in_row = spec.scales // triton.cdiv(rows, format.block_n or rows)
+    adjacent_rows = min(tile.rows // 8, 8) if span is scaled_spans.awq else 1
+    experts = triton.next_power_of_2(spec.matrices + 1) if spec.has_ends else 0
+    tiles = count_tiles(spec, tile)
+    return LaunchSpec(
         kernel=tensor_core_matmul,
-        programs=tiles * problem.pieces * triton.cdiv(rows, tile.rows),
+        programs=tiles * spec.pieces * triton.cdiv(rows, tile.rows),
         warps=tile.warps,
         roles=("codes", "codebook", "scales", "zeros", "groups", "global_scale"),
         alignment=alignment,
-        sizes=(problem.tokens, tiles, problem.matrices, rows, scales_in_row),
-        constants=(problem.columns, problem.pieces, *decoding, tile, adjacent_rows, experts),
+        sizes=(spec.tokens, tiles, spec.matrices, rows, scales_in_row),
+        constants=(spec.columns, spec.pieces, span, order, format, decoder, tile, adjacent_rows, experts),
     )

@@ -1,11 +1,9 @@
-"""The choice between Triton and torch."""
+"""The choice between Triton and torch. Triton is imported late, since a plain load does without it."""
 
 import contextlib
-import functools
-import importlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -16,23 +14,19 @@ KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # what both back
 
 Result = TypeVar("Result")
 
-# How Triton's first use on each device went: _WORKED, or else its error. Nothing is compiled just to find out.
-_first_use: dict[torch.device, str] = {}
-_WORKED = "worked"
-
-
-@functools.cache
-def kernels(module: str) -> Any:
-    """A module of `gpuload_kernels`. Importing one imports Triton, which a plain load does without."""
-    return importlib.import_module(f"gpuload_kernels.{module}")
+# For each device on which Triton has been tried: the error of its first use, or None if that worked.
+triton_errors: dict[torch.device, str | None] = {}
 
 
 def check_backend(backend: str, device: torch.device) -> None:
     """Raise if a user's `backend` is unknown, or cannot run on that device."""
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
-    if backend == "triton" and device.type != "cuda" and not kernels("rounding").INTERPRETED:
-        raise RuntimeError("backend='triton' needs CUDA, or TRITON_INTERPRET=1 set before Triton is imported")
+    if backend == "triton" and device.type != "cuda":
+        from gpuload_kernels.rounding import INTERPRETED
+
+        if not INTERPRETED:
+            raise RuntimeError("backend='triton' needs CUDA, or TRITON_INTERPRET=1 set before Triton is imported")
 
 
 def choose_backend(backend: str, device: torch.device) -> str:
@@ -40,9 +34,7 @@ def choose_backend(backend: str, device: torch.device) -> str:
     if backend != "auto":
         check_backend(backend, device)
         return backend
-    if device.type == "cuda" and _first_use.get(device, _WORKED) == _WORKED:
-        return "triton"
-    return "torch"
+    return "triton" if device.type == "cuda" and triton_errors.get(device) is None else "torch"
 
 
 def with_triton(backend: str, device: torch.device, use: Callable[[], Result]) -> Result | None:
@@ -55,18 +47,18 @@ def with_triton(backend: str, device: torch.device, use: Callable[[], Result]) -
     try:
         result = use()
     except Exception as error:  # no Triton, no C compiler, no Python.h, an old card: each raises its own kind
-        has_worked = _first_use.get(device) == _WORKED
+        has_worked = device in triton_errors and triton_errors[device] is None
         if backend == "triton" or has_worked or isinstance(error, torch.OutOfMemoryError):
             raise
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # the capture may be the cause
             raise
         cause = f"{type(error).__name__}: {error}"
-        is_first_thread = _first_use.setdefault(device, cause) is cause
+        is_first_thread = triton_errors.setdefault(device, cause) is cause
         if is_first_thread:
             warn(f"Triton cannot run on {device} ({cause}); decoding with torch, which is slower")
         return None
     if result is not None:  # else nothing was launched
-        _first_use.setdefault(device, _WORKED)
+        triton_errors.setdefault(device, None)
     return result
 
 

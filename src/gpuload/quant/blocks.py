@@ -1,7 +1,7 @@
 """GGUF blocks to floats in plain torch: the twin of `gpuload_kernels.dequantize`.
 
 A decoder takes n blocks, as uint8 [n, block_bytes], and returns their `Fields`. It names a block's fields as ggml does,
-and as `gpuload_kernels.linear` lists them. Codes are unpacked to a byte each, and handled as int64 words of eight.
+and as the Triton decoders list them. Codes are unpacked to a byte each, and handled as int64 words of eight.
 """
 
 from __future__ import annotations
@@ -66,14 +66,14 @@ def _decode_in_chunks(format: Format, blocks: Tensor, out: Tensor) -> None:
     scratch = torch.empty_like(out[:chunk_blocks], dtype=torch.float32)
     for some_blocks, some_out in zip(blocks.split(chunk_blocks), out.split(chunk_blocks), strict=True):
         if format.name not in DECODERS:
-            some_out.copy_(_by_gguf(format, some_blocks))
+            some_out.copy_(_decode_by_gguf(format, some_blocks))
         elif out.dtype == torch.float32:
-            _by_torch(format, some_blocks, some_out)
+            _decode_fields(format, some_blocks, some_out)
         else:
-            some_out.copy_(_by_torch(format, some_blocks, scratch[: len(some_out)]))
+            some_out.copy_(_decode_fields(format, some_blocks, scratch[: len(some_out)]))
 
 
-def _by_torch(format: Format, blocks: Tensor, values: Tensor) -> Tensor:
+def _decode_fields(format: Format, blocks: Tensor, values: Tensor) -> Tensor:
     """Fill float32 `values` from the blocks, and return it."""
     if blocks.data_ptr() % 2 or blocks.storage_offset() % 2:
         blocks = blocks.clone()  # decoders view pairs of bytes as 16-bit numbers
@@ -86,7 +86,7 @@ def _by_torch(format: Format, blocks: Tensor, values: Tensor) -> Tensor:
     return values
 
 
-def _by_gguf(format: Format, blocks: Tensor) -> Tensor:
+def _decode_by_gguf(format: Format, blocks: Tensor) -> Tensor:
     """The blocks' float32 values, on the host."""
     one_row = blocks.cpu().numpy().reshape(1, -1)  # gguf.quants loops over rows in Python
     with np.errstate(all="ignore"):
@@ -99,7 +99,7 @@ def _half(blocks: Tensor, offset: int) -> Tensor:
     return blocks[:, offset : offset + 2].view(torch.float16).float()
 
 
-def _gathered(field: Tensor) -> Tensor:
+def _copy_field(field: Tensor) -> Tensor:
     """A copy of a field of every block, contiguous and aligned for any view."""
     if not field.is_cpu:
         return field.clone(memory_format=torch.contiguous_format)
@@ -108,12 +108,12 @@ def _gathered(field: Tensor) -> Tensor:
     return torch.from_numpy(rows.copy().view(np.uint8))
 
 
-def _planar(field: Tensor, bits: int, plane: int) -> Tensor:
+def _unpack_planes(field: Tensor, bits: int, plane: int) -> Tensor:
     """Unpack codes that are stored in planes, to words.
 
     `plane` bytes hold `plane` codes in their lowest bits, the next `plane` codes in the bits above, and so on.
     """
-    words = _gathered(field).view(-1).view(torch.int64).view(-1, plane // 8)
+    words = _copy_field(field).view(-1).view(torch.int64).view(-1, plane // 8)
     planes = [words]
     for shift in range(bits, 8, bits):
         planes.append(words >> shift)
@@ -124,9 +124,9 @@ def _planar(field: Tensor, bits: int, plane: int) -> Tensor:
     return codes
 
 
-def _bits(field: Tensor) -> Tensor:
+def _unpack_bits(field: Tensor) -> Tensor:
     """Unpack single bits that are stored in order, to words."""
-    words = _gathered(field).long()
+    words = _copy_field(field).long()
     words *= _EACH_BYTE
     words &= _BIT_K_OF_BYTE_K
     words += _EACH_BYTE * 0x7F  # a byte that is not zero carries into its top bit
@@ -135,7 +135,7 @@ def _bits(field: Tensor) -> Tensor:
     return words
 
 
-def _centred(words: Tensor, zero: int) -> Tensor:
+def _centre(words: Tensor, zero: int) -> Tensor:
     """The bytes of `words` as int8 codes, minus `zero`. This changes `words`."""
     codes = words.view(torch.int8)
     if zero:
@@ -162,9 +162,9 @@ def _pairs_of(kvalues: tuple[int, ...]) -> NDArray[np.int16]:
 
 
 def _scales_and_offsets(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """From the start of Q4_K and Q5_K, as in ggml's get_scale_min_k4: each is [n, 8]."""
+    """The scales and offsets of Q4_K or Q5_K, each [n, 8], as in ggml's get_scale_min_k4."""
     # [4 words, n], because operations along short rows are slow. Each word serves four groups at once.
-    header = _gathered(blocks[:, :16]).view(torch.int32).T.clone(memory_format=torch.contiguous_format)
+    header = _copy_field(blocks[:, :16]).view(torch.int32).T.clone(memory_format=torch.contiguous_format)
     d_and_dmin = header[0].view(torch.float16).view(-1, 2).float().T  # [2, n]
     scale_and_min_bytes = header[1:3]  # [2, n]
     nibbles = header[3]
@@ -180,40 +180,40 @@ def _scales_and_offsets(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _q1_0(blocks: Tensor) -> Fields:
-    qs = _bits(blocks[:, 2:])
-    return Fields(_centred(qs.mul_(2), zero=1), scales=_half(blocks, 0))
+    qs = _unpack_bits(blocks[:, 2:])
+    return Fields(_centre(qs.mul_(2), zero=1), scales=_half(blocks, 0))
 
 
 def _q2_0(blocks: Tensor) -> Fields:
     # Spread each byte over four: first its nibbles, and then their halves.
-    qs = _gathered(blocks[:, 2:]).int()
+    qs = _copy_field(blocks[:, 2:]).int()
     qs = (qs | (qs << 12)) & 0x000F000F
     qs = (qs | (qs << 6)) & 0x03030303
-    return Fields(_centred(qs, zero=1), scales=_half(blocks, 0))
+    return Fields(_centre(qs, zero=1), scales=_half(blocks, 0))
 
 
 def _q4_0(blocks: Tensor) -> Fields:
-    qs = _planar(blocks[:, 2:], bits=4, plane=16)
-    return Fields(_centred(qs, zero=8), scales=_half(blocks, 0))
+    qs = _unpack_planes(blocks[:, 2:], bits=4, plane=16)
+    return Fields(_centre(qs, zero=8), scales=_half(blocks, 0))
 
 
 def _q4_1(blocks: Tensor) -> Fields:
-    qs = _planar(blocks[:, 4:], bits=4, plane=16)
-    return Fields(_centred(qs, zero=0), scales=_half(blocks, 0), offsets=_half(blocks, 2))
+    qs = _unpack_planes(blocks[:, 4:], bits=4, plane=16)
+    return Fields(_centre(qs, zero=0), scales=_half(blocks, 0), offsets=_half(blocks, 2))
 
 
 def _q5_0(blocks: Tensor) -> Fields:
-    qh = _bits(blocks[:, 2:6])
-    qs = _planar(blocks[:, 6:], bits=4, plane=16)
+    qh = _unpack_bits(blocks[:, 2:6])
+    qs = _unpack_planes(blocks[:, 6:], bits=4, plane=16)
     codes = qs.add_(qh, alpha=1 << 4)
-    return Fields(_centred(codes, zero=16), scales=_half(blocks, 0))
+    return Fields(_centre(codes, zero=16), scales=_half(blocks, 0))
 
 
 def _q5_1(blocks: Tensor) -> Fields:
-    qh = _bits(blocks[:, 4:8])
-    qs = _planar(blocks[:, 8:], bits=4, plane=16)
+    qh = _unpack_bits(blocks[:, 4:8])
+    qs = _unpack_planes(blocks[:, 8:], bits=4, plane=16)
     codes = qs.add_(qh, alpha=1 << 4)
-    return Fields(_centred(codes, zero=0), scales=_half(blocks, 0), offsets=_half(blocks, 2))
+    return Fields(_centre(codes, zero=0), scales=_half(blocks, 0), offsets=_half(blocks, 2))
 
 
 def _q8_0(blocks: Tensor) -> Fields:
@@ -222,74 +222,74 @@ def _q8_0(blocks: Tensor) -> Fields:
 
 def _q2_k(blocks: Tensor) -> Fields:
     scales_and_mins = blocks[:, :16]
-    qs = _planar(blocks[:, 16:80], bits=2, plane=32)
+    qs = _unpack_planes(blocks[:, 16:80], bits=2, plane=32)
     d = _half(blocks, 80)
     dmin = _half(blocks, 82)
-    return Fields(_centred(qs, zero=0), scales=d * (scales_and_mins & 0xF), offsets=-dmin * (scales_and_mins >> 4))
+    return Fields(_centre(qs, zero=0), scales=d * (scales_and_mins & 0xF), offsets=-dmin * (scales_and_mins >> 4))
 
 
 def _q3_k(blocks: Tensor) -> Fields:
-    hmask = _planar(blocks[:, :32], bits=1, plane=32)
-    qs = _planar(blocks[:, 32:96], bits=2, plane=32)
+    hmask = _unpack_planes(blocks[:, :32], bits=1, plane=32)
+    qs = _unpack_planes(blocks[:, 32:96], bits=2, plane=32)
     codes = qs.add_(hmask, alpha=1 << 2)
 
-    scales_low = _planar(blocks[:, 96:104], bits=4, plane=8)
-    high_planes = [(blocks[:, 104:108] >> shift) & 3 for shift in (0, 2, 4, 6)]  # too short for `_planar`
+    scales_low = _unpack_planes(blocks[:, 96:104], bits=4, plane=8)
+    high_planes = [(blocks[:, 104:108] >> shift) & 3 for shift in (0, 2, 4, 6)]  # too short for `_unpack_planes`
     scales_high = torch.cat(high_planes, dim=1).view(torch.int64)
-    scales = _centred(scales_low | (scales_high << 4), zero=32)
+    scales = _centre(scales_low | (scales_high << 4), zero=32)
     d = _half(blocks, 108)
-    return Fields(_centred(codes, zero=4), scales=d * scales)
+    return Fields(_centre(codes, zero=4), scales=d * scales)
 
 
 def _q4_k(blocks: Tensor) -> Fields:
     scales, offsets = _scales_and_offsets(blocks)
-    qs = _planar(blocks[:, 16:], bits=4, plane=32)
-    return Fields(_centred(qs, zero=0), scales, offsets)
+    qs = _unpack_planes(blocks[:, 16:], bits=4, plane=32)
+    return Fields(_centre(qs, zero=0), scales, offsets)
 
 
 def _q5_k(blocks: Tensor) -> Fields:
     scales, offsets = _scales_and_offsets(blocks)
-    qh = _planar(blocks[:, 16:48], bits=1, plane=32)
-    qs = _planar(blocks[:, 48:], bits=4, plane=32)
+    qh = _unpack_planes(blocks[:, 16:48], bits=1, plane=32)
+    qs = _unpack_planes(blocks[:, 48:], bits=4, plane=32)
     codes = qs.add_(qh, alpha=1 << 4)
-    return Fields(_centred(codes, zero=0), scales, offsets)
+    return Fields(_centre(codes, zero=0), scales, offsets)
 
 
 def _q6_k(blocks: Tensor) -> Fields:
-    ql = _planar(blocks[:, :128], bits=4, plane=64)
-    qh = _planar(blocks[:, 128:192], bits=2, plane=32)
+    ql = _unpack_planes(blocks[:, :128], bits=4, plane=64)
+    qh = _unpack_planes(blocks[:, 128:192], bits=2, plane=32)
     codes = ql.add_(qh, alpha=1 << 4)
     scales = blocks[:, 192:208].view(torch.int8)
     d = _half(blocks, 208)
-    return Fields(_centred(codes, zero=32), scales=d * scales)
+    return Fields(_centre(codes, zero=32), scales=d * scales)
 
 
 def _iq4_nl(blocks: Tensor) -> Fields:
-    qs = _planar(blocks[:, 2:], bits=4, plane=16)
+    qs = _unpack_planes(blocks[:, 2:], bits=4, plane=16)
     return Fields(_levels(qs, gguf.quants.IQ4_NL.kvalues), scales=_half(blocks, 0))
 
 
 def _iq4_xs(blocks: Tensor) -> Fields:
     # [8 groups, n], because operations along short rows are slow.
-    d_and_scales_h, scales_l = _gathered(blocks[:, :8]).view(torch.int32).T.contiguous()
+    d_and_scales_h, scales_l = _copy_field(blocks[:, :8]).view(torch.int32).T.contiguous()
     group = torch.arange(8, dtype=torch.int32, device=blocks.device).unsqueeze(1)
     low = (scales_l >> (4 * group)) & 0xF
     high = (d_and_scales_h >> (16 + 2 * group)) & 3
     scales = ((low | (high << 4)) - 32).T.contiguous()
-    qs = _planar(blocks[:, 8:], bits=4, plane=16)
+    qs = _unpack_planes(blocks[:, 8:], bits=4, plane=16)
     return Fields(_levels(qs, gguf.quants.IQ4_NL.kvalues), scales=_half(blocks, 0) * scales)
 
 
 def _mxfp4(blocks: Tensor) -> Fields:
     """The codebook is E2M1 doubled, so the scale is halved."""
     scales = _look_up(gguf.quants.MXFP4.e8m0_to_fp32_half(_EVERY_BYTE), blocks[:, :1])
-    qs = _planar(blocks[:, 1:], bits=4, plane=16)
+    qs = _unpack_planes(blocks[:, 1:], bits=4, plane=16)
     return Fields(_levels(qs, gguf.quants.MXFP4.kvalues), scales)
 
 
 def _nvfp4(blocks: Tensor) -> Fields:
     scales = _look_up(gguf.quants.NVFP4.ue4m3_to_fp32(_EVERY_BYTE), blocks[:, :4])
-    qs = _planar(blocks[:, 4:], bits=4, plane=8)
+    qs = _unpack_planes(blocks[:, 4:], bits=4, plane=8)
     return Fields(_levels(qs, gguf.quants.NVFP4.kvalues), scales)
 
 

@@ -7,21 +7,21 @@ import torch
 
 from gpuload.errors import CheckpointError
 from gpuload.formats import BLOCKS, DECODABLE, SCALED_NVFP4, Format, Scheme
-from gpuload.quant.backends import KERNEL_DTYPES, kernels, plain_arithmetic, with_triton
+from gpuload.quant.backends import KERNEL_DTYPES, plain_arithmetic, with_triton
 from gpuload.quant.blocks import decode_blocks
 from gpuload.quant.geometry import reach
 from gpuload.quant.scaled import decode_scaled
 
-_SCRATCH_VALUES = 1 << 23  # how many float32 values `_decode_then_scale` holds at a time
+SCRATCH_VALUES = 1 << 23  # how many float32 values `_decode_then_scale` holds at a time
 
 
 def exact_dtype(wanted: torch.dtype) -> torch.dtype:
-    """What to decode to, so that reaching `wanted` rounds once."""
+    """The dtype to decode to, so that reaching `wanted` rounds once."""
     return wanted if wanted in KERNEL_DTYPES else torch.float32
 
 
 def undecodable(format: Format) -> str | None:
-    """The cause and the remedy, if the format has no decoder."""
+    """Why the format cannot be decoded, with the remedy, or None if it can be."""
     if format.kind == "unknown":
         remedy = "get another quantization, or leave it out with select()"
         return f"its {format} is unknown to gpuload or to torch; {remedy}"
@@ -32,7 +32,7 @@ def undecodable(format: Format) -> str | None:
 
 
 def check_allocated(format: Format, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Raise if one has lost its memory. FSDP and offloaders resize a storage, which leaves the shape as it was."""
+    """Raise if a tensor has lost its memory. FSDP and offloaders resize a storage, which leaves the shape as it was."""
     for name, tensor in tensors.items():
         last = tensor.storage_offset() + reach(tensor.shape, tensor.stride())
         if tensor.numel() and (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
@@ -51,50 +51,44 @@ def decode(format: Format, parts: Mapping[str, torch.Tensor], out: torch.Tensor,
     check_allocated(format, parts)
     if format == SCALED_NVFP4:
         _decode_then_scale(BLOCKS[format.name], parts["blocks"], parts["scale"], out, backend)
-    elif format.scheme:
-        matrices = out.view(-1, *out.shape[-2:])
-        _decode_scaled(format.scheme, by_role(format, parts, matrices.shape), matrices, backend)
-    else:
-        _decode_blocks(format, parts["blocks"], out, backend)
-
-
-def _decode_blocks(format: Format, blocks: torch.Tensor, out: torch.Tensor, backend: str) -> None:
-    flat_blocks = blocks.reshape(-1)
+        return
+    if format.scheme:
+        out = out.view(-1, *out.shape[-2:])
+        parts = by_role(format, parts, out.shape)
 
     def by_triton() -> torch.Tensor:
-        kernels("blocks").dequantize(format.name, flat_blocks, out)
+        from gpuload_kernels import blocks, scaled
+
+        if format.scheme:
+            scaled.dequantize_scaled(format.scheme, out, **parts)
+        else:
+            blocks.dequantize(format.name, parts["blocks"].reshape(-1), out)
         return out
 
-    if with_triton(backend, out.device, by_triton) is None:
-        with plain_arithmetic(out.device):
-            decode_blocks(format, flat_blocks, out)
-
-
-def _decode_scaled(scheme: Scheme, parts_by_role: Mapping[str, torch.Tensor], out: torch.Tensor, backend: str) -> None:
-    def by_triton() -> torch.Tensor:
-        kernels("scaled").dequantize_scaled(scheme, out, **parts_by_role)
-        return out
-
-    if with_triton(backend, out.device, by_triton) is None:
-        with plain_arithmetic(out.device):
-            decode_scaled(scheme, out, **parts_by_role)
+    if with_triton(backend, out.device, by_triton) is not None:
+        return
+    with plain_arithmetic(out.device):
+        if format.scheme:
+            decode_scaled(format.scheme, out, **parts)
+        else:
+            decode_blocks(format, parts["blocks"].reshape(-1), out)
 
 
 def _decode_then_scale(
     format: Format, blocks: torch.Tensor, scales: torch.Tensor, out: torch.Tensor, backend: str
 ) -> None:
-    """Blocks with a scale for each matrix. Some rows at a time go by way of float32, so that each value rounds once."""
+    """Decode blocks that have a scale for each matrix. Rows go by way of float32, so that each value rounds once."""
     *_, rows, columns = out.shape
     out = out.view(-1, columns)
     blocks = blocks.reshape(len(out), -1)
     row_scales = scales.reshape(-1, 1).repeat_interleave(rows, dim=0)
 
-    chunk_rows = max(_SCRATCH_VALUES // columns, 1)
+    chunk_rows = max(SCRATCH_VALUES // columns, 1)
     scratch = torch.empty_like(out[:chunk_rows], dtype=torch.float32)
     for start in range(0, len(out), chunk_rows):
         chunk = slice(start, start + chunk_rows)
         unscaled = scratch[: len(out[chunk])]
-        _decode_blocks(format, blocks[chunk], unscaled, backend)
+        decode(format, {"blocks": blocks[chunk]}, unscaled, backend)
         with plain_arithmetic(out.device):
             torch.mul(unscaled, row_scales[chunk], out=out[chunk])
 

@@ -21,12 +21,12 @@ _STEPS_TO_TRY = [14 + tenth / 10 for tenth in range(21)]
 
 
 def _divide(values: Tensor, divisor: float) -> Tensor:
-    """On CUDA, torch would multiply by the reciprocal of a plain number, which rounds differently."""
+    """Divide truly. On CUDA, torch would multiply by the reciprocal of a plain number, which rounds differently."""
     return values / values.new_full((), divisor)
 
 
 def _inverse(scales: Tensor) -> Tensor:
-    """0 for a scale that has no finite inverse. As a float16, that scale is 0 too."""
+    """`1 / scales`, but 0 for a scale that has no finite inverse. As a float16, that scale is 0 too."""
     return scales.reciprocal().nan_to_num_(posinf=0, neginf=0)
 
 
@@ -178,7 +178,7 @@ def encode_into(format: Format, values: Tensor, out: Tensor) -> Tensor:
 
 
 def out_of_range(format: Format, largest: Tensor) -> str | None:
-    """Why the blocks are worthless, if they are. It waits for the device."""
+    """Why the format cannot hold values of magnitude `largest`, or None if it can. This waits for the device."""
     magnitude = largest.item()
     if magnitude <= ENCODERS[format.name].largest:
         return None

@@ -6,15 +6,20 @@ from typing import NamedTuple
 
 import torch
 
+from gpuload.formats import Format
+
 
 class Layout(NamedTuple):
     """A strided view of the values that some packed parts decode to.
 
     The parts decode to the shape `base`. If `transposed`, its last two dimensions are then swapped. `size`, `stride`
     and `offset` view a contiguous copy of the result, as in `torch.as_strided`.
+
+    For example, `weight[:, 32:].T` of a Q8_0 weight [8, 96] has `base=(8, 96)`, `size=(64, 8)`, `stride=(1, 96)` and
+    `offset=32`. It is not `transposed`: only a loader sets that, for a weight whose file holds its transpose.
     """
 
-    format: str  # as `saved.format_to_text` writes it
+    format: Format  # its parts have only their roles and names, so that weights that decode alike compare equal
     base: tuple[int, ...]
     transposed: bool
     size: tuple[int, ...]
@@ -46,7 +51,7 @@ def is_whole(layout: Layout) -> bool:
     return same_order(layout.size, layout.stride, contiguous_strides(layout.size))
 
 
-def shadow(layout: Layout) -> torch.Tensor:
+def meta_tensor(layout: Layout) -> torch.Tensor:
     """A meta tensor of that layout, on which torch can work out what an operation does to sizes and strides."""
     base = torch.empty(layout.base, dtype=layout.dtype, device="meta")
     return base.as_strided(layout.size, layout.stride, layout.offset)

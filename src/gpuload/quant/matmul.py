@@ -1,4 +1,4 @@
-"""Matrix products with a packed weight. On CUDA, a few tokens are multiplied by it with no decoded copy.
+"""Matmuls with a packed weight. On CUDA, a few tokens are multiplied by it with no decoded copy.
 
 Each function in `OPERATIONS` takes its operation's arguments, with a `Packed` for each QuantTensor. It may return None,
 to fall back on decoding the whole weight. It does so too when the arguments do not fit each other, so that torch raises
@@ -17,12 +17,19 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 
-from gpuload.formats import Scheme
+from gpuload.formats import Format
 from gpuload.quant import backends
 from gpuload.quant.decode import decode, undecodable
 from gpuload.quant.geometry import Layout, contiguous_strides, same_order
-from gpuload.quant.packed import Packed, part_names, picked, values
-from gpuload.quant.saved import format_from_text
+from gpuload.quant.packed import (
+    Packed,
+    dense_twin,
+    format_from_json,
+    format_to_json,
+    name_parts,
+    pick_entries,
+    stored_parts,
+)
 
 aten = torch.ops.aten
 
@@ -36,18 +43,20 @@ def can_fuse(weight: Packed) -> bool:
 
 
 def upload_codebook(weight: Packed) -> None:
-    """Call this when a weight reaches a device. By its first use a CUDA graph may be recording, which bars uploads."""
-    format = _kernel_format(weight.layout.format)
-    if format is None or not isinstance(format.arithmetic, str):
+    """Upload any codebook as a weight reaches a device. At its first use, a CUDA graph's capture may bar uploads."""
+    format = weight.layout.format
+    if format.scheme or undecodable(format):
         return
     blocks = weight.parts["blocks"]
     if type(blocks) in _PLAIN_TYPES and blocks.is_cuda and not torch.cuda.is_current_stream_capturing():
         with contextlib.suppress(ImportError):  # without Triton, torch will decode it, and warn then
-            backends.kernels("blocks").device_codebook(format.arithmetic, blocks.device)
+            from gpuload_kernels.block_types import device_codebook
+
+            device_codebook(format.name, blocks.device)
 
 
 def needs_dispatch(*operands: Any) -> bool:
-    """Whether autograd, autocast, a tracer or a transform must see an operation on these."""
+    """Whether autograd, autocast, a tracer or a transform must see an operation on these operands."""
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
         return True
     return bool(
@@ -59,26 +68,8 @@ def needs_dispatch(*operands: Any) -> bool:
     )
 
 
-class _KernelFormat(NamedTuple):
-    """A format as the kernels take it."""
-
-    arithmetic: str | Scheme  # a GGUF type's name, or a scheme
-    names: list[tuple[str, str]]  # each part's role and name
-
-
-@functools.cache
-def _kernel_format(format_text: str) -> _KernelFormat | None:
-    """None if the format cannot be decoded."""
-    format = format_from_text(format_text)
-    if undecodable(format):
-        return None
-    if format.kind == "blocks":
-        return _KernelFormat(format.name, [("codes", "blocks")])
-    return _KernelFormat(format.scheme or format.name, [(part.role, part.name) for part in format.parts])
-
-
 class _Matrices(NamedTuple):
-    """A weight as the kernels take it."""
+    """The shape of a weight as the kernels take it."""
 
     shape: tuple[int, ...]  # [N, K], or a stack of those
     pieces: int  # how many stored matrices make each, as a scaled gate and up projection do
@@ -86,7 +77,8 @@ class _Matrices(NamedTuple):
 
 def _as_matrices(layout: Layout, summed_dim: int) -> _Matrices | None:
     """A view as matrices with K along `summed_dim`. None unless it shows all of its values in their stored order."""
-    if len(layout.size) not in (2, 3):
+    format = layout.format
+    if len(layout.size) not in (2, 3) or undecodable(format):
         return None
 
     size = layout.size
@@ -99,7 +91,6 @@ def _as_matrices(layout: Layout, summed_dim: int) -> _Matrices | None:
         stride = stride[1:]
 
     *_, rows, columns = size
-    format = format_from_text(layout.format)
     if math.prod(size) != math.prod(layout.base) or 0 in size or columns % format.block:
         return None
     pieces = 1
@@ -120,7 +111,7 @@ def _as_matrices(layout: Layout, summed_dim: int) -> _Matrices | None:
 _cached_as_matrices = functools.lru_cache(4096)(_as_matrices)
 
 
-def _fused(x: Any, weight: Any, summed_dim: int, bias: Any = None, ends: Any = None) -> torch.Tensor | None:
+def _try_kernel(x: Any, weight: Any, summed_dim: int, bias: Any = None, ends: Any = None) -> torch.Tensor | None:
     """Sum over the last dimension of `x` and dimension `summed_dim` of the weight, which is -1 or -2.
 
     `ends` is `grouped_mm`'s `offs`. The result is None if no kernel takes these operands.
@@ -144,46 +135,50 @@ def _fused(x: Any, weight: Any, summed_dim: int, bias: Any = None, ends: Any = N
         return None
 
     if {type(x), type(part), type(bias), type(ends)} <= _PLAIN_TYPES:
-        return _by_kernel(layout.format, matrices, weight.parts, x, bias, ends)
+        return _launch(layout.format, matrices, weight.parts, x, bias, ends)
     if torch._guards.detect_fake_mode() is not None:  # a compiler is tracing
-        parts = [weight.parts[name] for name in part_names(layout.format)]
-        return _product_op(layout.format, *matrices, parts, x, bias, ends)  # type: ignore[no-any-return]
+        parts = list(weight.parts.values())
+        return _matmul_op(format_to_json(layout.format), *matrices, parts, x, bias, ends)  # type: ignore[no-any-return]
     return None
 
 
 def _is_operand(tensor: Any, dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether it is an ordinary dense tensor of that dtype, on that device."""
+    """Whether `tensor` is an ordinary dense tensor of that dtype, on that device."""
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
         return False
     return tensor.dtype == dtype and tensor.device == device and tensor.dim() > 0
 
 
-def _by_kernel(
-    format_text: str,
+def _launch(
+    format: Format,
     matrices: _Matrices,
     parts: dict[str, torch.Tensor],
     x: torch.Tensor,
     bias: torch.Tensor | None,
     ends: torch.Tensor | None,
 ) -> torch.Tensor | None:
-    """The fused product. None if there are no tokens, if it is better to decode first, or if Triton cannot run."""
-    format = _kernel_format(format_text)
-    if format is None or not x.numel():
+    """The fused matmul. None if there are no tokens, if it is better to decode first, or if Triton cannot run."""
+    if not x.numel():
         return None
     by_role = {}
-    for role, name in format.names:
-        by_role[role] = parts[name]
+    for part in stored_parts(format):
+        by_role[part.role] = parts[part.name]
 
-    def multiply() -> Any:
-        plans = backends.kernels("matmul.plans")
-        return plans.multiply(format.arithmetic, matrices.shape, by_role, x, bias, ends, "auto", matrices.pieces)
-
-    return backends.with_triton("auto", x.device, multiply)
+    arguments = (format.scheme or format.name, matrices.shape, by_role, x, bias, ends, "auto", matrices.pieces)
+    return backends.with_triton("auto", x.device, lambda: _import_multiply()(*arguments))
 
 
-@torch.library.custom_op("gpuload::product", mutates_args=())
-def _product_op(
-    format: str,
+@functools.cache
+def _import_multiply() -> Callable[..., torch.Tensor | None]:
+    """Import the kernels at their first use. An import statement for each matmul would slow the host."""
+    from gpuload_kernels.matmul.plans import multiply
+
+    return multiply
+
+
+@torch.library.custom_op("gpuload::matmul", mutates_args=())
+def _matmul_op(
+    format_json: str,
     shape: list[int],
     pieces: int,
     parts: list[torch.Tensor],
@@ -192,13 +187,14 @@ def _product_op(
     ends: torch.Tensor | None,
 ) -> torch.Tensor:
     """What `torch.compile` calls. It decides whether to fuse as it runs, so one graph serves any number of tokens."""
-    named_parts = dict(zip(part_names(format), parts, strict=True))
-    result = _by_kernel(format, _Matrices(tuple(shape), pieces), named_parts, x, bias, ends)
+    format = format_from_json(format_json)
+    named_parts = name_parts(format, parts)
+    result = _launch(format, _Matrices(tuple(shape), pieces), named_parts, x, bias, ends)
     if result is not None:
         return result
 
     weight = x.new_empty(shape)
-    decode(format_from_text(format), named_parts, weight.unflatten(-2, (pieces, -1)), "auto")
+    decode(format, named_parts, weight.unflatten(-2, (pieces, -1)), "auto")
     with torch.autocast(x.device.type, enabled=False):  # the graph has made its casts
         if ends is not None:
             return F.grouped_mm(x, weight.mT, offs=ends).contiguous()
@@ -207,16 +203,8 @@ def _product_op(
         return F.linear(x, weight, bias).contiguous()
 
 
-@_product_op.register_fake
-def _(
-    format: str,
-    shape: list[int],
-    pieces: int,
-    parts: list[torch.Tensor],
-    x: torch.Tensor,
-    bias: torch.Tensor | None,
-    ends: torch.Tensor | None,
-) -> torch.Tensor:
+@_matmul_op.register_fake
+def _(format_json: str, shape: list[int], pieces: int, parts: Any, x: torch.Tensor, *_: Any) -> torch.Tensor:
     outputs = shape[-2]
     return x.new_empty((*x.shape[:-1], outputs))
 
@@ -232,12 +220,12 @@ def _dims(operand: Any) -> int:
 def _matmul(left: Any, right: Any) -> torch.Tensor | None:
     """`left @ right`, where either may be the packed one."""
     if not (isinstance(left, Packed) and isinstance(right, torch.Tensor)):
-        return _fused(left, right, summed_dim=-2)
-    transposed = _fused(right.mT, left, summed_dim=-1)
+        return _try_kernel(left, right, summed_dim=-2)
+    transposed = _try_kernel(right.mT, left, summed_dim=-1)
     if transposed is None:
         return None
     result = transposed.mT
-    # Unlike `contiguous`, this gives the dense product's strides even for a single column.
+    # Unlike `contiguous`, this gives the dense matmul's strides even for a single column.
     return result.flatten().view(result.shape)
 
 
@@ -245,7 +233,7 @@ def linear(x: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
     """x [..., K], weight [N, K]. Outside inference mode, dispatch splits it into `t` and then `mm` or `addmm`."""
     if not isinstance(weight, Packed) or len(weight.layout.size) != 2:
         return None
-    return _fused(x, weight, summed_dim=-1, bias=bias)
+    return _try_kernel(x, weight, summed_dim=-1, bias=bias)
 
 
 def _mm(left: Any, right: Any) -> torch.Tensor | None:
@@ -258,14 +246,14 @@ def _addmm(bias: Any, x: Any, weight: Any, *, beta: Any = 1, alpha: Any = 1) -> 
     """bias [N], x [tokens, K], weight [K, N]"""
     if beta != 1 or alpha != 1 or _dims(x) != 2 or _dims(weight) != 2:
         return None
-    return _fused(x, weight, summed_dim=-2, bias=bias)
+    return _try_kernel(x, weight, summed_dim=-2, bias=bias)
 
 
 def _mv(weight: Any, x: Any) -> torch.Tensor | None:
     """weight [N, K], x [K]"""
     if _dims(weight) != 2 or _dims(x) != 1:
         return None
-    return _fused(x, weight, summed_dim=-1)
+    return _try_kernel(x, weight, summed_dim=-1)
 
 
 def _bmm(left: Any, right: Any) -> torch.Tensor | None:
@@ -283,13 +271,13 @@ def _grouped_mm(x: Any, experts: Any, offs: Any = None, bias: Any = None, out_dt
     if not _is_operand(offs, torch.int32, experts.device) or offs.shape != experts.layout.size[:1]:
         return None
 
-    result = _fused(x, experts, summed_dim=-2, ends=offs)
+    result = _try_kernel(x, experts, summed_dim=-2, ends=offs)
     if result is not None:
         return result
-    return _with_used_experts(x, experts, offs)
+    return _multiply_used_experts(x, experts, offs)
 
 
-def _with_used_experts(x: torch.Tensor, experts: Packed, ends: torch.Tensor) -> torch.Tensor | None:
+def _multiply_used_experts(x: torch.Tensor, experts: Packed, ends: torch.Tensor) -> torch.Tensor | None:
     """`grouped_mm`, decoding only the experts that have tokens."""
     # Finding them reads `ends` on the host, which neither a compiler nor a CUDA graph can do.
     if type(ends) not in _PLAIN_TYPES or type(x) not in _PLAIN_TYPES or ends.is_meta:
@@ -301,10 +289,10 @@ def _with_used_experts(x: torch.Tensor, experts: Packed, ends: torch.Tensor) -> 
     used = token_counts.nonzero().flatten()
     if len(used) == 0:
         return None
-    used_experts = picked(experts, used)
+    used_experts = pick_entries(experts, used)
     if used_experts is None:
         return None
-    return F.grouped_mm(x, values(used_experts), offs=ends[used])
+    return F.grouped_mm(x, dense_twin(used_experts), offs=ends[used])
 
 
 OPERATIONS: dict[Any, Callable[..., torch.Tensor | None]] = {

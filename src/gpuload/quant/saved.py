@@ -2,9 +2,10 @@
 
 A file holds the arguments of `gpuload.quant.tensor._restore`: the version, the parts by name, the tuple that `write`
 gives, and whether the tensor is a parameter. Every field is spelled out here, so that no change to a type in memory
-changes a file. A tensor is saved in the lowest version that holds it, so that older readers open what they can.
+changes a file. A tensor is saved in the lowest version that holds it, and every version is read.
 
-Version 1 holds GGUF blocks, and scaled formats with the codes and roles listed below.
+Version 1 holds GGUF blocks, and scaled formats with the codes "uint", "int8", "e4m3" and "e2m1" and the roles "codes",
+"scales", "zeros", "groups" and "global_scale".
 
 Version 2 adds the codes "e5m2", "int4", "e2m1_rows" and "table", the other roles, the fields `columns_divide` and
 `nested_block`, and NVFP4 blocks with a scale for each matrix.
@@ -13,7 +14,6 @@ A new code, role or field needs a new version, and a new file in tests/data. A n
 because a reader refuses one that it does not know.
 """
 
-import functools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -22,10 +22,13 @@ from gpuload.errors import CheckpointError
 from gpuload.formats import BLOCKS, SCALED_NVFP4, Format, Part, Scheme, scaled_format
 from gpuload.quant.geometry import Layout
 
-_VERSIONS = (1, 2)
-_VERSION_1_CODES = ("uint", "int8", "e4m3", "e2m1")
-_VERSION_1_ROLES = ("codes", "scales", "zeros", "groups", "global_scale")
+VERSION = 2
 _SCALED_NVFP4_TEXT = "NVFP4 times a scale"
+# The fields of a `Scheme` that a file holds. Version 1 lacks the last two, which then take their defaults.
+_SCHEME_FIELDS = (
+    "code", "bits", "packing", "block", "zeros_minus_one", "global_divides", "zeros_check",
+    "columns_divide", "nested_block",
+)  # fmt: skip
 
 
 def version_of(format: Format) -> int:
@@ -33,77 +36,45 @@ def version_of(format: Format) -> int:
     scheme = format.scheme
     if scheme is None:
         return 2 if format == SCALED_NVFP4 else 1
-    has_new_code = scheme.code not in _VERSION_1_CODES
-    has_new_role = any(part.role not in _VERSION_1_ROLES for part in format.parts)
+    has_new_code = scheme.code not in ("uint", "int8", "e4m3", "e2m1")
+    has_new_role = any(part.role not in ("codes", "scales", "zeros", "groups", "global_scale") for part in format.parts)
     has_new_field = scheme.columns_divide or scheme.nested_block != 0
     return 2 if has_new_code or has_new_role or has_new_field else 1
 
 
 def write(layout: Layout) -> tuple[Any, ...]:
     """A layout as a plain tuple, which `torch.load` accepts with `weights_only=True`."""
-    return layout.format, layout.base, layout.transposed, layout.size, layout.stride, layout.offset, layout.dtype
+    text = _write_format(layout.format)
+    return text, layout.base, layout.transposed, layout.size, layout.stride, layout.offset, layout.dtype
 
 
 def read(version: int, fields: Sequence[Any]) -> Layout:
     """The reverse of `write`. It refuses what only a later gpuload understands."""
-    if version not in _VERSIONS:
+    if version not in range(1, VERSION + 1):
         raise CheckpointError(f"this QuantTensor was saved in format {version!r}, by a later gpuload; upgrade")
-    format, base, transposed, size, stride, offset, dtype = fields
-    try:
-        format_from_text(format)
-    except json.JSONDecodeError:
-        raise CheckpointError(f"this QuantTensor was saved as {format!r} blocks, by a later gpuload; upgrade") from None
+    text, base, transposed, size, stride, offset, dtype = fields
+    format = _read_format(text)
     return Layout(format=format, base=base, transposed=transposed, size=size, stride=stride, offset=offset, dtype=dtype)
 
 
-@functools.cache
-def format_to_text(format: Format) -> str:
-    """A format as text, which a custom op and a pickle can both carry: a block type's name, or else JSON."""
-    scheme = format.scheme
-    if scheme is None:
+def _write_format(format: Format) -> str:
+    """A GGUF type is saved as its name, and a format with a scheme as JSON."""
+    if format.scheme is None:
         return _SCALED_NVFP4_TEXT if format == SCALED_NVFP4 else format.name
-
-    fields = {
-        "code": scheme.code,
-        "bits": scheme.bits,
-        "packing": scheme.packing,
-        "block": scheme.block,
-        "roles": [(part.role, part.name) for part in format.parts],
-        "zeros_minus_one": scheme.zeros_minus_one,
-        "global_divides": scheme.global_divides,
-        "zeros_check": scheme.zeros_check,
-    }
-    if version_of(format) >= 2:
-        fields["columns_divide"] = scheme.columns_divide
-        fields["nested_block"] = scheme.nested_block
-    text = json.dumps([format.name, fields])
-
-    # A QuantTensor decodes from this text even if it is never saved, so a lost field would mean wrong values.
-    if format_from_text(text).scheme != scheme:
-        raise NotImplementedError(f"{scheme} has a field that {__name__} does not save; add it in a new version")
-    return text
+    fields = {name: getattr(format.scheme, name) for name in _SCHEME_FIELDS}
+    fields["roles"] = [(part.role, part.name) for part in format.parts]
+    return json.dumps([format.name, fields])
 
 
-@functools.cache
-def format_from_text(text: str) -> Format:
-    """The reverse of `format_to_text`, except that each part has only its role and its name."""
+def _read_format(text: str) -> Format:
     if text in BLOCKS:
         return BLOCKS[text]
     if text == _SCALED_NVFP4_TEXT:
         return SCALED_NVFP4
-
-    name, fields = json.loads(text)
-    block_rows, block_columns = fields["block"]
-    scheme = Scheme(
-        code=fields["code"],
-        bits=fields["bits"],
-        packing=fields["packing"],
-        block=(block_rows, block_columns),
-        zeros_minus_one=fields["zeros_minus_one"],
-        global_divides=fields["global_divides"],
-        zeros_check=fields["zeros_check"],
-        columns_divide=fields.get("columns_divide", False),
-        nested_block=fields.get("nested_block", 0),
-    )
-    parts = [Part(role, part_name) for role, part_name in fields["roles"]]
-    return scaled_format(name, scheme, parts)
+    try:
+        name, fields = json.loads(text)
+    except json.JSONDecodeError:
+        raise CheckpointError(f"this QuantTensor was saved as {text!r} blocks, by a later gpuload; upgrade") from None
+    parts = [Part(role, part_name) for role, part_name in fields.pop("roles")]
+    fields["block"] = tuple(fields["block"])
+    return scaled_format(name, Scheme(**fields), parts)

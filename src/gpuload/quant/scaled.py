@@ -1,6 +1,6 @@
 """The torch twin of `gpuload_kernels.scaled`: W[n, k] = (code - zero) * scale, in float32, rounded once.
 
-The output is decoded one box at a time, so that the float32 values in between take little memory.
+The output is decoded one region at a time, so that the float32 values in between take little memory.
 """
 
 import math
@@ -12,25 +12,25 @@ from torch import Tensor
 
 from gpuload.formats import Scheme
 
-# The values in a box: few enough for a CPU's cache, or enough to repay a GPU's launches.
-_CPU_CHUNK = 2**19
-_DEVICE_CHUNK = 2**21
+# The values in a region: few enough for a CPU's cache, or enough to repay a GPU's launches.
+CPU_CHUNK = 2**19
+DEVICE_CHUNK = 2**21
 _WORD_RUN = 32  # after so many fields of any width, the next one starts a word
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's eight rows lies in it
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 _FLOAT8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 
-class _Box(NamedTuple):
-    """Some of the output. It is an index into [B, N, K]."""
+class _Region(NamedTuple):
+    """An index into the output [B, N, K], which picks the values that are decoded together."""
 
     matrices: slice
     rows: slice
     columns: slice
 
 
-class _Blocks(NamedTuple):
-    """The blocks under some rows or columns."""
+class _BlockRange(NamedTuple):
+    """The blocks under some rows or columns. In blocks of 4, columns 6 to 9 touch 1:3, and are in [0, 0, 1, 1]."""
 
     touched: slice
     of_each: Tensor  # for each row or column, its block, counted from the first of those
@@ -69,37 +69,37 @@ def decode_scaled(
         scales = scales.view(torch.float8_e8m0fnu)
     block_rows, block_columns = scheme.block
 
-    boxes = _boxes(out, indexed_groups=0 if groups is None else scales.shape[2])
+    regions = _cut_regions(out, indexed_groups=0 if groups is None else scales.shape[2])
     # Reused, because on a CPU the page faults of fresh memory cost more than the arithmetic.
-    scratch = out.new_empty((2, out[boxes[0]].numel()), dtype=torch.float32)
-    for box in boxes:
-        target = out[box]
-        values, spare = (buffer[: target.numel()].view(target.shape) for buffer in scratch)
-        _decode_codes(scheme, codes[box.matrices], box, values, spare.view(torch.int32))
+    scratch = out.new_empty((2, out[regions[0]].numel()), dtype=torch.float32)
+    for region in regions:
+        target = out[region]
+        values, work = (buffer[: target.numel()].view(target.shape) for buffer in scratch)
+        _decode_codes(scheme, codes[region.matrices], region, values, work.view(torch.int32))
 
-        rows = _blocks_under(box.rows, block_rows, out.device)
+        rows = _blocks_under(region.rows, block_rows, out.device)
         if groups is None:
-            columns = _blocks_under(box.columns, block_columns, out.device)
+            columns = _blocks_under(region.columns, block_columns, out.device)
         else:
-            columns = _Blocks(touched=slice(None), of_each=groups[box.matrices.start, 0, box.columns])
-        scale = scales[box.matrices, rows.touched, columns.touched].float()
+            columns = _BlockRange(touched=slice(None), of_each=groups[region.matrices.start, 0, region.columns])
+        scale = scales[region.matrices, rows.touched, columns.touched].float()
         if global_scale is not None:
-            factor = global_scale[box.matrices]
+            factor = global_scale[region.matrices]
             scale = scale / factor if scheme.global_divides else scale * factor
 
         # Where the blocks are equally wide, broadcasting does the work of a gather, and faster.
-        is_regular = groups is None and (scale.shape[2] == 1 or _is_whole_blocks(box.columns, block_columns))
+        is_regular = groups is None and (scale.shape[2] == 1 or _is_whole_blocks(region.columns, block_columns))
         block_of_column = None if is_regular else columns.of_each
         by_block = values.view(*values.shape[:2], scale.shape[2], -1) if is_regular else values
         if zeros is not None:
-            zero = zero_points(scheme, zeros[box.matrices, :, columns.touched], rows.touched)
-            by_block -= _spread(zero, rows.of_each, block_of_column, spare)
+            zero = zero_points(scheme, zeros[region.matrices, :, columns.touched], rows.touched)
+            by_block -= _spread(zero, rows.of_each, block_of_column, work)
         elif scheme.code == "uint":
             values -= middle_code(scheme)
-        by_block *= _spread(scale, rows.of_each, block_of_column, spare)
+        by_block *= _spread(scale, rows.of_each, block_of_column, work)
 
         if column_scales is not None:
-            factors = column_scales[box.matrices, :, box.columns].float()
+            factors = column_scales[region.matrices, :, region.columns].float()
             if scheme.columns_divide:
                 values /= factors
             else:
@@ -108,7 +108,7 @@ def decode_scaled(
 
 
 def _chunk(out: Tensor) -> int:
-    return _CPU_CHUNK if out.is_cpu else _DEVICE_CHUNK
+    return CPU_CHUNK if out.is_cpu else DEVICE_CHUNK
 
 
 def middle_code(scheme: Scheme) -> int:
@@ -120,10 +120,10 @@ def _slices(size: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def _boxes(out: Tensor, indexed_groups: int) -> list[_Box]:
-    """Cut the output, on multiples of _WORD_RUN. The first box is the largest.
+def _cut_regions(out: Tensor, indexed_groups: int) -> list[_Region]:
+    """Cut the output, on multiples of _WORD_RUN. The first region is the largest.
 
-    With a group index, a box needs all the groups of its rows, and holds one matrix since each has its own index.
+    With a group index, a region needs all the groups of its rows, and holds one matrix since each has its own index.
     """
     B, N, K = out.shape
     chunk = _chunk(out)
@@ -133,46 +133,46 @@ def _boxes(out: Tensor, indexed_groups: int) -> list[_Box]:
     height = min(N, runs_of_rows * _WORD_RUN)
     values_per_matrix = max(height, _WORD_RUN) * max(width, _WORD_RUN)
     depth = 1 if indexed_groups else chunk // values_per_matrix
-    return [_Box(*index) for index in product(_slices(B, depth), _slices(N, height), _slices(K, width))]
+    return [_Region(*index) for index in product(_slices(B, depth), _slices(N, height), _slices(K, width))]
 
 
-def _blocks_under(span: slice, block: int, device: torch.device) -> _Blocks:
-    """A `block` of 0 holds everything."""
+def _blocks_under(span: slice, block: int, device: torch.device) -> _BlockRange:
+    """The blocks that hold a span of rows or columns. A `block` of 0 holds everything."""
     block = block or span.stop
     first = span.start // block
     positions = torch.arange(span.start, span.stop, device=device)
-    return _Blocks(touched=slice(first, math.ceil(span.stop / block)), of_each=positions // block - first)
+    return _BlockRange(touched=slice(first, math.ceil(span.stop / block)), of_each=positions // block - first)
 
 
 def _is_whole_blocks(span: slice, block: int) -> bool:
     return bool(span.start % block == 0 and span.stop % block == 0)
 
 
-def _spread(per_block: Tensor, block_of_row: Tensor, block_of_column: Tensor | None, spare: Tensor) -> Tensor:
-    """From an entry for each block to one for each value of a box, in `spare`.
+def _spread(per_block: Tensor, block_of_row: Tensor, block_of_column: Tensor | None, work: Tensor) -> Tensor:
+    """From an entry for each block to one for each value of a region, in `work`.
 
     Without `block_of_column`, the result is [B, rows, blocks, 1], to be broadcast along each block.
     """
     per_row = per_block.index_select(1, block_of_row)
     if block_of_column is None:
         return per_row[..., None]
-    torch.index_select(per_row.flatten(0, 1), 1, block_of_column, out=spare.flatten(0, 1))  # fastest on a matrix
-    return spare
+    torch.index_select(per_row.flatten(0, 1), 1, block_of_column, out=work.flatten(0, 1))  # fastest on a matrix
+    return work
 
 
-def _decode_codes(scheme: Scheme, codes: Tensor, box: _Box, values: Tensor, spare: Tensor) -> None:
-    """Fill `values` with what the codes of a box stand for. `spare` is int32 of the same shape."""
+def _decode_codes(scheme: Scheme, codes: Tensor, region: _Region, values: Tensor, work: Tensor) -> None:
+    """Fill `values` with what the codes of a region stand for. `work` is int32 of the same shape."""
     if scheme.code == "int4":
-        _paired_fields(codes[:, :, box.columns].view(torch.int8), box.rows, values)
+        _paired_fields(codes[:, :, region.columns].view(torch.int8), region.rows, values)
         return
     if scheme.packing == "awq":
-        fields = _awq_fields(codes[:, :, box.columns], box.rows, spare)
+        fields = _awq_fields(codes[:, :, region.columns], region.rows, work)
     elif scheme.code == "e2m1_rows":
-        fields = _paired_fields(codes[:, :, box.columns], box.rows, spare)
+        fields = _paired_fields(codes[:, :, region.columns], region.rows, work)
     elif scheme.code in ("uint", "e2m1"):
-        fields = bit_fields(codes[:, box.rows], box.columns, scheme.bits)
+        fields = bit_fields(codes[:, region.rows], region.columns, scheme.bits)
     else:
-        fields = codes[:, box.rows, box.columns]
+        fields = codes[:, region.rows, region.columns]
 
     if scheme.code in _FLOAT8:  # a table is faster than torch's own cast
         every_byte = torch.arange(256, dtype=torch.uint8, device=codes.device)
@@ -183,7 +183,7 @@ def _decode_codes(scheme: Scheme, codes: Tensor, box: _Box, values: Tensor, spar
     else:
         values.copy_(fields)
         return
-    indices = spare.copy_(fields)
+    indices = work.copy_(fields)
     torch.index_select(table, 0, indices.view(-1), out=values.view(-1))
 
 
@@ -197,7 +197,7 @@ def zero_points(scheme: Scheme, zeros: Tensor, rows: slice) -> Tensor:
 
 
 def _zero_fields(scheme: Scheme, words: Tensor, rows: slice) -> Tensor:
-    """Zero points are packed along the rows."""
+    """The unsigned zero points of some rows of blocks, from words that are packed along the rows."""
     if scheme.packing == "awq":
         matrices, _, groups = words.shape
         return _awq_fields(words, rows, words.new_empty(matrices, rows.stop - rows.start, groups))
@@ -294,8 +294,8 @@ def _decode_flat(
     B, N, K = out.shape
     _, block = scheme.block
     in_step = math.lcm(block, K)  # after so many values, a row and a block end together
-    box_values = in_step * max(_chunk(out) // in_step, 1)
-    height = min(N, box_values // K)
+    region_values = in_step * max(_chunk(out) // in_step, 1)
+    height = min(N, region_values // K)
     scratch = out.new_empty((math.ceil(height * K / block), block), dtype=torch.float32)
     for matrix in range(B):
         # One lookup gives both values of a byte, as the halves of an int64.

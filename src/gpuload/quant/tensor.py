@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
 from gpuload.errors import CheckpointError, warn
-from gpuload.formats import BLOCKS, Format
+from gpuload.formats import BLOCKS, Format, Part
 from gpuload.quant import matmul, saved, views
 from gpuload.quant.backends import check_backend
 from gpuload.quant.decode import undecodable
 from gpuload.quant.geometry import Layout, contiguous_strides, is_whole
-from gpuload.quant.packed import Packed, decode_into, part_names, values
+from gpuload.quant.packed import Packed, decode_into, dense_twin, stored_parts
 from gpuload.quant.writes import Trainable, is_idle_copy, written_arguments
 from gpuload.runtime import devices
 
@@ -35,6 +35,10 @@ class QuantTensor(Trainable):
 
     Loading with `dequantize=False` gives these, and so does `QuantTensor.from_blocks`. An operation on one gives what
     it would give for the dense weight, or raises. Views, copies and casts stay packed.
+
+        weight = gpuload.quantize(torch.randn(64, 256), "Q4_K")  # float32 [64, 256], in 64 blocks of 144 bytes
+        y = torch.randn(3, 256) @ weight.T  # an ordinary tensor
+        rows = weight[:8].half()  # still packed
     """
 
     # These and the parts are the fields of a `Packed`.
@@ -70,7 +74,7 @@ class QuantTensor(Trainable):
         Args:
             data: The blocks, as a uint8 tensor of any shape.
             format: The name of their type, such as "Q4_K".
-            shape: That of the values. Each row is whole blocks.
+            shape: The shape of the values. Each row is whole blocks.
         """
         if format not in BLOCKS:
             raise ValueError(f"{format!r} is not a GGUF block type; they are {', '.join(BLOCKS)}")
@@ -95,29 +99,32 @@ class QuantTensor(Trainable):
 
     @property
     def format(self) -> str:
-        """The name of its block type or scaled format."""
-        return self._format().name
+        """The name of the weight's block type or scaled format, such as "Q4_K" or "AWQ"."""
+        return self._layout.format.name
 
     @property
     def parts(self) -> dict[str, torch.Tensor]:
         """The packed tensors, by their stored names. GGUF types have one, "blocks"."""
-        return {name: getattr(self, _PART_PREFIX + name) for name in part_names(self._layout.format)}
+        parts = {}
+        for part in stored_parts(self._layout.format):  # every matmul comes here, and a comprehension is slower
+            parts[part.name] = getattr(self, _PART_PREFIX + part.name)
+        return parts
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """The size of its packed parts, in bytes."""
+        """The size of the packed parts, in bytes."""
         return sum(part.nbytes for part in self.parts.values())
 
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """Its values as a new dense tensor, decoded in float32 and rounded once.
+        """The weight's values as a new dense tensor, decoded in float32 and rounded once.
 
         Args:
-            dtype: That of the result. By default it is the weight's own.
+            dtype: The dtype of the result. By default it is the weight's own.
         """
         return dequantize(self, dtype)
 
     def _format(self) -> Format:
-        return saved.format_from_text(self._layout.format)
+        return self._layout.format
 
     def _packed(self) -> Packed:
         return Packed(self.parts, self._layout, self._origin)
@@ -128,7 +135,7 @@ class QuantTensor(Trainable):
     # Torch's own versions of these go to a tensor's memory without dispatch.
 
     def tolist(self) -> Any:
-        """Its decoded values, as nested lists."""
+        """The decoded values, as nested lists."""
         return self.dequantize().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -143,7 +150,7 @@ class QuantTensor(Trainable):
             part.record_stream(stream)
 
     def share_memory_(self) -> QuantTensor:
-        """Move its parts to shared memory."""
+        """Move the packed parts to shared memory."""
         for part in self.parts.values():
             part.share_memory_()
         return self
@@ -160,7 +167,7 @@ class QuantTensor(Trainable):
         return first_part.data_ptr() | _UNMAPPED_BIT  # so that a kernel faults, rather than take bytes for floats
 
     def new_zeros(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """FSDP makes each shard with this, and has no hook by which a parameter could object."""
+        """As for any tensor, but with a warning under FSDP, which makes its dense shards this way and has no hook."""
         if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed.fsdp"):
             warn("FSDP decodes packed weights, so its shards take their dense size; DDP keeps them packed")
         return super().new_zeros(*args, **kwargs)
@@ -187,9 +194,8 @@ class QuantTensor(Trainable):
     # Saving and copying.
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        version = saved.version_of(self._format())
         is_parameter = isinstance(self, torch.nn.Parameter)
-        return _restore, (version, self.parts, saved.write(self._layout), is_parameter)
+        return _restore, (saved.version_of(self._layout.format), self.parts, saved.write(self._layout), is_parameter)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         parts = {name: part.clone() for name, part in self.parts.items()}
@@ -201,7 +207,7 @@ class QuantTensor(Trainable):
     # torch.compile takes a subclass apart, traces its inner tensors, and puts it together again.
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        attributes = [_PART_PREFIX + name for name in part_names(self._layout.format)]
+        attributes = [_PART_PREFIX + name for name in self.parts]
         context = (tuple(self._layout), self._origin)
         return attributes, context
 
@@ -220,7 +226,7 @@ class QuantTensor(Trainable):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Mainly to take `linear` before torch splits it into three operations, which cost more than the product."""
+        """Take `linear` before torch splits it into three operations, which cost more than the matmul."""
         kwargs = kwargs or {}
         if func is F.linear and not torch.compiler.is_compiling():
             result = _direct_linear(*args, **kwargs)
@@ -237,11 +243,11 @@ class QuantTensor(Trainable):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Try the function that is registered for the operation, if there is one, and then the general way."""
+        """Try the function that is registered for the operation, if there is one, and then the fallback."""
         kwargs = kwargs or {}
         registered = _OPERATIONS.get(func)
         if registered is None:
-            return _any_operation(func, args, kwargs)
+            return _fallback(func, args, kwargs)
 
         if func is torch.ops.aten.cat.default:
             operands = [tree_map_only(QuantTensor, QuantTensor._packed, args[0]), *args[1:]]
@@ -249,7 +255,7 @@ class QuantTensor(Trainable):
             operands = [arg._packed() if isinstance(arg, QuantTensor) else arg for arg in args]
         result = registered(*operands, **kwargs)
         if result is None:
-            return _any_operation(func, args, kwargs)
+            return _fallback(func, args, kwargs)
         if not isinstance(result, Packed):
             return result
         return _view_of(args[0], result) if func.is_view else QuantTensor(result)
@@ -262,14 +268,14 @@ def _shares_parts(first: Any, second: Any) -> bool:
 
 
 def _direct_linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
-    """`F.linear` as a fused product with no dispatch, or None if it must go the usual way."""
+    """`F.linear` as a fused matmul with no dispatch, or None if it must go the usual way."""
     if not isinstance(weight, QuantTensor) or matmul.needs_dispatch(input, weight, bias):
         return None
     return matmul.linear(input, weight._packed(), bias)
 
 
-def _any_operation(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The general way: a write raises, a view stays packed, and anything else gets decoded values."""
+def _fallback(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run any operation: a write raises, a view stays packed, and anything else gets decoded values."""
     if func is torch.ops.aten.record_stream.default:  # its schema calls it a write
         tensor, stream = args
         return tensor.record_stream(stream)
@@ -294,11 +300,11 @@ def _any_operation(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _values_for_this_pass(tensor: QuantTensor) -> torch.Tensor:
-    """The backward pass decodes to another shape. A compiler would merge equal calls, and keep the dense weight."""
+    """Decode, to another shape in the backward pass. A compiler would merge equal calls, and keep the dense weight."""
     packed = tensor._packed()
     if torch._C._current_graph_task_id() != -1:
         packed.layout = packed.layout._replace(base=(1, *packed.layout.base))
-    return values(packed)
+    return dense_twin(packed)
 
 
 def _view_of(base: QuantTensor, view: Packed) -> QuantTensor:
@@ -321,8 +327,10 @@ def wrap(
 
     The weight is those values, with their last two dimensions swapped if `transposed`, and then reshaped to `shape`.
     """
+    if format.scheme:
+        format = format._replace(parts=tuple(Part(part.role, part.name) for part in format.parts))
     layout = Layout(
-        format=saved.format_to_text(format),
+        format=format,
         base=tuple(base),
         transposed=transposed,
         size=tuple(shape),
@@ -330,7 +338,7 @@ def wrap(
         offset=0,
         dtype=dtype,
     )
-    packed = Packed(dict(parts), layout)
+    packed = Packed({part.name: parts[part.name] for part in stored_parts(format)}, layout)
     matmul.upload_codebook(packed)
     return QuantTensor(packed)
 
@@ -355,7 +363,7 @@ def dequantize(
 
     Args:
         quantized: A packed weight, or a view of one.
-        dtype: That of the result. By default it is `out`'s, or else the weight's own.
+        dtype: The dtype of the result. By default it is `out`'s, or else the weight's own.
         out: A dense tensor to fill and return, of the same shape and on the same device.
         backend: "triton", "torch", or "auto" for Triton on CUDA.
     """
@@ -372,10 +380,9 @@ def dequantize(
     if cause := undecodable(quantized._format()):
         raise CheckpointError(cause)
 
-    has_no_memory = torch.compiler.is_compiling() or quantized.is_meta
-    if out is None and has_no_memory:
-        cast = Packed(quantized.parts, quantized._layout._replace(dtype=dtype))
-        return values(cast).contiguous()
+    is_traced = torch.compiler.is_compiling() or torch._guards.active_fake_mode() is not None
+    if out is None and (is_traced or quantized.is_meta):  # there is no memory for a kernel to fill
+        return torch.empty(quantized.shape, dtype=dtype, device=quantized.device).copy_(quantized.detach().to(dtype))
 
     check_backend(backend, quantized.device)
     if out is None:

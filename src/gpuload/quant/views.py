@@ -1,7 +1,7 @@
 """Views, copies and picks of a packed weight, which decode nothing or only what was picked.
 
 Each function in `OPERATIONS` takes its operation's arguments, with a `Packed` for each QuantTensor. It may return None,
-which leaves the operation to the general way in `tensor.py`.
+which leaves the operation to the fallback in `tensor.py`.
 """
 
 import math
@@ -11,30 +11,29 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._pytree import tree_map_only
 
-from gpuload.formats import BLOCKS
-from gpuload.quant.geometry import contiguous_strides, is_whole, reach, same_order, shadow
+from gpuload.quant.geometry import contiguous_strides, is_whole, meta_tensor, reach, same_order
 from gpuload.quant.matmul import can_fuse, upload_codebook
-from gpuload.quant.packed import Packed, can_cut_first_dim, picked, values
+from gpuload.quant.packed import Packed, can_cut_first_dim, dense_twin, pick_entries
 
 aten = torch.ops.aten
 
 
 def view(func: Any, source: Packed, *args: Any, **kwargs: Any) -> Any:
     """Run any view operation, and return a `Packed` for each view. They stay packed so that a write to one raises."""
-    with torch.inference_mode(False):  # so that the shadow is an ordinary tensor, which may be viewed in any way
-        viewed_shadows = func(shadow(source.layout), *args, **kwargs)
+    with torch.inference_mode(False):  # so that the meta tensor is an ordinary one, which may be viewed in any way
+        meta_views = func(meta_tensor(source.layout), *args, **kwargs)
 
-    def packed_like(viewed: torch.Tensor) -> Packed:
+    def pack(viewed: torch.Tensor) -> Packed:
         if viewed.dtype != source.layout.dtype or viewed.is_neg():
             raise RuntimeError("a QuantTensor's bits cannot be read in another way; use .parts or .dequantize()")
         offset = int(viewed.storage_offset())
         layout = source.layout._replace(size=tuple(viewed.shape), stride=viewed.stride(), offset=offset)
-        return _trimmed(Packed(source.parts, layout, source.origin))
+        return _trim(Packed(source.parts, layout, source.origin))
 
-    return tree_map_only(torch.Tensor, packed_like, viewed_shadows)
+    return tree_map_only(torch.Tensor, pack, meta_views)
 
 
-def _trimmed(packed: Packed) -> Packed:
+def _trim(packed: Packed) -> Packed:
     """The same view, holding only the experts or rows that it covers, so that using it decodes no others."""
     layout = packed.layout
     if not can_cut_first_dim(layout) or 0 in layout.size:
@@ -52,7 +51,7 @@ def _trimmed(packed: Packed) -> Packed:
     is_within_one_entry = first == last and len(layout.size) < len(layout.base)
     if is_within_one_entry:  # the parts lose that dimension, and the next one may be trimmed in turn
         parts = {name: part[first] for name, part in packed.parts.items()}
-        return _trimmed(Packed(parts, layout._replace(base=entry_shape), origin))
+        return _trim(Packed(parts, layout._replace(base=entry_shape), origin))
 
     count = last - first + 1
     if count == layout.base[0]:
@@ -65,7 +64,7 @@ def _alias(source: Packed) -> Packed:
     return source
 
 
-def _swapped(items: tuple[int, ...], first: int, second: int) -> tuple[int, ...]:
+def _swap(items: tuple[int, ...], first: int, second: int) -> tuple[int, ...]:
     result = list(items)
     result[first] = items[second]
     result[second] = items[first]
@@ -73,13 +72,13 @@ def _swapped(items: tuple[int, ...], first: int, second: int) -> tuple[int, ...]
 
 
 def _transpose(source: Packed, first: int, second: int) -> Packed | None:
-    """Every product begins with this view, so it is worked out here, which is faster than on a shadow."""
+    """Every matmul begins with this view, so it is worked out here, which is faster than on a meta tensor."""
     layout = source.layout
     dims = len(layout.size)
     if not (-dims <= first < dims and -dims <= second < dims):
         return None
-    size = _swapped(layout.size, first, second)
-    stride = _swapped(layout.stride, first, second)
+    size = _swap(layout.size, first, second)
+    stride = _swap(layout.stride, first, second)
     return Packed(source.parts, layout._replace(size=size, stride=stride), source.origin)
 
 
@@ -88,7 +87,7 @@ def _t(source: Packed) -> Packed | None:
 
 
 def _as_strided(source: Packed, size: list[int], stride: list[int], storage_offset: int | None = None) -> Any:
-    """Unlike other views, it counts from the start of the dense twin's storage, and can leave its source's bounds."""
+    """Unlike other views, this one counts from the start of the dense twin's storage, and can leave its source."""
     remedy = "call it on the whole weight, or on .dequantize()"
     if source.origin is None:
         raise RuntimeError(f"as_strided cannot reach into a copy of a packed view; {remedy}")
@@ -136,22 +135,22 @@ def _copy(source: Packed, *, memory_format: Any = None, dtype: Any = None, **opt
 
 def _dense_copy_keeps_strides(source: Packed, memory_format: torch.memory_format) -> bool:
     layout = source.layout
-    if memory_format == torch.preserve_format and is_whole(layout):  # the usual case, which needs no shadow
+    if memory_format == torch.preserve_format and is_whole(layout):  # the usual case, which needs no meta tensor
         return True
-    dense_copy = torch.empty_like(shadow(layout), memory_format=memory_format)
+    dense_copy = torch.empty_like(meta_tensor(layout), memory_format=memory_format)
     return same_order(layout.size, layout.stride, dense_copy.stride())
 
 
 def _values_at(entries: Packed, indices: torch.Tensor) -> torch.Tensor:
-    """Decode what `picked` gave for `indices`, as [*indices.shape, *the shape of an entry]."""
-    return values(entries).view((*indices.shape, *entries.layout.size[1:]))
+    """Decode what `pick_entries` gave for `indices`, as [*indices.shape, *the shape of an entry]."""
+    return dense_twin(entries).view((*indices.shape, *entries.layout.size[1:]))
 
 
 def _embedding(weight: Any, indices: Any, *_: Any) -> torch.Tensor | None:
     """Decode only the rows that are looked up. The other arguments affect only the gradient."""
     if not isinstance(indices, torch.Tensor) or len(weight.layout.size) != 2:
         return None
-    rows = picked(weight, indices)
+    rows = pick_entries(weight, indices)
     if rows is None:
         return None
     return _values_at(rows, indices).contiguous()
@@ -162,7 +161,7 @@ def _index(source: Packed, indices_by_dim: list[torch.Tensor | None]) -> torch.T
     indices, *other_dims = indices_by_dim
     if indices is None or other_dims:
         return None
-    entries = picked(source, indices, torch.Tensor.__getitem__)
+    entries = pick_entries(source, indices, torch.Tensor.__getitem__)
     if entries is None:
         return None
 
@@ -182,7 +181,7 @@ def _cat(tensors: list[Any], dim: int = 0) -> Packed | None:
     layout = first.layout
     kinds = {(each.layout.format, each.layout.dtype, each.device, each.layout.size[1:]) for each in tensors}
     has_own_rows = all(each.layout.size == each.layout.base for each in tensors)
-    if len(kinds) > 1 or layout.format not in BLOCKS or len(layout.size) < 2 or not has_own_rows:
+    if len(kinds) > 1 or layout.format.kind != "blocks" or len(layout.size) < 2 or not has_own_rows:
         return None
     blocks = torch.cat([each.parts["blocks"] for each in tensors])
     shape = (len(blocks), *layout.size[1:])

@@ -1,4 +1,4 @@
-"""Writes to a read-only weight: how to tell one, the one that is let through, and how a weight becomes writable."""
+"""Writes to a read-only weight: how to spot them, which are harmless, and how a weight becomes writable."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from gpuload.errors import warn
 
 
 def written_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """Those that the operation's schema marks as written."""
+    """The arguments that an operation's schema marks as written."""
     parameters = func._schema.arguments
     names = [parameter.name for parameter in parameters]
     given = dict(zip(names, args, strict=False)) | kwargs
@@ -18,7 +18,7 @@ def written_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]
 
 
 def is_idle_copy(func: Any, args: Any) -> bool:
-    """Whether it copies into a weight the values that it has, as DDP's first broadcast and `load_state_dict` do."""
+    """Whether an operation gives a weight its own values again, as DDP's first broadcast and `load_state_dict` do."""
     if func is torch.ops.aten.set_.source_Tensor:  # torch's `parametrize` sets a weight to itself
         return args[0] is args[1]
     if func is not torch.ops.aten.copy_.default:
@@ -43,7 +43,7 @@ def make_dense(parameter: Any, dtype: torch.dtype | None, requires_grad: bool) -
 
 
 class Trainable(torch.Tensor):
-    """A read-only weight that turns dense if, as a parameter, it is told to require gradients.
+    """A read-only weight that turns dense if, as a parameter, it is set to require gradients.
 
     PEFT does that to the modules in `modules_to_save`. No optimizer could write to the weight as it is.
     """

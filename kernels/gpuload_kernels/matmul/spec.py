@@ -4,17 +4,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpuload_kernels.scaled import Scheme
+from gpuload_kernels.schemes import SchemeLike
 
 
-class Problem(NamedTuple):
+class MatmulSpec(NamedTuple):
     """Everything about one matmul except its addresses.
 
     For example, 5 tokens through one Q4_K layer of 4096 inputs and 1024 outputs have `tokens=5`, `matrices=1`,
     `rows=1024` and `columns=4096`.
     """
 
-    format: str | Scheme  # a GGUF type's name, or a scaled format's arithmetic
+    format: str | SchemeLike  # a GGUF type's name, or a scaled format's arithmetic
     roles: frozenset[str]  # the weight's parts, as `gpuload.formats.Part` names them; GGUF blocks are "codes"
     dtype: torch.dtype  # of the tokens, the bias and the result
     tokens: int  # in all
@@ -27,7 +27,7 @@ class Problem(NamedTuple):
     is_aligned: bool = True  # whether the codes start and end on multiples of 16 bytes
 
 
-class Call(NamedTuple):
+class LaunchSpec(NamedTuple):
     """The launch `kernel[(programs,)](x, bias, ends, out, *the parts that have `roles`, *sizes, *constants)`."""
 
     kernel: Any

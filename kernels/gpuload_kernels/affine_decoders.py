@@ -1,18 +1,17 @@
 """Decoders for the GGUF types whose values are a scale times an integer code, perhaps plus an offset.
 
-`block_type` explains their arguments.
+`bit_fields` explains their arguments.
 """
 
 import triton
 import triton.language as tl
 
-from gpuload_kernels.block_type import BlockType
-from gpuload_kernels.words import TOP_BIT_OF_EACH_BYTE, centred, f16, own_byte, planar, u8, u16, words
+from gpuload_kernels.bit_fields import TOP_BIT_OF_EACH_BYTE, centre_bytes, f16, own_byte, planar, u8, u16, words
 
 
 @triton.jit
 def _fifth_bits(qh: tl.tensor, at: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """From an array with a bit for each value: words in which that is bit 4 of each lane's byte."""
+    """Words in which bit 4 of each lane's byte is the lane's bit of `qh`, an array with a bit for each value."""
     four_bits = (u8(qh + at // 8) >> (at % 8 + (lane // 4) * 4)) & 0xF
     # The factor shifts by 4, 11, 18 and 25 at once, which puts bit k at bit 4 of byte k.
     return (four_bits * 0x02040810) & 0x10101010
@@ -62,7 +61,7 @@ def q4_0(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl
     """half d; uint8 qs[16]"""
     d = f16(block)
     qs = planar(block + 2, at, lane, BITS=4, PLANE=16, ALIGN=2)
-    return d * centred(qs, lane, ZERO=8)
+    return d * centre_bytes(qs, lane, ZERO=8)
 
 
 @triton.jit
@@ -71,7 +70,7 @@ def q4_1(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl
     d = f16(block)
     m = f16(block + 2)
     qs = planar(block + 4, at, lane, BITS=4, PLANE=16, ALIGN=4)
-    return d * centred(qs, lane, ZERO=0) + m
+    return d * centre_bytes(qs, lane, ZERO=0) + m
 
 
 @triton.jit
@@ -80,7 +79,7 @@ def q5_0(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl
     d = f16(block)
     qh = _fifth_bits(block + 2, at, lane)
     qs = planar(block + 6, at, lane, BITS=4, PLANE=16, ALIGN=2)
-    return d * centred(qs | qh, lane, ZERO=16)
+    return d * centre_bytes(qs | qh, lane, ZERO=16)
 
 
 @triton.jit
@@ -90,7 +89,7 @@ def q5_1(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl
     m = f16(block + 2)
     qh = _fifth_bits(block + 4, at, lane)
     qs = planar(block + 8, at, lane, BITS=4, PLANE=16, ALIGN=4)
-    return d * centred(qs | qh, lane, ZERO=0) + m
+    return d * centre_bytes(qs | qh, lane, ZERO=0) + m
 
 
 @triton.jit
@@ -99,7 +98,7 @@ def q8_0(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl
     d = f16(block)
     qs = words(block + 2 + at, lane, ALIGN=2)
     unsigned = qs ^ TOP_BIT_OF_EACH_BYTE  # each code plus 128
-    return d * centred(unsigned, lane, ZERO=128)
+    return d * centre_bytes(unsigned, lane, ZERO=128)
 
 
 @triton.jit
@@ -111,7 +110,7 @@ def q2_k(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl
     dmin = f16(block + 82)
     scale = d * (scale_and_min & 0xF).to(tl.float32)
     minimum = dmin * (scale_and_min >> 4).to(tl.float32)
-    return scale * centred(qs, lane, ZERO=0) - minimum
+    return scale * centre_bytes(qs, lane, ZERO=0) - minimum
 
 
 @triton.jit
@@ -129,7 +128,7 @@ def q3_k(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl
     hmask = planar(block, at, lane, BITS=1, PLANE=32, ALIGN=2)
     qs = planar(block + 32, at, lane, BITS=2, PLANE=32, ALIGN=2)
     d = f16(block + 108)
-    return d * scale.to(tl.float32) * centred(qs | (hmask << 2), lane, ZERO=4)
+    return d * scale.to(tl.float32) * centre_bytes(qs | (hmask << 2), lane, ZERO=4)
 
 
 @triton.jit
@@ -137,7 +136,7 @@ def q4_k(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl
     """half d; half dmin; uint8 scales[12]; uint8 qs[128]"""
     scale, minimum = _scale_and_min(block, at)
     qs = planar(block + 16, at, lane, BITS=4, PLANE=32, ALIGN=4)
-    return scale * centred(qs, lane, ZERO=0) - minimum
+    return scale * centre_bytes(qs, lane, ZERO=0) - minimum
 
 
 @triton.jit
@@ -146,7 +145,7 @@ def q5_k(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl
     scale, minimum = _scale_and_min(block, at)
     qh = planar(block + 16, at, lane, BITS=1, PLANE=32, ALIGN=4)
     qs = planar(block + 48, at, lane, BITS=4, PLANE=32, ALIGN=4)
-    return scale * centred(qs | (qh << 4), lane, ZERO=0) - minimum
+    return scale * centre_bytes(qs | (qh << 4), lane, ZERO=0) - minimum
 
 
 @triton.jit
@@ -156,7 +155,7 @@ def q6_k(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> tl
     ql = planar(block, at, lane, BITS=4, PLANE=64, ALIGN=2)
     qh = planar(block + 128, at, lane, BITS=2, PLANE=32, ALIGN=2)
     d = f16(block + 208)
-    return d * scale * centred(ql | (qh << 4), lane, ZERO=32)
+    return d * scale * centre_bytes(ql | (qh << 4), lane, ZERO=32)
 
 
 @triton.jit
@@ -190,22 +189,4 @@ def tq2_0(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: None) -> t
     """uint8 qs[64]; half d"""
     d = f16(block + 64)
     qs = planar(block, at, lane, BITS=2, PLANE=32, ALIGN=2)
-    return d * centred(qs, lane, ZERO=1)
-
-
-TYPES = {
-    "Q1_0": BlockType(q1_0, values=128, nbytes=18),
-    "Q2_0": BlockType(q2_0, values=64, nbytes=18),
-    "Q4_0": BlockType(q4_0, values=32, nbytes=18),
-    "Q4_1": BlockType(q4_1, values=32, nbytes=20),
-    "Q5_0": BlockType(q5_0, values=32, nbytes=22),
-    "Q5_1": BlockType(q5_1, values=32, nbytes=24),
-    "Q8_0": BlockType(q8_0, values=32, nbytes=34),
-    "Q2_K": BlockType(q2_k, values=256, nbytes=84),
-    "Q3_K": BlockType(q3_k, values=256, nbytes=110),
-    "Q4_K": BlockType(q4_k, values=256, nbytes=144),
-    "Q5_K": BlockType(q5_k, values=256, nbytes=176),
-    "Q6_K": BlockType(q6_k, values=256, nbytes=210),
-    "TQ1_0": BlockType(tq1_0, values=256, nbytes=54),
-    "TQ2_0": BlockType(tq2_0, values=256, nbytes=66),
-}
+    return d * centre_bytes(qs, lane, ZERO=1)

@@ -1,8 +1,18 @@
-"""Reading a block's fields, a 32-bit word at a time.
+"""What the decoders of GGUF types are written with: loads of a block's fields, a 32-bit word at a time.
 
-A tile is [rows, lanes], and one thread holds a whole row. So `lane` is a constant in each register, the selects and
-shifts on it fold away, and arithmetic on a word is done once for the four lanes that share it. That is why codes stay
-four to a word, a byte each, until `own_byte` or `centred` takes them apart.
+A decoder is a Triton function of four arguments, which returns float32 values [rows, lanes]:
+
+    block      [rows, 1]    the address of the block that each row is in
+    at         [rows, 1]    the place of each row's first value in its block, a multiple of `lanes`
+    lane       [1, lanes]   0 to 3, or 0 to 7; a lane's value is number `at + lane` of the block
+    codebook                the address of the type's int8 codebook, or None
+
+A decoder's docstring opens with the fields of ggml's struct, in order, and its code uses the same names. Every product
+that feeds a sum must be exact in float32, because the compiler may fuse the two.
+
+One thread holds a whole row of the values. So `lane` is a constant in each register, the selects and shifts on it fold
+away, and arithmetic on a word is done once for the four lanes that share it. That is why codes stay four to a word,
+a byte each, until `own_byte` or `centre_bytes` takes them apart.
 
 ALIGN is what an address is known to be a multiple of: 4 at most, and no more than the size of the block allows.
 """
@@ -108,7 +118,7 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def centred(codes: tl.tensor, lane: tl.tensor, ZERO: tl.constexpr) -> tl.tensor:
+def centre_bytes(codes: tl.tensor, lane: tl.tensor, ZERO: tl.constexpr) -> tl.tensor:
     """Each lane's byte of its word, minus ZERO, in float32."""
     # Written into the mantissa of 2^23, so that one addition both converts and subtracts.
     if not INTERPRETED and tl.target_info.is_cuda():

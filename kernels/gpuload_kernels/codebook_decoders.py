@@ -1,16 +1,11 @@
-"""Decoders for the GGUF types whose codes index an int8 codebook. `block_type` explains their arguments."""
+"""Decoders for the GGUF types whose codes index an int8 codebook. `bit_fields` explains their arguments."""
 
-from collections.abc import Callable
-
-import gguf
 import triton
 import triton.language as tl
-from numpy.typing import ArrayLike
 
-from gpuload_kernels.block_type import BlockType
-from gpuload_kernels.words import (
+from gpuload_kernels.bit_fields import (
     TOP_BIT_OF_EACH_BYTE,
-    centred,
+    centre_bytes,
     f16,
     f16_from_bits,
     field,
@@ -34,7 +29,7 @@ def _levels(codebook: tl.tensor, codes: tl.tensor, lane: tl.tensor) -> tl.tensor
     from_first_half = pick_bytes(table[0], table[1], nibbles & 0x7777)
     from_second_half = pick_bytes(table[2], table[3], nibbles & 0x7777)
     entries = pick_bytes(from_first_half, from_second_half, 0x3210 | ((nibbles >> 1) & 0x4444))
-    return centred(entries, lane, ZERO=128)
+    return centre_bytes(entries, lane, ZERO=128)
 
 
 @triton.jit
@@ -42,22 +37,22 @@ def _grid(codebook: tl.tensor, index: tl.tensor, at: tl.tensor, lane: tl.tensor)
     """Look up `index` in a codebook whose entries are eight consecutive values: most of ggml's grids."""
     entry = tl.load(codebook.to(tl.pointer_type(tl.int64)) + index)
     own_word = tl.where(at % 8 + lane < 4, entry.to(tl.int32), (entry >> 32).to(tl.int32))
-    return centred(own_word ^ TOP_BIT_OF_EACH_BYTE, lane, ZERO=128)
+    return centre_bytes(own_word ^ TOP_BIT_OF_EACH_BYTE, lane, ZERO=128)
 
 
 @triton.jit
 def _grid_of_fours(codebook: tl.tensor, qs: tl.tensor, qh: tl.tensor, at: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """The same for IQ3's entries of four positive values. An index is a byte of `qs`, under a bit of `qh`."""
+    """Look up IQ3's codebook, whose entries are four positive values. An index is a byte of `qs`, under a `qh` bit."""
     entries = codebook.to(tl.pointer_type(tl.int32))
     two_bytes = u16(qs + (at // 8) * 2)
     two_bits = qh >> ((at % 32) // 8 * 2)
     first = tl.load(entries + ((two_bytes & 0xFF) | ((two_bits & 1) << 8)))
     second = tl.load(entries + ((two_bytes >> 8) | ((two_bits & 2) << 7)))
-    return centred(tl.where(at % 8 + lane < 4, first, second), lane, ZERO=0)
+    return centre_bytes(tl.where(at % 8 + lane < 4, first, second), lane, ZERO=0)
 
 
 @triton.jit
-def _signed(values: tl.tensor, signs: tl.tensor, at: tl.tensor, lane: tl.tensor) -> tl.tensor:
+def _apply_signs(values: tl.tensor, signs: tl.tensor, at: tl.tensor, lane: tl.tensor) -> tl.tensor:
     """Negate the values whose bits are set in `signs`, a byte that serves 8 values."""
     own_bit = at % 8 + lane
     flip = (signs << (31 - own_bit)) & _SIGN_BIT
@@ -74,7 +69,7 @@ def _with_parity(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _odd(scale: tl.tensor) -> tl.tensor:
+def _odd_scale(scale: tl.tensor) -> tl.tensor:
     """A stored scale s stands for 2s + 1."""
     return (2 * scale + 1).to(tl.float32)
 
@@ -124,8 +119,8 @@ def nvfp4(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor)
 
 @triton.jit
 def _scale_and_signs(packed: tl.tensor, at: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """From the word that serves 32 values of IQ2_XXS or IQ3_XXS: 7 signs for each 8 values, under a 4-bit scale."""
-    scale = _odd((packed >> 28) & 0xF)
+    """Unpack the word that serves 32 values of IQ2_XXS or IQ3_XXS: 7 signs for each 8 values, under a 4-bit scale."""
+    scale = _odd_scale((packed >> 28) & 0xF)
     octet = (at // 8) % 4
     return scale, _with_parity(packed >> (octet * 7))
 
@@ -138,7 +133,7 @@ def iq3_xxs(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tenso
     packed = word(qs + 64 + (at // 32) * 4, ALIGN=2)
     scale, signs = _scale_and_signs(packed, at)
     values = d * scale * 0.25 * _grid_of_fours(codebook, qs, 0, at, lane)
-    return _signed(values, signs, at, lane)
+    return _apply_signs(values, signs, at, lane)
 
 
 @triton.jit
@@ -150,9 +145,9 @@ def iq3_s(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor)
     d = f16(block)
     qh = u8(block + 66 + at // 32)
     signs = u8(block + 74 + at // 8)
-    scale = _odd(field(block + 106, at // 32, BITS=4))
+    scale = _odd_scale(field(block + 106, at // 32, BITS=4))
     values = d * scale * _grid_of_fours(codebook, block + 2, qh, at, lane)
-    return _signed(values, signs, at, lane)
+    return _apply_signs(values, signs, at, lane)
 
 
 @triton.jit
@@ -163,7 +158,7 @@ def iq2_xxs(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tenso
     index = u8(group + (at // 8) % 4)
     scale, signs = _scale_and_signs(word(group + 4, ALIGN=2), at)
     values = d * scale * 0.125 * _grid(codebook, index, at, lane)
-    return _signed(values, signs, at, lane)
+    return _apply_signs(values, signs, at, lane)
 
 
 @triton.jit
@@ -176,9 +171,9 @@ def iq2_xs(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor
     qs = u16(block + 2 + (at // 8) * 2)
     index = qs & 0x1FF
     signs = _with_parity(qs >> 9)
-    scale = _odd(field(block + 66, at // 16, BITS=4))
+    scale = _odd_scale(field(block + 66, at // 16, BITS=4))
     values = d * scale * 0.125 * _grid(codebook, index, at, lane)
-    return _signed(values, signs, at, lane)
+    return _apply_signs(values, signs, at, lane)
 
 
 @triton.jit
@@ -192,9 +187,9 @@ def iq2_s(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor)
     index_low = u8(block + 2 + octet)
     signs = u8(block + 34 + octet)
     index_high = field(block + 66, octet, BITS=2)
-    scale = _odd(field(block + 74, at // 16, BITS=4))
+    scale = _odd_scale(field(block + 74, at // 16, BITS=4))
     values = d * scale * 0.125 * _grid(codebook, index_low | (index_high << 8), at, lane)
-    return _signed(values, signs, at, lane)
+    return _apply_signs(values, signs, at, lane)
 
 
 @triton.jit
@@ -208,7 +203,7 @@ def iq1_s(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor)
     qh = u16(block + 34 + (at // 32) * 2)
     index_low = u8(block + 2 + octet)
     index_high = (qh >> ((octet % 4) * 3)) & 7
-    scale = _odd((qh >> 12) & 7)
+    scale = _odd_scale((qh >> 12) & 7)
     delta = tl.where(qh < 0x8000, _IQ1_DELTA, -_IQ1_DELTA)
     grid = _grid(codebook, index_low | (index_high << 8), at, lane)
     return d * scale * (grid + delta)
@@ -230,37 +225,10 @@ def iq1_m(block: tl.tensor, at: tl.tensor, lane: tl.tensor, codebook: tl.tensor)
     scales = tl.where(at < 128, first, second)
     half_word = (at // 64) % 2
     group = (at // 16) % 4
-    scale = _odd((scales >> (half_word * 16 + group * 3)) & 7)
+    scale = _odd_scale((scales >> (half_word * 16 + group * 3)) & 7)
 
     octet = at // 8
     qh = field(block + 32, octet, BITS=4)
     index = u8(block + octet) | ((qh & 7) << 8)
     delta = tl.where(qh < 8, _IQ1_DELTA, -_IQ1_DELTA)
     return d * scale * (_grid(codebook, index, at, lane) + delta)
-
-
-def _from_gguf(name: str) -> Callable[[], ArrayLike]:
-    """A function that gives the codebook of the gguf package's type of that name."""
-
-    def entries() -> ArrayLike:
-        reference = getattr(gguf.quants, name)
-        reference.init_grid()
-        result: ArrayLike = reference.kvalues if reference.grid is None else reference.grid
-        return result
-
-    return entries
-
-
-TYPES = {
-    "IQ1_S": BlockType(iq1_s, values=256, nbytes=50, codebook=_from_gguf("IQ1_S")),
-    "IQ1_M": BlockType(iq1_m, values=256, nbytes=56, codebook=_from_gguf("IQ1_M")),
-    "IQ2_XXS": BlockType(iq2_xxs, values=256, nbytes=66, codebook=_from_gguf("IQ2_XXS")),
-    "IQ2_XS": BlockType(iq2_xs, values=256, nbytes=74, codebook=_from_gguf("IQ2_XS")),
-    "IQ2_S": BlockType(iq2_s, values=256, nbytes=82, codebook=_from_gguf("IQ2_S")),
-    "IQ3_XXS": BlockType(iq3_xxs, values=256, nbytes=98, codebook=_from_gguf("IQ3_XXS")),
-    "IQ3_S": BlockType(iq3_s, values=256, nbytes=110, codebook=_from_gguf("IQ3_S")),
-    "IQ4_NL": BlockType(iq4_nl, values=32, nbytes=18, codebook=_from_gguf("IQ4_NL")),
-    "IQ4_XS": BlockType(iq4_xs, values=256, nbytes=136, codebook=_from_gguf("IQ4_NL")),
-    "MXFP4": BlockType(mxfp4, values=32, nbytes=17, codebook=_from_gguf("MXFP4")),
-    "NVFP4": BlockType(nvfp4, values=64, nbytes=36, codebook=_from_gguf("NVFP4")),
-}
