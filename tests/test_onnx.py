@@ -70,11 +70,15 @@ def test_views_and_tensors_with_gradients(save, device):
 def test_only_a_misaligned_input_is_copied(save):
     session = Session(save(AFFINE), "cpu")
     values = torch.zeros(8)
-    assert session._checked("shift", values[4:]).data_ptr() == values[4:].data_ptr()
-    assert session._checked("shift", values[1:5]).data_ptr() % 16 == 0
+    real = onnxruntime.IOBinding.bind_input
+    with mock.patch.object(onnxruntime.IOBinding, "bind_input", autospec=True, side_effect=real) as bind:
+        session.run(values[4:].view(1, 4), values[1:5])
+    aligned, misaligned = (call.args[-1] for call in bind.mock_calls)
+    assert aligned == values[4:].data_ptr()
+    assert misaligned % 16 == 0
 
 
-@pytest.mark.parametrize("type_name", gpuload.onnx._TYPES)
+@pytest.mark.parametrize("type_name", gpuload.onnx.ELEMENT_TYPES)
 def test_every_dtype(type_name, save, device):
     name = type_name.removeprefix("tensor(").removesuffix(")")
     session = Session(save(f"({name}[n] x) => ({name}[n] y) {{ y = Identity(x) }}"), device)
@@ -222,7 +226,10 @@ def test_onnxruntimes_own_format(save, tmp_path):
 
 
 def test_threads(save):
-    assert Session(save(AFFINE), "cpu", threads=3)._session.get_session_options().intra_op_num_threads == 3
+    with mock.patch.object(onnxruntime, "InferenceSession", wraps=onnxruntime.InferenceSession) as opener:
+        Session(save(AFFINE), "cpu", threads=3)
+    _, options, _ = opener.call_args.args
+    assert options.intra_op_num_threads == 3
     with pytest.raises(ValueError, match="positive integer"):
         Session(save(AFFINE), threads=0)
 
@@ -300,10 +307,14 @@ def test_importing_needs_no_onnxruntime(pytestconfig):
 
 def test_torchs_stream_is_waited_for_before_an_input_is_bound(save, monkeypatch):
     """onnxruntime copies some inputs as they are bound."""
-    session, x, shift = Session(save(AFFINE), "cpu"), torch.zeros(2, 4), torch.zeros(4)
+
+    class SeemsOnCuda(torch.Tensor):
+        device = torch.device("cuda", 0)
+
+    session = Session(save(AFFINE), "cpu")
+    x, shift = (torch.zeros(shape).as_subclass(SeemsOnCuda) for shape in [(2, 4), (4,)])
     calls = mock.Mock()
     calls.bind_input.side_effect = RuntimeError("far enough")
-    monkeypatch.setattr(session, "_checked", lambda name, value: value)
     monkeypatch.setattr(session, "device", torch.device("cuda", 0))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: calls)
     monkeypatch.setattr(torch.cuda, "device", lambda _: nullcontext())

@@ -27,7 +27,7 @@ class _ElementType(NamedTuple):
 
 
 # By onnxruntime's name.
-_TYPES = {
+ELEMENT_TYPES = {
     "tensor(float)": _ElementType(1, torch.float32),
     "tensor(uint8)": _ElementType(2, torch.uint8),
     "tensor(int8)": _ElementType(3, torch.int8),
@@ -46,7 +46,7 @@ _TYPES = {
 _Shape = list[int | str | None]  # a dynamic size is a name, None or negative
 
 
-class _Input(NamedTuple):
+class _DeclaredInput(NamedTuple):
     """What the model declares of one input."""
 
     type: _ElementType
@@ -73,12 +73,12 @@ class Session:
 
     @property
     def input_names(self) -> list[str]:
-        """In the order that `run` takes them."""
+        """The names of the model's inputs, in the order that `run` takes them."""
         return list(self._inputs)
 
     @property
     def output_names(self) -> list[str]:
-        """In the order that `run` returns them."""
+        """The names of the model's outputs, in the order that `run` returns them."""
         return list(self._outputs)
 
     def __repr__(self) -> str:
@@ -96,12 +96,12 @@ class Session:
             The outputs by name. They are new tensors, which later runs leave alone.
         """
         # The binding holds only addresses, so this keeps the tensors alive.
-        inputs = {name: self._checked(name, value) for name, value in self._by_name(ordered, named).items()}
+        inputs = {name: self._prepare_input(name, value) for name, value in self._name_inputs(ordered, named).items()}
         if self.device.type == "cuda":
             # onnxruntime does not wait for torch's stream, and it copies some inputs as soon as they are bound.
             torch.cuda.current_stream(self.device).synchronize()
         try:
-            with _keeping_the_current_gpu(self.device):
+            with _keep_current_gpu(self.device):
                 binding = self._bind(inputs)
                 self._session.run_with_iobinding(binding)
         except Exception as error:  # onnxruntime's exceptions share no other base
@@ -125,7 +125,7 @@ class Session:
             binding.bind_output(name, self.device.type, device_index)
         return binding
 
-    def _by_name(self, ordered: tuple[object, ...], named: dict[str, torch.Tensor]) -> dict[str, object]:
+    def _name_inputs(self, ordered: tuple[object, ...], named: dict[str, torch.Tensor]) -> dict[str, object]:
         """The arguments of `run` by name, if each input is given exactly once."""
         in_order = dict(zip(self._inputs, ordered, strict=False))
         given = {**in_order, **named}
@@ -145,7 +145,7 @@ class Session:
             raise ValueError(f"{'; '.join(causes)}; the model takes {expected}")
         return given
 
-    def _checked(self, name: str, value: object) -> torch.Tensor:
+    def _prepare_input(self, name: str, value: object) -> torch.Tensor:
         """The input as onnxruntime must find it at its address: as the model declares it, contiguous and aligned."""
         declared = self._inputs[name]
         if not isinstance(value, torch.Tensor):
@@ -181,13 +181,13 @@ def _check_shape(name: str, declared: _Shape, shape: list[int]) -> None:
 
 
 def _element_type(path: Path, node: Any) -> _ElementType:
-    """Of one of onnxruntime's inputs or outputs."""
-    if node.type not in _TYPES:
+    """The element type of one of onnxruntime's inputs or outputs."""
+    if node.type not in ELEMENT_TYPES:
         raise file_error(path, f"its type is {node.type}, which a Session cannot pass as a tensor", node.name)
-    return _TYPES[node.type]
+    return ELEMENT_TYPES[node.type]
 
 
-def _declared_inputs(path: Path, nodes: list[Any]) -> dict[str, _Input]:
+def _declared_inputs(path: Path, nodes: list[Any]) -> dict[str, _DeclaredInput]:
     # onnxruntime reports the shape [] both for a scalar and for an input of any rank. Only the file tells them apart.
     have_shapes = {node.name for node in nodes if node.shape}
     if len(have_shapes) < len(nodes):
@@ -195,7 +195,7 @@ def _declared_inputs(path: Path, nodes: list[Any]) -> dict[str, _Input]:
     inputs = {}
     for node in nodes:
         shape = node.shape if node.name in have_shapes else None
-        inputs[node.name] = _Input(_element_type(path, node), shape)
+        inputs[node.name] = _DeclaredInput(_element_type(path, node), shape)
     return inputs
 
 
@@ -224,7 +224,7 @@ def _open(path: Path, asked: Device | None, threads: int | None) -> tuple[Any, t
         return _cuda_session(path, device, threads), device
     except Exception as error:
         problem = _no_cuda(device, str(error))
-    # Even when CUDA is required: if the CPU fails as well, then the fault lies in the file, and this says so.
+    # Even when CUDA is required: if the CPU fails as well, then the file is to blame, and this says so.
     session = _cpu_session(path, threads)
     if asked is not None:
         raise RuntimeError(problem)
@@ -249,13 +249,13 @@ def _new_session(path: Path, provider: object, threads: int | None) -> Any:
     return onnxruntime.InferenceSession(str(path), options, [provider], enable_fallback=0)
 
 
-def _keeping_the_current_gpu(device: torch.device) -> AbstractContextManager[object]:
-    """The CUDA provider selects its own GPU and leaves it selected, which would change what "cuda" means."""
+def _keep_current_gpu(device: torch.device) -> AbstractContextManager[object]:
+    """Restore the current GPU afterwards. The CUDA provider leaves its own selected, which changes what "cuda" is."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def _cuda_session(path: Path, device: torch.device, threads: int | None) -> Any:
-    with _keeping_the_current_gpu(device):
+    with _keep_current_gpu(device):
         session = _new_session(path, (_CUDA_PROVIDER, {"device_id": device.index}), threads)
     # A provider that fails to load leaves a working CPU session and no error.
     if _CUDA_PROVIDER not in session.get_providers():
