@@ -64,12 +64,13 @@ def dequantize_scaled(scheme: SchemeLike, out: torch.Tensor, **parts: torch.Tens
         raise ValueError("the output and every part must be contiguous")
 
     codes = parts["codes"]
-    scales = parts["scales"] = parts["scales"].view(SCALE_VIEWS[parts["scales"].dtype])
+    scales = parts["scales"]
+    parts["scales"] = scales.view(SCALE_VIEWS[scales.dtype])
     if scheme.packing == "rows":
         kernel = _rows_kernel
         parts["codes"] = codes.view(-1).view(torch.uint8)
         code_rows = N // 2 if scheme.pairs_rows else N
-        pitch = 0 if scheme.code == "table" else codes.nbytes // (B * code_rows)
+        pitch = 0 if scheme.code == "table" else codes.nbytes // (B * code_rows)  # table codes work it out from K
         _, scale_rows, G = scales.shape
         zero_rows = parts["zeros"].shape[1] if "zeros" in parts else 0
     else:

@@ -21,7 +21,7 @@ _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -
 _FLOAT8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 
-class _Region(NamedTuple):
+class _OutputRegion(NamedTuple):
     """An index into the output [B, N, K], which picks the values that are decoded together."""
 
     matrices: slice
@@ -120,7 +120,7 @@ def _slices(size: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def _cut_regions(out: Tensor, indexed_groups: int) -> list[_Region]:
+def _cut_regions(out: Tensor, indexed_groups: int) -> list[_OutputRegion]:
     """Cut the output, on multiples of _WORD_RUN. The first region is the largest.
 
     With a group index, a region needs all the groups of its rows, and holds one matrix since each has its own index.
@@ -133,7 +133,7 @@ def _cut_regions(out: Tensor, indexed_groups: int) -> list[_Region]:
     height = min(N, runs_of_rows * _WORD_RUN)
     values_per_matrix = max(height, _WORD_RUN) * max(width, _WORD_RUN)
     depth = 1 if indexed_groups else chunk // values_per_matrix
-    return [_Region(*index) for index in product(_slices(B, depth), _slices(N, height), _slices(K, width))]
+    return [_OutputRegion(*index) for index in product(_slices(B, depth), _slices(N, height), _slices(K, width))]
 
 
 def _blocks_under(span: slice, block: int, device: torch.device) -> _BlockRange:
@@ -160,7 +160,7 @@ def _spread(per_block: Tensor, block_of_row: Tensor, block_of_column: Tensor | N
     return work
 
 
-def _decode_codes(scheme: Scheme, codes: Tensor, region: _Region, values: Tensor, work: Tensor) -> None:
+def _decode_codes(scheme: Scheme, codes: Tensor, region: _OutputRegion, values: Tensor, work: Tensor) -> None:
     """Fill `values` with what the codes of a region stand for. `work` is int32 of the same shape."""
     if scheme.code == "int4":
         _paired_fields(codes[:, :, region.columns].view(torch.int8), region.rows, values)
