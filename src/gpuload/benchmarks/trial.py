@@ -126,7 +126,10 @@ def checksum(tensors: Iterable[torch.Tensor]) -> int:
         dense = tensor.dequantize() if isinstance(tensor, QuantTensor) else tensor
         integer_dtype = torch.int16 if dense.itemsize > 1 else torch.uint8
         bits = torch.atleast_2d(dense).view(integer_dtype)
-        totals.append(_weigh_by_position(bits.sum(-2)) + _weigh_by_position(bits.sum(-1)))
+        # These sums wrap around. In int64 they would copy the tensor, which takes longer than several loads.
+        column_sums = bits.sum(-2, dtype=integer_dtype)
+        row_sums = bits.sum(-1, dtype=integer_dtype)
+        totals.append(_weigh_by_position(column_sums) + _weigh_by_position(row_sums))
     return sum(torch.stack(totals).tolist()) % (1 << 64)
 
 
