@@ -11,7 +11,7 @@ from gpuload.benchmarks import synthetic
 from gpuload.formats import BLOCKS, DENSE
 
 GROUP = 128
-LLAMA_8B = synthetic.Model(32, 4096, 14336, vocabulary=128256, keys=1024)
+LLAMA_8B = synthetic.ModelSizes(32, 4096, 14336, vocabulary=128256, keys=1024)
 CONFIGS = {
     "bf16": None,
     "fp8_block": {"quant_method": "fp8", "weight_block_size": [GROUP, GROUP]},

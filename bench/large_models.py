@@ -22,7 +22,7 @@ from gpuload.benchmarks.results import Figures, Results
 from gpuload.display import align_columns
 
 FULL = synthetic.QWEN3_30B_A3B._replace(layers=2, vocabulary=16384)
-TOY = synthetic.Model(layers=1, hidden=256, intermediate=256, vocabulary=64, experts=8, queries=64, keys=64)
+TOY = synthetic.ModelSizes(layers=1, hidden=256, intermediate=256, vocabulary=64, experts=8, queries=64, keys=64)
 FORMATS = ("Q8_0", "Q4_0", "Q4_K")
 PLACES = {"gpu": {"": 0}, "host": {"": 0, "*.experts": "cpu"}, "disk": {"": 0, "*.experts": "disk"}}
 ROUTED = 8  # experts for each token
@@ -48,7 +48,7 @@ def measure_quantize(toy: bool) -> Iterator[Figures]:
         yield {"work": f"quantize {format}", "G values/s": values.numel() / seconds / 1e9}
 
 
-def measure_load(model: synthetic.Model, folder: Path) -> Iterator[Figures]:
+def measure_load(model: synthetic.ModelSizes, folder: Path) -> Iterator[Figures]:
     """One layer of bfloat16 safetensors, loaded as it is and packed on the way."""
     synthetic.write_safetensors(model._replace(layers=1), folder / "dense", 1 << 32)
     checkpoint = gpuload.open(folder / "dense", experts="fused")
@@ -64,7 +64,7 @@ def measure_load(model: synthetic.Model, folder: Path) -> Iterator[Figures]:
 
 
 @torch.inference_mode()
-def measure_tokens(model: synthetic.Model, folder: Path, toy: bool) -> Iterator[Figures]:
+def measure_tokens(model: synthetic.ModelSizes, folder: Path, toy: bool) -> Iterator[Figures]:
     """A Q4_K GGUF, one token at a time with a cache, and then a prompt at once."""
     path = folder / "model.gguf"
     synthetic.write_gguf(model, path, {"attn_output": "Q8_0", "": "Q4_K"})

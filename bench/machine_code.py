@@ -12,7 +12,7 @@ import triton
 import sass_bound
 from gpuload.benchmarks.cases import TYPES, make_case, type_name
 from gpuload.formats import DECODABLE
-from gpuload.quant.decode import by_role
+from gpuload.quant.decode import parts_by_role
 from gpuload.quant.packed import stored_parts
 from gpuload_kernels import blocks, scaled
 from gpuload_kernels.matmul import plans
@@ -39,7 +39,7 @@ def count_decoding(case):
         if case.name in DECODABLE:
             blocks.dequantize(case.name, case.parts["blocks"], out)
         else:
-            scaled.dequantize_scaled(case.format.scheme, out, **by_role(case.format, case.parts, out.shape))
+            scaled.dequantize_scaled(case.format.scheme, out, **parts_by_role(case.format, case.parts, out.shape))
     (launch,) = launches
     threads = launch.grid[0] * launch.kernel.metadata.num_warps * ptx_run.WARP
     return format_cells(launch.kernel, out.numel() / threads)

@@ -21,7 +21,7 @@ from gpuload.benchmarks.cases import DTYPES, TYPES, make_case
 from gpuload.benchmarks.results import Results
 from gpuload.quant.decode import decode
 from gpuload_kernels.matmul import plans
-from gpuload_kernels.matmul.choice import choose
+from gpuload_kernels.matmul.heuristics import choose
 from gpuload_kernels.matmul.tensor_cores import Tile
 
 DEVICE = torch.device("cuda", 0)

@@ -14,15 +14,15 @@ import torch
 
 import gpuload
 from gpuload.benchmarks.results import Results
-from gpuload.benchmarks.synthetic import Model, write_gguf
+from gpuload.benchmarks.synthetic import ModelSizes, write_gguf
 from gpuload.cli import options
 from gpuload.runtime.devices import resolve_device
 
 MODELS = {
-    "dense": Model(layers=8, hidden=4096, intermediate=12288, vocabulary=32000),
-    "experts": Model(layers=8, hidden=2048, intermediate=768, vocabulary=32000, experts=32),
+    "dense": ModelSizes(layers=8, hidden=4096, intermediate=12288, vocabulary=32000),
+    "experts": ModelSizes(layers=8, hidden=2048, intermediate=768, vocabulary=32000, experts=32),
 }
-TOYS = {"experts": Model(layers=1, hidden=256, intermediate=256, vocabulary=32, experts=4)}
+TOYS = {"experts": ModelSizes(layers=1, hidden=256, intermediate=256, vocabulary=32, experts=4)}
 
 
 def tokens_a_second(model, count):

@@ -94,8 +94,8 @@ class Simulation:
         self.serial = itertools.count()
 
         limits = WindowLimits(TUNING.window - 3 * 4096, TUNING.gap, TUNING.row_gap, TUNING.most_reads)
-        segments = sharing.segments([(0, int(nbytes * shared_share))], [range(world)], world, limits)
-        self.rounds = deque(sharing.rounds(segments))
+        segments = sharing.cut_segments([(0, int(nbytes * shared_share))], [range(world)], world, limits)
+        self.rounds = deque(sharing.group_rounds(segments))
         self.fetched = set()  # the ids of segments
         self.is_in_a_round = False
         own_windows = round(nbytes * (1 - shared_share) / world / TUNING.window)

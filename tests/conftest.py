@@ -49,7 +49,9 @@ def pytest_collection_finish():
 
 def pytest_terminal_summary(terminalreporter):
     if UNMET:
-        terminalreporter.write_line(f"Left out: tests that need {', '.join(UNMET.values())}. See docs/contributing.md.")
+        terminalreporter.write_line(
+            f"Left out: tests that need {', '.join(UNMET.values())}. See docs/contributing/README.md."
+        )
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

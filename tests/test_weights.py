@@ -104,7 +104,7 @@ def test_cuda_never_falls_back(small, monkeypatch):
 
 
 def test_triton_on_the_cpu_needs_the_interpreter(small, monkeypatch):
-    monkeypatch.setattr("gpuload_kernels.rounding.INTERPRETED", False)
+    monkeypatch.setattr("gpuload_kernels.floats.INTERPRETED", False)
     with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
         gpuload.load(small, "cpu", backend="triton")
 

@@ -20,7 +20,7 @@ ALIGN is what an address is known to be a multiple of: 4 at most, and no more th
 import triton
 import triton.language as tl
 
-from gpuload_kernels.rounding import INTERPRETED
+from gpuload_kernels.floats import INTERPRETED
 
 # Multiplying a byte by this repeats it in every byte of a word.
 _EACH_BYTE = tl.constexpr(0x01010101)

@@ -6,8 +6,8 @@ import triton.language as tl
 
 from gpuload_kernels import tables
 from gpuload_kernels.block_types import TYPES, device_codebook
+from gpuload_kernels.floats import round_to
 from gpuload_kernels.launching import launch_guard
-from gpuload_kernels.rounding import round_to
 from gpuload_kernels.tables import CODEBOOK, SOURCE, find_job, find_tile, store_rounded
 
 # A program decodes a tile. Each of its rows is the widest store that a thread can make.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gpuload_kernels.rounding import INTERPRETED
+from gpuload_kernels.floats import INTERPRETED
 
 _locks: dict[object, threading.Lock] = {}
 compiled_variants: set[object] = set()

@@ -9,8 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
+from gpuload_kernels.floats import round_to
 from gpuload_kernels.launching import launch_guard
-from gpuload_kernels.rounding import round_to
 from gpuload_kernels.scaled_tiles import ScaledParts, corner, decode_tile, warps_for
 from gpuload_kernels.schemes import SCALE_VIEWS, SchemeLike, constants_of
 

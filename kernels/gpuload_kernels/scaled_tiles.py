@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from gpuload_kernels.rounding import e2m1, e4m3, e5m2, e8m0, widen
+from gpuload_kernels.floats import e2m1, e4m3, e5m2, e8m0, widen
 from gpuload_kernels.schemes import SchemeLike
 
 _CODEBOOK_SIZE = tl.constexpr(16)

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from gpuload_kernels.rounding import widen
+from gpuload_kernels.floats import widen
 from gpuload_kernels.tables import FLOATS, SOURCE, Launcher, RunsKernel, find_job, find_tile, store_rounded
 
 _TYPES = FLOATS | {torch.uint8: tl.uint8}

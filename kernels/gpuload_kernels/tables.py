@@ -11,8 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
+from gpuload_kernels.floats import INTERPRETED, round_to
 from gpuload_kernels.launching import DirectLaunch, launch_guard
-from gpuload_kernels.rounding import INTERPRETED, round_to
 
 ROW_WORDS = tl.constexpr(16)
 
@@ -159,7 +159,7 @@ class RunsKernel(NamedTuple):
         return row, (values // run) * tiles_in_run
 
 
-def overflowed(table: memoryview) -> list[int]:
+def find_overflows(table: memoryview) -> list[int]:
     """The numbers of the jobs that overflowed float16, in a table that was copied back after its launch."""
     flags = table.cast("q")[OVERFLOWED.value :: ROW_WORDS.value]
     return [number for number, flag in enumerate(flags) if flag]

@@ -26,7 +26,7 @@ from gpuload.readers.source import Contents, Origin
 from gpuload.storage.access import DEFAULT_ACCESS, Access
 from gpuload.storage.collector import pause_collector
 from gpuload.storage.store import PAGE
-from gpuload.storage.waiting import REQUESTS_AT_ONCE, concurrently
+from gpuload.storage.waiting import REQUESTS_AT_ONCE, map_concurrently
 
 NAMES = ("auto", "hf", "stored", "llama")
 EXPERTS = ("stacked", "fused", "separate")
@@ -55,7 +55,7 @@ class Stats:
     formats: dict[str, int]
 
 
-class Options(NamedTuple):
+class OpenOptions(NamedTuple):
     """The arguments of `open`, with their defaults filled in."""
 
     names: str = "auto"
@@ -68,7 +68,7 @@ class _Provenance(NamedTuple):
     """How a checkpoint was opened. The checkpoints that `select`, `rename` and `shard` make from it share this."""
 
     origin: Origin
-    options: Options
+    options: OpenOptions
     has_stored_names: bool  # as asked, or because "auto" knew no better ones
     stored: Tensors  # a GGUF's tensors under its own names
     is_whole: bool = True  # nothing has been selected, renamed or cut since
@@ -250,7 +250,7 @@ def with_experts(checkpoint: Checkpoint, layout: str) -> Checkpoint:
     if checkpoint._provenance.has_stored_names or expert_layouts.layout_of(checkpoint._tensors) == layout:
         return checkpoint
     configured = expert_layouts.configured_count(settings_of(checkpoint))
-    tensors = expert_layouts.arranged(checkpoint._tensors, layout, configured)
+    tensors = expert_layouts.arrange_experts(checkpoint._tensors, layout, configured)
     options = checkpoint._provenance.options._replace(experts=layout)
     return Checkpoint(tensors, checkpoint._provenance._replace(options=options))
 
@@ -298,8 +298,8 @@ def open(
         _require_opened_with(source._provenance, names, experts, variant, access)
         return source
     with pause_collector():
-        contents = sources.read(source, variant, access)
-        return lay_out(contents, Options(names or "auto", experts or "stacked", variant, access))
+        contents = sources.read_contents(source, variant, access)
+        return lay_out(contents, OpenOptions(names or "auto", experts or "stacked", variant, access))
 
 
 def open_source(source: Source, **options: Any) -> Checkpoint:
@@ -340,7 +340,7 @@ def _require_opened_with(
 
 
 @pause_collector()
-def lay_out(contents: Contents, options: Options) -> Checkpoint:
+def lay_out(contents: Contents, options: OpenOptions) -> Checkpoint:
     """Make the checkpoint that some headers describe, with the names and the experts' layout that `options` ask for."""
     origin = contents.origin
     is_gguf = origin.kind == "gguf"
@@ -351,7 +351,7 @@ def lay_out(contents: Contents, options: Options) -> Checkpoint:
         _prefetch(contents, (hf_weights.SCALE_SUFFIX,))
         tensors = hf_weights.lay_out_gguf(stored, origin.metadata, origin.blob, required=options.names != "auto")
         if tensors is not None:
-            tensors = expert_layouts.arranged(tensors, options.experts)
+            tensors = expert_layouts.arrange_experts(tensors, options.experts)
     else:
         _prefetch(contents, schemes.READ_AT_OPEN)
         tensors = lay_out_safetensors(contents, options.experts)
@@ -370,7 +370,9 @@ def _prefetch(contents: Contents, endings: tuple[str, ...]) -> None:
         return
     wanted = [stored for name, stored in contents.tensors.items() if name.endswith(endings)]
     one_for_each_page = {(stored.blob.location, stored.offset // PAGE): stored for stored in wanted}
-    concurrently(lambda stored: stored.blob.read(stored.offset, 1), list(one_for_each_page.values()), REQUESTS_AT_ONCE)
+    map_concurrently(
+        lambda stored: stored.blob.read(stored.offset, 1), list(one_for_each_page.values()), REQUESTS_AT_ONCE
+    )
 
 
 def _model_type(origin: Origin) -> str:

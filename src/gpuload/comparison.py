@@ -9,7 +9,7 @@ import torch
 
 from gpuload import display
 from gpuload.lazy import Lazy, slabs
-from gpuload.quant.decode import undecodable
+from gpuload.quant.decode import why_undecodable
 from gpuload.transfer.call import Call
 from gpuload.transfer.plan.targets import Target, make_target, result_dtype
 from gpuload.weights import load_targets
@@ -80,7 +80,7 @@ def _why_not_comparable(a: Lazy | None, b: Lazy | None) -> str:
     if a.shape != b.shape:
         return "shapes differ"
     formats = a.stored_as.ingredients | b.stored_as.ingredients
-    if any(undecodable(format) or format.name == "F4" for format in formats):
+    if any(why_undecodable(format) or format.name == "F4" for format in formats):
         return "cannot be decoded"
     return ""
 

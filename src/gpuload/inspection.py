@@ -7,20 +7,20 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gpuload import display
-from gpuload.checkpoint import Checkpoint, Options, lay_out, rows_of, tensors_of
+from gpuload.checkpoint import Checkpoint, OpenOptions, lay_out, rows_of, tensors_of
 from gpuload.errors import CheckpointError
 from gpuload.formats import DENSE
 from gpuload.layout.experts import configured_count
-from gpuload.layout.llama_cpp.settings import gguf_settings
+from gpuload.layout.llama_cpp.metadata import gguf_settings
 from gpuload.layout.packing import packed_parts
 from gpuload.layout.roles import ParsedName, parse_name
 from gpuload.lazy import Lazy
 from gpuload.readers import choose, filenames
 from gpuload.readers.locate import Location
 from gpuload.readers.sidecars import Sidecars
-from gpuload.readers.source import Origin, read
+from gpuload.readers.source import Origin, read_contents
 
-Report = dict[str, Any]  # one component, as `gpuload inspect --json` prints it
+ComponentReport = dict[str, Any]  # one component, as `gpuload inspect --json` prints it
 Identity = dict[str, str | int]  # what a model says of itself, by fact
 
 
@@ -46,7 +46,7 @@ _TOKEN_EMBEDDINGS = {"embed_tokens", "token_embd", "tok_embeddings", "wte", "emb
 _FILE_ERRORS = (CheckpointError, OSError)
 
 
-def reports_on(location: Location, names: str, unfolded: bool) -> list[Report]:
+def inspect_location(location: Location, names: str, unfolded: bool) -> list[ComponentReport]:
     """One report for a checkpoint, or one for each component of a folder that has several.
 
     `names` is as in `open`. What is wrong with a component goes into its report, and is not raised.
@@ -106,20 +106,20 @@ def _declared_components(folder: Location) -> set[str]:
     return components
 
 
-def _inspect_component(component: str, location: Location, names: str, unfolded: bool) -> Report:
+def _inspect_component(component: str, location: Location, names: str, unfolded: bool) -> ComponentReport:
     errors: list[str] = []
-    report: Report = {"name": component, "path": str(location), "errors": errors}
+    report: ComponentReport = {"name": component, "path": str(location), "errors": errors}
     try:
-        contents = read(location)
+        contents = read_contents(location)
     except _FILE_ERRORS as error:
         errors.append(str(error))
         return report
 
     try:
-        checkpoint = lay_out(contents, Options(names))
+        checkpoint = lay_out(contents, OpenOptions(names))
     except _FILE_ERRORS as error:
         errors.append(str(error))
-        checkpoint = lay_out(contents, Options("stored"))  # the tensors can still be listed as the files have them
+        checkpoint = lay_out(contents, OpenOptions("stored"))  # the tensors can still be listed as the files have them
 
     origin = contents.origin
     identity: Identity = {}

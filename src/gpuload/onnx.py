@@ -11,7 +11,7 @@ import torch  # before onnxruntime, which then finds torch's CUDA libraries
 from torch.utils.dlpack import from_dlpack
 
 from gpuload.errors import file_error, listing, printable
-from gpuload.readers import sniff
+from gpuload.readers import magic
 from gpuload.runtime.devices import Device, resolve_device
 
 __all__ = ["Session"]
@@ -202,12 +202,12 @@ def _declared_inputs(path: Path, nodes: list[Any]) -> dict[str, _DeclaredInput]:
 def _refuse_other_formats(path: Path) -> None:
     """ONNX has no magic number, so this can only refuse what is plainly something else."""
     with path.open("rb") as file:
-        head = file.read(sniff.HEAD_BYTES)
+        head = file.read(magic.HEAD_BYTES)
     if not head:
         raise file_error(path, "the file is empty; download it again")
-    if kind := sniff.kind(head):
+    if kind := magic.detect_format(head):
         raise file_error(path, f"this is a {kind} checkpoint, not an ONNX model; read it with gpuload.load")
-    if cause := sniff.impostor(head):
+    if cause := magic.explain_impostor(head):
         raise file_error(path, f"not an ONNX model: {cause}")
 
 

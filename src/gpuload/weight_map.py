@@ -15,7 +15,7 @@ from gpuload.checkpoint import Checkpoint
 from gpuload.quant.tensor import QuantTensor
 from gpuload.readers.locate import PathLike
 from gpuload.runtime.devices import DTYPES
-from gpuload.saving import maps
+from gpuload.saving import weight_maps
 from gpuload.transfer.report import Report
 
 Named = tuple[str, torch.Tensor]
@@ -97,7 +97,7 @@ class WeightMap(dict[str, torch.Tensor]):
             path: A `.safetensors` file, or a folder for shards.
             overwrite: Replace a checkpoint that is there. Otherwise that raises `FileExistsError`.
         """
-        maps.save(self, self.metadata, source_of(self), path, overwrite)
+        weight_maps.save(self, self.metadata, source_of(self), path, overwrite)
 
     def copy(self) -> WeightMap:
         """Another map of the same tensors."""

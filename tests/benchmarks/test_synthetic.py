@@ -15,7 +15,7 @@ def test_random_blocks_decode_to_small_finite_values(format):
 
 
 def test_both_formats_hold_the_same_model(tmp_path):
-    model = synthetic.Model(layers=2, hidden=64, intermediate=32, vocabulary=8, experts=3)
+    model = synthetic.ModelSizes(layers=2, hidden=64, intermediate=32, vocabulary=8, experts=3)
     synthetic.write_safetensors(model, tmp_path / "shards", shard_bytes=40_000)
     synthetic.write_gguf(model, tmp_path / "m.gguf", {"attn": "Q8_0", "": "Q4_0"})
     expected = {weight.name: weight.shape for weight in synthetic.weights(model)}

@@ -102,7 +102,7 @@ def test_only_a_finite_value_that_becomes_infinite_flags_its_job(triton_device):
     sources = [torch.tensor([value], device=triton_device) for value in (65519.9, 65520.0, torch.inf, -1e9, torch.nan)]
     jobs = [Job(source, source.half(), 1, 1) for source in sources]
     table = launch(stack.table_kernel(torch.float32, torch.float16, triton_device), jobs, triton_device)
-    assert tables.overflowed(table) == [1, 3]
+    assert tables.find_overflows(table) == [1, 3]
 
 
 @pytest.mark.parametrize("step", [1, 3])

@@ -13,7 +13,7 @@ from files import randn
 from gpuload.benchmarks.synthetic_blocks import random_blocks, reference_values
 from gpuload.formats import DECODABLE
 from gpuload_kernels.blocks import dequantize
-from gpuload_kernels.matmul import choice, gguf_spans, plans
+from gpuload_kernels.matmul import gguf_spans, heuristics, plans
 from gpuload_kernels.matmul.spec import MatmulSpec
 from gpuload_kernels.matmul.tensor_cores import Tile
 from scaled_weights import BF16, F16, SPECS, Spec
@@ -150,7 +150,7 @@ def test_an_expert_more_than_two_gibibytes_in(triton_device, sparse):
     assert_near(got[:, :16], x, last.values)
 
 
-H100 = choice.GpuTraits(has_tensor_cores=True, multiprocessors=132)
+H100 = heuristics.GpuTraits(has_tensor_cores=True, multiprocessors=132)
 
 
 def spec_of(name, tokens, **fields):
@@ -162,7 +162,7 @@ def spec_of(name, tokens, **fields):
 
 
 def choice_for(name, tokens, gpu=H100, **fields):
-    result = choice.choose(spec_of(name, tokens, **fields), gpu)
+    result = heuristics.choose(spec_of(name, tokens, **fields), gpu)
     return "tensor cores" if isinstance(result, Tile) else result
 
 
@@ -189,14 +189,14 @@ def test_the_table():
     ("rows", "columns", "warps"), [(4096, 256, 1), (4096, 768, 4), (4096, 4096, 8), (14336, 4096, 4)]
 )
 def test_warps_follow_the_shape(rows, columns, warps):
-    assert choice.choose(spec_of("Q4_K", 8, rows=rows, columns=columns), H100).warps == warps
+    assert heuristics.choose(spec_of("Q4_K", 8, rows=rows, columns=columns), H100).warps == warps
 
 
 @pytest.mark.parametrize(("major", "hip", "expected"), [(7, None, False), (8, None, True), (9, "7.0", False)])
 def test_which_gpus_have_tensor_cores(major, hip, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: mock.Mock(major=major))
     monkeypatch.setattr(torch.version, "hip", hip)
-    assert choice.describe_gpu(torch.device("cuda", 0)).has_tensor_cores == expected
+    assert heuristics.describe_gpu(torch.device("cuda", 0)).has_tensor_cores == expected
 
 
 @pytest.mark.compiled
@@ -207,7 +207,7 @@ class TestCompiled:
     def test_values_and_machine_code(self, name, ptx_run, sass_bound):
         weight = make(name, 40, 2048)
         x = tokens(7, 2048)
-        tile = choice.TABLE["awq" if "awq" in name else "wide loads"][8]
+        tile = heuristics.TABLE["awq" if "awq" in name else "wide loads"][8]
         with ptx_run.emulated() as launches:
             assert_near(weight.multiply(x, tile=tile), x, weight.values)
         kernel = launches[0].kernel

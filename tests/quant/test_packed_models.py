@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gpuload
-from gpuload.benchmarks.synthetic import Model, write_gguf
+from gpuload.benchmarks.synthetic import ModelSizes, write_gguf
 from gpuload.benchmarks.synthetic_scaled import SCALED_CASES
 from tiny_models import edit_weights, saved_model
 
@@ -43,7 +43,9 @@ def test_generating(name, experts, tmp_path, decodes):
         source = write_scaled(tmp_path, name, experts)
     else:
         source = tmp_path / "model.gguf"
-        write_gguf(Model(layers=1, hidden=256, intermediate=256, vocabulary=64, experts=experts), source, {"": name})
+        write_gguf(
+            ModelSizes(layers=1, hidden=256, intermediate=256, vocabulary=64, experts=experts), source, {"": name}
+        )
     model = gpuload.from_pretrained(source, device="cuda", dtype=torch.bfloat16, dequantize=False)
     projections = [weight for key, weight in model.named_parameters() if "proj" in key]
     assert all(isinstance(weight, gpuload.QuantTensor) for weight in projections)

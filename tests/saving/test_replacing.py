@@ -40,7 +40,7 @@ class Version:
             before_shard()
             return {name: self.tensors[name] for name in names}
 
-        shards = writing.shards(folder, "model", dict.fromkeys(self.tensors, 16), self.shard_bytes)
+        shards = writing.plan_shards(folder, "model", dict.fromkeys(self.tensors, 16), self.shard_bytes)
         writing.write_weights(folder, shards, fetch, overwrite, extras=self.files, companions=COMPANIONS)
 
     def is_in(self, folder):

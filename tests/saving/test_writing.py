@@ -21,7 +21,7 @@ def test_a_file_that_lands_meanwhile_is_not_replaced(tmp_path):
         return {"mine": torch.zeros(1)}
 
     with pytest.raises(FileExistsError):
-        writing.write_weights(path, writing.shards(path, "a", {"mine": 4}), fetch, overwrite=False)
+        writing.write_weights(path, writing.plan_shards(path, "a", {"mine": 4}), fetch, overwrite=False)
     assert list(load_file(path)) == ["other"] and os.listdir(tmp_path) == [path.name]
 
 

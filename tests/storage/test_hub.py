@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import gpuload
 from files import assert_same, randn, write_gguf, write_json, write_safetensors, write_shards
 from gpuload.cli.main import main
-from gpuload.readers.locate import companions, matching
+from gpuload.readers.locate import find_matching, locate_companions
 from gpuload.storage.access import Access
 from gpuload.storage.waiting import watch
 from servers import IMPATIENT, serving
@@ -226,10 +226,10 @@ def test_companions_come_without_the_weights(server):
     for name in "tokenizer.json", "templates/a.json", "tokenizer_2/vocab.json":
         write_json(server.folder / name, {})
     globs = ["tokenizer*", "templates/*"]
-    found = matching(companions("org/name", globs, Access()), globs)
+    found = find_matching(locate_companions("org/name", globs, Access()), globs)
     assert sorted(found) == downloads(server) == ["templates/a.json", "tokenizer.json"]
-    over_http = companions(f"{server.url}/model.safetensors", globs)
-    assert matching(over_http, [*globs, "tokenizer.json", "vocab.txt"]) == ["tokenizer.json"]
+    over_http = locate_companions(f"{server.url}/model.safetensors", globs)
+    assert find_matching(over_http, [*globs, "tokenizer.json", "vocab.txt"]) == ["tokenizer.json"]
 
 
 def test_a_name_without_its_owner(server):

@@ -13,7 +13,7 @@ import pytest
 import gpuload
 from files import randn, write_shards
 from gpuload.storage import mounts
-from gpuload.storage.waiting import concurrently, watch
+from gpuload.storage.waiting import map_concurrently, watch
 
 
 @pytest.fixture(autouse=True)
@@ -126,7 +126,7 @@ def test_the_first_error_in_order_is_raised_without_waiting_for_later_items():
         raise KeyError(number)
 
     with pytest.raises(KeyError, match="0"):
-        concurrently(work, range(3), 3)
+        map_concurrently(work, range(3), 3)
     assert not finished
     is_over.set()
 

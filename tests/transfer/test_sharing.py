@@ -55,12 +55,12 @@ def test_each_rank_gets_its_shared_bytes_and_each_is_read_once(seed, monkeypatch
 
     holders = [list(range(ranks)), [0, 1]]
     runs = [sharing.join(wants.select(mask)) for wants, mask in zip(everyones, masks, strict=True)]
-    segments = sharing.segments(sharing.union(runs), holders, ranks, limits)
+    segments = sharing.cut_segments(sharing.union(runs), holders, ranks, limits)
     wanted = [part for segment in segments for part in segment.wanted]
     assert sum(stop - start for start, stop, _ in wanted) == len(bytes_of(wanted)) == len(bytes_of(shared))
 
     # Here the value of a byte is its place on the line.
-    buffers = [np.full(30_000, -1) for _ in sharing.rounds(segments)]
+    buffers = [np.full(30_000, -1) for _ in sharing.group_rounds(segments)]
     for segment in segments:
         assert len(segment.reads) <= limits.most_reads and segment.nbytes <= limits.window + PAGE
         for start, stop, offset in segment.reads:
@@ -80,8 +80,8 @@ def test_each_rank_gets_its_shared_bytes_and_each_is_read_once(seed, monkeypatch
 
 def test_a_window_takes_a_gap_only_with_its_neighbours():
     limits = WindowLimits(window=PAGE, gap=1, row_gap=0, most_reads=1)
-    segments = sharing.segments([(0, 30), (40, 50), (30, 40)], [[0]], 1, limits)
-    sharing.rounds(segments)
+    segments = sharing.cut_segments([(0, 30), (40, 50), (30, 40)], [[0]], 1, limits)
+    sharing.group_rounds(segments)
     runs = wants_of([(0, 10, 0), (20, 30, 0), (40, 50, 0)])
     [deliveries] = sharing.Index(segments).deliveries(runs, [[Range(0, 50, 0)]])
     assert [(delivery.buffer_offset, delivery.nbytes) for delivery in deliveries] == [(0, 30), (40, 10)]
@@ -94,7 +94,7 @@ def test_neighbours_of_one_turn_are_one_run():
 
 def test_more_ranks_do_not_make_requests_smaller():
     limits = WindowLimits(window=8 << 20, gap=PAGE, row_gap=0, most_reads=1)
-    segments = sharing.segments([(0, 10 << 30)], [range(64)], 64, limits)
+    segments = sharing.cut_segments([(0, 10 << 30)], [range(64)], 64, limits)
     assert {segment.nbytes for segment in segments} == {8 << 20}
     assert [segment.reader for segment in segments] == list(range(64)) * 20
 

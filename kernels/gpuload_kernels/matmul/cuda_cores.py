@@ -5,8 +5,8 @@ import triton.language as tl
 
 from gpuload_kernels.block_types import TYPES
 from gpuload_kernels.blocks import ROW_BYTES, lanes_of
+from gpuload_kernels.floats import round_to, widen
 from gpuload_kernels.matmul.spec import LaunchSpec, MatmulSpec
-from gpuload_kernels.rounding import round_to, widen
 
 # A program's rows share each load of the tokens. Chosen from the machine code, not from timings.
 ROWS = 4

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from gpuload_kernels.bit_fields import TOP_BIT_OF_EACH_BYTE, centre_bytes, f16, f16_from_bits, pick_bytes
+from gpuload_kernels.floats import round_to
 from gpuload_kernels.matmul.registers import LOW_NIBBLES, affine_map, decode_bytes, join, load_words
-from gpuload_kernels.rounding import round_to
 
 
 @triton.jit

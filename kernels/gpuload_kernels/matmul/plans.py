@@ -9,11 +9,11 @@ from typing import Literal
 import torch
 
 from gpuload_kernels.block_types import TYPES, device_codebook
+from gpuload_kernels.floats import INTERPRETED
 from gpuload_kernels.launching import DirectLaunch, launch_guard
 from gpuload_kernels.matmul import cuda_cores, tensor_cores
-from gpuload_kernels.matmul.choice import Choice, choose, describe_gpu
+from gpuload_kernels.matmul.heuristics import Choice, choose, describe_gpu
 from gpuload_kernels.matmul.spec import LaunchSpec, MatmulSpec
-from gpuload_kernels.rounding import INTERPRETED
 from gpuload_kernels.schemes import SCALE_VIEWS, SchemeLike
 
 _WIDEST_LOAD = 16  # bytes

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from gpuload_kernels.bit_fields import f16_from_bits, pick_bytes
-from gpuload_kernels.rounding import INTERPRETED, round_to
+from gpuload_kernels.floats import INTERPRETED, round_to
 
 LOW_NIBBLES = tl.constexpr(0x0F0F0F0F)
 

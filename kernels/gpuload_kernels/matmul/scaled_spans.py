@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 
 from gpuload_kernels.bit_fields import TOP_BIT_OF_EACH_BYTE, centre_bytes, own_byte, pick_bytes
+from gpuload_kernels.floats import INTERPRETED, e4m3, e5m2, round_to
 from gpuload_kernels.matmul.registers import affine_map, decode_nibbles, fma_pairs, join, load_words, pair_of, unpair
 from gpuload_kernels.matmul.spec import MatmulSpec
-from gpuload_kernels.rounding import INTERPRETED, e4m3, e5m2, round_to
 from gpuload_kernels.scaled_tiles import block_of, load_packed_zero, widen_scale
 
 

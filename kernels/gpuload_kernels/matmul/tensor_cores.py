@@ -22,12 +22,12 @@ import triton
 import triton.language as tl
 
 from gpuload_kernels.block_types import TYPES
+from gpuload_kernels.floats import INTERPRETED, round_to, widen
 from gpuload_kernels.matmul import gguf_spans, scaled_spans
 from gpuload_kernels.matmul.gguf_spans import in_turn
 from gpuload_kernels.matmul.registers import join
 from gpuload_kernels.matmul.scaled_spans import act_order, has_runs_of_groups
 from gpuload_kernels.matmul.spec import LaunchSpec, MatmulSpec
-from gpuload_kernels.rounding import INTERPRETED, round_to, widen
 from gpuload_kernels.schemes import SchemeConstants, constants_of
 
 

@@ -10,7 +10,7 @@ from gpuload.benchmarks.synthetic_blocks import random_blocks, reference_values
 from gpuload.benchmarks.synthetic_scaled import SCALED_CASES
 from gpuload.checkpoint import Checkpoint, tensors_of
 from gpuload.formats import DECODABLE, Format
-from gpuload.quant.decode import decode, undecodable
+from gpuload.quant.decode import decode, why_undecodable
 from gpuload.quant.tensor import QuantTensor
 from gpuload.weights import load
 
@@ -67,7 +67,7 @@ def cases_of(checkpoint: Checkpoint, device: torch.device) -> Iterator[Case]:
     first_names: dict[tuple[Format, tuple[int, ...]], str] = {}
     for name, tensor in tensors_of(checkpoint).items():
         format = tensor.stored_as
-        is_quantized = format.kind in ("blocks", "scaled") and not undecodable(format)
+        is_quantized = format.kind in ("blocks", "scaled") and not why_undecodable(format)
         if is_quantized and len(tensor.shape) >= 2 and 0 not in tensor.shape:
             first_names.setdefault((format, tensor.shape[-2:]), name)
     if not first_names:

@@ -14,7 +14,7 @@ from gpuload.benchmarks import synthetic
 from gpuload.weight_map import WeightMap
 from gpuload.weights import load
 
-MODEL = synthetic.Model(layers=2, hidden=256, intermediate=256, vocabulary=512, experts=4)
+MODEL = synthetic.ModelSizes(layers=2, hidden=256, intermediate=256, vocabulary=512, experts=4)
 
 Tensors = dict[str, torch.Tensor]
 

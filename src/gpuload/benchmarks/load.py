@@ -31,12 +31,12 @@ from gpuload.benchmarks.results import Figures
 from gpuload.benchmarks.trial import READ_BYTES, Tensors, Trial, blobs_of, is_cold, is_local, measure
 from gpuload.formats import BLOCKS
 from gpuload.quant.tensor import QuantTensor
-from gpuload.readers.locate import matching
+from gpuload.readers.locate import find_matching
 from gpuload.readers.sidecars import SIDECARS
-from gpuload.storage.messages import Chunks
 from gpuload.storage.remote import Prefix
+from gpuload.storage.remote.backend import Body
 from gpuload.storage.store import Blob
-from gpuload.storage.waiting import concurrently
+from gpuload.storage.waiting import map_concurrently
 from gpuload.transfer.plan import budget
 from gpuload.weights import load
 
@@ -70,12 +70,7 @@ def _read_files(trial: Trial) -> Tensors:
 
 def _request_files(trial: Trial) -> Tensors:
     """Fetch the files in ranges, and drop the bytes as they come."""
-
-    def drop(blob: Blob, start: int, chunks: Chunks) -> None:
-        for _ in chunks:
-            pass
-
-    _fetch_whole(trial.blobs, drop)
+    _fetch_whole(trial.blobs, lambda blob, start, body: None)
     return {}
 
 
@@ -83,35 +78,35 @@ def _download_first(trial: Trial) -> Tensors:
     """Download into the temporary folder, and load from there. Nothing is synced, so the page cache is warm."""
     checkpoint = checkpoints.open(trial.source, names="stored")
     first = checkpoints.origin_of(checkpoint).blob  # the index, if there is one
-    sidecars = [first.folder.blob(name) for name in matching(first.folder, SIDECARS)]
+    sidecars = [first.folder.blob(name) for name in find_matching(first.folder, SIDECARS)]
     by_location = {blob.location: blob for blob in (first, *blobs_of(checkpoint), *sidecars)}
     with tempfile.TemporaryDirectory() as folder:
 
-        def write(blob: Blob, start: int, chunks: Chunks) -> None:
+        def write(blob: Blob, start: int, body: Body) -> None:
             # Other threads write other ranges of this file, so opening it must not truncate it.
             descriptor = os.open(Path(folder, blob.basename), os.O_WRONLY | os.O_CREAT)
             with open(descriptor, "wb") as file:
                 file.seek(start)
-                file.writelines(chunks)
+                file.write(body)
 
         _fetch_whole(list(by_location.values()), write)
         return load(folder, trial.device, progress=False)
 
 
-def _fetch_whole(blobs: list[Blob], take: Callable[[Blob, int, Chunks], None]) -> None:
-    """Call `take(blob, start, chunks)` for every range. Their size and depth are those that a load starts with."""
+def _fetch_whole(blobs: list[Blob], take: Callable[[Blob, int, Body], None]) -> None:
+    """Call `take(blob, start, body)` for every range. Their size and depth are those that a load starts with."""
     tuning = Prefix.tuning
 
     def fetch_range(request: tuple[Blob, int]) -> None:
         blob, start = request
         assert isinstance(blob.store, Prefix)
         stop = min(start + tuning.window, blob.size)
-        blob.store.fetch(blob, start, stop, lambda chunks: take(blob, start, chunks), None)
+        take(blob, start, blob.store.get_range(blob, start, stop))
 
     requests = []
     for blob in blobs:
         requests += [(blob, start) for start in range(0, blob.size, tuning.window)]
-    concurrently(fetch_range, requests, budget.read_environment().threads or tuning.least_depth)
+    map_concurrently(fetch_range, requests, budget.read_environment().threads or tuning.least_depth)
 
 
 # The peers. Like gpuload, each ends with tensors that own their memory.

@@ -23,7 +23,7 @@ _STARTS = 1 << 16  # the places in a pool of random values at which a tensor may
 Shape = tuple[int, ...]
 
 
-class Model(NamedTuple):
+class ModelSizes(NamedTuple):
     """The sizes of a Qwen3, or with experts of a Qwen3 MoE."""
 
     layers: int
@@ -35,8 +35,8 @@ class Model(NamedTuple):
     keys: int = 0  # the same for k_proj and v_proj
 
 
-QWEN3_8B = Model(36, 4096, 12288, vocabulary=151936, keys=1024)
-QWEN3_30B_A3B = Model(48, 2048, 768, vocabulary=151936, experts=128, queries=4096, keys=512)
+QWEN3_8B = ModelSizes(36, 4096, 12288, vocabulary=151936, keys=1024)
+QWEN3_30B_A3B = ModelSizes(48, 2048, 768, vocabulary=151936, experts=128, queries=4096, keys=512)
 
 MODELS = ("dense", "moe", "gguf")  # what `generate` can write
 # With real shapes: each one's sizes, and the bytes of a layer in its files, rounded down.
@@ -96,17 +96,17 @@ def generate_each(
             yield name, str(generate(name, gigabytes, Path(scratch), real_shapes))
 
 
-def _dense_model(gigabytes: float) -> Model:
+def _dense_model(gigabytes: float) -> ModelSizes:
     """A model of few, large tensors, with as many layers as make up that size in bfloat16."""
     parameters = gigabytes * 1e9 / torch.bfloat16.itemsize
     hidden = 2048 if gigabytes >= 0.5 else 256
     intermediate = 3 * hidden
     in_a_layer = 4 * hidden * hidden + 3 * hidden * intermediate
     layers = round(parameters / in_a_layer) - 1  # the embedding is about as large as one more
-    return Model(max(layers, 1), hidden, intermediate, vocabulary=12 * hidden)
+    return ModelSizes(max(layers, 1), hidden, intermediate, vocabulary=12 * hidden)
 
 
-def _moe_model(gigabytes: float) -> Model:
+def _moe_model(gigabytes: float) -> ModelSizes:
     """A model of many small tensors. From 2 GB up it has Qwen3-30B-A3B's 48 layers, and only its experts widen."""
     parameters = gigabytes * 1e9 / torch.bfloat16.itemsize
     hidden = 256
@@ -115,10 +115,10 @@ def _moe_model(gigabytes: float) -> Model:
     matrices = layers * experts * 3
     width = parameters / (matrices * hidden)
     intermediate = 8 * max(round(width / 8), 1)
-    return Model(layers, hidden, intermediate, vocabulary=4096, experts=experts)
+    return ModelSizes(layers, hidden, intermediate, vocabulary=4096, experts=experts)
 
 
-def weights(model: Model) -> Iterator[TensorSpec]:
+def weights(model: ModelSizes) -> Iterator[TensorSpec]:
     """Every tensor of the model, in the order in which they are written."""
     yield TensorSpec("model.embed_tokens.weight", "token_embd.weight", (model.vocabulary, model.hidden))
     for layer in range(model.layers):
@@ -127,7 +127,7 @@ def weights(model: Model) -> Iterator[TensorSpec]:
     yield TensorSpec("model.norm.weight", "output_norm.weight", (model.hidden,))
 
 
-def _layer_weights(model: Model) -> list[TensorSpec]:
+def _layer_weights(model: ModelSizes) -> list[TensorSpec]:
     """The weights of one layer, under the names of their modules within the layer."""
     queries = model.queries or model.hidden
     keys = model.keys or model.hidden
@@ -159,7 +159,7 @@ def _layer_weights(model: Model) -> list[TensorSpec]:
     ]
 
 
-def write_safetensors(model: Model, folder: Path, shard_bytes: int, seed: int = 0) -> None:
+def write_safetensors(model: ModelSizes, folder: Path, shard_bytes: int, seed: int = 0) -> None:
     """Write random bfloat16 values into a new folder, as shards with an index."""
     folder.mkdir(parents=True)
     random = np.random.default_rng(seed)
@@ -180,7 +180,7 @@ def write_safetensors(model: Model, folder: Path, shard_bytes: int, seed: int = 
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
-def _unstacked_shapes(model: Model) -> dict[str, Shape]:
+def _unstacked_shapes(model: ModelSizes) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {}
     for weight in weights(model):
         if weight.is_stacked:
@@ -211,7 +211,7 @@ def _starts(random: np.random.Generator) -> Iterator[int]:
     return itertools.cycle(random.permutation(_STARTS).tolist())
 
 
-def write_gguf(model: Model, path: Path, formats: Mapping[str, str], seed: int = 0) -> None:
+def write_gguf(model: ModelSizes, path: Path, formats: Mapping[str, str], seed: int = 0) -> None:
     """Write random blocks, with norms and routers in float32.
 
     `formats` maps substrings of GGUF names to block types, and the first that a matrix's name holds decides.
@@ -242,7 +242,7 @@ def write_gguf(model: Model, path: Path, formats: Mapping[str, str], seed: int =
     writer.close()
 
 
-def _add_settings(writer: gguf.GGUFWriter, model: Model) -> None:
+def _add_settings(writer: gguf.GGUFWriter, model: ModelSizes) -> None:
     """Add the metadata that `from_pretrained` needs to build the model."""
     writer.add_block_count(model.layers)
     writer.add_context_length(256)

@@ -8,7 +8,7 @@ from gpuload.checkpoint import NAMES
 from gpuload.cli import options
 from gpuload.display import size_text
 from gpuload.errors import printable
-from gpuload.inspection import Report, reports_on
+from gpuload.inspection import ComponentReport, inspect_location
 from gpuload.readers.locate import locate_headers
 
 
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if any component has an error."""
     location = locate_headers(args.source, args.variant, options.access(args))
-    reports = reports_on(location, args.names, unfolded=args.all)
+    reports = inspect_location(location, args.names, unfolded=args.all)
     if args.json:
         print(json.dumps({"path": str(location), "components": reports}, indent=2))
     else:
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     return 1 if any(report["errors"] for report in reports) else 0
 
 
-def _text(report: Report) -> str:
+def _text(report: ComponentReport) -> str:
     lines = [report["path"]]
     lines += [f"  error: {error}" for error in report["errors"]]
     could_be_read = "stats" in report
@@ -42,7 +42,7 @@ def _text(report: Report) -> str:
     return "\n".join(map(printable, lines))
 
 
-def _summary(report: Report) -> dict[str, str]:
+def _summary(report: ComponentReport) -> dict[str, str]:
     """The lines above the table of tensors, by label."""
     stats = report["stats"]
     memory = report["memory"]

@@ -62,7 +62,7 @@ def layout_of(names: Collection[str]) -> str:
     return "stacked"
 
 
-def arranged(tensors: Tensors, layout: str, configured: int = 0) -> Tensors:
+def arrange_experts(tensors: Tensors, layout: str, configured: int = 0) -> Tensors:
     """Put the experts in `layout`. Stacking raises if a layer has fewer than `configured` experts.
 
     Experts that are stored fused stay fused.

@@ -10,7 +10,7 @@ from collections import defaultdict
 from gpuload import lazy
 from gpuload.errors import file_error
 from gpuload.layout import Tensors
-from gpuload.layout.experts import NUMBERED, arranged, collect_unique, configured_count, join_gpt_oss_lists
+from gpuload.layout.experts import NUMBERED, arrange_experts, collect_unique, configured_count, join_gpt_oss_lists
 from gpuload.layout.quantized import Quantization, find_quantization, join_parts, share_a_recipe
 from gpuload.lazy import Stored
 from gpuload.readers.source import Contents
@@ -41,7 +41,7 @@ def lay_out_safetensors(contents: Contents, experts_layout: str) -> Tensors:
         tensors = _unfold_experts(tensors, stacks)
     if experts_layout != "separate" and settings.get("model_type") == "gpt_oss":
         tensors = join_gpt_oss_lists(tensors, expert_count)
-    return arranged(tensors, experts_layout, expert_count)
+    return arrange_experts(tensors, experts_layout, expert_count)
 
 
 def _fold_experts(tensors: dict[str, Stored], configured: int, quantization: Quantization | None) -> _Stacks:

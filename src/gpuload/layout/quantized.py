@@ -13,9 +13,9 @@ from gpuload.errors import CheckpointError, file_error, listing, warn
 from gpuload.formats import DENSE, WIDE_FLOATS
 from gpuload.layout import Tensors
 from gpuload.layout.schemes import DESCRIPTIONS, awq, comfy, method_of, parts, self_described_method, torchao
-from gpuload.layout.schemes.companions import PART_NAMES, Formats, foreign_format, formats_of, is_part, layer_of
 from gpuload.layout.schemes.configuration import quantization_config
 from gpuload.layout.schemes.layer import AS_STORED, Config, Method, StoredLayer, UnsupportedError, ancestors, stored_of
+from gpuload.layout.schemes.part_names import PART_NAMES, Formats, foreign_format, formats_of, is_part, layer_of
 from gpuload.lazy import Lazy, Piece, Stored
 from gpuload.readers.source import Origin
 
@@ -155,7 +155,7 @@ def activation_parts(tensors: Mapping[str, Lazy]) -> list[str]:
     return names
 
 
-def without_descriptions(metadata: Mapping[str, str]) -> dict[str, str]:
+def strip_descriptions(metadata: Mapping[str, str]) -> dict[str, str]:
     """Return a file's metadata without the keys that say how its weights are quantized."""
     described = {comfy.METADATA_KEY, "quantization_config", *torchao.metadata_keys(metadata)}
     return {key: value for key, value in metadata.items() if key not in described}

@@ -24,7 +24,7 @@ from gpuload.quant.geometry import contiguous_strides, reach
 from gpuload.quant.tensor import QuantTensor
 from gpuload.quant.writes import Trainable, is_idle_copy, written_arguments
 from gpuload.storage.local import Folder
-from gpuload.storage.memory import Memory
+from gpuload.storage.memory import MemoryStore
 from gpuload.storage.store import PAGE, Blob, Store
 from gpuload.transfer.call import Call
 from gpuload.transfer.plan.targets import Target, make_target
@@ -54,8 +54,8 @@ def _stores_of(tensor: Lazy) -> list[Store]:
 
 
 def is_in_files(tensor: Lazy) -> bool:
-    """Whether a tensor is on a file system, even a network's. A constant from its configuration is in `Memory`."""
-    return all(isinstance(store, Folder | Memory) for store in _stores_of(tensor))
+    """Whether a tensor is on a file system, even a network's. A constant from its configuration is in `MemoryStore`."""
+    return all(isinstance(store, Folder | MemoryStore) for store in _stores_of(tensor))
 
 
 def is_local(tensor: Lazy) -> bool:

@@ -75,14 +75,16 @@ def convert_source(source: OpenSource, shapes: Shapes, conventions: Conventions)
         has_the_modules_shapes = all(shapes.get(name) == tensor.shape for name, tensor in tensors.items())
         if has_the_modules_shapes or source.adapter_keys is not None:
             return Conversion(tensors, stored_names={name: name for name in tensors})
-        tensors = experts.arranged(tensors, _layout_before_fusing(layout))
+        tensors = experts.arrange_experts(tensors, _layout_before_fusing(layout))
 
     if conventions.convert is None:
-        return _rename_segments(experts.arranged(tensors, layout) if layout == "fused" else tensors, shapes)
+        return _rename_segments(experts.arrange_experts(tensors, layout) if layout == "fused" else tensors, shapes)
     conversion = conventions.convert(tensors, shapes)
     if layout != "fused":
         return conversion
-    fused = experts.arranged(conversion.tensors, layout)  # those for which the library has no rule, such as a GGUF's
+    fused = experts.arrange_experts(
+        conversion.tensors, layout
+    )  # those for which the library has no rule, such as a GGUF's
     stored_names = {name: conversion.stored_names.get(name, name) for name in fused}
     return Conversion(fused, stored_names, conversion.errors)
 

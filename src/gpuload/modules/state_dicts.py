@@ -18,7 +18,7 @@ from gpuload.quant import encode
 from gpuload.quant.tensor import QuantTensor
 from gpuload.runtime.devices import DTYPES
 from gpuload.storage.local import Folder
-from gpuload.storage.memory import Memory
+from gpuload.storage.memory import MemoryStore
 from gpuload.transfer.call import Meter, Progress
 from gpuload.transfer.plan.targets import Target, result_dtype
 from gpuload.transfer.run.place import assign
@@ -26,7 +26,7 @@ from gpuload.transfer.run.place import assign
 StateDict = Mapping[str, torch.Tensor]
 
 NAME = "the state dict"  # in messages, where a file's name would be
-_BLOB = Memory(b"", Folder.tuning).blob(NAME)  # a lazy tensor needs one, but only its name is ever used
+_BLOB = MemoryStore(b"", Folder.tuning).blob(NAME)  # a lazy tensor needs one, but only its name is ever used
 _FORMATS = {dtype: DENSE[name] for name, dtype in DTYPES.items()}
 
 
@@ -125,7 +125,7 @@ def _copy_quantized(entries: StateDict, target: Target, format: Format) -> torch
     packed = target.into
     if not isinstance(packed, QuantTensor):
         packed = encode.empty_packed(format, values.shape, target.dtype, target.device)
-    if cause := encode.out_of_range(format, encode.encode_into(format, values, packed.parts["blocks"])):
+    if cause := encode.why_out_of_range(format, encode.encode_into(format, values, packed.parts["blocks"])):
         raise file_error(NAME, f"it cannot be quantized: {cause}", target.name)
     return packed
 

@@ -23,7 +23,7 @@ def check_backend(backend: str, device: torch.device) -> None:
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
     if backend == "triton" and device.type != "cuda":
-        from gpuload_kernels.rounding import INTERPRETED
+        from gpuload_kernels.floats import INTERPRETED
 
         if not INTERPRETED:
             raise RuntimeError("backend='triton' needs CUDA, or TRITON_INTERPRET=1 set before Triton is imported")

@@ -20,7 +20,7 @@ def exact_dtype(wanted: torch.dtype) -> torch.dtype:
     return wanted if wanted in KERNEL_DTYPES else torch.float32
 
 
-def undecodable(format: Format) -> str | None:
+def why_undecodable(format: Format) -> str | None:
     """Why the format cannot be decoded, with the remedy, or None if it can be."""
     if format.kind == "unknown":
         remedy = "get another quantization, or leave it out with select()"
@@ -44,7 +44,7 @@ def decode(format: Format, parts: Mapping[str, torch.Tensor], out: torch.Tensor,
 
     For a scaled format, `out` is [..., N, K], and each part has the same leading dimensions.
     """
-    if cause := undecodable(format):
+    if cause := why_undecodable(format):
         raise CheckpointError(cause)
     if not out.numel():
         return
@@ -54,7 +54,7 @@ def decode(format: Format, parts: Mapping[str, torch.Tensor], out: torch.Tensor,
         return
     if format.scheme:
         out = out.view(-1, *out.shape[-2:])
-        parts = by_role(format, parts, out.shape)
+        parts = parts_by_role(format, parts, out.shape)
 
     def by_triton() -> torch.Tensor:
         from gpuload_kernels import blocks, scaled
@@ -93,7 +93,7 @@ def _decode_then_scale(
             torch.mul(unscaled, row_scales[chunk], out=out[chunk])
 
 
-def by_role(format: Format, parts: Mapping[str, torch.Tensor], shape: torch.Size) -> dict[str, torch.Tensor]:
+def parts_by_role(format: Format, parts: Mapping[str, torch.Tensor], shape: torch.Size) -> dict[str, torch.Tensor]:
     """The parts of [batch, N, K] scaled values as the decoders take them: contiguous, [batch, rows, columns]."""
     assert format.scheme
     batch, outputs, inputs = shape

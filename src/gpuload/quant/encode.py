@@ -146,7 +146,7 @@ ENCODERS = {
 }
 
 
-def encodable(name: object) -> Format:
+def find_encoding(name: object) -> Format:
     """The format of that name. Raises unless it has an encoder."""
     if not isinstance(name, str) or name not in ENCODERS:
         raise ValueError(f"gpuload quantizes to {', '.join(map(repr, ENCODERS))}, not {name!r}")
@@ -164,7 +164,7 @@ def empty_packed(format: Format, shape: Sequence[int], dtype: torch.dtype, devic
 
 
 def encode_into(format: Format, values: Tensor, out: Tensor) -> Tensor:
-    """Fill `out`, which is contiguous bytes on any device, and return the largest magnitude for `out_of_range`."""
+    """Fill `out`, which is contiguous bytes on any device, and return the largest magnitude for `why_out_of_range`."""
     blocks = values.reshape(-1, format.block)
     encoded = out.view(-1, format.block_bytes)
     count = CHUNK_VALUES[values.device.type] // format.block
@@ -177,7 +177,7 @@ def encode_into(format: Format, values: Tensor, out: Tensor) -> Tensor:
     return largest
 
 
-def out_of_range(format: Format, largest: Tensor) -> str | None:
+def why_out_of_range(format: Format, largest: Tensor) -> str | None:
     """Why the format cannot hold values of magnitude `largest`, or None if it can. This waits for the device."""
     magnitude = largest.item()
     if magnitude <= ENCODERS[format.name].largest:
@@ -194,13 +194,13 @@ def quantize(tensor: Tensor, format: str) -> QuantTensor:
         tensor: Finite floating values, in rows of whole blocks: 256 values for Q4_K, and otherwise 32.
         format: "Q8_0", "Q4_0" or "Q4_K".
     """
-    kind = encodable(format)
+    kind = find_encoding(format)
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
         raise TypeError(f"quantize takes a floating tensor, not {getattr(tensor, 'dtype', type(tensor).__name__)}")
     if not tensor.dim() or tensor.shape[-1] % kind.block:
         raise ValueError(f"the rows of shape {list(tensor.shape)} are not whole {kind} blocks of {kind.block} values")
     values = tensor.dequantize(torch.float32) if isinstance(tensor, QuantTensor) else tensor.detach()
     packed = empty_packed(kind, tensor.shape, tensor.dtype, devices.resolve_device(tensor.device))
-    if cause := out_of_range(kind, encode_into(kind, values, packed.parts["blocks"])):
+    if cause := why_out_of_range(kind, encode_into(kind, values, packed.parts["blocks"])):
         raise ValueError(f"the tensor cannot be quantized: {cause}")
     return packed

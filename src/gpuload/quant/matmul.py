@@ -19,7 +19,7 @@ from torch.autograd import forward_ad
 
 from gpuload.formats import Format
 from gpuload.quant import backends
-from gpuload.quant.decode import decode, undecodable
+from gpuload.quant.decode import decode, why_undecodable
 from gpuload.quant.geometry import Layout, contiguous_strides, same_order
 from gpuload.quant.packed import (
     Packed,
@@ -45,7 +45,7 @@ def can_fuse(weight: Packed) -> bool:
 def upload_codebook(weight: Packed) -> None:
     """Upload any codebook as a weight reaches a device. At its first use, a CUDA graph's capture may bar uploads."""
     format = weight.layout.format
-    if format.scheme or undecodable(format):
+    if format.scheme or why_undecodable(format):
         return
     blocks = weight.parts["blocks"]
     if type(blocks) in _PLAIN_TYPES and blocks.is_cuda and not torch.cuda.is_current_stream_capturing():
@@ -78,7 +78,7 @@ class _Matrices(NamedTuple):
 def _as_matrices(layout: Layout, summed_dim: int) -> _Matrices | None:
     """A view as matrices with K along `summed_dim`. None unless it shows all of its values in their stored order."""
     format = layout.format
-    if len(layout.size) not in (2, 3) or undecodable(format):
+    if len(layout.size) not in (2, 3) or why_undecodable(format):
         return None
 
     size = layout.size

@@ -2,7 +2,7 @@
 
 A file holds the arguments of `gpuload.quant.tensor._restore`: the version, the parts by name, the tuple that `write`
 gives, and whether the tensor is a parameter. Every field is spelled out here, so that no change to a type in memory
-changes a file. A tensor is saved in the lowest version that holds it, and every version is read.
+changes a file. Only the newest version is written, and every version is read.
 
 Version 1 holds GGUF blocks, and scaled formats with the codes "uint", "int8", "e4m3" and "e2m1" and the roles "codes",
 "scales", "zeros", "groups" and "global_scale".
@@ -29,17 +29,6 @@ _SCHEME_FIELDS = (
     "code", "bits", "packing", "block", "zeros_minus_one", "global_divides", "zeros_check",
     "columns_divide", "nested_block",
 )  # fmt: skip
-
-
-def version_of(format: Format) -> int:
-    """The lowest version that holds a tensor of that format."""
-    scheme = format.scheme
-    if scheme is None:
-        return 2 if format == SCALED_NVFP4 else 1
-    has_new_code = scheme.code not in ("uint", "int8", "e4m3", "e2m1")
-    has_new_role = any(part.role not in ("codes", "scales", "zeros", "groups", "global_scale") for part in format.parts)
-    has_new_field = scheme.columns_divide or scheme.nested_block != 0
-    return 2 if has_new_code or has_new_role or has_new_field else 1
 
 
 def write(layout: Layout) -> tuple[Any, ...]:

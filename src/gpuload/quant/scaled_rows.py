@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpuload.formats import Format, Scheme
-from gpuload.quant.decode import by_role
+from gpuload.quant.decode import parts_by_role
 from gpuload.quant.scaled import bit_fields, middle_code, zero_points
 
 
@@ -30,7 +30,7 @@ def pick_rows(
         return format, {**parts, "blocks": parts["blocks"][rows]}
 
     outputs, inputs = shape
-    stored = {role: part[0] for role, part in by_role(format, parts, torch.Size([1, outputs, inputs])).items()}
+    stored = {role: part[0] for role, part in parts_by_role(format, parts, torch.Size([1, outputs, inputs])).items()}
     if scheme.packing != "rows":
         stored |= {role: stored[role].T for role in ("codes", "scales", "zeros") if role in stored}
     block_rows, block_columns = scheme.block

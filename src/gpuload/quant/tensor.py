@@ -15,7 +15,7 @@ from gpuload.errors import CheckpointError, warn
 from gpuload.formats import BLOCKS, Format, Part
 from gpuload.quant import matmul, saved, views
 from gpuload.quant.backends import check_backend
-from gpuload.quant.decode import undecodable
+from gpuload.quant.decode import why_undecodable
 from gpuload.quant.geometry import Layout, contiguous_strides, is_whole
 from gpuload.quant.packed import Packed, decode_into, dense_twin, stored_parts
 from gpuload.quant.writes import Trainable, is_idle_copy, written_arguments
@@ -195,7 +195,7 @@ class QuantTensor(Trainable):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         is_parameter = isinstance(self, torch.nn.Parameter)
-        return _restore, (saved.version_of(self._layout.format), self.parts, saved.write(self._layout), is_parameter)
+        return _restore, (saved.VERSION, self.parts, saved.write(self._layout), is_parameter)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         parts = {name: part.clone() for name, part in self.parts.items()}
@@ -377,7 +377,7 @@ def dequantize(
         raise ValueError(f"a weight decodes to a floating dtype, not {dtype}")
     if out is not None:
         _check_out(out, quantized.shape, dtype, quantized.device)
-    if cause := undecodable(quantized._format()):
+    if cause := why_undecodable(quantized._format()):
         raise CheckpointError(cause)
 
     is_traced = torch.compiler.is_compiling() or torch._guards.active_fake_mode() is not None

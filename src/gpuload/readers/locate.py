@@ -11,14 +11,14 @@ from pathlib import PurePosixPath, PureWindowsPath
 from typing import NamedTuple
 
 from gpuload.errors import CheckpointError, file_error, listing, warn
-from gpuload.readers import sniff
+from gpuload.readers import magic
 from gpuload.readers.choose import choose, require_variant
 from gpuload.readers.filenames import MAX_FILES, MOST_MISSING_LISTED, names_to_read
 from gpuload.readers.sidecars import SIDECARS, read_json
 from gpuload.storage import local, urls
 from gpuload.storage.access import DEFAULT_ACCESS, Access
 from gpuload.storage.store import Blob, CannotListError, Found, Store, visible_from
-from gpuload.storage.waiting import REQUESTS_AT_ONCE, concurrently, map_files
+from gpuload.storage.waiting import REQUESTS_AT_ONCE, map_concurrently, map_files
 
 PathLike = str | os.PathLike[str]
 
@@ -109,7 +109,7 @@ def locate_headers(source: PathLike, variant: str | None, access: Access) -> Loc
     return locate(source, variant, access)
 
 
-def companions(source: PathLike, globs: Sequence[str], access: Access = DEFAULT_ACCESS) -> Store:
+def locate_companions(source: PathLike, globs: Sequence[str], access: Access = DEFAULT_ACCESS) -> Store:
     """The folder that a source is, or lies in. Of a Hub id, only the files that match are downloaded."""
     parsed = _parse(source, None)
     if parsed.is_hub_id:
@@ -117,7 +117,7 @@ def companions(source: PathLike, globs: Sequence[str], access: Access = DEFAULT_
     return _find(parsed, access, roots={}).store
 
 
-def matching(store: Store, globs: Sequence[str]) -> list[str]:
+def find_matching(store: Store, globs: Sequence[str]) -> list[str]:
     """A store's names that match the globs. Where nothing can be listed, the globs without a wildcard are tried."""
     try:
         names = store.names()
@@ -253,7 +253,7 @@ def _files_of_list(paths: Sequence[PathLike], variant: str | None, access: Acces
 
     # In a bucket each takes a request. The first makes the client that the others share.
     at_once = REQUESTS_AT_ONCE if all(map(urls.is_in_a_bucket, texts)) else 1
-    files = list(dict.fromkeys([find(texts[0]), *concurrently(find, texts[1:], at_once)]))
+    files = list(dict.fromkeys([find(texts[0]), *map_concurrently(find, texts[1:], at_once)]))
     blobs = map_files(lambda file: file.store.blob(file.name), files, [file.store for file in files])
     return CheckpointFiles(blobs, are_named=True, variant=variant)
 
@@ -284,7 +284,7 @@ def _only_file_by_content(store: Store, names: list[str]) -> Blob:
             continue
         with suppress(FileNotFoundError, CheckpointError):  # a dangling link, or a pipe
             blob = store.blob(name)
-            if sniff.kind(blob.read(0, sniff.HEAD_BYTES)):
+            if magic.detect_format(blob.read(0, magic.HEAD_BYTES)):
                 found.append(blob)
     if len(found) > 1:
         raise file_error(store, f"it holds several checkpoints: {listing(blob.name for blob in found)}; name one")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpuload.errors import file_error
-from gpuload.readers import sniff
+from gpuload.readers import magic
 from gpuload.storage.store import Blob, Store
 
 QUANTIZATION_SIDECARS = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
@@ -81,7 +81,7 @@ def read_json(blob: Blob) -> dict[str, Any]:
     if blob.size > MAX_JSON_BYTES:
         raise file_error(blob, f"its {blob.size} bytes are over the limit of {MAX_JSON_BYTES} for JSON; {_MEND}")
     text = blob.read(0, blob.size)
-    if cause := sniff.impostor(text[: sniff.HEAD_BYTES], "JSON"):
+    if cause := magic.explain_impostor(text[: magic.HEAD_BYTES], "JSON"):
         raise file_error(blob, cause)
     return parse_json(blob, text)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gpuload.errors import file_error, listing
 from gpuload.lazy import Lazy, Stored
-from gpuload.readers import filenames, gguf, rank_slices, safetensors, sniff
+from gpuload.readers import filenames, gguf, magic, rank_slices, safetensors
 from gpuload.readers.choose import require_variant
 from gpuload.readers.header import REDOWNLOAD, Header
 from gpuload.readers.locate import CheckpointFiles, Location, PathLike, find_files, require_files
@@ -41,7 +41,7 @@ class Contents(NamedTuple):
 
 
 @pause_collector()
-def read(
+def read_contents(
     source: Location | PathLike | Sequence[PathLike], variant: str | None = None, access: Access = DEFAULT_ACCESS
 ) -> Contents:
     """Find a checkpoint's files, and read their headers. A `Location` already has its variant and its access."""
@@ -65,15 +65,15 @@ def _read_header(blob: Blob) -> Header:
     """Parse a file as its content demands, whatever its name."""
     if filenames.is_cat_part(blob.name):
         raise file_error(blob, filenames.JOIN_PARTS)
-    head = blob.read(0, sniff.HEAD_BYTES)
+    head = blob.read(0, magic.HEAD_BYTES)
     if not head:
         raise file_error(blob, "the file is empty; its download did not finish")
     if not any(head):
         raise file_error(blob, "the file starts with zeros; its download did not finish")
-    if cause := sniff.impostor(head):
+    if cause := magic.explain_impostor(head):
         raise file_error(blob, cause)
 
-    kind = sniff.kind(head)
+    kind = magic.detect_format(head)
     if kind is None and blob.name.lower().endswith(".safetensors"):
         kind = "safetensors"  # its parser can say what the damage is
     if kind is None:

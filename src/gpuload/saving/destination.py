@@ -40,7 +40,7 @@ def folder_of(path: Path) -> Path:
     return path.parent if is_single_file(path) else path
 
 
-def checked_destination(path: PathLike) -> Path:
+def resolve_destination(path: PathLike) -> Path:
     """The absolute path, if a `.safetensors` file or a folder of that name is what the caller can have meant."""
     if _URL.match(os.fspath(path).lstrip()):
         raise ValueError(printable(f"{without_secrets(path)} is a URL; save to a local path, and upload that"))

@@ -20,9 +20,9 @@ from gpuload.layout import quantized
 from gpuload.quant.tensor import QuantTensor
 from gpuload.readers import rank_slices
 from gpuload.saving import destination
+from gpuload.saving.config_json import as_json
 from gpuload.saving.disk import files_below, make_parents
 from gpuload.saving.replacing import replace_files
-from gpuload.saving.sidecars import as_json
 
 SHARD_BYTES = 5 * 10**9
 
@@ -47,7 +47,7 @@ class Shards(NamedTuple):
         return destination.index_name(self.label) if len(self.tensors) > 1 else next(iter(self.tensors))
 
 
-def shards(path: Path, label: str, sizes: Mapping[str, int], shard_bytes: int = SHARD_BYTES) -> Shards:
+def plan_shards(path: Path, label: str, sizes: Mapping[str, int], shard_bytes: int = SHARD_BYTES) -> Shards:
     """Share tensors of these sizes among files, in order. A tensor over `shard_bytes` gets a file of its own."""
     from huggingface_hub import split_state_dict_into_shards_factory  # slow to import
 
@@ -63,12 +63,12 @@ def shards(path: Path, label: str, sizes: Mapping[str, int], shard_bytes: int = 
     return Shards(label, {label + ending: names for ending, names in by_ending.items()}, nbytes)
 
 
-def kept_metadata(metadata: Mapping[str, Any], is_raw: bool) -> dict[str, str]:
+def filter_metadata(metadata: Mapping[str, Any], is_raw: bool) -> dict[str, str]:
     """What is still true of a safetensors file's metadata. `is_raw` says that quantized weights were not decoded."""
     if "general.architecture" in metadata:  # a GGUF's is of llama.cpp's names and types
         return {}
     kept = {key: value for key, value in metadata.items() if isinstance(value, str) and key != rank_slices.METADATA_KEY}
-    return kept if is_raw else quantized.without_descriptions(kept) | {"format": "pt"}
+    return kept if is_raw else quantized.strip_descriptions(kept) | {"format": "pt"}
 
 
 def write_weights(
@@ -84,7 +84,7 @@ def write_weights(
     """Write one `.safetensors` file, or a folder of shards.
 
     Args:
-        path: The file or the folder, as `checked_destination` gives it.
+        path: The file or the folder, as `resolve_destination` gives it.
         shards: The files of weights.
         fetch: Gives the tensors of one shard, from their names.
         overwrite: Whether files that are there may be replaced.

@@ -22,7 +22,7 @@ from gpuload.storage.access import Access
 from gpuload.storage.local import Folder
 from gpuload.storage.remote.failures import TransientError, error_for_status, make_error
 from gpuload.storage.remote.retrying import make_retrier
-from gpuload.storage.waiting import Result, Waiter, call_in_background, concurrently
+from gpuload.storage.waiting import Result, Waiter, call_in_background, map_concurrently
 
 _DOWNLOADS_AT_ONCE = 8
 
@@ -100,7 +100,9 @@ def _folder_in_cache(repo: str, access: Access) -> Folder | None:
 def download(commit: Commit, names: Sequence[str], access: Access) -> Folder:
     """Download one or more files, and return the commit's folder in the cache."""
     names = list(dict.fromkeys(names))
-    paths = concurrently(lambda name: _download_file(commit.repo, commit.sha, name, access), names, _DOWNLOADS_AT_ONCE)
+    paths = map_concurrently(
+        lambda name: _download_file(commit.repo, commit.sha, name, access), names, _DOWNLOADS_AT_ONCE
+    )
 
     # Only when asked by the revision's name does the cache note which commit that is. It needs that to work offline.
     with suppress(FileNotFoundError):  # a push has just removed the file

@@ -213,7 +213,7 @@ class Folder:
 
 
 class FileReader:
-    """A `Reader` on one descriptor. Where O_DIRECT is refused, it goes on through the page cache."""
+    """A `BlobReader` on one descriptor. Where O_DIRECT is refused, it goes on through the page cache."""
 
     retries = 0
 

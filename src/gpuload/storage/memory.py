@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpuload.storage.store import Blob, Store, Tuning
 
 
-class Memory(NamedTuple):
+class MemoryStore(NamedTuple):
     """A `Store` with one blob, which answers to any name."""
 
     data: bytes
@@ -50,7 +50,7 @@ class Memory(NamedTuple):
 
 
 class MemoryReader:
-    """A `Reader` of bytes in memory."""
+    """A `BlobReader` of bytes in memory."""
 
     direct = False
     retries = 0

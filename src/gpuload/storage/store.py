@@ -63,7 +63,7 @@ class Found(NamedTuple):
     name: str  # of a file in the store, or "" for the store itself
 
 
-class Reader(Protocol):
+class BlobReader(Protocol):
     """An open blob, for one thread. `tensor` is the name that an error is to carry."""
 
     direct: bool  # whether it reads around the page cache
@@ -118,7 +118,7 @@ class Store(Protocol):
     def is_cached(self, blob: Blob) -> bool | None:
         """Whether it is mostly in this machine's memory. None if there is no telling."""
 
-    def open(self, blob: Blob, direct: bool) -> Reader:
+    def open(self, blob: Blob, direct: bool) -> BlobReader:
         """Open a reader for one thread. A direct reader is asked only for whole, aligned pages."""
 
 

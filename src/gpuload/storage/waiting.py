@@ -94,7 +94,7 @@ def call_in_background(function: Callable[[], Result], waiter: Waiter | None = N
     return result
 
 
-def concurrently(function: Callable[[Item], Result], items: Sequence[Item], at_once: int) -> list[Result]:
+def map_concurrently(function: Callable[[Item], Result], items: Sequence[Item], at_once: int) -> list[Result]:
     """Map a function over items, on threads. The earliest item's error is raised and ends the others' waits."""
     if at_once == 1 or len(items) <= 1:
         return [function(item) for item in items]
@@ -110,7 +110,7 @@ def map_files(function: Callable[[Item], Result], items: Sequence[Item], stores:
             results.append(function(item))
             if _count_sleeps() - sleeps_before > _MOST_SLEEPS:
                 break
-    return results + concurrently(function, items[len(results) :], REQUESTS_AT_ONCE)
+    return results + map_concurrently(function, items[len(results) :], REQUESTS_AT_ONCE)
 
 
 def _count_sleeps() -> int:

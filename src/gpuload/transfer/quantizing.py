@@ -36,7 +36,7 @@ _NUMBERED = re.compile(r"(^|\.)\d+\.")
 
 def check_quantize(quantize: Quantize) -> None:
     if quantize is not None and not callable(quantize):
-        encode.encodable(quantize)
+        encode.find_encoding(quantize)
 
 
 def is_expert_stack(name: str, shape: Sequence[int]) -> bool:
@@ -63,7 +63,7 @@ def encoding_for(name: str, tensor: Lazy, quantize: Quantize) -> Format | None:
         chosen = quantize if _is_matrix_of_a_layer(name, tensor.shape) else None
     if chosen is None:
         return None
-    for format in encode.encodable(chosen), BLOCKS["Q8_0"]:
+    for format in encode.find_encoding(chosen), BLOCKS["Q8_0"]:
         if tensor.shape[-1] % format.block == 0:
             return format
     return None
@@ -141,7 +141,7 @@ class QuantizingLoad(Load):
     def _finish(self, target: Target) -> Named:
         assert target.encoding
         packed, magnitudes = self._unfinished.pop(target.name)
-        if cause := encode.out_of_range(target.encoding, torch.stack(magnitudes).amax()):
+        if cause := encode.why_out_of_range(target.encoding, torch.stack(magnitudes).amax()):
             remedy = "mend the checkpoint, or leave it dense by passing a function as quantize="
             raise lazy.tensor_error(target.tensor, f"{target.name} cannot be quantized: {cause}; {remedy}")
         return target.name, packed

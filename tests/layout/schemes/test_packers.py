@@ -151,12 +151,6 @@ def test_stored_names_give_every_raw_tensor_even_through_a_shard(case):
     assert_same(half, {name: stored[name].chunk(2)[0] for name in dims})
 
 
-def test_experts_in_nvfp4_are_saved_so_that_an_older_gpuload_refuses_them():
-    for weight in gpuload.load(PACKERS / "modelopt_experts_nvfp4", "cpu", dequantize=False).quantized().values():
-        _, (saved_as, *_) = weight.__reduce_ex__(2)
-        assert saved_as == 2
-
-
 def test_nvfp4_scales_stored_as_plain_bytes_are_refused(tmp_path):
     stored = load_file(PACKERS / "ct_nvfp4/model.safetensors")
     stored[f"{DOWN}.weight_scale"] = stored[f"{DOWN}.weight_scale"].view(torch.uint8)
@@ -170,12 +164,10 @@ def test_bitsandbytes_needs_no_configuration(tmp_path):
     assert_same(gpuload.load(file, "cpu", torch.float32), verified("bnb_nf4_nested"))
 
 
-@pytest.mark.parametrize(("case", "version"), [("ct_nvfp4", 1), ("bnb_nf4_nested", 2), ("modelopt_int8_smoothed", 2)])
-def test_a_weight_is_saved_in_the_first_version_that_holds_it(case, version):
+@pytest.mark.parametrize("case", ["ct_nvfp4", "bnb_nf4_nested", "modelopt_int8_smoothed"])
+def test_a_packed_weight_is_saved_and_loaded(case):
     name = f"{DOWN}.weight"
     weight = gpuload.load(PACKERS / case, "cpu", expected_of(case)[0], dequantize=False)[name]
-    _, (saved_as, *_) = weight.__reduce_ex__(2)
-    assert saved_as == version
     file = io.BytesIO()
     torch.save(weight, file)
     assert_same(torch.load(io.BytesIO(file.getvalue())), verified(case)[name])

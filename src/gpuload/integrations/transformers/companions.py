@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from gpuload.readers.locate import matching
+from gpuload.readers.locate import find_matching
 from gpuload.storage.store import Store
 
 Files = dict[str, bytes]  # contents, by path within a folder
@@ -35,7 +35,7 @@ APPLIED = (*VOCABULARIES, *_TOKENIZER_SETTINGS, *TEMPLATES, *PROCESSORS, *SENTEN
 def read_files(folder: Store, globs: Sequence[str]) -> Files:
     """The content of each file that matches. A dangling link is an unfinished download, and raises."""
     files = {}
-    for name in matching(folder, globs):
+    for name in find_matching(folder, globs):
         with suppress(IsADirectoryError):
             blob = folder.blob(name)
             files[name] = blob.read(0, blob.size)

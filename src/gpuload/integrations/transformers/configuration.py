@@ -61,7 +61,7 @@ def model_config(checkpoint: Checkpoint | None, given: Any, **hub_options: Any) 
     else:
         config = copy.deepcopy(given)
     if checkpoint is not None and origin_of(checkpoint).kind == "gguf":
-        config = gguf_models.held_part(config, checkpoint, import_transformers().CONFIG_MAPPING)
+        config = gguf_models.restrict_config(config, checkpoint, import_transformers().CONFIG_MAPPING)
     for part in config, config.get_text_config():
         part.__dict__.pop("quantization_config", None)
     return config

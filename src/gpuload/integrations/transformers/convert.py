@@ -20,9 +20,9 @@ from gpuload.layout import quantized
 from gpuload.lazy import Lazy
 from gpuload.readers import locate
 from gpuload.readers.sidecars import QUANTIZATION_SIDECARS
-from gpuload.readers.source import read
-from gpuload.saving import destination, sidecars, writing
-from gpuload.saving.sidecars import as_json
+from gpuload.readers.source import read_contents
+from gpuload.saving import config_json, destination, writing
+from gpuload.saving.config_json import as_json
 from gpuload.storage.access import Access
 from gpuload.transfer.call import Call
 from gpuload.transfer.plan.targets import configured_dtype, decoded_dtype, make_target, result_dtype
@@ -53,11 +53,11 @@ def convert(
         shard_bytes: The most that one file is to hold.
         overwrite: Whether to replace a checkpoint that `out` holds.
     """
-    out = destination.checked_destination(out)
+    out = destination.resolve_destination(out)
     if destination.is_single_file(out):
         raise ValueError(f"{out} looks like a file, but convert writes a folder")
-    contents = read(locate.locate(source, variant, access, also=companions.ALL))
-    checkpoint = checkpoints.lay_out(contents, checkpoints.Options(names="hf", variant=variant, access=access))
+    contents = read_contents(locate.locate(source, variant, access, also=companions.ALL))
+    checkpoint = checkpoints.lay_out(contents, checkpoints.OpenOptions(names="hf", variant=variant, access=access))
     origin = origin_of(checkpoint)
     require_no_adapter(source, checkpoint)
     if destination.is_from(origin, out):  # a GGUF may be converted where it lies, but these would be replaced
@@ -78,8 +78,8 @@ def convert(
         return load_targets(targets, Call(progress=None))
 
     label = destination.DIFFUSION if "_class_name" in fields else destination.MODEL
-    shards = writing.shards(out, label, sizes, shard_bytes)
-    metadata = writing.kept_metadata(checkpoint.metadata, is_raw=False)
+    shards = writing.plan_shards(out, label, sizes, shard_bytes)
+    metadata = writing.filter_metadata(checkpoint.metadata, is_raw=False)
     stale = (*companions.APPLIED, *QUANTIZATION_SIDECARS)
     writing.write_weights(out, shards, load_shard, overwrite, metadata, extras, companions=stale)
     return shards.nbytes
@@ -153,8 +153,8 @@ def _build_config_files(checkpoint: Checkpoint, given: str | None, dtype: torch.
 
 def _describe_dense(fields: dict[str, Any], dtype: torch.dtype) -> None:
     """Make config.json true of dense weights of this dtype, under the usual names."""
-    sidecars.copy_quantization(fields, {})
+    config_json.copy_quantization(fields, {})
     for key in "torch_dtype", "transformers_weights":
         fields.pop(key, None)
     fields["dtype"] = None
-    sidecars.set_dtype(fields, dtype)
+    config_json.set_dtype(fields, dtype)

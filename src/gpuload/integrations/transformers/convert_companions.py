@@ -12,7 +12,7 @@ from gpuload.integrations.transformers.companions import Files, read_files
 from gpuload.readers import locate
 from gpuload.readers.sidecars import read_json
 from gpuload.readers.source import Origin
-from gpuload.saving.sidecars import as_json
+from gpuload.saving.config_json import as_json
 from gpuload.storage.store import Store
 
 # A text on which the usual rules for cutting words disagree.
@@ -82,7 +82,7 @@ def _original_folder(config: str | None) -> Store | None:
     if config is None:
         return None
     try:
-        return locate.companions(config, ("config.json", *companions.ALL))
+        return locate.locate_companions(config, ("config.json", *companions.ALL))
     except FileNotFoundError:  # transformers also takes the Hub's old names, such as "gpt2"
         warn(f"only config.json is taken from '{config}'; for its tokenizer too, give the whole Hub id, as org/name")
         return None
@@ -95,7 +95,7 @@ def _needs_code(fields: Mapping[str, Any], files: Files) -> bool:
 
 
 def _tokenizer_files(origin: Origin, original: Store | None, fields: Mapping[str, Any]) -> Files:
-    if original is not None and locate.matching(original, companions.VOCABULARIES):
+    if original is not None and locate.find_matching(original, companions.VOCABULARIES):
         return read_files(original, companions.TOKENIZER)
     if origin.kind == "gguf":
         return _tokenizer_files_for_gguf(origin, fields)
@@ -113,7 +113,7 @@ def _tokenizer_files_for_gguf(origin: Origin, fields: Mapping[str, Any]) -> File
     if _holds_another_vocabulary(beside, origin):
         warn(f"the tokenizer.json beside {origin.blob} is another model's, so the GGUF's own tokenizer is used")
         return _from_metadata(origin, fields)
-    if locate.matching(beside, companions.VOCABULARIES):
+    if locate.find_matching(beside, companions.VOCABULARIES):
         return read_files(beside, companions.TOKENIZER)
     return _from_metadata(origin, fields) | read_files(beside, companions.TEMPLATES)
 
@@ -159,7 +159,7 @@ def _warn_of_folders_left_out(origin: Origin, files: Files) -> None:
     """Name the subfolders that the model may need, and that were not copied."""
     needed = set()
     if origin.kind != "gguf":
-        other_weights = locate.matching(origin.sidecars.store, ["[!.]*/*.safetensors"])
+        other_weights = locate.find_matching(origin.sidecars.store, ["[!.]*/*.safetensors"])
         needed = set(map(_top_folder, other_weights)) - {"original"}  # that is the same model in its maker's layout
     with suppress(KeyError, TypeError, ValueError, AttributeError):  # there is no such file, or it is not as expected
         for module in json.loads(files["modules.json"]):

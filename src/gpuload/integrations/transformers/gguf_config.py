@@ -9,8 +9,8 @@ from gpuload.errors import CheckpointError, file_error, listing
 from gpuload.layout.llama_cpp.families import require_family
 from gpuload.layout.llama_cpp.family import declared_fields
 from gpuload.layout.llama_cpp.hf_config import Fields, UnappliedKeyError, fields_of, unknown_keys, value_of
+from gpuload.layout.llama_cpp.metadata import as_written, gguf_settings
 from gpuload.layout.llama_cpp.model import GgufModel, UnknownConversionError
-from gpuload.layout.llama_cpp.settings import as_written, gguf_settings
 
 # What a getter raises if a setting is missing, or of the wrong kind.
 _BAD_METADATA = (LookupError, ValueError, TypeError, ArithmeticError)

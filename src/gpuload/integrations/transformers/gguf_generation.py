@@ -5,7 +5,7 @@ from typing import Any
 
 from gpuload.integrations.transformers.gguf_tokenizer.vocabulary import CONTROL
 from gpuload.layout.llama_cpp.families import family_of
-from gpuload.layout.llama_cpp.settings import as_list
+from gpuload.layout.llama_cpp.metadata import as_list
 
 # Chat models end a turn with one of these, and a GGUF's eos_token_id names only a single token. They are the ones at
 # which llama.cpp stops. Converters have given them every type of token.

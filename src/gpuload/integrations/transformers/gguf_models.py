@@ -19,7 +19,7 @@ def has_tower(checkpoint: Checkpoint) -> bool:
     return has_mmproj(checkpoint.metadata)
 
 
-def held_part(config: Any, checkpoint: Checkpoint, config_classes: Any) -> Any:
+def restrict_config(config: Any, checkpoint: Checkpoint, config_classes: Any) -> Any:
     """Return the configuration of as much of the model as the GGUF's files hold.
 
     Args:
@@ -61,7 +61,7 @@ def _match_embedding(config: Any, stored: Tensors, family: Family) -> None:
         text_config.vocab_size = min(text_config.vocab_size, embedding.shape[0])
 
 
-def adapted(model: Any, checkpoint: Checkpoint) -> Checkpoint:
+def adapt_checkpoint(model: Any, checkpoint: Checkpoint) -> Checkpoint:
     """Give the checkpoint the tensors that this empty model takes, and remove modules that a GGUF never holds."""
     origin = origin_of(checkpoint)
     if origin.kind != "gguf":

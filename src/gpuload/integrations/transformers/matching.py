@@ -59,7 +59,9 @@ def match_empty_model(
 
 def match_model(model: Any, source: Checkpoint | StateDict, resize: bool = False) -> Match:
     """Match a source to a model that `building.build` has made. For a GGUF, the model may lose its towers."""
-    adapted = gguf_models.adapted(model, source) if isinstance(source, Checkpoint) else _adapt_weights(model, source)
+    adapted = (
+        gguf_models.adapt_checkpoint(model, source) if isinstance(source, Checkpoint) else _adapt_weights(model, source)
+    )
     return match_source(model, conventions_of(model), adapted, options={}, resize=resize)
 
 
@@ -68,7 +70,9 @@ def _adapt_weights(model: Any, weights: StateDict) -> StateDict | OpenSource:
     checkpoint = source_of(weights)
     if checkpoint is None or origin_of(checkpoint).kind != "gguf":
         return weights
-    tensors = dict(tensors_of(gguf_models.adapted(model, with_tensors(checkpoint, state_dicts.describe(weights)))))
+    tensors = dict(
+        tensors_of(gguf_models.adapt_checkpoint(model, with_tensors(checkpoint, state_dicts.describe(weights))))
+    )
     # The few values that a GGUF keeps as metadata are not among the weights.
     in_file = {name: tensor for name, tensor in tensors.items() if not state_dicts.is_in_state_dict(tensor)}
     added: StateDict = load(with_tensors(checkpoint, in_file), "cpu", progress=False) if in_file else {}

@@ -11,7 +11,7 @@ from gpuload.checkpoint import Checkpoint, Source, origin_of
 from gpuload.errors import CheckpointError, file_error
 from gpuload.integrations.transformers.companions import TOKENIZER, VOCABULARIES, Files, read_files
 from gpuload.integrations.transformers.configuration import import_transformers
-from gpuload.readers.locate import PathLike, companions, matching
+from gpuload.readers.locate import PathLike, find_matching, locate_companions
 from gpuload.readers.sidecars import Sidecars
 from gpuload.readers.source import Origin
 from gpuload.storage.access import Access
@@ -84,10 +84,10 @@ def _names_a_file(source: str) -> bool:
 def _own_tokenizer(source: PathLike, access: Access) -> Any:
     """Load the tokenizer files of a folder or a Hub id, whatever its weights are. None if they make no tokenizer."""
     try:
-        folder = companions(source, _NEEDED, access)
+        folder = locate_companions(source, _NEEDED, access)
     except FileNotFoundError:  # a repository with only GGUFs, or one that is absent, which `open` will report
         return None
-    if matching(folder, VOCABULARIES):
+    if find_matching(folder, VOCABULARIES):
         return _from_folder(folder)
     with suppress(CheckpointError):  # a few need no vocabulary, but beside a GGUF these are only leftovers
         return _from_folder(folder)
@@ -96,7 +96,7 @@ def _own_tokenizer(source: PathLike, access: Access) -> Any:
 
 def _from_folder(folder: Store) -> Any:
     """Load the tokenizer in a folder's files. Raises if its class needs a vocabulary and the folder has none."""
-    names = set(matching(folder, TOKENIZER))
+    names = set(find_matching(folder, TOKENIZER))
     if not names:
         raise _no_vocabulary(folder)
     Sidecars(folder).get("config.json")  # transformers reads it too, and would loop over any count that it claims
@@ -106,7 +106,7 @@ def _from_folder(folder: Store) -> Any:
         tokenizer = from_files(read_files(folder, _NEEDED), folder)
     # Given no vocabulary, transformers builds an empty tokenizer, which encodes every text to nothing.
     vocabulary_names = set(tokenizer.vocab_files_names.values()) - {"tokenizer_config.json"}
-    has_vocabulary = names & vocabulary_names or matching(folder, VOCABULARIES)
+    has_vocabulary = names & vocabulary_names or find_matching(folder, VOCABULARIES)
     if vocabulary_names and not has_vocabulary:
         raise _no_vocabulary(folder)
     return tokenizer

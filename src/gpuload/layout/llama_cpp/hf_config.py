@@ -6,8 +6,8 @@ from typing import Any
 from gpuload.layout.llama_cpp import getters, rope
 from gpuload.layout.llama_cpp.family import Family
 from gpuload.layout.llama_cpp.getters import ROUTER, UNSET, Getter, columns, has, optional, required, setting
+from gpuload.layout.llama_cpp.metadata import as_list, as_written
 from gpuload.layout.llama_cpp.model import GgufModel
-from gpuload.layout.llama_cpp.settings import as_list, as_written
 
 Fields = dict[str, Any]
 

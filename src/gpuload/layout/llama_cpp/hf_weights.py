@@ -11,8 +11,8 @@ from gpuload.layout import Tensors
 from gpuload.layout.llama_cpp import towers
 from gpuload.layout.llama_cpp.families import require_family
 from gpuload.layout.llama_cpp.family import LAYER_NAMES, Family, Names
+from gpuload.layout.llama_cpp.metadata import gguf_settings, read_floats, settings_under
 from gpuload.layout.llama_cpp.model import GgufLayer, UnknownConversionError, add_once, layers_of
-from gpuload.layout.llama_cpp.settings import gguf_settings, read_floats, settings_under
 from gpuload.lazy import Lazy
 
 SCALE_SUFFIX = ".scale"  # of the tensors whose values are read while a GGUF is opened

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpuload.layout import Tensors
-from gpuload.layout.llama_cpp.settings import as_list, as_written, gguf_settings
+from gpuload.layout.llama_cpp.metadata import as_list, as_written, gguf_settings
 from gpuload.lazy import Lazy
 
 _Place = tuple[str, int | None]  # a stack and a number

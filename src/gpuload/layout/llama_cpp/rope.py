@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from gpuload.layout.llama_cpp.getters import FULL, SLIDING
+from gpuload.layout.llama_cpp.metadata import read_floats
 from gpuload.layout.llama_cpp.model import GgufModel
-from gpuload.layout.llama_cpp.settings import read_floats
 
 Rope = dict[str, Any]
 

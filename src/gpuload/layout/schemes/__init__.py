@@ -6,7 +6,7 @@ layer.py           `Method`, `StoredLayer` and `Recipe`
 configuration.py   finds the configuration, and reads its values
 patterns.py        matches the configuration's regular expressions
 parts.py           checks a recipe's tensors, and makes the weight
-companions.py      knows the names that the parts of quantized weights have
+part_names.py      knows the names that the parts of quantized weights have
 """
 
 from collections.abc import Callable, Mapping
@@ -27,9 +27,9 @@ from gpuload.layout.schemes import (
     quark,
     torchao,
 )
-from gpuload.layout.schemes.companions import foreign_format, formats_of
 from gpuload.layout.schemes.configuration import refuse_rotations
 from gpuload.layout.schemes.layer import Config, Method, Recipe, StoredLayer, UnsupportedError
+from gpuload.layout.schemes.part_names import foreign_format, formats_of
 from gpuload.lazy import Lazy
 
 # For each `quant_method`, the function that makes the method from its configuration.

@@ -20,7 +20,7 @@ from gpuload.layout.schemes.layer import (
     stored_of,
 )
 from gpuload.lazy import Lazy, Stored
-from gpuload.storage.memory import Memory
+from gpuload.storage.memory import MemoryStore
 from gpuload.storage.store import Blob
 
 # For each format, the name of that tensor of JSON.
@@ -70,7 +70,7 @@ def _nested_parts(layer: StoredLayer, state: Config) -> Parts:
 
 def _make_float32(value: float, name: str, source: Blob) -> Lazy:
     """Make a tensor of a number that `source` holds as JSON, so that it loads like any other part."""
-    blob = Memory(struct.pack("<f", value), source.store.tuning).blob(f"{source} ({name})")
+    blob = MemoryStore(struct.pack("<f", value), source.store.tuning).blob(f"{source} ({name})")
     return lazy.from_stored(Stored(blob, offset=0, name=name, format=DENSE["F32"], shape=(1,)))
 
 

@@ -9,8 +9,8 @@ from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
 
-from gpuload.storage.messages import Listing, ObjectRequest, ObjectResponse
 from gpuload.storage.remote import credentials, gate, obstore_client
+from gpuload.storage.remote.backend import Listing, ObjectRequest, ObjectResponse
 from gpuload.storage.remote.failures import RedirectedError, status_of
 from gpuload.storage.remote.http_client import Address, HttpClient, is_true
 from gpuload.storage.remote.web import WebFolder

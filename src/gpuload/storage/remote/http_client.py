@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 from urllib.request import getproxies_environment
 
-from gpuload.storage.messages import SMALL_BYTES
+from gpuload.storage.remote.backend import SMALL_BYTES
 from gpuload.storage.remote.failures import KEEPS_BREAKING, TIMED_OUT, TransientError, make_error
 from gpuload.storage.waiting import Result, Waiter, call_in_background
 

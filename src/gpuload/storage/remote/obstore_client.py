@@ -17,7 +17,7 @@ from datetime import timedelta
 from http import HTTPStatus
 from typing import Any
 
-from gpuload.storage.messages import SMALL_BYTES, ByteRange, Listing, ObjectRequest, ObjectResponse, ObjectVersion
+from gpuload.storage.remote.backend import SMALL_BYTES, ByteRange, Listing, ObjectRequest, ObjectResponse, ObjectVersion
 from gpuload.storage.remote.failures import (
     GATE_CANNOT_CONNECT,
     GATE_REFUSES,

@@ -5,27 +5,25 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, urlsplit
 
 from gpuload.errors import file_error
-from gpuload.storage.messages import (
+from gpuload.storage.mounts import boot_id
+from gpuload.storage.remote.backend import (
     SMALL_BYTES,
     Backend,
     Body,
     ByteRange,
-    Chunks,
     Listing,
     ObjectRequest,
     ObjectResponse,
     ObjectVersion,
 )
-from gpuload.storage.mounts import boot_id
 from gpuload.storage.remote.failures import IGNORES_RANGE, ChangedError, RangeIgnoredError, TransientError, make_error
 from gpuload.storage.remote.retrying import Retrier
 from gpuload.storage.store import PAGE, Blob, CannotListError, Tuning, visible_from
-from gpuload.storage.waiting import REQUESTS_AT_ONCE, Result, Waiter, concurrently
+from gpuload.storage.waiting import REQUESTS_AT_ONCE, Waiter, map_concurrently
 
 _LEAST_BULK_BYTES = 1 << 20  # of a range that no `RangeReader` asks for
 
@@ -152,7 +150,7 @@ class Prefix:
         keys = self.service.commit_keys
         if keys is None:
             top = self.service.list(self.path)
-            keys = top.files.union(*concurrently(self._list_if_allowed, top.folders, REQUESTS_AT_ONCE))
+            keys = top.files.union(*map_concurrently(self._list_if_allowed, top.folders, REQUESTS_AT_ONCE))
         names = visible_from(self.path, sorted(keys))
         if not names:
             raise make_error(FileNotFoundError, self, "there is no such object, and none below it")
@@ -206,10 +204,6 @@ class Prefix:
             cause = "the object changed after its header was read; open it again once it is complete"
             raise file_error(blob, cause, tensor) from None
 
-    def fetch(self, blob: Blob, start: int, stop: int, take: Callable[[Chunks], Result], tensor: str | None) -> Result:
-        """Call `take` with a range's bytes."""
-        return take([self.get_range(blob, start, stop, tensor)])
-
     def read(self, blob: Blob, offset: int, nbytes: int) -> bytes:
         stop = min(offset + nbytes, blob.size)
         held = _pin_of(blob).head[offset:stop]
@@ -256,7 +250,7 @@ class Prefix:
 
 
 class RangeReader:
-    """A `Reader` that makes one request for each read."""
+    """A `BlobReader` that makes one request for each read."""
 
     direct = False
 

@@ -13,8 +13,8 @@ from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
 
-from gpuload.storage.messages import SMALL_BYTES, ByteRange, Listing, ObjectRequest, ObjectResponse, ObjectVersion
 from gpuload.storage.remote import gate, obstore_client
+from gpuload.storage.remote.backend import SMALL_BYTES, ByteRange, Listing, ObjectRequest, ObjectResponse, ObjectVersion
 from gpuload.storage.remote.failures import (
     IGNORES_RANGE,
     RangeIgnoredError,

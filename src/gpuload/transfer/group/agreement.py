@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpuload.errors import CheckpointError, printable
 from gpuload.storage.store import Blob
-from gpuload.storage.waiting import concurrently
+from gpuload.storage.waiting import map_concurrently
 from gpuload.transfer.group.ranks import Ranks
 from gpuload.transfer.plan.forms import WindowLimits
 from gpuload.transfer.plan.schedule import Plan
@@ -118,5 +118,5 @@ def _sample(blob: Blob, count: int) -> bytes:
     last_offset = max(blob.size - _SAMPLE_BYTES, 0)
     offsets = [last_offset * number // (count - 1) for number in range(count)]
     at_once = 1 if blob.store.is_local else _SAMPLES_AT_ONCE
-    samples = concurrently(lambda offset: blob.read(offset, _SAMPLE_BYTES), offsets, at_once)
+    samples = map_concurrently(lambda offset: blob.read(offset, _SAMPLE_BYTES), offsets, at_once)
     return hashlib.sha256(b"".join([str(blob.size).encode(), *samples])).digest()

@@ -71,8 +71,8 @@ def divide(
         wants = [_list_wants(phase, origins, results_before[phase.batch], small_bytes) for phase in phases]
     private, shared = _split(phases, wants, small_bytes, ranks, meanwhile)
     everyones = ranks.gather(sharing.concatenate([runs for _, runs in shared]), meanwhile)
-    segments = sharing.segments(sharing.union(everyones), agreement.holders, ranks.size, agreement.limits)
-    rounds = [Round(grouped) for grouped in sharing.rounds(segments)]
+    segments = sharing.cut_segments(sharing.union(everyones), agreement.holders, ranks.size, agreement.limits)
+    rounds = [Round(grouped) for grouped in sharing.group_rounds(segments)]
     _add_given(rounds, phases, origins, ranks.rank)
 
     round_bytes = max((segment.round_offset + segment.nbytes for segment in segments), default=0)

@@ -115,7 +115,7 @@ def union(everyones: Sequence[Wants]) -> list[tuple[int, int]]:
     return list(zip(runs.starts.tolist(), runs.stops.tolist(), strict=True))
 
 
-def segments(
+def cut_segments(
     runs: Sequence[tuple[int, int]], holders: Sequence[Sequence[int]], ranks: int, limits: WindowLimits
 ) -> list[Segment]:
     """Cut the runs into equal shares of up to a window, and deal them out. `holders` has each file's ranks."""
@@ -162,7 +162,7 @@ def _add(segment: Segment, start: int, stop: int, limits: WindowLimits) -> bool:
     return True
 
 
-def rounds(cut: Sequence[Segment]) -> list[list[Segment]]:
+def group_rounds(cut: Sequence[Segment]) -> list[list[Segment]]:
     """Group the segments in order, and tell each its place."""
     grouped: list[list[Segment]] = []
     filled = 0

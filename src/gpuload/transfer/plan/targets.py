@@ -13,7 +13,7 @@ from gpuload.formats import Format
 from gpuload.layout.packing import PackedParts, packed_parts
 from gpuload.lazy import Lazy
 from gpuload.quant.backends import KERNEL_DTYPES
-from gpuload.quant.decode import undecodable
+from gpuload.quant.decode import why_undecodable
 from gpuload.runtime.devices import DTYPES
 
 
@@ -99,7 +99,7 @@ def make_target(
 
 def _require_decodable(tensor: Lazy, dequantize: bool) -> None:
     for piece in tensor.pieces:
-        cause = undecodable(piece.format)
+        cause = why_undecodable(piece.format)
         if not cause:
             continue
         if not dequantize:  # the usual remedy has been tried

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpuload.runtime import native
 from gpuload.runtime.limits import round_up
-from gpuload.storage.store import PAGE, Blob, Reader
+from gpuload.storage.store import PAGE, Blob, BlobReader
 from gpuload.storage.urls import is_url
 from gpuload.transfer.plan.windows import Window
 
@@ -56,7 +56,7 @@ class Fetcher:
         self.modes: set[str] = set()
         self._closed_retries = 0
         self._is_cancelled = False
-        self._readers: dict[tuple[str, bool], Reader] = {}
+        self._readers: dict[tuple[str, bool], BlobReader] = {}
 
     @property
     def retries(self) -> int:
@@ -87,7 +87,7 @@ class Fetcher:
             self._reader(read.first.blob, direct=False).read(read.file_offset, buffers, read.first.name)
             self.bytes_read += read.nbytes
 
-    def _reader(self, blob: Blob, direct: bool) -> Reader:
+    def _reader(self, blob: Blob, direct: bool) -> BlobReader:
         """The open reader of a blob, for one more request."""
         key = (blob.location, direct)
         if key not in self._readers:

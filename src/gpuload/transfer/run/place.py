@@ -127,7 +127,7 @@ def _place_scaled(decoding: Decoding, job: Job, codes: Tensor, destination: Tens
     sizes = [1, tile.rows, tile.columns]
     offset = job.destination_offset + tile.corner * decoding.dtype.itemsize
     out = _view(destination, offset, decoding.dtype, sizes, [0, matrix.row_stride, matrix.column_stride])
-    roles = decode.by_role(format, parts, out.shape)
+    roles = decode.parts_by_role(format, parts, out.shape)
     decode_scaled(format.scheme, out, **roles)
     if not _may_have_overflowed(out):
         return False

@@ -12,7 +12,7 @@ from gpuload.transfer.plan.forms import NO_LOOP, Decoding, Form
 from gpuload.transfer.plan.matrices import tile_of
 from gpuload.transfer.plan.windows import STAGED, Job
 from gpuload_kernels import blocks, scaled_table, stack, tables
-from gpuload_kernels.rounding import INTERPRETED
+from gpuload_kernels.floats import INTERPRETED
 from gpuload_kernels.scaled_table import MatrixLayout, ScaledKernel
 from gpuload_kernels.tables import RunLoops, RunsKernel
 
@@ -25,7 +25,7 @@ class TableKernel(NamedTuple):
     rows: Callable[[list[Job], Addresses], tuple[bytes, int]]  # the jobs' table, and their tiles in all
     launch: Callable[[int, int, int, int], None]  # of the table's address, the jobs, the tiles and a stream
     can_overflow: bool  # it flags the rows of jobs that overflow float16
-    find_overflows: Callable[[memoryview], list[int]] = tables.overflowed  # their numbers, in a table copied back
+    find_overflows: Callable[[memoryview], list[int]] = tables.find_overflows  # their numbers, in a table copied back
 
 
 @functools.cache

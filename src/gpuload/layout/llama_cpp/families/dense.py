@@ -19,8 +19,8 @@ from gpuload.layout.llama_cpp.family import (
     under,
 )
 from gpuload.layout.llama_cpp.getters import SLIDING, setting, sliding_layers
+from gpuload.layout.llama_cpp.metadata import as_written, read_floats
 from gpuload.layout.llama_cpp.model import GgufLayer, GgufModel
-from gpuload.layout.llama_cpp.settings import as_written, read_floats
 from gpuload.lazy import Lazy
 
 # Llama and Mistral

@@ -7,7 +7,6 @@ from gpuload.storage.waiting import Waiter
 SMALL_BYTES = 64 << 10  # the first request for an object asks for so many, which hold most safetensors headers
 
 Body = Any  # bytes, or obstore's own buffer of them
-Chunks = list[Body]
 
 
 class ByteRange(NamedTuple):

@@ -12,12 +12,12 @@ import torch
 from gpuload.checkpoint import Checkpoint, has_stored_names, is_whole, origin_of, tensors_of
 from gpuload.errors import printable
 from gpuload.layout import experts, quantized
-from gpuload.layout.schemes.companions import PART_NAMES
+from gpuload.layout.schemes.part_names import PART_NAMES
 from gpuload.readers.filenames import find_candidates
 from gpuload.readers.locate import PathLike
 from gpuload.readers.sidecars import QUANTIZATION_SIDECARS, Sidecars
 from gpuload.runtime.devices import DTYPES
-from gpuload.saving import destination, sidecars, writing
+from gpuload.saving import config_json, destination, writing
 from gpuload.storage.local import Folder
 
 Weights = Mapping[str, torch.Tensor]
@@ -56,7 +56,7 @@ def save(
     for name, tensor in weights.items():
         if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
             raise TypeError(printable(f"only tensors can be saved, and {name!r} is of type {type(tensor).__name__}"))
-    path = destination.checked_destination(path)
+    path = destination.resolve_destination(path)
     origin = None if source is None else origin_of(source)
     label = destination.label_for(path, origin)
     is_raw = _holds_parts(weights) if source is None else has_stored_names(source)
@@ -66,7 +66,7 @@ def save(
     if is_the_folders_model and source is not None:
         for name in quantized.activation_parts(tensors_of(source)):
             entries.pop(name, None)
-    shards = writing.shards(path, label, {name: entry.nbytes for name, entry in entries.items()})
+    shards = writing.plan_shards(path, label, {name: entry.nbytes for name, entry in entries.items()})
     others = _SidecarChanges({}, {})
     if is_the_folders_model:
         others = _plan_sidecars(path, shards, weights, source, is_raw)
@@ -74,7 +74,7 @@ def save(
     def fetch(names: list[str]) -> Weights:
         return {name: entries[name].select() for name in names}
 
-    kept_metadata = writing.kept_metadata(metadata, is_raw)
+    kept_metadata = writing.filter_metadata(metadata, is_raw)
     writing.write_weights(
         path, shards, fetch, overwrite, kept_metadata, others.new, others.amended, companions=others.removed
     )
@@ -135,7 +135,7 @@ def _plan_sidecars(
     def copy_from_source(names: Iterable[str]) -> dict[str, bytes]:
         """The source's files of these names, where they differ from the folder's."""
         contents = {name: source_sidecars.get(name) for name in names} if source_sidecars and may_copy else {}
-        return {name: sidecars.as_json(each) for name, each in contents.items() if each not in (None, own.get(name))}
+        return {name: config_json.as_json(each) for name, each in contents.items() if each not in (None, own.get(name))}
 
     if shards.label == destination.ADAPTER:  # a config.json beside it is its base model's
         return _SidecarChanges(copy_from_source(["adapter_config.json"]), {})
@@ -154,16 +154,16 @@ def _plan_sidecars(
 
     fields = copy.deepcopy(dict(config))
     if not is_raw:
-        sidecars.copy_quantization(fields, {})
+        config_json.copy_quantization(fields, {})
     elif source_config:
-        sidecars.copy_quantization(fields, source_config)
+        config_json.copy_quantization(fields, source_config)
     dtype = _new_dtype(weights, source)
     if dtype is not None and not (is_raw and _holds_parts(weights)):
-        sidecars.set_dtype(fields, dtype)
+        config_json.set_dtype(fields, dtype)
     if "transformers_weights" in fields and "." not in shards.label:  # a variant is asked for by name
         fields["transformers_weights"] = shards.entry
 
-    content = {"config.json": sidecars.as_json(fields)}
+    content = {"config.json": config_json.as_json(fields)}
     if takes_the_sources:
         return _SidecarChanges(new | content, {}, removed)
     return _SidecarChanges(new, {} if fields == config else content, removed)

@@ -17,7 +17,7 @@ _IMPOSTORS = {
 }
 
 
-def kind(head: bytes) -> str | None:
+def detect_format(head: bytes) -> str | None:
     """The format of a file that begins with these bytes: "gguf", "safetensors", or None for any other."""
     if head.startswith(b"GGUF"):
         return "gguf"
@@ -28,9 +28,9 @@ def kind(head: bytes) -> str | None:
     return None
 
 
-def impostor(head: bytes, wanted: str = "the weights") -> str | None:
+def explain_impostor(head: bytes, wanted: str = "the weights") -> str | None:
     """The cause and the remedy, if this is one of the things that people often have in place of the wanted file."""
-    if kind(head):  # a safetensors length may look like a pickle's first bytes
+    if detect_format(head):  # a safetensors length may look like a pickle's first bytes
         return None
     start = head.removeprefix(codecs.BOM_UTF8).lstrip().lower()
     for signatures, cause in _IMPOSTORS.items():
