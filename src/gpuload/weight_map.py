@@ -14,19 +14,17 @@ from gpuload import display
 from gpuload.checkpoint import Checkpoint
 from gpuload.quant.tensor import QuantTensor
 from gpuload.readers.locate import PathLike
-from gpuload.runtime.devices import DTYPES
+from gpuload.runtime.devices import FORMATS
 from gpuload.saving import weight_maps
 from gpuload.transfer.report import Report
 
 Named = tuple[str, torch.Tensor]
 
-_FORMAT_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-
 
 def _format_name(tensor: torch.Tensor) -> str:
     if isinstance(tensor, QuantTensor):
         return tensor.format
-    return _FORMAT_NAMES.get(tensor.dtype, str(tensor.dtype))
+    return str(FORMATS.get(tensor.dtype, tensor.dtype))
 
 
 class _NoTensorError(KeyError):

@@ -2,17 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 
 from gpuload.errors import CheckpointError, listing, printable
 from gpuload.modules.slots import Slot
-from gpuload.quant.geometry import reach
+from gpuload.quant.geometry import footprint, has_distinct_elements, reach
 from gpuload.quant.tensor import QuantTensor
 from gpuload.transfer.plan.targets import Target
 
@@ -79,15 +77,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether each element has aligned bytes of its own, which hold its value as it is."""
     if type(tensor) is not torch.Tensor or tensor.is_conj() or tensor.is_neg():
         return False
-    if _is_freed(tensor) or tensor.data_ptr() % tensor.itemsize:
-        return False
-    # From the innermost dimension out, each stride must step past all that the inner dimensions cover.
-    covered = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride < covered:
-            return False
-        covered += (size - 1) * stride
-    return True
+    is_aligned = tensor.data_ptr() % tensor.itemsize == 0
+    return is_aligned and not _is_freed(tensor) and has_distinct_elements(tensor.shape, tensor.stride())
 
 
 def has_same_packing(held: torch.Tensor, new: torch.Tensor) -> bool:
@@ -173,23 +164,15 @@ def require_consistent(targets: Sequence[Target], read: ReadTargets, where: str)
 
 def _regions_that_share_bytes(regions: list[_Region], held: Mapping[str, torch.Tensor]) -> list[_Region]:
     """The regions that have a byte in common with another. The halves of stacked experts interleave, but share none."""
-    footprints = {region: _footprint(parts_of(held[region.name])[region.part]) for region in regions}
+    footprints = {}
+    for region in regions:
+        part = parts_of(held[region.name])[region.part]
+        footprints[region] = footprint(region.start, part.shape, part.stride(), part.itemsize)
     sharing = set()
     for first, second in itertools.combinations(regions, 2):
         if second.start < first.stop and np.shares_memory(footprints[first], footprints[second]):
             sharing |= {first, second}
     return sorted(sharing)
-
-
-def _footprint(tensor: torch.Tensor) -> NDArray[np.uint8]:
-    """An array over the tensor's addresses, for NumPy to reason about. It must never be read."""
-    interface = {
-        "data": (tensor.data_ptr(), True),
-        "shape": (*tensor.shape, tensor.itemsize),
-        "strides": (*(stride * tensor.itemsize for stride in tensor.stride()), 1),
-        "typestr": "|u1",
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def _all_survive(group: list[_Region], held: Mapping[str, torch.Tensor], loaded: Mapping[str, torch.Tensor]) -> bool:

@@ -16,7 +16,7 @@ from gpuload.modules.placement import Place, Places
 from gpuload.modules.slots import Slot, install
 from gpuload.modules.unpack import is_frozen
 from gpuload.quant.encode import empty_packed
-from gpuload.quant.tensor import QuantTensor, wrap
+from gpuload.quant.tensor import QuantTensor
 from gpuload.runtime.devices import DTYPES, Device, resolve_device
 from gpuload.transfer.call import Call
 from gpuload.transfer.plan.targets import Target, check_dtype, make_target
@@ -78,15 +78,9 @@ def fill(match: Match, options: FillOptions, call: Call) -> Report | None:
     places = _choose_places(match, options.device, by_path)
     targets = {slot: _place_target(match, slot, target, places[slot], options) for slot, target in wanted.items()}
     _warn_of_unpacking(match, targets, options)
-
     offloaded = _make_offloaded(match, targets, places, options)
 
-    try:
-        loaded = _load(match, targets, options, call)
-    except BaseException as error:
-        if all(target.into is None or slot in offloaded for slot, target in targets.items()):
-            _deny_writes(error)
-        raise
+    loaded = _load(match, targets, options, call)
     for slot in targets.keys() - offloaded.keys():
         _require_still_held(slot, targets[slot])
 
@@ -114,12 +108,6 @@ def _make_offloaded(
     for slot, target in on_host.items():
         targets[slot], weights[slot] = offload.allocate_on_host(target, _packing_of(match, slot, target, options))
     return weights
-
-
-def _deny_writes(error: BaseException) -> None:
-    """A load takes every tensor that it is given for the module's own, but new host memory is not the module's yet."""
-    if hasattr(error, "__notes__"):
-        error.__notes__ = [note for note in error.__notes__ if "partly written" not in note]
 
 
 def _install_all(match: Match, created: Mapping[Slot, torch.Tensor], places: Mapping[Slot, Place]) -> None:
@@ -261,12 +249,8 @@ def _packing_of(match: Match, slot: Slot, target: Target, options: FillOptions) 
         return empty_packed(target.encoding, target.tensor.shape, target.dtype, _META)
     if not target.packed:
         return None
-    parts = {}
-    for name, part in target.packed.parts.items():
-        parts[name] = torch.empty(part.shape, dtype=DTYPES[part.format], device="meta")
-    return wrap(
-        target.packed.format, parts, target.packed.shape, target.tensor.shape, target.dtype, target.packed.transposed
-    )
+    parts = target.packed.parts.values()
+    return target.wrap_parts([torch.empty(part.shape, dtype=DTYPES[part.format], device="meta") for part in parts])
 
 
 def _move(slot: Slot, device: torch.device) -> None:

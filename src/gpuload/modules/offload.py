@@ -41,6 +41,7 @@ def allocate_on_host(wanted: Target, packed_like: torch.Tensor | None) -> tuple[
         on_gpu: torch.Tensor = QuantTensor(for_gpu)
     else:
         on_cpu, on_gpu = host_tensors.empty(wanted.tensor.shape, wanted.dtype, gpu)
+    wanted = wanted._replace(into_is_new=True)
     if wanted.encoding:  # the GPU packs each slab, and writes it back across the bus
         return wanted._replace(into=on_gpu), on_gpu
     return wanted._replace(device=_CPU, into=on_cpu), on_gpu

@@ -11,23 +11,22 @@ import torch
 
 from gpuload import lazy
 from gpuload.errors import file_error
-from gpuload.formats import DENSE, Format
+from gpuload.formats import Format
 from gpuload.lazy import Lazy
 from gpuload.modules.destinations import find_overwritten, parts_of
 from gpuload.quant import encode
 from gpuload.quant.tensor import QuantTensor
-from gpuload.runtime.devices import DTYPES
+from gpuload.runtime.devices import FORMATS
 from gpuload.storage.local import Folder
 from gpuload.storage.memory import MemoryStore
 from gpuload.transfer.call import Meter, Progress
 from gpuload.transfer.plan.targets import Target, result_dtype
-from gpuload.transfer.run.place import assign
+from gpuload.transfer.run.place import assign, has_overflowed
 
 StateDict = Mapping[str, torch.Tensor]
 
 NAME = "the state dict"  # in messages, where a file's name would be
 _BLOB = MemoryStore(b"", Folder.tuning).blob(NAME)  # a lazy tensor needs one, but only its name is ever used
-_FORMATS = {dtype: DENSE[name] for name, dtype in DTYPES.items()}
 
 
 def describe(state_dict: StateDict) -> dict[str, Lazy]:
@@ -36,7 +35,7 @@ def describe(state_dict: StateDict) -> dict[str, Lazy]:
     tensors = {}
     for name, entry in state_dict.items():
         _check_entry(name, entry)
-        stored = lazy.Stored(_BLOB, offset=0, name=name, format=_FORMATS[entry.dtype], shape=tuple(entry.shape))
+        stored = lazy.Stored(_BLOB, offset=0, name=name, format=FORMATS[entry.dtype], shape=tuple(entry.shape))
         tensors[name] = by_identity.setdefault(_identity(entry), lazy.from_stored(stored))
     return tensors
 
@@ -50,7 +49,7 @@ def _check_entry(name: object, entry: object) -> None:
     if not isinstance(name, str) or not isinstance(entry, torch.Tensor):
         raise TypeError(f"a state dict maps names to tensors, but {name!r} is of type {type(entry).__name__}")
     is_known_class = isinstance(entry, QuantTensor) or type(entry.detach()) is torch.Tensor
-    if not is_known_class or entry.is_meta or entry.layout != torch.strided or entry.dtype not in _FORMATS:
+    if not is_known_class or entry.is_meta or entry.layout != torch.strided or entry.dtype not in FORMATS:
         kind = f"a {type(entry).__name__} of {entry.dtype}, {entry.layout}, on {entry.device}"
         raise ValueError(f"{name!r} in {NAME} is {kind}; gpuload copies only what a file could hold")
 
@@ -141,16 +140,9 @@ def _copy_dense(entries: StateDict, target: Target) -> torch.Tensor:
         box = _destination_box(piece, out)
         values = _source_box(piece, entry.contiguous())
         _overwrite(box, values)
-        if _has_overflowed(box, values):
+        if has_overflowed(box, values):
             raise file_error(NAME, "it overflows float16; use bfloat16", piece.name)
     return out
-
-
-def _has_overflowed(out: torch.Tensor, values: torch.Tensor) -> bool:
-    """Whether rounding to float16 made a value infinite. The entry may hold infinities of its own."""
-    if out.dtype != torch.float16 or values.dtype == torch.float16 or not out.isinf().any():
-        return False
-    return bool((out.isinf().to(values.device) & values.double().isfinite()).any())
 
 
 def _source_box(piece: lazy.Piece, entry: torch.Tensor) -> torch.Tensor:

@@ -1,10 +1,13 @@
-"""The layout of a packed weight: what its parts decode to, and which of those values it shows."""
+"""The arithmetic of strided views, and the layout of a packed weight, which is one."""
 
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from gpuload.formats import Format
 
@@ -42,6 +45,23 @@ def same_order(size: Sequence[int], first: Sequence[int], second: Sequence[int])
 def reach(size: Sequence[int], stride: Sequence[int]) -> int:
     """How many elements a view's last element lies after its first."""
     return sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+
+
+def has_distinct_elements(size: Sequence[int], stride: Sequence[int]) -> bool:
+    """Whether each element has its own memory: every stride steps past all that the smaller ones cover."""
+    covered = 1
+    for step, length in sorted(zip(stride, size, strict=True)):
+        if length > 1 and step < covered:
+            return False
+        covered += (length - 1) * step
+    return True
+
+
+def footprint(address: int, size: Sequence[int], stride: Sequence[int], itemsize: int) -> NDArray[np.void]:
+    """An array over a view's addresses, for `np.shares_memory` to reason about. It must never be read."""
+    strides = tuple([step * itemsize for step in stride])
+    interface = {"data": (address, True), "shape": tuple(size), "strides": strides, "typestr": f"|V{itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def is_whole(layout: Layout) -> bool:

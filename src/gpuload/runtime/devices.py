@@ -10,6 +10,7 @@ from gpuload.runtime import native
 Device = torch.device | str | int
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, format.dtype) for name, format in DENSE.items()}
+FORMATS = {dtype: DENSE[name] for name, dtype in DTYPES.items()}
 HUGE_PAGE = 2 << 20
 
 

@@ -49,6 +49,19 @@ def public_call(progress: Progress, group: Any, device: Device | None) -> Iterat
         ranks.gather(None, ranks.check)
 
 
+def every_tick(function: Callable[[], None]) -> Callable[[], None]:
+    """Wrap a function so that it runs at most once in a tick."""
+    due = time.perf_counter() + waiting.TICK_SECONDS
+
+    def if_due() -> None:
+        nonlocal due
+        if time.perf_counter() >= due:
+            function()
+            due = time.perf_counter() + waiting.TICK_SECONDS
+
+    return if_due
+
+
 def _is_interactive() -> bool:
     ipython = sys.modules.get("IPython")  # a server's libraries may import it too, but run no kernel
     in_notebook = ipython is not None and hasattr(ipython.get_ipython(), "kernel")

@@ -129,7 +129,7 @@ class QuantizingLoad(Load):
         assert target.encoding
         if target.name not in self._unfinished:
             packed = target.into
-            self._pipeline.has_written |= packed is not None
+            self._pipeline.has_written |= target.fills_callers_tensor
             if not isinstance(packed, QuantTensor):
                 packed = encode.empty_packed(target.encoding, target.tensor.shape, target.dtype, target.device)
             self._unfinished[target.name] = packed, []

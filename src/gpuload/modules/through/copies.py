@@ -7,18 +7,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from gpuload import lazy
 from gpuload.errors import CheckpointError
 from gpuload.lazy import Lazy
 from gpuload.modules.through import views
 from gpuload.modules.through.views import Selection, View
+from gpuload.quant.geometry import footprint, has_distinct_elements
 from gpuload.transfer.call import Call
 from gpuload.transfer.plan.schedule import READ_AHEAD
 from gpuload.transfer.plan.targets import Target, make_target
@@ -74,12 +73,9 @@ def layout_for(source: View, shape: tuple[int, ...], strides: tuple[int, ...], d
     if any(own not in (1, size) for own, size in zip(source.shape, shape, strict=True)):
         return None
 
+    if not has_distinct_elements(shape, strides):
+        return None
     destination = View(tuple(shape), strides, 0, dtype)
-    covered = 1
-    for dim in reversed(destination.dims_by_stride()):
-        if strides[dim] < covered:
-            return None
-        covered += (shape[dim] - 1) * strides[dim]
     return CopyLayout(source, destination, destination.span * dtype.itemsize)
 
 
@@ -94,15 +90,9 @@ def writes_to(copy: PendingCopy, start: int, view: View) -> bool:
 @functools.lru_cache(maxsize=1 << 14)
 def _share_a_byte(first: View, second: View, distance: int) -> bool:
     address = 1 << 48
-    return bool(np.shares_memory(_footprint(first, address), _footprint(second, address + distance)))
-
-
-def _footprint(view: View, address: int) -> NDArray[np.void]:
-    """An array for NumPy to reason about. It must never be read."""
-    itemsize = view.dtype.itemsize
-    strides = tuple([stride * itemsize for stride in view.strides])
-    interface = {"data": (address, True), "shape": view.shape, "strides": strides, "typestr": f"|V{itemsize}"}
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    earlier = footprint(address, first.shape, first.strides, first.dtype.itemsize)
+    later = footprint(address + distance, second.shape, second.strides, second.dtype.itemsize)
+    return bool(np.shares_memory(earlier, later))
 
 
 def _sort_into_waves(copies: Sequence[PendingCopy]) -> list[Sequence[PendingCopy]]:

@@ -1,6 +1,5 @@
 """`load_through`: give a model's own loader stand-ins, and do the copies that it asks for as one load."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,8 +16,7 @@ from gpuload.modules.through.read_ahead import ValueReader, file_position
 from gpuload.modules.through.stand_ins import Trace
 from gpuload.quant.backends import KERNEL_DTYPES
 from gpuload.runtime.devices import resolve_device
-from gpuload.storage.waiting import TICK_SECONDS
-from gpuload.transfer.call import Call, Progress, public_call
+from gpuload.transfer.call import Call, Progress, every_tick, public_call
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
@@ -100,11 +98,9 @@ def sort_by_file_position(checkpoint: Checkpoint) -> list[tuple[str, Lazy]]:
 
 def check_between(positions: Iterable[int], call: Call) -> Iterator[int]:
     """Yield the positions, and let a deadline or another rank's failure end a loader that takes long."""
-    due = time.perf_counter() + TICK_SECONDS
+    check = every_tick(call.before_the_total_is_known)
     for position in positions:
-        if time.perf_counter() > due:
-            call.before_the_total_is_known()
-            due = time.perf_counter() + TICK_SECONDS
+        check()
         yield position
 
 

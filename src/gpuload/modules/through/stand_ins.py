@@ -18,6 +18,7 @@ from gpuload.modules.through.copies import SLAB_BYTES, Content
 from gpuload.modules.through.pending import Pending, is_writable
 from gpuload.modules.through.read_ahead import ValueReader
 from gpuload.modules.through.views import View
+from gpuload.runtime.devices import FORMATS
 
 Function = Callable[..., Any]
 Arguments = tuple[Any, ...]
@@ -393,7 +394,7 @@ def _on_meta(func: Function, view: View, args: list[Any], kwargs: Keywords) -> t
 
 
 def _can_reinterpret(content: Content, dtype: torch.dtype) -> bool:
-    return dtype in views.FORMATS and not content.casts and views.is_verbatim(content.tensor)
+    return dtype in FORMATS and not content.casts and views.is_verbatim(content.tensor)
 
 
 def _set_data(tensor: Tensor, value: Tensor) -> None:

@@ -9,11 +9,9 @@ import torch
 
 from gpuload import lazy
 from gpuload.errors import CheckpointError
-from gpuload.formats import DENSE
 from gpuload.lazy import Axis, Lazy, Piece
-from gpuload.runtime.devices import DTYPES
-
-FORMATS = {dtype: DENSE[name] for name, dtype in DTYPES.items()}
+from gpuload.quant.geometry import contiguous_strides, reach
+from gpuload.runtime.devices import FORMATS
 
 
 class View(NamedTuple):
@@ -27,9 +25,7 @@ class View(NamedTuple):
     @property
     def span(self) -> int:
         """How many elements of its storage lie from its first to its last."""
-        if 0 in self.shape:
-            return 0
-        return 1 + sum([(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)])
+        return 0 if 0 in self.shape else 1 + reach(self.shape, self.strides)
 
     def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
@@ -55,8 +51,7 @@ def view_of(tensor: torch.Tensor) -> View:
 
 @functools.lru_cache(maxsize=1024)
 def contiguous(shape: tuple[int, ...], dtype: torch.dtype) -> View:
-    strides = [math.prod([max(size, 1) for size in shape[dim + 1 :]]) for dim in range(len(shape))]
-    return View(shape, tuple(strides), 0, dtype)
+    return View(shape, contiguous_strides(shape), 0, dtype)
 
 
 def is_verbatim(tensor: Lazy) -> bool:

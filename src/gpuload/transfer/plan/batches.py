@@ -11,6 +11,7 @@ import torch
 
 from gpuload import lazy
 from gpuload.lazy import LISTED, Lazy, Piece, Stored
+from gpuload.quant.geometry import contiguous_strides
 from gpuload.runtime.devices import DTYPES
 from gpuload.runtime.limits import ceil_div, round_up
 from gpuload.transfer.plan.checks import Check, check_for
@@ -28,6 +29,7 @@ SCALES = -1  # the destination that holds them
 
 Position = tuple[str, int]  # a file's location and an offset in it, which sort in file order
 _NOWHERE: Position = ("", 0)
+_contiguous_strides = functools.lru_cache(maxsize=1024)(contiguous_strides)  # most tensors have the shape of others
 
 
 class Destination(NamedTuple):
@@ -139,11 +141,6 @@ def _is_full(planned: list[Batch], result: Result, first_position: Position, str
     capacity = LOAD_BATCH << (len(planned) - 1)
     # Stacked experts interleave in the file. Kept together, they are read in one sweep.
     return batch.nbytes > capacity and first_position > batch.last_position
-
-
-@functools.lru_cache(maxsize=1024)
-def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 def _add_packed(batch: Batch, target: Target, result: Result, limits: WindowLimits) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from gpuload.layout.packing import PackedParts, packed_parts
 from gpuload.lazy import Lazy
 from gpuload.quant.backends import KERNEL_DTYPES
 from gpuload.quant.decode import why_undecodable
+from gpuload.quant.tensor import QuantTensor, wrap
 from gpuload.runtime.devices import DTYPES
 
 
@@ -31,6 +32,18 @@ class Target(NamedTuple):
     into: torch.Tensor | None = None  # an existing tensor to fill
     encoding: Format | None = None  # what its dense values are to be packed in, which a `QuantizingLoad` does
     part_of: str | None = None  # the tensor that the user gets in its place, once all its parts have come
+    into_is_new: bool = False  # gpuload made `into` for this load, so a failure leaves the caller's module as it was
+
+    @property
+    def fills_callers_tensor(self) -> bool:
+        return self.into is not None and not self.into_is_new
+
+    def wrap_parts(self, parts: Sequence[torch.Tensor]) -> QuantTensor:
+        """The packed weight that holds these tensors, one for each of `packed.parts`."""
+        packed = self.packed
+        assert packed
+        by_name = dict(zip(packed.parts, parts, strict=True))
+        return wrap(packed.format, by_name, packed.shape, self.tensor.shape, self.dtype, packed.transposed)
 
     @property
     def allocations(self) -> list[int]:

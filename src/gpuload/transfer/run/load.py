@@ -17,11 +17,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from gpuload.errors import clear_frames
 from gpuload.quant.backends import choose_backend, with_triton
-from gpuload.quant.tensor import QuantTensor, wrap
+from gpuload.quant.tensor import QuantTensor
 from gpuload.runtime import devices
 from gpuload.runtime.devices import DTYPES
 from gpuload.storage.waiting import TICK_SECONDS, watch
-from gpuload.transfer.call import Call, Meter
+from gpuload.transfer.call import Call, Meter, every_tick
 from gpuload.transfer.group.division import Round, divide
 from gpuload.transfer.group.exchange import exchange
 from gpuload.transfer.plan import schedule
@@ -77,7 +77,7 @@ class Load:
         with _real_tensors(), call.opening():
             call.ranks.follow(target.device for target in targets)
             self._plan = schedule.plan(targets, backend, streaming, exchanges_on_a_gpu=call.ranks.device.type == "cuda")
-            meanwhile = _every_tick(call.before_the_total_is_known)
+            meanwhile = every_tick(call.before_the_total_is_known)
             division = divide(self._plan, targets, streaming, call.ranks, meanwhile)
         self._rounds = deque(division.rounds)
         self._round_count = len(division.rounds)
@@ -228,12 +228,7 @@ class Load:
         tensors = [self._tensors.pop(number) for number in result.destinations]
         self._held_bytes -= result.nbytes
         self._given += result.reaches_the_user
-        packed = target.packed
-        if not packed:
-            return [(target.name, tensors[0])]
-        parts = dict(zip(packed.parts, tensors, strict=True))
-        quantized = wrap(packed.format, parts, packed.shape, target.tensor.shape, target.dtype, packed.transposed)
-        return [(target.name, quantized)]
+        return [(target.name, target.wrap_parts(tensors) if target.packed else tensors[0])]
 
     # Rounds
 
@@ -353,19 +348,6 @@ def _real_tensors() -> AbstractContextManager[object]:
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
 
 
-def _every_tick(function: Callable[[], None]) -> Callable[[], None]:
-    """Wrap a function so that it runs at most once in a tick."""
-    due = time.perf_counter() + TICK_SECONDS
-
-    def if_due() -> None:
-        nonlocal due
-        if time.perf_counter() >= due:
-            function()
-            due = time.perf_counter() + TICK_SECONDS
-
-    return if_due
-
-
 def _compile(decoding: Decoding, device: torch.device) -> TableKernel | None:
     from gpuload.transfer.run import tables  # it imports Triton, which a plain load does without
 
@@ -389,7 +371,7 @@ def _find_borrowed(targets: Sequence[Target], plan: schedule.Plan) -> dict[int, 
     for batch in plan.batches:
         for result in batch.begun:
             target = targets[result.target]
-            if target.into is not None:
+            if target.fills_callers_tensor:
                 for number, tensor in zip(result.destinations, _make_destinations(target), strict=True):
                     borrowed[number] = Borrowed(target.name, tensor, tensor.untyped_storage().data_ptr())
     return borrowed

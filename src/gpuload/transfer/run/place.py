@@ -47,7 +47,7 @@ def place(decoding: Decoding, job: Job, tensors: Mapping[int, Tensor], backend: 
         else:
             assign(out, _decode_exactly(decoding, blocks, backend).view(out.shape))
         if _may_have_overflowed(out):
-            overflowed |= _overflows(_decode_exactly(decoding, blocks, backend).view(out.shape), out)
+            overflowed |= has_overflowed(out, _decode_exactly(decoding, blocks, backend).view(out.shape))
     return overflowed
 
 
@@ -133,19 +133,21 @@ def _place_scaled(decoding: Decoding, job: Job, codes: Tensor, destination: Tens
         return False
     exact = out.new_empty(sizes, dtype=torch.float32)
     decode_scaled(format.scheme, exact, **roles)
-    return _overflows(exact, out)
+    return has_overflowed(out, exact)
 
 
 def _may_have_overflowed(out: Tensor) -> bool:
     """A cheap first look, which needs no tensor of the size of `out`."""
-    if out.dtype != torch.float16:
+    if out.dtype != torch.float16 or not out.numel():
         return False
     extremes = torch.stack(torch.aminmax(out))
     return not extremes.isfinite().all()
 
 
-def _overflows(exact: Tensor, out: Tensor) -> bool:
-    """Whether a value became infinite by rounding. The file may hold infinities of its own."""
+def has_overflowed(out: Tensor, exact: Tensor) -> bool:
+    """Whether rounding `exact` into `out` made a value infinite. `exact` may hold infinities of its own."""
+    if not _may_have_overflowed(out):
+        return False
     if exact.itemsize == 1:  # torch cannot test FP8 values
         exact = exact.float()
-    return bool((exact.isfinite() & out.isinf()).any())
+    return bool((exact.isfinite() & out.isinf().to(exact.device)).any())
