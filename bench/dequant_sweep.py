@@ -4,6 +4,7 @@ python bench/dequant_sweep.py --json FILE [--seconds N] [--toy]
 """
 
 import argparse
+import dataclasses
 import functools
 import itertools
 import time
@@ -53,7 +54,9 @@ def run(variant, format, parts, out):
     elif variant.type in DECODABLE:
         blocks.launch(format.name, parts["blocks"], out, *variant.tile, variant.warps)
     else:
-        with mock.patch.multiple(scaled, tile_shape=lambda *_: variant.tile, warps_for=lambda *_: variant.warps):
+        tile_n, tile_k = variant.tile
+        constants = dataclasses.replace(scaled.constants_of(format.scheme), tile_n=tile_n, tile_k=tile_k)
+        with mock.patch.multiple(scaled, constants_of=lambda _: constants, warps_for=lambda *_: variant.warps):
             decode(format, parts, out, "triton")
 
 

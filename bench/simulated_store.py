@@ -69,18 +69,15 @@ class SimulatedRank:
     def next_request(self):
         if self.pacer.in_flight >= self.pacer.depth:
             return None
-        ahead = self.pacer.ahead
-        has_own = self.own_left and self.own_held < ahead and self.buffers.allow(self.own_held, self.segments_held)
-        may_give = self.segments_held < ahead and self.buffers.allow(self.segments_held, self.own_held)
-        has_segment = self.segments and may_give
-        if has_segment and not (has_own and self.own_held < self.segments_held):
-            self.segments_held += 1
-            segment = self.segments.popleft()
-            return Fetch(self, segment.nbytes, segment)
-        if has_own:
-            self.own_left -= 1
-            self.own_held += 1
-            return Fetch(self, TUNING.window - 1, None)
+        for kind in self.buffers.choose(self.pacer.ahead, self.own_held, self.segments_held):
+            if kind == "segment" and self.segments:
+                self.segments_held += 1
+                segment = self.segments.popleft()
+                return Fetch(self, segment.nbytes, segment)
+            if kind == "own" and self.own_left:
+                self.own_left -= 1
+                self.own_held += 1
+                return Fetch(self, TUNING.window - 1, None)
         return None
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from gpuload.transfer.plan.sharing import SEGMENTS_OF_A_READER
 
@@ -30,15 +30,23 @@ class Buffers(NamedTuple):
     assured: int  # to each of the first two, so that neither can starve the other
     together: int  # beyond that, they may take so many between them
     received: int
+    has_rounds: bool = True
 
-    def allow(self, held: int, held_by_the_other: int) -> bool:
-        """Whether own windows, or segments, may take one more."""
-        return held < self.assured or held + held_by_the_other < self.together
+    def choose(self, ahead: int, own_held: int, segments_held: int) -> list[Literal["own", "segment"]]:
+        """The kinds of window that a rank may fetch next, given the buffers that each kind holds. The first is best."""
+        has_room = own_held + segments_held < self.together
+        kinds: list[Literal["own", "segment"]] = []
+        wants_segment = self.has_rounds and segments_held < ahead + SEGMENTS_OF_A_READER
+        if wants_segment and (has_room or segments_held < self.assured):
+            kinds.append("segment")
+        if own_held < ahead and (has_room or own_held < self.assured):
+            kinds.append("own")
+        return kinds if segments_held <= own_held else kinds[::-1]
 
 
 def divide_buffers(count: int, has_rounds: bool) -> Buffers:
     if not has_rounds:
-        return Buffers(assured=count, together=count, received=0)
+        return Buffers(assured=count, together=count, received=0, has_rounds=False)
     eighth = count // 8
     return Buffers(assured=max(eighth, SEGMENTS_OF_A_READER), together=6 * eighth, received=eighth)
 

@@ -23,7 +23,6 @@ from gpuload.runtime.host_buffers import HostBuffer
 from gpuload.transfer.group.division import Division
 from gpuload.transfer.plan.pacing import MOST_DEPTH, Pacer, divide_buffers
 from gpuload.transfer.plan.schedule import Plan
-from gpuload.transfer.plan.sharing import SEGMENTS_OF_A_READER
 from gpuload.transfer.plan.windows import Window
 from gpuload.transfer.run.fetch import Fetcher, Route, Routes
 from gpuload.transfer.run.flight import Flight
@@ -86,7 +85,6 @@ class Pipeline:
         self._own = _Backlog(division.own)
         self._segments = _Backlog(window for round in division.rounds for _, window in round.given)
         self._received = _Backlog(iter(()))
-        self._has_rounds = bool(division.rounds)
         self._fetching = 0  # windows
         self._attempts: dict[Fetcher, _Transit] = {}  # a straggler has several
         self._stragglers: deque[_Transit] = deque()  # to be asked for again
@@ -177,15 +175,11 @@ class Pipeline:
     def _backlog_to_fetch(self) -> _Backlog | None:
         if self._fetching >= self._pacer.depth:
             return None
-        own = self._own
-        segments = self._segments
-        may_give = self._has_rounds and segments.held < self._ahead + SEGMENTS_OF_A_READER
-        has_segment = may_give and self._shares.allow(segments.held, own.held) and (segments.cut or segments.cut_more())
-        if has_segment and segments.held <= own.held:
-            return segments
-        if own.held < self._ahead and self._shares.allow(own.held, segments.held) and (own.cut or own.cut_more()):
-            return own
-        return segments if has_segment else None
+        for kind in self._shares.choose(self._ahead, self._own.held, self._segments.held):
+            backlog = self._own if kind == "own" else self._segments
+            if backlog.cut or backlog.cut_more():
+                return backlog
+        return None
 
     def _recruit(self) -> None:
         """If there is work, wake a thread or start one. That thread recruits the next."""
