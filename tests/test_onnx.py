@@ -139,7 +139,7 @@ def test_a_scalar_is_not_an_input_of_any_rank(save):
     session = Session(save(model), "cpu")
     assert session.run(torch.ones(1, 2), torch.tensor(3.0))["y"].tolist() == [[3, 3]]
     assert session.run(torch.tensor(2.0), torch.tensor(3.0))["y"].tolist() == 6
-    with pytest.raises(ValueError, match=r"input 'rate': expected rank 0, shape \[\], got rank 1"):
+    with pytest.raises(ValueError, match=r"input 'rate': expected shape \[\], got \[2\]"):
         session.run(torch.ones(2), torch.ones(2))
 
 
@@ -154,8 +154,8 @@ X, SHIFT = torch.ones(2, 4), torch.ones(4)
         ((X,), {}, "missing input: 'shift'; the model takes 'x', 'shift'"),
         ((X, SHIFT, X), {}, "too many inputs: 3 for 2; the model takes 'x', 'shift'"),
         ((X.double(), SHIFT), {}, "input 'x': expected dtype torch.float32, got torch.float64"),
-        ((SHIFT, SHIFT), {}, "input 'x': expected rank 2, shape [batch, 4], got rank 1, shape [4]"),
-        ((X.T, SHIFT), {}, "input 'x': expected shape [batch, 4], got [4, 2]"),
+        ((SHIFT, SHIFT), {}, "input 'x': expected shape ['batch', 4], got [4]"),
+        ((X.T, SHIFT), {}, "input 'x': expected shape ['batch', 4], got [4, 2]"),
         ((X, SHIFT.to("meta")), {}, "input 'shift': expected device cpu, got meta"),
         ((X.numpy(), SHIFT), {}, "input 'x': expected a torch.Tensor, got ndarray"),
         ((X.to_sparse(), SHIFT), {}, "input 'x': expected a dense tensor, got a sparse or quantized one"),

@@ -55,10 +55,7 @@ def inspect_location(location: Location, names: str, unfolded: bool) -> list[Com
         return [_inspect_component(_WHOLE_SOURCE, location, names, unfolded)]
     reports = []
     for component in _components(location):
-        if component == _PIPELINE_INDEX:
-            within = location._replace(name=component)
-        else:
-            within = location._replace(store=location.store.below(component))
+        within = location._replace(store=location.store.below(component))
         reports.append(_inspect_component(component, within, names, unfolded))
     return reports
 
@@ -68,11 +65,7 @@ def _components(folder: Location) -> list[str]:
     files = folder.store.names()
     subfolders = _subfolders_with_models(files)
     if _PIPELINE_INDEX in files:
-        try:
-            subfolders |= _declared_components(folder)
-        except CheckpointError:
-            return [_PIPELINE_INDEX, *sorted(subfolders)]  # reading that as a checkpoint reports the damage in place
-        return sorted(subfolders) or [_WHOLE_SOURCE]
+        return sorted(subfolders | _declared_components(folder)) or [_WHOLE_SOURCE]
 
     variant_picks_a_gguf = folder.variant and any(file.lower().endswith(".gguf") for file in files)
     if variant_picks_a_gguf or not subfolders:

@@ -158,8 +158,8 @@ class Session:
         is_wrapper = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         if value.layout != torch.strided or is_wrapper:
             raise _mismatch(name, "a dense tensor", "a sparse or quantized one")
-        if declared.shape is not None:
-            _check_shape(name, declared.shape, list(value.shape))
+        if declared.shape is not None and not _is_allowed(value.shape, declared.shape):
+            raise _mismatch(name, f"shape {declared.shape}", list(value.shape))
 
         tensor = value.detach().resolve_neg().contiguous()
         return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
@@ -169,15 +169,10 @@ def _mismatch(name: str, expected: object, got: object) -> ValueError:
     return ValueError(printable(f"input {name!r}: expected {expected}, got {got}"))
 
 
-def _check_shape(name: str, declared: _Shape, shape: list[int]) -> None:
-    sizes = ["?" if size is None else str(size) for size in declared]
-    expected = f"shape [{', '.join(sizes)}]"
-    if len(shape) != len(declared):
-        raise _mismatch(name, f"rank {len(declared)}, {expected}", f"rank {len(shape)}, shape {shape}")
-    for declared_size, size in zip(declared, shape, strict=True):
-        is_fixed = isinstance(declared_size, int) and declared_size >= 0
-        if is_fixed and size != declared_size:
-            raise _mismatch(name, expected, shape)
+def _is_allowed(shape: torch.Size, declared: _Shape) -> bool:
+    """Whether a shape has the declared rank, and each size that the model fixes."""
+    fixed = {dim: size for dim, size in enumerate(declared) if isinstance(size, int) and size >= 0}
+    return len(shape) == len(declared) and all(shape[dim] == size for dim, size in fixed.items())
 
 
 def _element_type(path: Path, node: Any) -> _ElementType:

@@ -78,6 +78,12 @@ def test_inspect_reports_each_component_in_place(tmp_path, inspect):
     ]
 
 
+def test_a_damaged_pipeline_index_is_an_error(tmp_path, capsys):
+    (tmp_path / "model_index.json").write_text("{")
+    assert main(["inspect", str(tmp_path)]) == 1
+    assert "model_index.json: this is not valid JSON" in capsys.readouterr().err
+
+
 def test_inspect_finds_a_codec_in_a_subfolder(tmp_path, inspect):
     for folder in tmp_path, tmp_path / "codec", tmp_path / "original":
         write_safetensors(folder / "model.safetensors", {"w": randn(2)}, {"model_type": folder.name})

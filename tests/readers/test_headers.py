@@ -39,11 +39,12 @@ BAD = {
     "overlap.safetensors": (raw_safetensors({"a": entry(), "b": entry(2, 6)}, bytes(6)), "'b'.*overlaps 'a'"),
     "size.safetensors": (raw_safetensors({"a": entry(shape=[2])}, bytes(4)), "'a'.*needs 8 bytes"),
     "true.safetensors": (raw_safetensors({"a": entry(shape=[True])}, bytes(4)), "'a'.*whole numbers"),
+    "back.safetensors": (raw_safetensors({"a": entry(4, 0)}, bytes(4)), r"'a'.*\[4, 0\].*a begin and an end"),
     "wide.safetensors": (raw_safetensors({"a": entry(0, 0, [0, 2**62, 4])}), "'a'.*overflows"),
     "rank.safetensors": (raw_safetensors({"a": entry(shape=[1] * 33)}, bytes(4)), "'a'.*33 dimensions"),
     "f6.safetensors": (raw_safetensors({"a": entry(0, 3, [4], "F6_E2M3")}, bytes(3)), "'a'.*F6_E2M3"),
     "twice.safetensors": (raw_safetensors(b'{"a": 1, "a": 2}'), "duplicate key 'a'"),
-    "deep.safetensors": (raw_safetensors(b'{"a":' + b"[" * 10**6), "nested too deeply"),
+    "deep.safetensors": (raw_safetensors(b'{"a":' + b"[" * 10**6), "not valid UTF-8 JSON.*recursion"),
     "meta.safetensors": (raw_safetensors({"__metadata__": {"a": 1}}), "map of strings"),
     "v1.gguf": (raw_gguf(version=1), "version 1"),
     "big.gguf": (raw_gguf(version=3 << 24), "big-endian"),
@@ -56,7 +57,7 @@ BAD = {
     "align.gguf": (raw_gguf(keys=[("general.alignment", 4, struct.pack("<I", 24))]), "power of two"),
     "nest.gguf": (raw_gguf(keys=[("k", 9, nested(40))]), "'k'.*nested"),
     "array.gguf": (raw_gguf(keys=[("k", 9, struct.pack("<IQ", 8, 2**20))]), "'k'.*bytes are missing"),
-    "items.gguf": (raw_gguf(keys=[("k", 9, struct.pack("<IQ", 0, 2**50))]), "'k'.*bytes are missing"),
+    "items.gguf": (raw_gguf(keys=[("k", 9, struct.pack("<IQ", 0, 2**50))]), "'k'.*items, over the limit"),
     "count.gguf": (b"GGUF" + struct.pack("<IQQ", 3, 2**40, 0), "tensors, over the limit"),
 }
 

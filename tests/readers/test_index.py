@@ -1,9 +1,5 @@
 """Shards that an index names."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 
 import gpuload
@@ -78,22 +74,11 @@ def test_an_index_cannot_leave_its_folder(name, tmp_path):
     refused(tmp_path / "m", "not a path inside")
 
 
-@pytest.mark.parametrize(
-    ("name", "content"), [("config.json", {"a": 1}), ("model_index.json", {}), ("modules.json", [1])]
-)
-def test_other_json_points_to_the_folder(name, content, tmp_path):
-    refused(write_json(tmp_path / name, content), "name its folder instead$")
+@pytest.mark.parametrize("name", ["config.json", "model_index.json"])
+def test_other_json_points_to_the_folder(name, tmp_path):
+    refused(write_json(tmp_path / name, {"a": 1}), "no weight_map.*name its folder instead$")
 
 
 def test_an_index_of_too_many_files(tmp_path):
     write_json(tmp_path / "model.safetensors.index.json", {"weight_map": {str(n): str(n) for n in range(20_001)}})
     refused(tmp_path, "20001 files, over the limit")
-
-
-def test_a_shard_name_that_the_locale_cannot_spell(tmp_path):
-    write_shards(tmp_path, [A, B], name="modèle-{}-of-{}.safetensors")
-    command = [sys.executable, "-m", "gpuload", "inspect", tmp_path]
-    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
-    refusal = subprocess.run(command, env=ascii_locale, capture_output=True)
-    assert b"set PYTHONUTF8=1" in refusal.stdout + refusal.stderr
-    subprocess.run(command, env=ascii_locale | {"PYTHONUTF8": "1"}, capture_output=True, check=True)

@@ -36,7 +36,9 @@ def run(args: argparse.Namespace) -> int:
         backend=args.backend,
         names=args.names,
         experts=args.experts,
-        **options.open_options(args),
+        variant=args.variant,
+        revision=args.revision,
+        subfolder=args.subfolder,
     )
     report = weights.report
     assert report is not None

@@ -4,7 +4,6 @@ import argparse
 import math
 import re
 from pathlib import Path
-from typing import Any
 
 from gpuload.storage.access import Access
 
@@ -23,11 +22,6 @@ def add_source(parser: argparse.ArgumentParser, metavar: str = "PATH") -> None:
 def access(args: argparse.Namespace) -> Access:
     """What `add_source` took besides the source and the variant."""
     return Access(revision=args.revision, subfolder=args.subfolder)
-
-
-def open_options(args: argparse.Namespace) -> dict[str, Any]:
-    """What `add_source` took besides the source, as keywords of `open`."""
-    return {"variant": args.variant, "revision": args.revision, "subfolder": args.subfolder}
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from gpuload.errors import CheckpointError, file_error
 from gpuload.formats import GGUF_TYPES, unknown_format
 from gpuload.lazy import Stored
-from gpuload.readers.header import MAX_RANK, MAX_TENSORS, REDOWNLOAD, Header, count_elements, is_shape, truncation_error
+from gpuload.readers.header import MAX_RANK, REDOWNLOAD, Header, count_elements, is_shape, truncation_error
 from gpuload.storage.store import Blob
 
+MAX_TENSORS = 2_000_000
 MAX_KEYS = 1_000_000
 MAX_HEADER_BYTES = 256 << 20
 MAX_NESTING = 16
@@ -65,8 +66,6 @@ def _read_metadata(cursor: _Cursor, key_count: int) -> dict[str, Any]:
     for number in range(key_count):
         cursor.context = f"metadata key {number}"
         key = cursor.string()
-        if not key:
-            raise cursor.error("the key is empty")
         if key in values:
             raise cursor.error(f"duplicate key '{key}'")
         cursor.context = f"metadata '{key}'"
@@ -211,7 +210,8 @@ class _Cursor:
         if end <= len(self.data):
             return
         if end > self.blob.size:
-            raise self._truncation_error(end)
+            missing = end - self.blob.size
+            raise self.error(f"it is truncated, or a length is wrong: at least {missing} bytes are missing")
         if end > MAX_HEADER_BYTES:
             raise self.error(f"the header is over the limit of {MAX_HEADER_BYTES} bytes")
         held = len(self.data)
@@ -219,10 +219,6 @@ class _Cursor:
         self.data += self.blob.read(held, min(end + ahead, MAX_HEADER_BYTES) - held)
         if end > len(self.data):
             raise self.error("the file ended before its stated size")
-
-    def _truncation_error(self, end: int) -> CheckpointError:
-        missing = end - self.blob.size
-        return self.error(f"it is truncated, or a length is wrong: at least {missing} bytes are missing")
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
         """The next fields, by a layout of `struct`."""
@@ -262,8 +258,6 @@ class _Cursor:
         if depth == MAX_NESTING:
             raise self.error(f"arrays are nested over the limit of {MAX_NESTING} deep")
         item_type, length = self.unpack("<IQ")
-        if self.position + length > self.blob.size:  # each item takes at least a byte
-            raise self._truncation_error(self.position + length)
         self.claimed_items += length
         if self.claimed_items > MAX_ITEMS:
             raise self.error(f"its arrays claim {self.claimed_items} items, over the limit of {MAX_ITEMS}")

@@ -7,7 +7,6 @@ from gpuload.errors import CheckpointError, file_error
 from gpuload.lazy import Stored
 from gpuload.storage.store import Blob
 
-MAX_TENSORS = 2_000_000
 MAX_RANK = 32
 MAX_INT64 = (1 << 63) - 1
 REDOWNLOAD = "the file is damaged, so download it again"

@@ -305,28 +305,16 @@ def _files_of_index(index: Blob, lone_files: list[str]) -> CheckpointFiles:
 
 def _read_index(index: Blob) -> dict[str, str]:
     """Read an index: each tensor's name, and the path of its shard within the index's folder."""
-    weight_map = _read_weight_map(index)
+    weight_map = read_json(index).get("weight_map")
     if not (isinstance(weight_map, dict) and weight_map and all(type(shard) is str for shard in weight_map.values())):
-        raise file_error(index, "this index has no weight_map from tensor names to files; download it again")
+        remedy = "if it is an index, download it again, and otherwise name its folder instead"
+        raise file_error(index, f"it has no weight_map from tensor names to files; {remedy}")
 
     shards = set(weight_map.values())
     if len(shards) > MAX_FILES:
         raise file_error(index, f"it names {len(shards)} files, over the limit of {MAX_FILES}; use larger shards")
     paths = {shard: _shard_path(index, shard) for shard in shards}
     return {tensor: paths[shard] for tensor, shard in weight_map.items()}
-
-
-def _read_weight_map(index: Blob) -> object:
-    """A user may have named any JSON file. If it is not called an index, the likely mistake is the choice of file."""
-    name = index.basename.lower()
-    if "index" in name and name != "model_index.json":  # that one lists a pipeline's components
-        return read_json(index).get("weight_map")
-    try:
-        return read_json(index)["weight_map"]
-    except (KeyError, CheckpointError):
-        raise file_error(
-            index, "this JSON file is neither weights nor an index of them; name its folder instead"
-        ) from None
 
 
 def _shard_path(index: Blob, shard: str) -> str:

@@ -7,19 +7,11 @@ from typing import Any, NamedTuple
 from gpuload.errors import file_error, printable
 from gpuload.formats import DENSE, Format, unknown_format
 from gpuload.lazy import Stored
-from gpuload.readers.header import (
-    MAX_INT64,
-    MAX_TENSORS,
-    REDOWNLOAD,
-    Header,
-    count_elements,
-    is_shape,
-    truncation_error,
-)
+from gpuload.readers.header import MAX_INT64, REDOWNLOAD, Header, count_elements, is_shape, truncation_error
 from gpuload.readers.sidecars import require_few_values
 from gpuload.storage.store import Blob
 
-MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit, which leaves room for fewer than 2 million tensors
 
 _LENGTH_BYTES = 8
 
@@ -47,8 +39,6 @@ def read_header(blob: Blob, head: bytes) -> Header:
 
     table = _parse_table(blob, blob.read(_LENGTH_BYTES, length))
     metadata = _parse_metadata(blob, table.pop("__metadata__", None))
-    if len(table) > MAX_TENSORS:
-        raise file_error(blob, f"it lists {len(table)} tensors, over the limit of {MAX_TENSORS}; shard it")
     return Header("safetensors", blob, metadata, _place_tensors(blob, data_start, _parse_entries(blob, table)))
 
 
@@ -66,9 +56,7 @@ def _parse_table(blob: Blob, text: bytes) -> dict[str, Any]:
         table = json.loads(text.decode())
         if isinstance(table, dict) and _may_have_dropped_keys(text, table):
             json.loads(text.decode(), object_pairs_hook=_refuse_duplicates)
-    except RecursionError:
-        raise file_error(blob, f"its JSON header is nested too deeply; {REDOWNLOAD}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise file_error(blob, f"its header is not valid UTF-8 JSON ({error}); {REDOWNLOAD}") from None
     if not isinstance(table, dict):
         raise file_error(blob, f"its header is not a JSON object; {REDOWNLOAD}")
@@ -99,7 +87,7 @@ def _parse_entries(blob: Blob, table: dict[str, Any]) -> list[_SafetensorsEntry]
             key = (entry["dtype"], end - begin, type(begin), type(end), type(shape), *shape, *map(type, shape))
             tensor_type = types.get(key)
         except (KeyError, TypeError, ValueError, OverflowError):
-            tensor_type = None  # the entry is malformed, and the full check will say how
+            tensor_type = None  # the entry is malformed, which the full check will report
         if tensor_type is None or begin < 0:
             tensor_type = _parse_type(blob, name, entry)
             types[key] = tensor_type
@@ -108,17 +96,13 @@ def _parse_entries(blob: Blob, table: dict[str, Any]) -> list[_SafetensorsEntry]
 
 
 def _parse_type(blob: Blob, name: str, entry: Any) -> _TensorType:
-    try:
-        dtype = entry["dtype"]
-        shape = entry["shape"]
-        offsets = entry["data_offsets"]
-    except (KeyError, TypeError):
-        raise file_error(blob, f"its entry is missing dtype, shape or data_offsets; {REDOWNLOAD}", name) from None
-    if type(dtype) is not str:
-        raise file_error(blob, f"its dtype is not a string; {REDOWNLOAD}", name)
-    if not is_shape(shape):
-        raise file_error(blob, f"its shape {shape!s:.80} is not a list of whole numbers; {REDOWNLOAD}", name)
-    nbytes = _span_bytes(blob, name, offsets)
+    if not _is_well_formed(entry):
+        cause = f"its entry {entry!s:.200} is not a dtype, a shape of whole numbers, and a begin and an end"
+        raise file_error(blob, f"{cause}; {REDOWNLOAD}", name)
+    dtype = entry["dtype"]
+    shape = entry["shape"]
+    begin, end = entry["data_offsets"]
+    nbytes = end - begin
     if dtype == "F4":
         shape = _shape_in_pairs(blob, name, shape)
 
@@ -132,12 +116,11 @@ def _parse_type(blob: Blob, name: str, entry: Any) -> _TensorType:
     return _TensorType(DENSE[dtype], tuple(shape))
 
 
-def _span_bytes(blob: Blob, name: str, offsets: object) -> int:
-    if is_shape(offsets) and len(offsets) == 2:
-        begin, end = offsets
-        if begin <= end <= MAX_INT64:
-            return end - begin
-    raise file_error(blob, f"its data_offsets {offsets!s:.80} are not a begin and an end; {REDOWNLOAD}", name)
+def _is_well_formed(entry: object) -> bool:
+    match entry:
+        case {"dtype": str(), "shape": shape, "data_offsets": [begin, end]}:
+            return is_shape(shape) and is_shape([begin, end]) and begin <= end <= MAX_INT64
+    return False
 
 
 def _shape_in_pairs(blob: Blob, name: str, shape: list[int]) -> list[int]:

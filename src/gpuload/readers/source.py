@@ -103,9 +103,6 @@ def _merge_tensors(headers: Sequence[Header], weight_map: Mapping[str, str]) -> 
 
 
 def _check_index(index: Blob, weight_map: Mapping[str, str], headers: list[Header]) -> None:
-    for header in headers:
-        if header.kind != "safetensors":
-            raise file_error(index, f"{header.blob.name} is a GGUF, which has no index; name that file")
     tensors_by_shard = {header.blob.name: header.tensors for header in headers}
     for tensor, shard in weight_map.items():
         if tensor not in tensors_by_shard[shard]:

@@ -142,12 +142,7 @@ class Folder:
         return call_interruptibly(lambda: os.path.lexists(path) and not _is_placeholder(path), path)
 
     def blob(self, name: str) -> Blob:
-        try:
-            return Folder(self.path, name)._blob(name)
-        except UnicodeEncodeError:  # the name came from an index
-            raise file_error(
-                self.location(name), "this locale cannot spell the file's name; set PYTHONUTF8=1"
-            ) from None
+        return Folder(self.path, name)._blob(name)
 
     @_interruptible
     def _blob(self, name: str) -> Blob:
@@ -219,7 +214,7 @@ class FileReader:
 
     def __init__(self, blob: Blob, direct: bool) -> None:
         self.blob = blob
-        self.direct = direct and hasattr(os, "O_DIRECT")
+        self.direct = direct
         self.descriptor = self._open()
         self.is_checked = False
 

@@ -140,8 +140,6 @@ class _BucketClient:
     def ask_for_region(self, bucket: str, waiter: Waiter) -> str | None:
         """Find the bucket's region, which S3 tells anyone, even as it refuses the request."""
         url = f"{self.endpoint.rstrip('/') or 'https://s3.amazonaws.com'}/{bucket}"
-        if self.endpoint and is_true(self.settings.get("virtual_hosted_style_request")):
-            url = self.endpoint
         response = HttpClient(self.client_options).request("HEAD", Address(url, {}), {}, self.root_url, waiter)
         region = response.headers.get("x-amz-bucket-region", "")
         return region if re.fullmatch(r"[a-z0-9-]+", region) else None  # it becomes part of a host's name

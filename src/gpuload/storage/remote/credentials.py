@@ -47,8 +47,6 @@ def find(root_url: str, options: Mapping[str, Any]) -> dict[str, Any]:
         if scheme == "gs" and not settings.keys() & _GCS_CREDENTIALS:
             return _from_google_auth(settings)
         return {}
-    except ImportError:
-        raise
     except Exception as error:
         reported = settings_error(root_url, error, [options])
     raise reported  # out here, so that it does not carry the library's error as its context
@@ -79,11 +77,8 @@ def _from_google_auth(settings: Mapping[str, Any]) -> dict[str, Any]:
     path = Path(settings.get("application_credentials", gclouds_own))
     if not path.is_file() or json.loads(path.read_bytes()).get("type") in _GCS_FILES_THAT_OBSTORE_READS:
         return {}
-    try:
-        auth = importlib.import_module("google.auth")
-        transport = importlib.import_module("google.auth.transport.requests")
-    except ImportError as error:
-        raise ImportError(f"the credentials in {path} need google-auth: pip install 'gpuload[remote]'") from error
+    auth = importlib.import_module("google.auth")
+    transport = importlib.import_module("google.auth.transport.requests")
     if path == Path(os.environ.get("GOOGLE_APPLICATION_CREDENTIALS", gclouds_own)):
         credentials, _ = auth.default(scopes=[_GCS_SCOPE])
     else:

@@ -175,10 +175,6 @@ def _start(start: Callable[[], Any], waiter: Waiter) -> asyncio.Future[Any]:
         asyncio._set_running_loop(_WaiterLoop(waiter))  # type: ignore[arg-type]
         future: asyncio.Future[Any] = start()
         return future
-    except ValueError as error:  # a key that obstore cannot spell
-        future = asyncio.Future(loop=asyncio.get_running_loop())
-        future.set_exception(error)
-        return future
     finally:
         asyncio._set_running_loop(own_loop)
 
@@ -203,8 +199,6 @@ def _translate_error(subject: str, error: BaseException) -> OSError | TransientE
         return error_for_status(subject, int(status[1]), {})
     if "BareRedirect" in text:
         return error_for_status(subject, HTTPStatus.MOVED_PERMANENTLY, {})
-    if isinstance(error, ValueError) and "Could not parse path" in text:
-        return make_error(FileNotFoundError, subject, "this is not a valid name for an object")
     for pattern, (kind, cause) in _LASTING_FAILURES.items():
         if re.search(pattern, text):
             return make_error(kind, subject, cause)

@@ -288,10 +288,7 @@ def _pin_of(blob: Blob) -> Pin:
 
 def _whole_body(location: str, response: ObjectResponse) -> Body:
     """A response's body, if it is as long as the response says."""
-    nbytes = response.range.stop - response.range.start
-    if len(response.body) > nbytes:
-        raise make_error(RangeIgnoredError, location, "the server sent more than the range asked for")
-    if len(response.body) < nbytes:
-        cause = "the server keeps sending less than the range asked for; try again later"
+    if len(response.body) != response.range.stop - response.range.start:
+        cause = "the server keeps sending more or less than the range asked for; try again later"
         raise TransientError(make_error(ConnectionError, location, cause))
     return response.body
