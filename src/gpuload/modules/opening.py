@@ -82,9 +82,8 @@ def convert_source(source: OpenSource, shapes: Shapes, conventions: Conventions)
     conversion = conventions.convert(tensors, shapes)
     if layout != "fused":
         return conversion
-    fused = experts.arrange_experts(
-        conversion.tensors, layout
-    )  # those for which the library has no rule, such as a GGUF's
+    # Fuse the experts for which the library has no rule, such as a GGUF's.
+    fused = experts.arrange_experts(conversion.tensors, layout)
     stored_names = {name: conversion.stored_names.get(name, name) for name in fused}
     return Conversion(fused, stored_names, conversion.errors)
 

@@ -39,3 +39,8 @@ def test_the_lists_that_a_file_copied_from_the_original(converted, tmp_path):
     path = rewritten(converted("qwen3").f32, tmp_path / "m.gguf", metadata=lists)
     generation = gpuload.from_pretrained(path).generation_config
     assert (generation.eos_token_id, generation.suppress_tokens) == ([2, 7, 9], [5, 4])
+
+
+def test_llama4s_pre_tokenizer_does_not_make_another_model_stop_at_eom():
+    metadata = {"general.architecture": "muse-glimmer", "tokenizer.ggml.pre": "llama4"}
+    assert stop_tokens(metadata | {"tokenizer.ggml.tokens": ["<|eot|>", "<|eom|>"]}) == [0]

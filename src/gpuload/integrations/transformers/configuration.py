@@ -12,6 +12,7 @@ from typing import Any
 from gpuload.checkpoint import Checkpoint, origin_of
 from gpuload.errors import CheckpointError, file_error
 from gpuload.integrations.transformers import gguf_config, gguf_generation, gguf_models
+from gpuload.layout.llama_cpp.towers import has_mmproj
 from gpuload.storage import local
 from gpuload.storage.urls import without_secrets
 
@@ -80,7 +81,7 @@ def _own_config(checkpoint: Checkpoint) -> Any:
         config = _from_fields(beside, origin.blob)
         gguf_config.require_agreement(checkpoint, config.get_text_config())
         return config
-    if gguf_models.has_tower(checkpoint):
+    if has_mmproj(origin.metadata):
         remedy = "pass config= (the original model's folder or Hub id)"
         raise file_error(origin.blob, f"an mmproj file does not record all of its configuration; {remedy}")
     fields = gguf_config.config_fields(checkpoint, import_transformers().CONFIG_MAPPING)

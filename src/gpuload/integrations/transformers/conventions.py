@@ -59,9 +59,8 @@ def float32_paths(module: nn.Module, dtype: torch.dtype) -> set[str]:
 
 
 def _float32_patterns(model: nn.Module, dtype: torch.dtype) -> Iterator[str]:
-    model_class = type(
-        model
-    )  # a wrapper, such as PEFT's, passes on the attributes of its model, but its class does not
+    # A wrapper, such as PEFT's, passes on the attributes of its model, but its class does not.
+    model_class = type(model)
     if hasattr(model_class, "_get_dtype_plan"):  # transformers lists globs
         for glob in model_class._get_dtype_plan(model, dtype):
             yield glob.replace("*", ".*")

@@ -18,7 +18,7 @@ _ENDS_OF_TURNS = {
 # In another model's vocabulary these are ordinary text, such as a tag of HTML.
 _ENDS_IF_CONTROL = {"</s>", "<eos>", "<EOT>", "\u2581<EOT>", "[EOT]", "[EOS]", "[e~["}
 # Other models go on after these.
-_ENDS_BY_PRE_TOKENIZER = {"llama4": {"<|eom|>"}, "flint": {"<|user|>", "<|observation|>"}}
+_ENDS_BY_PRE_TOKENIZER = {"flint": {"<|user|>", "<|observation|>"}}
 # A model that has both tokens of a pair closes each message within a turn by <|end|>.
 _HARMONY_PAIRS = ({"<|return|>", "<|call|>"}, {"<|calls|>", "<|flush|>"})
 

@@ -14,11 +14,6 @@ from gpuload.layout.llama_cpp.towers import has_mmproj
 from gpuload.layout.names import rename
 
 
-def has_tower(checkpoint: Checkpoint) -> bool:
-    """Whether an `mmproj` file was opened with the model."""
-    return has_mmproj(checkpoint.metadata)
-
-
 def restrict_config(config: Any, checkpoint: Checkpoint, config_classes: Any) -> Any:
     """Return the configuration of as much of the model as the GGUF's files hold.
 
@@ -31,13 +26,14 @@ def restrict_config(config: Any, checkpoint: Checkpoint, config_classes: Any) ->
         return config
     family = family_of(checkpoint.metadata)
     _match_embedding(config, gguf_tensors(checkpoint), family)
-    if has_tower(checkpoint):
+    if has_mmproj(checkpoint.metadata):
         if hasattr(config, "audio_config"):  # an audio tower is left out
             config.audio_config = None
         return config
 
     text_config = config.get_text_config()
-    if family.wrapper:  # the wrapper's tower is removed again once the model is built
+    # The wrapper can hold only its own language model. Its tower is removed again once the model is built.
+    if family.wrapper and text_config.model_type == f"{family.wrapper.model_type}_text":
         return config_classes[family.wrapper.model_type](
             text_config=text_config,
             architectures=[family.wrapper.model_class],
