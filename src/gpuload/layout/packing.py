@@ -158,8 +158,8 @@ def _scale_of_each_matrix(tensor: Lazy, rows: int) -> Lazy | None:
 def _pack_scaled(tensor: Lazy) -> PackedParts | None:
     """Collect the parts of a scaled matrix, or of a batch of scaled matrices that are alike."""
     rank = len(tensor.shape)
-    if rank > 3:
-        return _stack([_pack_scaled(entry) for entry in lazy.unbind(tensor)])
+    if rank > 3:  # no model stacks stacks of matrices
+        return None
     first = tensor.pieces[0]
     is_one_matrix = rank == 2 and len(tensor.pieces) == 1 and [axis.dim for axis in first.axes] == [0, 1]
     if is_one_matrix:
@@ -195,18 +195,6 @@ def _pack_matrices(tensor: Lazy) -> PackedParts | None:
     if len(sections) > 1:
         batch.append(len(sections))
     return PackedParts(first.format, parts, (*batch, section_rows, columns))
-
-
-def _stack(entries: list[PackedParts | None]) -> PackedParts | None:
-    """Stack packed weights along a new first dimension. None unless all are packed and have one shape."""
-    found = [entry for entry in entries if entry is not None]
-    if len(found) < len(entries) or len({entry.shape for entry in found}) > 1:
-        return None
-    first = found[0]
-    parts = {}
-    for name in first.parts:
-        parts[name] = lazy.stack([entry.parts[name] for entry in found])
-    return PackedParts(first.format, parts, (len(found), *first.shape))
 
 
 def _lands_unchanged(piece: Piece, rank: int, rows: int, columns: int) -> bool:

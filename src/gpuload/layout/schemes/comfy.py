@@ -12,7 +12,6 @@ from typing import Any
 from gpuload.formats import WIDE_FLOATS
 from gpuload.layout.schemes.configuration import by_row_or_tensor, refuse_rotations, setting
 from gpuload.layout.schemes.layer import (
-    BYTE_CODES,
     Config,
     Method,
     Recipe,
@@ -87,7 +86,5 @@ def _scaled_recipe(layer: StoredLayer, scale_attribute: str) -> Recipe | None:
         if read_bytes(scale) != _ONE.get(scale.format):
             raise UnsupportedError(f"it is {stored_as}, yet its {scale_attribute} is not 1")
         return None
-    if stored_as not in BYTE_CODES:
-        raise UnsupportedError(f"it is {stored_as}, where ComfyUI has {' or '.join(BYTE_CODES)}")
     parts = layer.take_parts(scales=scale_attribute)
     return layer.byte_recipe(stored_as, by_row_or_tensor(parts["scales"].shape), parts)

@@ -151,7 +151,5 @@ def read_bytes(tensor: Lazy) -> bytes:
 
 def read_json(tensor: Lazy) -> Config:
     """Read the JSON object whose text a tensor of bytes holds."""
-    content = json.loads(read_bytes(tensor))
-    if not isinstance(content, dict):
-        raise UnsupportedError(f"its part '{stored_of(tensor).name}' is not a JSON object")
+    content: Config = json.loads(read_bytes(tensor))
     return content

@@ -1,7 +1,7 @@
 """gpt-oss's experts: `<weight>_blocks` [E, N, K / 32, 16], and `<weight>_scales` [E, N, K / 32]."""
 
 from gpuload.layout.schemes import fp4
-from gpuload.layout.schemes.layer import Recipe, StoredLayer, UnsupportedError
+from gpuload.layout.schemes.layer import Recipe, StoredLayer
 
 
 def recipe(layer: StoredLayer) -> Recipe | None:
@@ -9,8 +9,6 @@ def recipe(layer: StoredLayer) -> Recipe | None:
         return None
     weight = layer.attribute.removesuffix("_blocks")
     parts = layer.take_parts(scales=f"{weight}_scales")
-    if len(layer.codes.shape) != 4:
-        raise UnsupportedError(f"its shape {list(layer.codes.shape)} is not [experts, rows, blocks, 16]")
     _, rows, blocks, _ = layer.codes.shape
     shape = (rows, blocks * fp4.MXFP4_GROUP)
     # transformers' parameter is [E, K, N].

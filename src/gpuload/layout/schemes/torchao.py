@@ -43,8 +43,6 @@ def _block(shape: tuple[int, int], scales_shape: tuple[int, ...]) -> tuple[int, 
     """The rows and columns that share a scale."""
     if len(scales_shape) != 2:
         return by_row_or_tensor(scales_shape)
-    if any(size % count for size, count in zip(shape, scales_shape, strict=True)):
-        raise UnsupportedError(f"its scales {list(scales_shape)} do not cut it into equal blocks")
     rows, columns = (0 if count == 1 else size // count for size, count in zip(shape, scales_shape, strict=True))
     return rows, columns
 

@@ -138,10 +138,7 @@ def _kv_heads_of(layer_type: str) -> Getter:
     def get(model: GgufModel) -> Any:
         layer_types = _gemma4_layer_types(model)
         counts = model.by_layer("attention.head_count_kv")
-        distinct = {count for count, its_type in zip(counts, layer_types, strict=True) if its_type == layer_type}
-        if len(distinct) > 1:
-            raise ValueError(f"its attention.head_count_kv differs between layers of {layer_type}")
-        return distinct.pop() if distinct else UNSET
+        return counts[layer_types.index(layer_type)] if layer_type in layer_types else UNSET
 
     return get
 
