@@ -338,7 +338,7 @@ def calls_torchscript(m, w):
 def calls_a_script_module(m, w):
     layer = nn.Linear(8, 8, bias=False, device=m.p.device)
     with warnings.catch_warnings(action="ignore"):
-        scripted = torch.jit.script(layer)
+        scripted = torch.jit._script.script(layer)  # torch 2.16 has no public name for it
     layer.weight.copy_(w["a"])
     m.p.copy_(scripted(torch.eye(8, device=m.p.device)))
 

@@ -3,11 +3,13 @@
 import errno
 import gc
 import os
+import resource
 import signal
 import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -229,6 +231,18 @@ def test_a_probe_tells_whether_a_file_is_cached(code, cached, path, monkeypatch)
     monkeypatch.setattr(os, "preadv", probe)
     folder, name = local.find(path)
     assert folder.is_cached(folder.blob(name)._replace(size=1 << 30)) is cached
+
+
+def test_a_probe_that_the_disk_answered_in_time_is_a_miss(path, monkeypatch):
+    usage = SimpleNamespace(ru_inblock=0)
+
+    def probe(*_):
+        usage.ru_inblock += 8
+
+    monkeypatch.setattr(os, "preadv", probe)
+    monkeypatch.setattr(resource, "getrusage", lambda _: usage)
+    folder, name = local.find(path)
+    assert folder.is_cached(folder.blob(name)._replace(size=1 << 30)) is False
 
 
 def disk_error(path):

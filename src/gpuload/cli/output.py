@@ -47,7 +47,7 @@ def print_table(labels: Sequence[str], figures: Sequence[str], rows: Iterable[Se
     table = Table(*columns, box=rich.box.SIMPLE_HEAD, caption=caption, collapse_padding=True, pad_edge=False)
     for cells in rows:
         table.add_row(*(Text(printable(cell)) for cell in cells))  # a str would be read as rich's markup
-    Console().print(table)
+    Console(width=max(Console().width, 100)).print(table)  # in fewer columns, figures would be split
 
 
 def require_matplotlib() -> None:

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import os
 import random
+import resource
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -72,6 +73,11 @@ def _is_unchanged(blob: Blob, now: _FileVersion) -> bool:
         return True
     is_explained = now.inode == then.inode and now.attributes != then.attributes
     return is_explained and then.samples is not None and then.samples == _digest_samples(blob.location, blob.size)
+
+
+def _blocks_read() -> int:
+    """How many blocks this thread has had read from any disk."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
 
 
 def _require_unchanged(blob: Blob, status: os.stat_result, tensor: str | None) -> None:
@@ -195,12 +201,15 @@ class Folder:
         misses = 0
         with open(blob.location, "rb", buffering=0, opener=open_without_blocking) as file:
             for _ in range(_PROBES):
+                blocks_before = _blocks_read()
                 try:
                     os.preadv(file.fileno(), [bytearray(1)], places.randrange(blob.size), os.RWF_NOWAIT)
                 except BlockingIOError:  # the read would have had to wait for the disk
                     misses += 1
                 except OSError:  # tmpfs, FUSE and network mounts refuse the flag
                     return None
+                else:  # a probe starts a read, which a fast disk may finish in time
+                    misses += _blocks_read() > blocks_before
         return misses <= _PROBES // 2
 
     def open(self, blob: Blob, direct: bool) -> FileReader:

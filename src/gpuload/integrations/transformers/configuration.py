@@ -29,7 +29,7 @@ def import_transformers() -> Any:
     try:
         import transformers
     except ImportError as error:
-        raise ImportError("this needs transformers: pip install 'transformers>=5.17'") from error
+        raise ImportError("this needs transformers: pip install 'gpuload[transformers]'") from error
     return transformers
 
 
