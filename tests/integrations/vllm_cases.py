@@ -25,6 +25,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import DefaultModelLoader
 
 import gpuload
+from gpuload.checkpoint import tensors_of
 from gpuload.integrations.vllm.tables import TableReader
 from gpuload.modules.through.stand_ins import Trace
 from vllm_rank import forked
@@ -164,7 +165,8 @@ def given(folder, secondary):
 
 def file_behind_a_table(path, name):
     """Where vLLM's n-gram embedding would look for a table that stays on disk."""
-    table = TableReader([(name, gpuload.open(path)[name])], torch.device("cpu"), torch.bfloat16, True).take(0)
+    stored = tensors_of(gpuload.open(path))[name]
+    table = TableReader([(name, stored)], torch.device("cpu"), torch.bfloat16, True).take(0)
     for line in Path("/proc/self/maps").read_text().splitlines():
         addresses, _, offset, _, _, *file = line.split()
         start, stop = (int(address, 16) for address in addresses.split("-"))
