@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import gpuload
 from files import randn, write_safetensors
@@ -183,6 +184,7 @@ print(Ranks(dist.group.WORLD, "cuda").device)
 
 
 @pytest.mark.cuda
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="torch connects NCCL at once, which a lone rank of two cannot")
 def test_a_group_with_no_named_backend_exchanges_on_its_gpu(second_gpu):
     done = subprocess.run([sys.executable, "-c", DEFAULT_GROUP], capture_output=True, text=True)
     assert done.stdout.split() == ["cuda:1"] * 3, done.stderr
