@@ -27,7 +27,7 @@ from vllm.model_executor.model_loader import DefaultModelLoader
 import gpuload
 from gpuload.checkpoint import tensors_of
 from gpuload.integrations.vllm.tables import TableReader
-from gpuload.modules.through.stand_ins import Trace
+from gpuload.modules.through.trace import Trace
 from vllm_rank import forked
 
 ENGINE = {

@@ -22,7 +22,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from gpuload.lazy import Lazy
 from gpuload.modules.through import views
 from gpuload.modules.through.copies import Content, CopyLayout, PendingCopy
-from gpuload.modules.through.stand_ins import Trace
+from gpuload.modules.through.trace import Trace
 from gpuload.storage.collector import pause_collector
 
 _READ_VERSIONS = [(0, 35), (0, 36)]

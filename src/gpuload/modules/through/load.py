@@ -13,7 +13,7 @@ from gpuload.checkpoint import Checkpoint, Source, tensors_of
 from gpuload.lazy import Lazy
 from gpuload.modules.through.patches import patch_hidden_calls
 from gpuload.modules.through.read_ahead import ValueReader, file_position
-from gpuload.modules.through.stand_ins import Trace
+from gpuload.modules.through.trace import Trace
 from gpuload.quant.backends import KERNEL_DTYPES
 from gpuload.runtime.devices import resolve_device
 from gpuload.transfer.call import Call, Progress, every_tick, public_call

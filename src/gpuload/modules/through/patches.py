@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode_stack
 
 from gpuload.modules.through.seals import UNSEEN
-from gpuload.modules.through.stand_ins import DATA, Trace, with_real_tensors
+from gpuload.modules.through.stand_ins import with_real_tensors
+from gpuload.modules.through.trace import DATA, Trace
 
 _COLLECTIVES = ["alltoall", "broadcast", "gather", "recv", "reduce", "scatter", "send"]  # torch 2.11 hides these
 
