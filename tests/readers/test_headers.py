@@ -40,6 +40,7 @@ BAD = {
     "size.safetensors": (raw_safetensors({"a": entry(shape=[2])}, bytes(4)), "'a'.*needs 8 bytes"),
     "true.safetensors": (raw_safetensors({"a": entry(shape=[True])}, bytes(4)), "'a'.*whole numbers"),
     "back.safetensors": (raw_safetensors({"a": entry(4, 0)}, bytes(4)), r"'a'.*\[4, 0\].*a begin and an end"),
+    "field.safetensors": (raw_safetensors({"a": {"dtype": "F32", "shape": [1]}}), "'a'.*missing data_offsets"),
     "wide.safetensors": (raw_safetensors({"a": entry(0, 0, [0, 2**62, 4])}), "'a'.*overflows"),
     "rank.safetensors": (raw_safetensors({"a": entry(shape=[1] * 33)}, bytes(4)), "'a'.*33 dimensions"),
     "f6.safetensors": (raw_safetensors({"a": entry(0, 3, [4], "F6_E2M3")}, bytes(3)), "'a'.*F6_E2M3"),
@@ -54,10 +55,11 @@ BAD = {
     "row.gguf": (raw_gguf([("a", [16, 2], 8, 0)], data=bytes(34)), "'a'.*not whole Q8_0 blocks"),
     "type.gguf": (raw_gguf([("a", [4], 31, 0)], data=bytes(16)), "'a'.*type 31"),
     "key.gguf": (raw_gguf(keys=[("k", 4, ONE)] * 2), "duplicate key 'k'"),
+    "nameless.gguf": (raw_gguf(keys=[("", 4, ONE)]), "the key is empty"),
     "align.gguf": (raw_gguf(keys=[("general.alignment", 4, struct.pack("<I", 24))]), "power of two"),
     "nest.gguf": (raw_gguf(keys=[("k", 9, nested(40))]), "'k'.*nested"),
     "array.gguf": (raw_gguf(keys=[("k", 9, struct.pack("<IQ", 8, 2**20))]), "'k'.*bytes are missing"),
-    "items.gguf": (raw_gguf(keys=[("k", 9, struct.pack("<IQ", 0, 2**50))]), "'k'.*items, over the limit"),
+    "items.gguf": (raw_gguf(keys=[("k", 9, struct.pack("<IQ", 0, 2**50))]), "'k'.*bytes are missing"),
     "count.gguf": (b"GGUF" + struct.pack("<IQQ", 3, 2**40, 0), "tensors, over the limit"),
 }
 

@@ -66,6 +66,8 @@ def _read_metadata(cursor: _Cursor, key_count: int) -> dict[str, Any]:
     for number in range(key_count):
         cursor.context = f"metadata key {number}"
         key = cursor.string()
+        if not key:
+            raise cursor.error("the key is empty")
         if key in values:
             raise cursor.error(f"duplicate key '{key}'")
         cursor.context = f"metadata '{key}'"
@@ -209,9 +211,7 @@ class _Cursor:
         end = self.position + nbytes
         if end <= len(self.data):
             return
-        if end > self.blob.size:
-            missing = end - self.blob.size
-            raise self.error(f"it is truncated, or a length is wrong: at least {missing} bytes are missing")
+        self._require_in_file(end)
         if end > MAX_HEADER_BYTES:
             raise self.error(f"the header is over the limit of {MAX_HEADER_BYTES} bytes")
         held = len(self.data)
@@ -219,6 +219,11 @@ class _Cursor:
         self.data += self.blob.read(held, min(end + ahead, MAX_HEADER_BYTES) - held)
         if end > len(self.data):
             raise self.error("the file ended before its stated size")
+
+    def _require_in_file(self, end: int) -> None:
+        if end > self.blob.size:
+            missing = end - self.blob.size
+            raise self.error(f"it is truncated, or a length is wrong: at least {missing} bytes are missing")
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
         """The next fields, by a layout of `struct`."""
@@ -258,6 +263,7 @@ class _Cursor:
         if depth == MAX_NESTING:
             raise self.error(f"arrays are nested over the limit of {MAX_NESTING} deep")
         item_type, length = self.unpack("<IQ")
+        self._require_in_file(self.position + length)  # each item takes at least a byte
         self.claimed_items += length
         if self.claimed_items > MAX_ITEMS:
             raise self.error(f"its arrays claim {self.claimed_items} items, over the limit of {MAX_ITEMS}")

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gpuload.errors import file_error, printable
@@ -96,9 +97,11 @@ def _parse_entries(blob: Blob, table: dict[str, Any]) -> list[_SafetensorsEntry]
 
 
 def _parse_type(blob: Blob, name: str, entry: Any) -> _TensorType:
-    if not _is_well_formed(entry):
-        cause = f"its entry {entry!s:.200} is not a dtype, a shape of whole numbers, and a begin and an end"
-        raise file_error(blob, f"{cause}; {REDOWNLOAD}", name)
+    for key, (is_valid, meaning) in _FIELDS.items():
+        if not isinstance(entry, dict) or key not in entry:
+            raise file_error(blob, f"its entry is missing {key}; {REDOWNLOAD}", name)
+        if not is_valid(entry[key]):
+            raise file_error(blob, f"its {key} {entry[key]!s:.80} is not {meaning}; {REDOWNLOAD}", name)
     dtype = entry["dtype"]
     shape = entry["shape"]
     begin, end = entry["data_offsets"]
@@ -116,11 +119,16 @@ def _parse_type(blob: Blob, name: str, entry: Any) -> _TensorType:
     return _TensorType(DENSE[dtype], tuple(shape))
 
 
-def _is_well_formed(entry: object) -> bool:
-    match entry:
-        case {"dtype": str(), "shape": shape, "data_offsets": [begin, end]}:
-            return is_shape(shape) and is_shape([begin, end]) and begin <= end <= MAX_INT64
-    return False
+def _is_span(offsets: object) -> bool:
+    return is_shape(offsets) and len(offsets) == 2 and offsets[0] <= offsets[1] <= MAX_INT64
+
+
+# Each field of a tensor's entry: its test, and what passes that.
+_FIELDS: dict[str, tuple[Callable[[object], bool], str]] = {
+    "dtype": (lambda dtype: type(dtype) is str, "a string"),
+    "shape": (is_shape, "a list of whole numbers"),
+    "data_offsets": (_is_span, "a begin and an end"),
+}
 
 
 def _shape_in_pairs(blob: Blob, name: str, shape: list[int]) -> list[int]:
