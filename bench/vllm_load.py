@@ -36,11 +36,11 @@ MODELS = {
 }
 
 
-def ready_model(config):
-    model = vllm_rank.new_model(config)
+def new_model(config):
+    """The collector is left as a worker's is: vLLM collects before it builds a model, and has frozen nothing yet."""
+    gc.unfreeze()
     gc.collect()
-    gc.freeze()  # or a collection in a child would copy every page
-    return model
+    return vllm_rank.new_model(config)
 
 
 def cpu_seconds(loader, model, config):
@@ -49,21 +49,16 @@ def cpu_seconds(loader, model, config):
     return time.process_time() - began
 
 
-def alone(folder, repeats):
+def alone(folder, format):
     with vllm_rank.engine(folder) as config:
         vllm_rank.pretend(config, RANKS, 3)
-        model = ready_model(config)
-        loaders = {"default": vllm_rank.loader("auto"), "gpuload": vllm_rank.loader("gpuload", share_reads=False)}
-        runs = {name: [] for name in loaders}
-        for _ in range(repeats):
-            for name, loader in loaders.items():
-                runs[name] += forked(functools.partial(cpu_seconds, loader, model, config))
-    return {name: min(seconds) for name, seconds in runs.items()}
+        extras = {"share_reads": False} if format == "gpuload" else {}
+        return cpu_seconds(vllm_rank.loader(format, **extras), new_model(config), config)
 
 
 def one_of_the_ranks(folder, format, port, rank):
     with vllm_rank.engine(folder, port, rank, tensor_parallel_size=RANKS) as config:
-        model = ready_model(config)
+        model = new_model(config)
         vllm_rank.parallel_state.get_world_group().barrier()
         with vllm_rank.counting() as sums:
             seconds = cpu_seconds(vllm_rank.loader(format), model, config)
@@ -79,7 +74,11 @@ def real_ranks(folder, format):
 def measure(name, scratch, repeats, shares):
     folder = vllm_rank.synthetic(scratch / name, **MODELS[name])
     stats = gpuload.open(folder, names="stored").stats
-    [seconds] = forked(functools.partial(alone, folder, repeats))
+    runs = {"auto": [], "gpuload": []}
+    for _ in range(repeats):
+        for format, times in runs.items():
+            times += forked(functools.partial(alone, folder, format))
+    seconds = {"default": min(runs["auto"]), "gpuload": min(runs["gpuload"])}
     row = {"model": name, "tensors": stats.tensors}
     row |= {f"{loader}_microseconds_a_tensor": seconds[loader] / stats.tensors * 1e6 for loader in seconds}
     row["cpu_against_default"] = seconds["gpuload"] / seconds["default"]

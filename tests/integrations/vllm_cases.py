@@ -166,7 +166,7 @@ def given(folder, secondary):
 def file_behind_a_table(path, name):
     """Where vLLM's n-gram embedding would look for a table that stays on disk."""
     stored = tensors_of(gpuload.open(path))[name]
-    table = TableReader([(name, stored)], torch.device("cpu"), torch.bfloat16, True).take(0)
+    table = TableReader([name], [stored], torch.device("cpu"), torch.bfloat16, True).take(0)
     for line in Path("/proc/self/maps").read_text().splitlines():
         addresses, _, offset, _, _, *file = line.split()
         start, stop = (int(address, 16) for address in addresses.split("-"))

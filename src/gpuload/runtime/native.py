@@ -21,6 +21,8 @@ CAN_RUN_ALONE = _set_omp_threads is not None
 _ViewFunction = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_size_t, c_int)
 _view_of_memory = _ViewFunction(("PyMemoryView_FromMemory", ctypes.pythonapi))
 _WRITABLE = 0x200  # PyBUF_WRITE
+_move_with_the_gil = ctypes.PYFUNCTYPE(None, c_void_p, c_void_p, c_size_t)(("memmove", _process))
+_QUICK_BYTES = 64 << 10  # copying fewer takes less time than passing the GIL to another thread
 
 _TO_HOST = 2  # cudaMemcpyDeviceToHost
 _BY_ADDRESS = 4  # cudaMemcpyDefault, with which the source may be on the host or on the GPU
@@ -133,7 +135,8 @@ class HostCopier:
 
     def send(self, destination: int, source: int, nbytes: int) -> None:
         """Copy from the host to the device, by address."""
-        ctypes.memmove(destination, source, nbytes)
+        move = _move_with_the_gil if nbytes < _QUICK_BYTES else ctypes.memmove
+        move(destination, source, nbytes)
 
     def send_rows(self, destination: int, source: int, rows: int, row_bytes: int, pitch: int) -> None:
         """Rows that lie `pitch` apart in the source land back to back."""

@@ -10,8 +10,8 @@ So an expert's tensor is left out, and given the copies that the same expert's h
 
 import enum
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -19,11 +19,11 @@ import vllm
 from torch import nn
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-from gpuload.lazy import Lazy
+from gpuload.lazy import Lazy, Stored
 from gpuload.modules.through import views
 from gpuload.modules.through.copies import Content, CopyLayout, PendingCopy
+from gpuload.modules.through.read_ahead import Given
 from gpuload.modules.through.trace import Trace
-from gpuload.storage.collector import pause_collector
 
 _READ_VERSIONS = [(0, 35), (0, 36)]
 _READ_FAMILIES = ["DeepseekV2", "Glm4Moe", "MiniMaxM2", "Mixtral", "Qwen3Moe", "Qwen3Next"]
@@ -40,17 +40,25 @@ class _Landing(NamedTuple):
     parameter: str
     start: int
     layout: CopyLayout
-    clone: Content | None  # what was copied, if not the tensor as it was given
+    content: Content  # the tensor, or what the loader made of it, without its stored tensor
 
 
-_Key = tuple[str, tuple[int, ...], str]  # a name within a layer, such as "7.up_proj.weight"; its shape; its format
+class _Placement(NamedTuple):
+    """What the loader did with an expert's tensor."""
+
+    kind: str  # such as "up_proj.weight"
+    landings: list[_Landing]
+
+
+# A name within a layer, such as "7.up_proj.weight", and all about its tensor but where that is stored.
+_Key = tuple[str, tuple[int, ...], Hashable]
 
 
 @dataclass
 class _ExpertLayer:
     storages: dict[str, torch.UntypedStorage]  # of its parameters
-    landings: dict[_Key, list[_Landing]]  # shared by the layers that are alike
-    confirmed: set[str] = field(default_factory=set)  # kinds of tensor, such as "up_proj.weight"
+    placements: dict[_Key, _Placement]  # shared by the layers that are alike
+    confirmed: set[str] = field(default_factory=set)  # kinds of tensor
 
 
 class Shortcut:
@@ -58,57 +66,60 @@ class Shortcut:
 
     def __init__(self, model: nn.Module) -> None:
         self._layers: dict[str, _ExpertLayer] = {}
-        alike: dict[str, dict[_Key, list[_Landing]]] = {}
+        alike: dict[str, dict[_Key, _Placement]] = {}
         for path, module in model.named_modules():
             if type(module) is RoutedExperts and _has_known_loaders(model, path):
                 storages = {name: parameter.untyped_storage() for name, parameter in module.named_parameters()}
-                self._layers[module.layer_name + "."] = _ExpertLayer(storages, alike.setdefault(_settings(module), {}))
+                placements = alike.setdefault(_settings(module), {})
+                self._layers[module.layer_name + "."] = _ExpertLayer(storages, placements)
 
     def stand_ins(self, trace: Trace, positions: Iterable[int]) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield the stand-ins that the loader has to see. It has finished with each when it asks for the next."""
         remaining = iter(positions)
         while (position := self._repeat_known(trace, remaining)) is not None:
-            name, tensor = trace.reader.tensors[position]
-            layer, kind, key = self._find(name, tensor)
-            if layer is None:
+            name = trace.reader.names[position]
+            layer, key, stored = self._find(name, trace.reader.tensors[position])
+            number, _, kind = key[0].partition(".")
+            if layer is None or stored is None or not number.isdecimal():
                 yield name, trace.stand_in(position)
                 continue
 
-            known = layer.landings.get(key)
+            known = layer.placements.get(key)
             journal = trace.pending.journal = []
             yield name, trace.stand_in(position)
             trace.pending.journal = None
-            landings = _find_landings(journal, layer, tensor)
-            if known is None and landings is not None:
-                layer.landings[key] = landings
-            elif known and landings is not None and _places(known) == _places(landings):
-                layer.confirmed.add(kind)
-            elif known is not None and landings != known:  # the layers are not alike after all
-                layer.landings = {}
+            landings = _find_landings(journal, layer, stored)
+            if known is None:
+                if landings is not None:
+                    layer.placements[key] = _Placement(kind, landings)
+            elif known.landings != landings:  # the layers are not alike after all
+                layer.placements = {}
                 layer.confirmed.clear()
+            elif landings:
+                layer.confirmed.add(kind)
 
-    def _find(self, name: str, tensor: Lazy) -> tuple[_ExpertLayer | None, str, _Key]:
-        """A tensor's layer, if it is an expert's in one of these; its kind; and its key."""
+    def _find(self, name: str, tensor: Given) -> tuple[_ExpertLayer | None, _Key, Stored | None]:
+        """A tensor's layer, if it is one of these; its key; and its only stored tensor."""
         before, experts, rest = name.partition(_EXPERTS)
-        number, _, kind = rest.partition(".")
-        layer = self._layers.get(before + experts) if number.isdecimal() else None
-        return layer, kind, (rest, tensor.shape, tensor.format)
+        layer = self._layers.get(before + experts)
+        if isinstance(tensor, Stored):
+            return layer, (rest, tensor.shape, tensor.format.name), tensor
+        pieces = tuple([piece._replace(stored=()) for piece in tensor.pieces])
+        return layer, (rest, tensor.shape, pieces), _only_stored(tensor)
 
     def _repeat_known(self, trace: Trace, positions: Iterator[int]) -> int | None:
         """Give tensors their copies, up to the first that the loader has to see. Returns its position."""
+        names, tensors = trace.reader.names, trace.reader.tensors
         repeated: dict[torch.UntypedStorage, list[PendingCopy]] = defaultdict(list)
         unknown = None
-        with pause_collector():
-            for position in positions:
-                layer, kind, key = self._find(*trace.reader.tensors[position])
-                if layer is None or kind not in layer.confirmed or key not in layer.landings:
-                    unknown = position
-                    break
-                for parameter, start, layout, clone in layer.landings[key]:
-                    content = trace.content(position)
-                    if clone:
-                        content = _with_stored(clone, content.tensor.pieces[0].stored)
-                    repeated[layer.storages[parameter]].append(PendingCopy(start, layout, content))
+        for position in positions:
+            layer, key, stored = self._find(names[position], tensors[position])
+            known = layer.placements.get(key) if layer and stored else None
+            if layer is None or known is None or known.kind not in layer.confirmed:
+                unknown = position
+                break
+            for parameter, start, layout, content in known.landings:
+                repeated[layer.storages[parameter]].append(PendingCopy(start, layout, content, stored))
         with torch._C.DisableTorchFunction():
             for storage, copies in repeated.items():
                 trace.pending.add(storage, copies)
@@ -159,7 +170,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _find_landings(
-    journal: list[tuple[torch.UntypedStorage, PendingCopy | None]], layer: _ExpertLayer, tensor: Lazy
+    journal: list[tuple[torch.UntypedStorage, PendingCopy | None]], layer: _ExpertLayer, stored: Stored
 ) -> list[_Landing] | None:
     """The copies of a tensor in a journal. None if the loader did more with the layer than copy it in."""
     parameter_of = {storage: name for name, storage in layer.storages.items()}
@@ -167,30 +178,15 @@ def _find_landings(
     for storage, copy in journal:
         if copy is None and storage not in parameter_of:  # such as the placement map
             continue
-        if copy is None or storage not in parameter_of:
+        if copy is None or storage not in parameter_of or _only_stored(copy.content.tensor) is not stored:
             return None
-        content = copy.content
-        is_as_given = content.tensor is tensor and not content.casts
-        is_a_clone = _is_all_of_a_stored_tensor(tensor) and _stored_in(content.tensor) == _stored_in(tensor)
-        if not is_as_given and not is_a_clone:
-            return None
-        landings.append(_Landing(parameter_of[storage], copy.start, copy.layout, None if is_as_given else content))
+        landings.append(_Landing(parameter_of[storage], copy.start, copy.layout, copy.content.with_stored(())))
     return landings
 
 
-def _is_all_of_a_stored_tensor(tensor: Lazy) -> bool:
-    return views.is_verbatim(tensor) and tensor.pieces[0].stored[0].shape == tensor.shape
-
-
-def _stored_in(tensor: Lazy) -> set[str]:
-    return {stored.name for piece in tensor.pieces for stored in piece.stored}
-
-
-def _places(landings: list[_Landing]) -> list[tuple[Any, ...]]:
-    """The landings without their stored tensor, so that those of two layers can be compared."""
-    return [(*landing[:-1], landing.clone and _with_stored(landing.clone, ())) for landing in landings]
-
-
-def _with_stored(clone: Content, stored: tuple[Any, ...]) -> Content:
-    pieces = tuple([piece._replace(stored=stored) for piece in clone.tensor.pieces])
-    return clone._replace(tensor=replace(clone.tensor, pieces=pieces), position=None)
+def _only_stored(tensor: Lazy) -> Stored | None:
+    """The stored tensor that holds all of this one, if there is one."""
+    if len(tensor.pieces) != 1:
+        return None
+    [piece] = tensor.pieces
+    return piece.stored[0] if len(piece.stored) == 1 and not piece.parts else None

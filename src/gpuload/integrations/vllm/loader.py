@@ -4,7 +4,8 @@ import copy
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -17,11 +18,12 @@ from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 
 from gpuload import checkpoint as checkpoints
 from gpuload.errors import file_error
-from gpuload.lazy import Lazy
+from gpuload.lazy import Lazy, Stored
+from gpuload.readers.source import Contents, read_contents
+from gpuload.storage.access import Access
 from gpuload.storage.collector import pause_collector
 
 Weights = Iterator[tuple[str, torch.Tensor]]
-Tensors = list[tuple[str, Lazy]]
 
 _REPLACED = "_gpuload_replaced"  # on a model: the folder whose weights the `weights` option stands for
 
@@ -34,6 +36,13 @@ class ExtraConfig(NamedTuple):
     storage_options: dict[str, Any] | None = None
     device: str = "cpu"  # as with vLLM's own loader, so that no whole tensor has to fit on the GPU
     share_reads: bool = True
+
+
+class _Ordered(NamedTuple):
+    """Tensors in the order in which vLLM is given them. A name may come twice."""
+
+    names: list[str]
+    tensors: list[Lazy | Stored]
 
 
 class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
@@ -79,9 +88,10 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
         if source is None:
             yield from super().get_all_weights(model_config, model)
             return
-        reader = ValueReader(self._from_elsewhere(source, model_config, model), torch.device("cpu"), model_config.dtype)
+        names, tensors = self._from_elsewhere(source, model_config, model)
+        reader = ValueReader(names, tensors, torch.device("cpu"), model_config.dtype)
         try:
-            for position, (name, _) in enumerate(reader.tensors):
+            for position, name in enumerate(names):
                 yield name, reader.take(position)
         finally:
             reader.close()
@@ -122,11 +132,13 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
         self.counter_before_loading_weights: float = time.perf_counter()  # vLLM logs the time since this
         ranks = get_tp_group()
         group = ranks.device_group if self._options.share_reads and ranks.world_size > 1 else None
-        with public_call(False, group, None) as call:
+        # One search of vLLM's heap takes as long as this load's own work. The collector still runs whenever we wait.
+        with pause_collector(), public_call(False, group, None) as call:
             with call.opening():
-                tensors, others = self._stored_tensors(model_config, model)
+                (names, tensors), others = self._stored_tensors(model_config, model)
             stay_on_disk = bool(config.engram_config and config.engram_config.disk_offload)
-            reader = TableReader(tensors, resolve_device(self._options.device), model_config.dtype, stay_on_disk)
+            device = resolve_device(self._options.device)
+            reader = TableReader(names, tensors, device, model_config.dtype, stay_on_disk)
             shortcut = Shortcut(model)
             with trace_loader(reader, call) as trace:
                 stand_ins = shortcut.stand_ins(trace, check_between(range(len(tensors)), call))
@@ -139,11 +151,11 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
             return self._options.weights
         return source if "://" in source or os.path.isfile(source) else None
 
-    def _stored_tensors(self, model_config: Any, model: torch.nn.Module) -> tuple[Tensors, list[Weights]]:
+    def _stored_tensors(self, model_config: Any, model: torch.nn.Module) -> tuple[_Ordered, list[Weights]]:
         """The tensors in vLLM's order. From the first source that only vLLM can read, its own iterators take over."""
         sources = list(getattr(model, "secondary_weights", ()))
         foreign = self._foreign_source(model_config, model)
-        tensors = [] if foreign is None else self._from_elsewhere(foreign, model_config, model)
+        ordered = _Ordered([], []) if foreign is None else self._from_elsewhere(foreign, model_config, model)
         if foreign is None:
             primary = DefaultModelLoader.Source(
                 model_config.model,
@@ -157,12 +169,13 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
         for number, source in enumerate(sources):
             files = self._safetensors_of(source)
             if files is None:
-                return tensors, [self._get_weights_iterator(other) for other in sources[number:]]
-            with pause_collector():
-                for file in files:  # one by one, since vLLM lets two files hold the same name
-                    stored = checkpoints.tensors_of(checkpoints.open(file, names="stored"))
-                    tensors += [(source.prefix + name, stored[name]) for name in sorted(stored) if self._wants(name)]
-        return tensors, []
+                return ordered, [self._get_weights_iterator(other) for other in sources[number:]]
+            for file in files:  # one by one, since vLLM lets two files hold the same name
+                stored = _as_stored(read_contents(file))
+                names = self._wanted_names(stored)
+                ordered.names.extend([source.prefix + name for name in names])
+                ordered.tensors.extend([stored[name] for name in names])
+        return ordered, []
 
     def _safetensors_of(self, source: Any) -> list[str] | None:
         _, files, are_safetensors, _ = self._prepare_weights(
@@ -181,25 +194,35 @@ class GpuloadModelLoader(DefaultModelLoader):  # type: ignore[misc]
             weight_utils.record_checkpoint_files(files)
         return sorted(files, key=weight_utils._natural_sort_key)
 
-    def _from_elsewhere(self, source: str, model_config: Any, model: torch.nn.Module) -> Tensors:
-        options: dict[str, Any] = {"variant": self._options.variant, "storage_options": self._options.storage_options}
-        checkpoint = checkpoints.open(source, names="stored", **options)
-        origin = checkpoints.origin_of(checkpoint)
-        if origin.kind == "gguf":
+    def _from_elsewhere(self, source: str, model_config: Any, model: torch.nn.Module) -> _Ordered:
+        access = Access(storage_options=self._options.storage_options)
+        contents = read_contents(source, self._options.variant, access)
+        tensors = _as_stored(contents)
+        if contents.origin.kind == "gguf":
             if model_config.quantization:
                 cause = f"it decodes to dense weights, but vLLM expects {model_config.quantization} ones"
-                raise file_error(origin.blob, f"{cause}; serve it with the unquantized model's configuration")
-            checkpoint = checkpoints.open(source, names="hf", experts="separate", **options)
+                raise file_error(contents.origin.blob, f"{cause}; serve it with the unquantized model's configuration")
+            options = checkpoints.OpenOptions("hf", "separate", self._options.variant, access)
+            tensors = checkpoints.tensors_of(checkpoints.lay_out(contents, options))
 
-        files: dict[str, Tensors] = {}
+        names_by_file: dict[str, list[str]] = defaultdict(list)
         is_unused = getattr(model, "is_unused_checkpoint_weight", None)
-        stored = checkpoints.tensors_of(checkpoint)
-        for name in sorted(stored):
-            if self._wants(name) and not (is_unused and is_unused(name)):
-                tensor = stored[name]
-                file = tensor.pieces[0].stored[0].blob.name if tensor.pieces else ""
-                files.setdefault(file, []).append((name, tensor))
-        return [named for file in sorted(files, key=weight_utils._natural_sort_key) for named in files[file]]
+        for name in self._wanted_names(tensors):
+            if not (is_unused and is_unused(name)):
+                names_by_file[_file_of(tensors[name])].append(name)
+        files = sorted(names_by_file, key=weight_utils._natural_sort_key)
+        names = [name for file in files for name in names_by_file[file]]
+        return _Ordered(names, [tensors[name] for name in names])
 
-    def _wants(self, name: str) -> bool:
-        return not should_skip_weight(name, self.local_expert_ids)
+    def _wanted_names(self, tensors: Mapping[str, object]) -> list[str]:
+        return [name for name in sorted(tensors) if not should_skip_weight(name, self.local_expert_ids)]
+
+
+def _as_stored(contents: Contents) -> Mapping[str, Lazy | Stored]:
+    return {**contents.tensors, **contents.sliced}
+
+
+def _file_of(tensor: Lazy | Stored) -> str:
+    if isinstance(tensor, Stored):
+        return tensor.blob.name
+    return tensor.pieces[0].stored[0].blob.name if tensor.pieces else ""

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from gpuload.lazy import Lazy
 from gpuload.modules.through import views
-from gpuload.modules.through.read_ahead import ValueReader
+from gpuload.modules.through.read_ahead import Given, ValueReader
 from gpuload.storage.local import Folder
 from gpuload.transfer.plan.schedule import READ_AHEAD
 
@@ -16,14 +15,19 @@ class TableReader(ValueReader):
     """When a model needs the values of a huge tensor in a local file, this maps it. With `stay_on_disk`, any tensor."""
 
     def __init__(
-        self, tensors: Sequence[tuple[str, Lazy]], device: torch.device, decoded: torch.dtype, stay_on_disk: bool
+        self,
+        names: Sequence[str],
+        tensors: Sequence[Given],
+        device: torch.device,
+        decoded: torch.dtype,
+        stay_on_disk: bool,
     ) -> None:
-        super().__init__(tensors, device, decoded)
+        super().__init__(names, tensors, device, decoded)
         self._stay_on_disk = stay_on_disk
         self._mapped: dict[str, Any] = {}  # each file's storage, by its path
 
     def take(self, position: int) -> torch.Tensor:
-        _, tensor = self.tensors[position]
+        tensor = self.lazy(position)
         nbytes = self.nbytes(position)
         is_table = nbytes > (0 if self._stay_on_disk else READ_AHEAD)
         if not is_table or self.device.type != "cpu" or not views.is_verbatim(tensor):

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ import torch
 
 from gpuload import lazy
 from gpuload.errors import CheckpointError
-from gpuload.lazy import Lazy
+from gpuload.lazy import Lazy, Stored
 from gpuload.modules.through import views
 from gpuload.modules.through.views import Selection, View
 from gpuload.quant.geometry import footprint, has_distinct_elements
@@ -34,6 +34,11 @@ class Content(NamedTuple):
     casts: tuple[torch.dtype, ...] = ()  # that the loader has made since
     position: int | None = None  # among the tensors that the loader is given, unless it is the loader's copy of one
 
+    def with_stored(self, stored: tuple[Stored, ...]) -> "Content":
+        """The same part of other stored tensors."""
+        pieces = tuple([piece._replace(stored=stored) for piece in self.tensor.pieces])
+        return self._replace(tensor=replace(self.tensor, pieces=pieces), position=None)
+
 
 @dataclass(frozen=True, eq=False)
 class CopyLayout:
@@ -42,6 +47,7 @@ class CopyLayout:
     source: View  # with as many dimensions as the destination
     destination: View  # from offset 0
     span: int  # the destination's, in bytes
+    verbatim_from: int | None  # if stored bytes land unchanged: where the source's memory begins in its stored tensor
 
 
 class PendingCopy(NamedTuple):
@@ -53,6 +59,11 @@ class PendingCopy(NamedTuple):
     start: int  # the byte of the storage at which the destination begins
     layout: CopyLayout
     content: Content
+    repeated_for: Stored | None = None  # read in place of the content's own stored tensor, which it is like
+
+    @property
+    def content_to_read(self) -> Content:
+        return self.content.with_stored((self.repeated_for,)) if self.repeated_for else self.content
 
     @property
     def destination(self) -> View:
@@ -63,9 +74,17 @@ class PendingCopy(NamedTuple):
 Copies = Mapping[torch.UntypedStorage, Sequence[PendingCopy]]  # each storage's, in the loader's order
 
 
-@functools.lru_cache(maxsize=1 << 14)
-def layout_for(source: View, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> CopyLayout | None:
+def layout_for(content: Content, source: View, destination: torch.Tensor) -> CopyLayout | None:
     """The layout of a copy. None if torch would refuse it, or its result would depend on the order of its writes."""
+    is_verbatim = not content.casts and views.is_verbatim(content.tensor)
+    verbatim_from = content.tensor.pieces[0].offset if is_verbatim else None
+    return _layout_for(source, destination.shape, destination.stride(), destination.dtype, verbatim_from)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _layout_for(
+    source: View, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, verbatim_from: int | None
+) -> CopyLayout | None:
     added = len(shape) - len(source.shape)
     if added < 0:
         return None
@@ -76,7 +95,13 @@ def layout_for(source: View, shape: tuple[int, ...], strides: tuple[int, ...], d
     if not has_distinct_elements(shape, strides):
         return None
     destination = View(tuple(shape), strides, 0, dtype)
-    return CopyLayout(source, destination, destination.span * dtype.itemsize)
+    if not _keeps_its_bits(source, destination):
+        verbatim_from = None
+    return CopyLayout(source, destination, destination.span * dtype.itemsize, verbatim_from)
+
+
+def _keeps_its_bits(source: View, destination: View) -> bool:
+    return source.dtype == destination.dtype and source.shape == destination.shape
 
 
 # Order
@@ -151,13 +176,12 @@ class _Wave:
         self.finishes: dict[str, _Finish] = {}
 
     def add(self, storage: torch.UntypedStorage, copies: Sequence[PendingCopy]) -> None:
-        alike: dict[tuple[CopyLayout, int], list[PendingCopy]] = defaultdict(list)
+        alike: dict[CopyLayout, list[PendingCopy]] = defaultdict(list)
         for copy in copies:
-            tensor = copy.content.tensor
-            if _keeps_its_bits(copy.layout) and not copy.content.casts and views.is_verbatim(tensor):
-                alike[copy.layout, tensor.pieces[0].offset].append(copy)
-            else:
+            if copy.layout.verbatim_from is None:
                 self._add_one(storage, copy)
+            else:
+                alike[copy.layout].append(copy)
         for members in alike.values():
             for run in _find_even_runs(sorted(members, key=itemgetter(0))):
                 self._add_run(storage, run)
@@ -165,20 +189,20 @@ class _Wave:
     def _add_run(self, storage: torch.UntypedStorage, run: Sequence[PendingCopy]) -> None:
         """Like copies at even distances, such as a layer's experts, are one target with one piece."""
         first = run[0]
-        taken = views.cut(first.content.tensor, first.layout.source)
+        taken = views.cut(first.content_to_read.tensor, first.layout.source)
         tensor = taken.tensor
         into = _match_destination(taken, first.destination)
         assert into
         if len(run) > 1:
-            stored = tuple([copy.content.tensor.pieces[0].stored[0] for copy in run])
+            stored = tuple([copy.repeated_for or copy.content.tensor.pieces[0].stored[0] for copy in run])
             tensor = lazy.stack_alike(tensor, {stored[0].name: stored})
             distance = (run[1].start - first.start) // into.dtype.itemsize
             into = into._replace(shape=tensor.shape, strides=(distance, *into.strides))
         self._add_target(tensor, storage.device, into.dtype, into.on(storage))
 
     def _add_one(self, storage: torch.UntypedStorage, copy: PendingCopy) -> None:
-        content = copy.content
-        if _keeps_its_bits(copy.layout) and not content.casts:
+        content = copy.content_to_read
+        if _keeps_its_bits(copy.layout.source, copy.layout.destination) and not content.casts:
             taken = views.cut(content.tensor, copy.layout.source)
             into = _match_destination(taken, copy.destination)
             if into and _has_whole_rows(taken.tensor):
@@ -212,10 +236,6 @@ class _Wave:
                     finish(values, *self.finishes[name])
         for device in {step.destination.device for step in self.finishes.values() if step.destination.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
-
-
-def _keeps_its_bits(layout: CopyLayout) -> bool:
-    return layout.source.dtype == layout.destination.dtype and layout.source.shape == layout.destination.shape
 
 
 def _has_whole_rows(tensor: Lazy) -> bool:

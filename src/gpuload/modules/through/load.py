@@ -10,7 +10,6 @@ from torch import nn
 
 from gpuload import checkpoint as checkpoints
 from gpuload.checkpoint import Checkpoint, Source, tensors_of
-from gpuload.lazy import Lazy
 from gpuload.modules.through.patches import patch_hidden_calls
 from gpuload.modules.through.read_ahead import ValueReader, file_position
 from gpuload.modules.through.trace import Trace
@@ -57,10 +56,12 @@ def load_through(
             remedy = "pass a function that takes (name, tensor) pairs, or use gpuload.load_into"
             raise TypeError(f"there is no load_weights to call for this {type(model).__name__}; {remedy}")
         with call.opening():
-            tensors = sort_by_file_position(open_for_a_loader(source, **open_options))
-        with trace_loader(ValueReader(tensors, resolve_device(device), _dtype_of(model)), call) as trace:
-            positions = check_between(range(len(tensors)), call)
-            return load_weights((tensors[position][0], trace.stand_in(position)) for position in positions)
+            tensors = tensors_of(open_for_a_loader(source, **open_options))
+        names = sorted(tensors, key=lambda name: file_position(tensors[name]))
+        reader = ValueReader(names, [tensors[name] for name in names], resolve_device(device), _dtype_of(model))
+        with trace_loader(reader, call) as trace:
+            positions = check_between(range(len(names)), call)
+            return load_weights((names[position], trace.stand_in(position)) for position in positions)
 
 
 def _device_of(model: nn.Module) -> torch.device | None:
@@ -90,10 +91,6 @@ def open_for_a_loader(source: Source, **options: Any) -> Checkpoint:
     if checkpoints.origin_of(checkpoint).kind == "gguf":
         return checkpoints.open_source(source, **options | {"experts": "separate"})
     return checkpoint
-
-
-def sort_by_file_position(checkpoint: Checkpoint) -> list[tuple[str, Lazy]]:
-    return sorted(tensors_of(checkpoint).items(), key=lambda item: file_position(item[1]))
 
 
 def check_between(positions: Iterable[int], call: Call) -> Iterator[int]:

@@ -57,7 +57,7 @@ class Pending:
         """Take on `destination.copy_(source)`, unless only torch can say what that does."""
         if not is_writable(destination):
             return False
-        layout = copies.layout_for(source, destination.shape, destination.stride(), destination.dtype)
+        layout = copies.layout_for(content, source, destination)
         if layout is None:
             return False
         storage = destination.untyped_storage()

@@ -7,7 +7,7 @@ from collections.abc import Generator, Sequence
 
 import torch
 
-from gpuload.lazy import Lazy
+from gpuload.lazy import Lazy, Stored, from_stored
 from gpuload.transfer.call import Call
 from gpuload.transfer.plan.schedule import READ_AHEAD
 from gpuload.transfer.plan.targets import Target, make_target, result_dtype
@@ -18,6 +18,8 @@ SMALL_BYTES = 16 << 10  # reading a tensor of this size in vain costs less than 
 _LEAST_FORECAST = 4 << 20
 _GROWTH = 16  # of a forecast, over one that came true
 _NUMBERS = re.compile(r"\d+")
+
+Given = Lazy | Stored  # a record each for 500,000 tensors keeps the collector busy, so a `Lazy` is made only if needed
 
 
 def file_position(tensor: Lazy) -> tuple[str, int]:
@@ -35,7 +37,10 @@ class ValueReader:
     needs the kinds that it has needed so far.
     """
 
-    def __init__(self, tensors: Sequence[tuple[str, Lazy]], device: torch.device, decoded: torch.dtype) -> None:
+    def __init__(
+        self, names: Sequence[str], tensors: Sequence[Given], device: torch.device, decoded: torch.dtype
+    ) -> None:
+        self.names = names
         self.tensors = tensors
         self.device = device
         self.given = 0  # how many tensors the loader has seen
@@ -53,13 +58,17 @@ class ValueReader:
         self._forecast_bytes = 0
         self._after_forecast: int | None = None  # the position that would have been next in it
 
+    def lazy(self, position: int) -> Lazy:
+        tensor = self.tensors[position]
+        return from_stored(tensor) if isinstance(tensor, Stored) else tensor
+
     def dtype(self, position: int) -> torch.dtype:
-        _, tensor = self.tensors[position]
-        return result_dtype(tensor.stored_as, None, self._decoded)
+        tensor = self.tensors[position]
+        format = tensor.format if isinstance(tensor, Stored) else tensor.stored_as
+        return result_dtype(format, None, self._decoded)
 
     def nbytes(self, position: int) -> int:
-        _, tensor = self.tensors[position]
-        return math.prod(tensor.shape) * self.dtype(position).itemsize
+        return math.prod(self.tensors[position].shape) * self.dtype(position).itemsize
 
     def take(self, position: int) -> torch.Tensor:
         """The values, in memory that is the caller's own."""
@@ -99,12 +108,11 @@ class ValueReader:
         self._taken = set(range(len(self.tensors)))
 
     def _target(self, position: int) -> Target:
-        _, tensor = self.tensors[position]
-        return make_target(str(position), tensor, self.device, self.dtype(position))
+        return make_target(str(position), self.lazy(position), self.device, self.dtype(position))
 
     def _learn(self, position: int) -> None:
         if not self._kinds:
-            self._kinds = [_NUMBERS.sub("", name) for name, _ in self.tensors]
+            self._kinds = [_NUMBERS.sub("", name) for name in self.names]
             self._first_of_kind = {kind: first for first, kind in reversed(list(enumerate(self._kinds)))}
         self._needed_kinds.add(self._kinds[position])
 
@@ -135,7 +143,7 @@ class ValueReader:
     def _begin_stream(self, position: int) -> None:
         self._end_stream()
         chosen = self._forecast(position)
-        chosen.sort(key=lambda number: file_position(self.tensors[number][1]))
+        chosen.sort(key=lambda number: file_position(self.lazy(number)))
         before = 0
         for number in chosen:
             self._coming[number] = before

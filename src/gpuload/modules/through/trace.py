@@ -66,16 +66,11 @@ class Trace(TorchFunctionMode):
         self._alive: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDictionary()
         self._results: dict[tuple[Function, View, str], Any] = {}  # like tensors take the same views
 
-    def content(self, position: int) -> Content:
-        _, tensor = self.reader.tensors[position]
-        return Content(tensor, self.reader.dtype(position), (), position)
-
     def stand_in(self, position: int) -> StandIn:
         self.reader.given = position + 1
-        content = self.content(position)
-        return self._make(
-            LazyStorage(content, self.reader.device), views.contiguous(content.tensor.shape, content.dtype)
-        )
+        content = Content(self.reader.lazy(position), self.reader.dtype(position), (), position)
+        view = views.contiguous(content.tensor.shape, content.dtype)
+        return self._make(LazyStorage(content, self.reader.device), view)
 
     def _make(self, memory: LazyStorage, view: View) -> StandIn:
         with torch._C.DisableTorchFunction():

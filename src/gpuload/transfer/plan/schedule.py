@@ -7,6 +7,7 @@ import torch
 
 from gpuload.quant.backends import choose_backend
 from gpuload.runtime.limits import local_ranks, round_up
+from gpuload.storage.collector import pause_collector
 from gpuload.storage.local import Folder
 from gpuload.storage.store import Blob, Tuning
 from gpuload.storage.urls import is_url
@@ -164,7 +165,8 @@ def windows_to_fetch(plan: Plan, phase: Phase) -> Iterator[Window]:
     """A phase's windows, each cut only when it is asked for, so that the first is read at once."""
     ordered = windows_of(plan, phase, plan.limits)
     if plan.batches[phase.batch].device.type == "cpu" and phase.boxes:
-        return iter(windows.spread(list(ordered), plan.budget.lanes))
+        with pause_collector():
+            return iter(windows.spread(list(ordered), plan.budget.lanes))
     return ordered
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from gpuload.lazy import Stored
 from gpuload.runtime.limits import ceil_div, round_up
+from gpuload.storage.collector import pause_collector
 from gpuload.storage.store import PAGE
 from gpuload.transfer.plan.batches import Transfer
 from gpuload.transfer.plan.forms import STACKED_COPY, VECTOR, Decoding, Form, WindowLimits
@@ -122,6 +123,7 @@ def windows(
         yield window
 
 
+@pause_collector()
 def boxes_in_file_order(transfers: Sequence[Transfer]) -> list[PlacedBox]:
     boxes = []
     for transfer in transfers:

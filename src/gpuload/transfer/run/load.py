@@ -20,6 +20,7 @@ from gpuload.quant.backends import choose_backend, with_triton
 from gpuload.quant.tensor import QuantTensor
 from gpuload.runtime import devices
 from gpuload.runtime.devices import DTYPES
+from gpuload.storage.collector import pause_collector
 from gpuload.storage.waiting import TICK_SECONDS, watch
 from gpuload.transfer.call import Call, Meter, every_tick
 from gpuload.transfer.group.division import Round, divide
@@ -253,6 +254,7 @@ class Load:
 
     # Waiting
 
+    @pause_collector(False)
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         self._keep_going()
         while not condition():
