@@ -1,7 +1,9 @@
 """`load_through` against the same loaders on real tensors."""
 
 import copy
+import ctypes
 import gc
+import io
 import os
 import queue
 import random
@@ -17,6 +19,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.dlpack import to_dlpack
+from tqdm import tqdm
 
 import gpuload
 import llama_cpp
@@ -108,7 +111,7 @@ SIGNALS = [by_a_lock, by_a_simple_queue, by_a_flag]
 
 
 @contextmanager
-def waiting_thread(signal):
+def waiting_thread(signal, daemon=False):
     """Gives a function that has the thread make one call, and raises what that does."""
     wake, wait = signal()
     job, errors = [], []
@@ -127,7 +130,7 @@ def waiting_thread(signal):
         if errors:
             raise errors[0]
 
-    thread = threading.Thread(target=work)
+    thread = threading.Thread(target=work, daemon=daemon)
     thread.start()
     try:
         yield call
@@ -320,8 +323,8 @@ def hands_over_by_a_queue(m, w):
 
 @loader
 def wakes_its_own_threads(m, w):
-    for row, signal in enumerate(SIGNALS):
-        with waiting_thread(signal) as call:
+    for row, signal in enumerate(SIGNALS * 2):
+        with waiting_thread(signal, daemon=row < len(SIGNALS)) as call:
             m.p[row] = w["a"][row]
             call(m.p.mul_, 2)
 
@@ -383,12 +386,44 @@ def test_returned_tensors_are_real_and_still_alias(small):
     assert got[1].shape == expected[1].shape and not got[1].any()
 
 
-def test_an_array_from_before_the_call_sees_each_copy(small):
+@pytest.mark.parametrize("export", [torch.Tensor.numpy, np.from_dlpack])
+@pytest.mark.parametrize("part", [lambda p: p, lambda p: p.data, lambda p: p[2:], lambda p: p.detach()[2:]])
+def test_an_array_from_before_the_call_sees_each_copy(export, part, small):
     path, values = small
     model = module()
-    array = model.p.numpy()
+    array = export(part(model.p))
     seen = gpuload.load_through(model, path, lambda weights: (model.p.copy_(dict(weights)["a"]), array.copy())[1])
-    assert_same(torch.from_numpy(seen), values["a"])
+    assert_same(torch.from_numpy(seen), part(values["a"]))
+
+
+def test_aliases_in_python_and_a_progress_bar_leave_the_copies_as_one_load(small, monkeypatch):
+    monkeypatch.setattr(tqdm, "monitor", None)  # so that the bar starts its thread
+    path, values = small
+    model = module()
+    state, rows = model.state_dict(), model.q[2:]
+
+    def load_weights(weights):
+        w = dict(tqdm(weights, file=io.StringIO()))
+        state["p"].copy_(w["a"])
+        rows.copy_(w["b"][2:])
+
+    totals = []
+    gpuload.load_through(model, path, load_weights, progress=lambda done, total: totals.append(total))
+    assert totals[-1] == values["a"].nbytes + values["b"][2:].nbytes
+
+
+def test_a_graph_is_replayed_after_the_copies_before_it(small, monkeypatch):
+    """The graph is an imitation. Like a real one, it has only an address."""
+    path, values = small
+    model = module()
+    address = model.p.data_ptr()
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: ctypes.string_at(address, 8 * 8 * 4))
+
+    def load_weights(weights):
+        model.p.copy_(dict(weights)["a"])
+        return torch.cuda.CUDAGraph.replay(None)
+
+    assert gpuload.load_through(model, path, load_weights) == values["a"].numpy().tobytes()
 
 
 @pytest.mark.parametrize("use", [lambda alias, w: alias.mul_(2), lambda alias, w: alias.copy_(w["b"][2:])])
@@ -418,13 +453,13 @@ def test_an_extension_is_refused_old_values(use, small, device):
         model.p[4:].zero_()
         in_an_extension(use, alias)
 
-    with pytest.raises(RuntimeError, match=r"C\+\+ extension.*Call tensor.data_ptr\(\)"):
+    with pytest.raises(RuntimeError, match=r"C\+\+ extension.*'a'.*Call tensor.data_ptr\(\)"):
         gpuload.load_through(model, small[0], load_weights)
     assert model.p.sum(1).tolist() == [8] * 4 + [0] * 4  # the failure has left it open
 
 
 def test_an_extension_is_refused_a_stand_ins_null_address(small):
-    with pytest.raises(RuntimeError, match=r"torch\.asarray"):
+    with pytest.raises(RuntimeError, match=r"'a'.*torch\.asarray"):
         gpuload.load_through(module(), small[0], lambda weights: to_dlpack(dict(weights)["a"][1:]))
 
 

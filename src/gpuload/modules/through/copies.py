@@ -29,6 +29,7 @@ SLAB_BYTES = 64 << 20  # a copy that torch has to finish is read in parts of abo
 class Content(NamedTuple):
     """What the memory behind a stand-in holds."""
 
+    name: str  # in the checkpoint
     tensor: Lazy
     dtype: torch.dtype  # that it is read as
     casts: tuple[torch.dtype, ...] = ()  # that the loader has made since
@@ -37,7 +38,8 @@ class Content(NamedTuple):
     def with_stored(self, stored: tuple[Stored, ...]) -> "Content":
         """The same part of other stored tensors."""
         pieces = tuple([piece._replace(stored=stored) for piece in self.tensor.pieces])
-        return self._replace(tensor=replace(self.tensor, pieces=pieces), position=None)
+        name = stored[0].name if stored else ""
+        return self._replace(name=name, tensor=replace(self.tensor, pieces=pieces), position=None)
 
 
 @dataclass(frozen=True, eq=False)

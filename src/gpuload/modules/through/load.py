@@ -10,6 +10,7 @@ from torch import nn
 
 from gpuload import checkpoint as checkpoints
 from gpuload.checkpoint import Checkpoint, Source, tensors_of
+from gpuload.modules.through.holders import held_outside_python
 from gpuload.modules.through.patches import patch_hidden_calls
 from gpuload.modules.through.read_ahead import ValueReader, file_position
 from gpuload.modules.through.trace import Trace
@@ -60,6 +61,8 @@ def load_through(
         names = sorted(tensors, key=lambda name: file_position(tensors[name]))
         reader = ValueReader(names, [tensors[name] for name in names], resolve_device(device), _dtype_of(model))
         with trace_loader(reader, call) as trace:
+            with trace.pending.suspend_guard():
+                trace.pending.expose(held_outside_python([*model.parameters(), *model.buffers()]))
             positions = check_between(range(len(names)), call)
             return load_weights((names[position], trace.stand_in(position)) for position in positions)
 

@@ -15,6 +15,7 @@ from gpuload.modules.through.stand_ins import with_real_tensors
 from gpuload.modules.through.trace import DATA, Trace
 
 _COLLECTIVES = ["alltoall", "broadcast", "gather", "recv", "reduce", "scatter", "send"]  # torch 2.11 hides these
+_PROGRESS_BARS = ("tqdm", "rich")  # their threads only draw, and would keep every copy from waiting
 
 _lock = threading.Lock()
 _refusals: dict[Trace, list[BaseException]] = {}  # for each loader that is running
@@ -41,8 +42,9 @@ def _land_copies_first(method: Callable[..., Any]) -> Callable[..., Any]:
 def _register_workers(start: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
     @functools.wraps(start)
     def wrapper(thread: threading.Thread) -> None:
-        for trace in _guards():
-            if not thread.daemon:  # a progress bar's would end all waiting, for good
+        package = type(thread).__module__.partition(".")[0]
+        if package not in _PROGRESS_BARS:
+            for trace in _guards():
                 trace.add_worker(thread)
         start(thread)
 
@@ -69,7 +71,7 @@ def _pass_real_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _make_patches() -> dict[tuple[Any, str], Any]:
     natives: list[tuple[Any, str]] = [(torch.ScriptFunction, "__call__"), (torch.ScriptMethod, "__call__")]
-    natives.append((Tensor, "set_"))
+    natives += [(Tensor, "set_"), (torch.cuda.CUDAGraph, "replay")]
     if torch.distributed.is_available():
         natives += [(torch.distributed.ProcessGroup, name) for name in _COLLECTIVES]
     return {

@@ -80,7 +80,7 @@ class Pending:
                 self._land(_StorageCopies(added, storage))
             else:
                 self._waiting[storage] = _StorageCopies(list(added), seals.alias_of(storage))
-                seals.seal(storage)
+                seals.seal(storage, added[0].content_to_read.name)
 
     def _is_used_unseen(self, storage: UntypedStorage) -> bool:
         self.workers = set(filter(threading.Thread.is_alive, self.workers))

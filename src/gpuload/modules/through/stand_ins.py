@@ -32,9 +32,7 @@ class LazyStorage:
         self.content = content
         self.device = device
         self.values: torch.UntypedStorage | None = None
-        self.clones: list[
-            weakref.ref[LazyStorage]
-        ] = []  # that the loader made by `clone`, `contiguous`, `to` or `reshape`
+        self.clones: list[weakref.ref[LazyStorage]] = []  # made by `clone`, `contiguous`, `to` or `reshape`
         self.original: tuple[LazyStorage, View, View] | None = None  # for a clone: what it copies, and its own layout
 
     def fill(self, reader: ValueReader) -> torch.UntypedStorage:

@@ -67,17 +67,18 @@ class Trace(TorchFunctionMode):
         self._results: dict[tuple[Function, View, str], Any] = {}  # like tensors take the same views
 
     def stand_in(self, position: int) -> StandIn:
-        self.reader.given = position + 1
-        content = Content(self.reader.lazy(position), self.reader.dtype(position), (), position)
+        reader = self.reader
+        reader.given = position + 1
+        content = Content(reader.names[position], reader.lazy(position), reader.dtype(position), (), position)
         view = views.contiguous(content.tensor.shape, content.dtype)
-        return self._make(LazyStorage(content, self.reader.device), view)
+        return self._make(LazyStorage(content, reader.device), view)
 
     def _make(self, memory: LazyStorage, view: View) -> StandIn:
         with torch._C.DisableTorchFunction():
             made: StandIn = Tensor._make_wrapper_subclass(
                 StandIn, view.shape, view.strides, view.offset, dtype=view.dtype, device=memory.device
             )
-        seals.seal_stand_in(made)
+        seals.seal_stand_in(made, memory.content.name)
         made._trace = self
         made._memory = memory
         made._view = view
@@ -165,7 +166,7 @@ class Trace(TorchFunctionMode):
         if is_all_of_it and layout.strides == view.strides:
             cloned = content._replace(casts=casts)
         elif copied := views.copy_of(content.tensor, as_read, layout):
-            cloned = Content(copied, as_read.dtype, casts)
+            cloned = Content(content.name, copied, as_read.dtype, casts)
         else:
             return _UNHANDLED
         clone = LazyStorage(cloned, device)
