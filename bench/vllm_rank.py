@@ -40,6 +40,7 @@ import vllm.model_executor.models.qwen3_moe
 from vllm.config import LoadConfig, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel, parallel_state
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.models import registry
 from vllm.utils.network_utils import get_open_port
@@ -196,8 +197,10 @@ def _to_fp8(values, scale=None, **_):
 def _do_without_kernels():
     """A CPU has no kernels for most quantized layers. Loading needs none, so their choice is stubbed."""
     vllm._custom_ops.scaled_fp8_quant = _to_fp8
+    # Experts without a gate ask for a GPU.
+    moe_config.current_platform = mock.Mock(wraps=moe_config.current_platform, is_xpu=lambda: True)
     for name, module in list(sys.modules.items()):
-        if not name.startswith("vllm.model_executor.layers.quantization"):
+        if not name.startswith("vllm.model_executor.layers.quantization") and "unquantized_fused_moe" not in name:
             continue
         for key, value in list(vars(module).items()):
             if key.startswith("init_") and key.endswith("_kernel"):

@@ -112,10 +112,16 @@ RANKS = [(1, 0, False), (2, 0, False), (2, 1, False)]
 EXPERT_RANKS = [*RANKS, (2, 0, True), (2, 1, True)]
 SCHEMES = ["bf16", "fp8_block", "fp8_static", "awq", "gptq", "ct_int4", "ct_fp8_static", "nvfp4"]
 DENSE = "llama qwen2 phi3 gemma2 gpt_neox falcon bloom mamba2 falcon_h1 nemotron_h qwen35 gemma4"
-DENSE += " qwen3vl qwen25vl gemma3_vl mistral3_vl"
+DENSE += " qwen3vl qwen25vl gemma3_vl mistral3_vl gpt2 lfm2"
 MOE = "qwen3_moe mixtral deepseek_v2 dbrx deepseek_v3 qwen3next granitehybrid granitemoe llama4 glm4moe minimax_m2"
-MOE += " qwen35moe gemma4_moe"
-OVERRIDES = {"deepseek_v3": {"topk_method": "noaux_tc"}, "minimax_m2": {"use_routing_bias": True}}  # that vLLM needs
+MOE += " qwen35moe gemma4_moe qwen3vlmoe gpt_oss nemotron_h_moe"
+OVERRIDES = {  # that vLLM needs
+    "deepseek_v3": {"topk_method": "noaux_tc"},
+    "gpt2": {"activation_function": "gelu"},
+    "lfm2": {"conv_dim": 32, "block_dim": 32},
+    "minimax_m2": {"use_routing_bias": True},
+    "qwen3vlmoe": {"text_config": {"norm_topk_prob": True}},
+}
 
 
 def assert_equal(results):
@@ -140,6 +146,18 @@ def test_formats(run, tmp_path, family, scheme):
     results = run("pretended_ranks", folder=folder, ranks=RANKS if family == "dense" else EXPERT_RANKS)
     assert_equal(results)
     assert [result for result in results if result["placed"] > 1.15 * result["kept"]] == []
+
+
+def test_mxfp4(run, shared):
+    assert_equal(run("pretended_ranks", folder=shared / "data/models/gpt_oss_mxfp4/hf", ranks=EXPERT_RANKS))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_experts_from_a_gguf_equal_those_of_its_original(run, family):
+    original, gguf = FAMILIES / family / "hf", FAMILIES / family / "BF16.gguf"
+    results = run("pretended_ranks", folder=original, ranks=EXPERT_RANKS, weights=gguf)
+    assert_equal(results)
+    assert results[0]["traced"] < len(gpuload.open(original, names="stored"))
 
 
 @pytest.mark.parametrize(

@@ -109,13 +109,13 @@ def compare(config, change=None, **extras):
     }
 
 
-def pretended_ranks(folder, ranks, **options):
+def pretended_ranks(folder, ranks, weights=None, **options):
     """Each rank is its group's size, its number, and whether it is parallel by experts."""
     with vllm_rank.engine(folder, **options) as config:
         results = []
         for rank in ranks:
             vllm_rank.pretend(config, *rank)
-            results.append(compare(config, share_reads=False))
+            results.append(compare(config, share_reads=False, weights=weights))
         return results
 
 
