@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import gpuload
-from files import bits, randn, write_safetensors
+from files import randn, write_safetensors
 from servers import serving
 
 pytestmark = pytest.mark.vllm
@@ -212,11 +212,18 @@ def test_tensors_come_in_vllms_order_with_its_prefixes_and_filters(run, tmp_path
     assert {name.split(".")[5] for name in names if ".experts." in name and name.endswith("weight")} == {"1", "2"}
 
 
-def test_a_table_that_stays_on_disk_is_a_view_of_its_file(run, tmp_path):
-    table = randn(64, 8)
-    path = write_safetensors(tmp_path / "m.safetensors", {"before": randn(2000), "table": table})
-    file, offset = run("file_behind_a_table", path=path, name="table")
-    assert Path(file).read_bytes()[offset:] == bits(table).numpy().tobytes()
+@pytest.mark.parametrize("on_disk", [False, True], ids=["host", "disk"])
+def test_an_ngram_table_stays_where_vllm_keeps_it(run, tmp_path, on_disk):
+    original = FAMILIES / "qwen4exp" / "hf"
+    prefix = "model.layers.0.ple.ple_embedding."
+    stored = gpuload.load(original, device="cpu", names="stored")
+    layer = {name.removeprefix(prefix): tensor for name, tensor in stored.items() if name.startswith(prefix)}
+    path = write_safetensors(tmp_path / "model.safetensors", layer)
+    settings = json.loads((original / "config.json").read_text())
+    results = run("ngram_table", folder=FAMILIES / "qwen2" / "hf", tables=tmp_path, settings=settings, on_disk=on_disk)
+    assert results["gpuload"] == results["auto"]
+    assert ("Disk" if on_disk else "Host") in results["gpuload"]["kind"]
+    assert not on_disk or results["gpuload"]["files"] == [str(path)]
 
 
 def test_registering_imports_no_loader():

@@ -11,6 +11,7 @@ import logging
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 sys.path.append(str(Path(__file__).parents[2] / "bench"))
@@ -24,9 +25,6 @@ from vllm import LLM, SamplingParams
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import DefaultModelLoader
 
-import gpuload
-from gpuload.checkpoint import tensors_of
-from gpuload.integrations.vllm.tables import TableReader
 from gpuload.modules.through.trace import Trace
 from vllm_rank import forked
 
@@ -163,15 +161,28 @@ def given(folder, secondary):
     return results
 
 
-def file_behind_a_table(path, name):
-    """Where vLLM's n-gram embedding would look for a table that stays on disk."""
-    stored = tensors_of(gpuload.open(path))[name]
-    table = TableReader([name], [stored], torch.device("cpu"), torch.bfloat16, True).take(0)
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        addresses, _, offset, _, _, *file = line.split()
-        start, stop = (int(address, 16) for address in addresses.split("-"))
-        if start <= table.data_ptr() < stop:
-            return [*file, int(offset, 16) + table.data_ptr() - start]
+def ngram_table(folder, tables, settings, on_disk):
+    """vLLM's n-gram layer alone, since its model needs a GPU. Each loader's digests, and where it left the rows."""
+    from vllm.config.engram import EngramConfig
+    from vllm.models.qwen4_exp.nvidia import ngram_embedding
+
+    ngram_embedding.is_uva_available = lambda: False  # or the table would be pinned, which needs a driver
+    results = {}
+    with vllm_rank.engine(folder) as config:
+        config.engram_config = EngramConfig(cpu_offload=not on_disk, disk_offload=on_disk)
+        config.model_config.model = tables
+        for format in "auto", "gpuload":
+            layer = ngram_embedding.Qwen4ExpNGramEmbedding(
+                SimpleNamespace(**settings), settings["ple_embed_dim"], 0, 8, data_parallel_rank=0, prefix="ple"
+            )
+            vllm_rank.loader(format).load_weights(layer, config.model_config)
+            table = layer.ngram_embedding
+            results[format] = {"kind": type(table).__name__, "digests": digests(layer)}
+            if on_disk:
+                table.bind_file_shards()
+                _, offsets = table._sources["weight"]
+                results[format] |= {"files": list(table._fds), "offsets": offsets.tolist()}
+    return results
 
 
 def synthetic(**arguments):
