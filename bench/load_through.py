@@ -1,6 +1,6 @@
 """What `load_through` costs a loader that needs every value, against the same loader on `gpuload.stream`.
 
-    python bench/load_through.py SOURCE [--repeats 7]
+    python bench/load_through.py SOURCE [--repeats 7] [--aliases]
 
 The loader doubles each tensor into a parameter. The two take turns, and each figure is the least of its runs.
 """
@@ -16,11 +16,17 @@ import gpuload
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("source", help="safetensors: a file, a folder or a URL")
 parser.add_argument("--repeats", type=int, default=7)
+parser.add_argument(
+    "--aliases", action="store_true", help="keep other tensors on the parameters' memory, as a state dict does"
+)
 arguments = parser.parse_args()
 
 checkpoint = gpuload.open(arguments.source, names="stored")
-parameters = gpuload.load(checkpoint, progress=False)
-model = torch.nn.ParameterList(torch.nn.Parameter(tensor, requires_grad=False) for tensor in parameters.values())
+tensors = gpuload.load(checkpoint, progress=False)
+parameters = {name: torch.nn.Parameter(tensor, requires_grad=False) for name, tensor in tensors.items()}
+model = torch.nn.ParameterList(parameters.values())
+if not arguments.aliases:
+    del tensors
 
 
 def load_weights(weights):

@@ -16,7 +16,8 @@ def held_outside_python(tensors: Iterable[Tensor]) -> list[Tensor]:
     if not _with_unexplained_references(own, own):
         return []
     # Mostly the other holders are Python's too, such as a state dict. Finding them costs a search of the heap.
-    others = _with_memory([value for value in gc.get_objects() if issubclass(type(value), Tensor)])
+    classes = {Tensor, *map(type, own)}
+    others = _with_memory([value for value in gc.get_referrers(*classes) if type(value) in classes])
     return _with_unexplained_references(own, own + others)
 
 
