@@ -824,3 +824,46 @@ def test_a_loader_that_needs_every_value_reads_each_once_in_bounded_memory(tmp_p
         gc.enable()
     assert_same(sums, {name: tensor.double().sum() for name, tensor in values.items()})
     assert sum(bytes_read) == checkpoint.stats.nbytes and len(streams) <= 3
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_loader_that_needs_values_now_and_then_gets_each_tensor_as_its_own(seed, tmp_path, device):
+    values = {f"{n:02}.{kind}": randn(rows, 64, seed=n) for n in range(20) for kind, rows in [("a", 80), ("b", 2)]}
+    path = write_safetensors(tmp_path / "m.safetensors", values)
+
+    def load_weights(model, weights):
+        rng = random.Random(seed)
+        kept = {}
+        weights = iter(weights)
+        for place in model.p:
+            with torch.inference_mode(rng.random() < 0.3), torch.no_grad():
+                name, tensor = next(weights)
+                steps = [tensor.neg_, tensor.sum, place.neg_, tensor.size]
+                rng.choice(steps)()
+                place.copy_(tensor[:2])
+                rng.choice(steps)()
+            if rng.random() < 0.2:
+                kept[name] = tensor
+        return kept
+
+    expected, model = module(device, p=(40, 2, 64)), module(device, p=(40, 2, 64))
+    kept = load_weights(expected, [(name, tensor.to(device, copy=True)) for name, tensor in values.items()])
+    assert_same(gpuload.load_through(model, path, lambda weights: load_weights(model, weights)), kept)
+    assert_same(model.p.data, expected.p.data)
+
+
+def test_reading_ahead_ends_soon_after_the_loaders_need(tmp_path, bytes_read):
+    values = {f"{n:03}.w": randn(128, 128, seed=n) for n in range(200)}
+    checkpoint = gpuload.open(write_safetensors(tmp_path / "m.safetensors", values))
+    kinds = []
+
+    def load_weights(weights):
+        for name, tensor in weights:
+            kinds.append(type(tensor))
+            if name == "000.w":
+                tensor.sum()
+
+    bytes_read.clear()
+    gpuload.load_through(module(), checkpoint, load_weights)
+    assert kinds[1] is torch.Tensor and torch.Tensor not in kinds[16:]
+    assert sum(bytes_read) < checkpoint.stats.nbytes / 3

@@ -64,7 +64,7 @@ def load_through(
             with trace.pending.suspend_guard():
                 trace.pending.expose(held_outside_python([*model.parameters(), *model.buffers()]))
             positions = check_between(range(len(names)), call)
-            return load_weights((names[position], trace.stand_in(position)) for position in positions)
+            return load_weights((names[position], trace.give(position)) for position in positions)
 
 
 def _device_of(model: nn.Module) -> torch.device | None:

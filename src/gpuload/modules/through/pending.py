@@ -34,7 +34,7 @@ class _StorageCopies(NamedTuple):
 
 
 class Pending:
-    """A load's copies that have not landed. Use it only inside `suspend_guard`, since it calls torch itself."""
+    """A load's copies that have not landed. Call it only inside `suspend_guard`, since it calls torch itself."""
 
     def __init__(self, reader: ValueReader) -> None:
         self.reader = reader
@@ -45,6 +45,11 @@ class Pending:
         self._exposed: WeakSet[UntypedStorage] = WeakSet()
         self.workers: set[threading.Thread] = set()  # the loader's own, which may use any tensor while they live
         self.lock = threading.RLock()
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether `before_using` has nothing to do, whatever the tensors."""
+        return not self._waiting and self.journal is None
 
     @contextmanager
     def suspend_guard(self) -> Iterator[None]:

@@ -17,6 +17,7 @@ from gpuload.weights import load_targets
 SMALL_BYTES = 16 << 10  # reading a tensor of this size in vain costs less than a request of its own
 _LEAST_FORECAST = 4 << 20
 _GROWTH = 16  # of a forecast, over one that came true
+_TRUSTED = 16  # for this many tensors after one whose values were needed, the forecast is not put to the test
 _NUMBERS = re.compile(r"\d+")
 
 Given = Lazy | Stored  # a record each for 500,000 tensors keeps the collector busy, so a `Lazy` is made only if needed
@@ -49,6 +50,7 @@ class ValueReader:
         self._first_of_kind: dict[str, int] = {}
         self._needed_kinds: set[str] = set()
         self._taken: set[int] = set()
+        self._trusted = range(0)  # positions
 
         self._ready: OrderedDict[int, torch.Tensor] = OrderedDict()  # oldest first
         self._ready_bytes = 0
@@ -70,6 +72,17 @@ class ValueReader:
     def nbytes(self, position: int) -> int:
         return math.prod(self.tensors[position].shape) * self.dtype(position).itemsize
 
+    def take_if_expected(self, position: int) -> torch.Tensor | None:
+        """The values, if they are being read anyway and the loader is likely to need them."""
+        trusted = self._trusted
+        if position not in trusted or self._kinds[position] not in self._needed_kinds:
+            return None
+        if position not in self._ready and not self._is_near(position):
+            return None
+        values = self.take(position)
+        self._trusted = trusted  # only the loader's own need is evidence
+        return values
+
     def take(self, position: int) -> torch.Tensor:
         """The values, in memory that is the caller's own."""
         values = self.peek(position)
@@ -90,8 +103,7 @@ class ValueReader:
             [values] = load_targets([self._target(position)], Call()).values()
             return values
 
-        is_near = position in self._coming and self._coming[position] - self._streamed_bytes <= READ_AHEAD
-        if not is_near:
+        if not self._is_near(position):
             self._begin_stream(position)
         try:
             while position not in self._ready:
@@ -110,11 +122,15 @@ class ValueReader:
     def _target(self, position: int) -> Target:
         return make_target(str(position), self.lazy(position), self.device, self.dtype(position))
 
+    def _is_near(self, position: int) -> bool:
+        return position in self._coming and self._coming[position] - self._streamed_bytes <= READ_AHEAD
+
     def _learn(self, position: int) -> None:
         if not self._kinds:
             self._kinds = [_NUMBERS.sub("", name) for name in self.names]
             self._first_of_kind = {kind: first for first, kind in reversed(list(enumerate(self._kinds)))}
         self._needed_kinds.add(self._kinds[position])
+        self._trusted = range(position + 1, position + _TRUSTED)
 
     def _forecast(self, position: int) -> list[int]:
         came_true = position == self._after_forecast
@@ -152,7 +168,8 @@ class ValueReader:
 
     def _advance(self) -> None:
         assert self._stream
-        name, values = next(self._stream)
+        with torch.inference_mode(False):  # the loader may take the next ones in either mode
+            name, values = next(self._stream)
         del self._coming[int(name)]
         self._streamed_bytes += values.nbytes
         while self._ready and self._ready_bytes + values.nbytes > READ_AHEAD:

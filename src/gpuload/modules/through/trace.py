@@ -66,6 +66,12 @@ class Trace(TorchFunctionMode):
         self._alive: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDictionary()
         self._results: dict[tuple[Function, View, str], Any] = {}  # like tensors take the same views
 
+    def give(self, position: int) -> Tensor:
+        """The loader's next tensor. Real values are always right, and cost less than a stand-in that gets them."""
+        with self.pending.suspend_guard():
+            values = self.reader.take_if_expected(position)
+        return self.stand_in(position) if values is None else values
+
     def stand_in(self, position: int) -> StandIn:
         reader = self.reader
         reader.given = position + 1
@@ -258,12 +264,14 @@ class Trace(TorchFunctionMode):
 
     def run(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         """Make a call for real, once all that it could read or write is in memory."""
+        tensors = list(tensors_in((*args, *kwargs.values())))
+        has_stand_ins = any(isinstance(tensor, StandIn) for tensor in tensors)
+        if not has_stand_ins and func not in torch_calls.EXPOSING and self.pending.is_idle:
+            return func(*args, **kwargs)
         with self.pending.suspend_guard():
-            tensors = list(tensors_in((args, kwargs)))
             self.pending.before_using(with_real_tensors([tensor for tensor in tensors if not _is_unread(tensor)]))
             if func in torch_calls.EXPOSING:
                 self.pending.expose(with_real_tensors(tensors))
-            has_stand_ins = any(isinstance(tensor, StandIn) for tensor in tensors)
             real_args, real_kwargs = with_real_tensors((args, kwargs)) if has_stand_ins else (args, kwargs)
         result = func(*real_args, **real_kwargs)
         is_in_place = args and result is real_args[0]
