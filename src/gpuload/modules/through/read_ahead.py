@@ -17,7 +17,7 @@ from gpuload.weights import load_targets
 SMALL_BYTES = 16 << 10  # reading a tensor of this size in vain costs less than a request of its own
 _LEAST_FORECAST = 4 << 20
 _GROWTH = 16  # of a forecast, over one that came true
-_TRUSTED = 16  # for this many tensors after one whose values were needed, the forecast is not put to the test
+_TRUSTED = 16  # while the loader needs values, one tensor in this many is still a stand-in, to learn when that ends
 _NUMBERS = re.compile(r"\d+")
 
 Given = Lazy | Stored  # a record each for 500,000 tensors keeps the collector busy, so a `Lazy` is made only if needed
